@@ -1,0 +1,104 @@
+"""Choose a method, and put it together from a curvature model and a step control."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from osculate.api.inputs import choice, real_array, require_memory
+from osculate.core.damping import DampingRule
+from osculate.core.line_search import LineSearch
+from osculate.core.model import Control, Model
+from osculate.core.problem import Problem
+from osculate.core.scaling import T
+from osculate.core.trust import Damping, TrustRegion
+from osculate.curvature.bfgs import UPDATES, Bfgs
+from osculate.curvature.conjugate import FORMULAS, Conjugate
+from osculate.curvature.hessian_free import HessianFree
+from osculate.curvature.lbfgs import LimitedBfgs
+from osculate.curvature.newton import Newton
+from osculate.curvature.steepest import Steepest
+
+# Up to here, BFGS saves more in evaluations than its matrix costs.
+DENSE_SIZE = 300
+CHOICES = {
+    "update": UPDATES,
+    "formula": FORMULAS,
+    "subproblem": ("exact", "dogleg", "steihaug"),
+    "damping_rule": ("gain-ratio", "classic"),
+}
+
+
+def default_method(size: int, has_hessian: bool, has_products: bool) -> str:
+    if has_hessian:
+        return "newton"
+    if has_products:
+        return "hessian-free"
+    return "bfgs" if size <= DENSE_SIZE else "lbfgs"
+
+
+def check_method(method: str, options: dict[str, Any], size: int, has_hessian: bool) -> None:
+    """Refuse what cannot work, before the function is ever called."""
+    for name, allowed in CHOICES.items():
+        if name in options:
+            options[name] = choice(options[name], allowed, name)
+    if method == "trust-region":
+        options.setdefault("subproblem", "exact" if has_hessian else "steihaug")
+    if method == "bfgs" or (uses_matrix(method, options) and not has_hessian):
+        advice = "Use method='lbfgs' or 'hessian-free', or give a sparse Hessian."
+        require_memory(3.0 * size * size, f"Method {method!r} on {size:,} variables", advice)
+    if not options.get("decrease", 0.9) <= 1 < options.get("increase", 2):
+        raise ValueError("`decrease` must be at most 1, and `increase` above 1.")
+
+
+def uses_matrix(method: str, options: dict[str, Any]) -> bool:
+    if method == "trust-region":
+        return bool(options["subproblem"] != "steihaug")
+    return method in ("newton", "levenberg-marquardt")
+
+
+def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:
+    size, automatic = len(problem.lengths), "x_scale" not in options
+    model: Model
+    if method == "lbfgs":
+        model = LimitedBfgs(problem, options.get("maxcor", 10), automatic)
+    elif method == "bfgs":
+        model = Bfgs(problem, options.get("update", "self-scaled"), _first_inverse(options, size))
+    elif method == "cg":
+        period = options.get("restart", int(T("PERIOD", 6)) * size)
+        model = Conjugate(problem, options.get("formula", FORMULAS[0]), period, automatic)
+    elif method == "gradient-descent":
+        model = Steepest(problem)
+    else:
+        return _second_order(method, options, problem)
+    if "c2" in options:
+        model.flatness = options["c2"]
+    return model, LineSearch(model)
+
+
+def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:
+    metric = problem.lengths**-2.0 if "x_scale" in options else None
+    model: Newton | HessianFree
+    if uses_matrix(method, options):
+        model = Newton(problem, options.get("subproblem") == "dogleg", metric)
+    else:
+        limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, 1000))
+        model = HessianFree(problem, limit, options.get("preconditioner"), metric)
+    if method == "newton":
+        return model, LineSearch(model)
+    if method == "trust-region":
+        radii = options.get("initial_trust_radius", math.nan), options.get("max_trust_radius", math.inf)
+        return model, TrustRegion(model, *radii)
+    classic = options.get("damping_rule") == "classic" or {"decrease", "increase"} & options.keys()
+    rule = DampingRule(not classic, options.get("decrease", 0.9), options.get("increase", 2.0))
+    backtracks = 2 if method == "hessian-free" else 0
+    return model, Damping(model, rule, options.get("damping", T("DAMP", 1e-3)), backtracks)
+
+
+def _first_inverse(options: dict[str, Any], size: int) -> Any:
+    if "hess_inv0" not in options:
+        return None
+    matrix = real_array(options["hess_inv0"], "hess_inv0")
+    if matrix.shape != (size, size) or not np.linalg.eigvalsh(matrix)[0] > 0:
+        raise ValueError(f"`hess_inv0` must be a positive definite matrix of shape {(size, size)}.")
+    return np.asfortranarray(np.triu(matrix))

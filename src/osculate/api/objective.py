@@ -1,0 +1,120 @@
+"""A user's NumPy function, with whatever derivatives came with it, as a problem for the solvers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from osculate.core.bounds import Box
+from osculate.core.problem import Point, Problem
+from osculate.core.reasons import Halt, Reason
+from osculate.linalg.space import NUMPY, Array, Vector
+
+FLOAT = np.dtype(float)
+
+
+class Bound:
+    """A function with its extra arguments and the shape of x. It pickles, for worker processes."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, shape: tuple[int, ...]) -> None:
+        self.function, self.args, self.shape = function, args, shape
+
+    def __call__(self, *vectors: Any) -> Any:
+        return self.function(*(vector.reshape(self.shape) for vector in vectors), *self.args)
+
+
+def bind(function: Any, args: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    plain = not callable(function) or (not args and len(shape) == 1)
+    return function if plain else Bound(function, args, shape)
+
+
+class Objective(Problem):
+    """The function gets a copy of x and its output is copied, so either may be a reused buffer."""
+
+    derivatives = "given"
+    gradient_evaluations = hessian_evaluations = 0
+
+    def __init__(
+        self, fun: Any, jac: Any, hess: Any, hessp: Any, shape: tuple[int, ...], box: Box | None
+    ) -> None:
+        super().__init__(NUMPY, box)
+        self.fun, self.jac, self.hess, self.hessp, self.shape = fun, jac, hess, hessp, shape
+        self.operator_at: Point | None = None
+
+    def export(self, vector: Vector) -> Any:
+        """Return a copy of `vector` in the form that x0 had."""
+        return vector.reshape(self.shape).copy()
+
+    def compute(self, x: Vector, ceiling: float) -> Point:
+        if self.evaluations >= self.evaluation_limit:
+            raise self.exhausted()
+        self.evaluations += 1
+        value = self.fun(x.copy())
+        if self.jac is True:
+            try:
+                value, gradient = value
+            except (TypeError, ValueError):
+                raise ValueError("With jac=True, `fun` must return (value, gradient).") from None
+        value = float(value) if isinstance(value, float) else self.number(value)
+        if self.jac is not True:
+            if not value <= ceiling:
+                return Point(x, value, None)
+            gradient = self.jac(x.copy())
+        self.gradient_evaluations += 1
+        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == x.shape:
+            return Point(x, value, gradient.copy())
+        return Point(x, value, self.vector(gradient, "The gradient"))
+
+    def number(self, value: Any) -> float:
+        array = np.asarray(value) if not isinstance(value, tuple) else np.array(None)
+        if array.size != 1 or array.dtype.kind not in "fiub":
+            what = f"{array.dtype} of shape {array.shape}" if array.dtype != object else type(value)
+            raise ValueError(
+                f"`fun` must return one real number, not {what}. Pass jac=True if it returns its "
+                "gradient too, or use `least_squares` if it returns residuals."
+            )
+        if array.dtype.kind == "f":
+            self.precision = max(self.precision, float(np.finfo(array.dtype).eps))
+        return float(array.item())
+
+    def vector(self, value: Any, what: str) -> Array:
+        array = np.asarray(value)
+        if array.size != math.prod(self.shape) or array.dtype.kind not in "fiub":
+            raise ValueError(
+                f"{what} must be real and shaped like x, {self.shape}, "
+                f"but it is {array.dtype} of shape {array.shape}."
+            )
+        return array.astype(float, order="C").reshape(-1)
+
+    def hessian(self, point: Point) -> Any:
+        if self.hess is None:
+            return super().hessian(point)
+        matrix = self._given_hessian(point)
+        return super().hessian(point) if hasattr(matrix, "matvec") else matrix
+
+    def _given_hessian(self, point: Point) -> Any:
+        if point is self.operator_at:
+            return self.operator
+        self.hessian_evaluations += 1
+        matrix, size = self.hess(point.x.copy()), len(point.x)
+        if scipy.sparse.issparse(matrix):
+            matrix = scipy.sparse.csc_array(matrix, dtype=float, copy=True)
+        elif not hasattr(matrix, "matvec"):
+            matrix = np.atleast_2d(np.asarray(matrix, float))
+            matrix = matrix.reshape(size, size) if matrix.shape == 2 * self.shape else matrix
+        if matrix.shape != (size, size):
+            raise ValueError(f"The Hessian must have shape {(size, size)}, not {matrix.shape}.")
+        if not hasattr(matrix, "matvec") and not math.isfinite(matrix.sum()):
+            raise Halt(Reason.NOT_FINITE, "The Hessian holds NaN or infinity.")
+        self.operator_at, self.operator = point, matrix
+        return matrix
+
+    def hessian_product(self, point: Point, vector: Vector) -> Vector:
+        if self.hessp is not None:
+            self.hessian_evaluations += 1
+            return self.vector(self.hessp(point.x.copy(), vector.copy()), "`hessp`'s result")
+        if self.hess is not None:
+            return self.vector(self._given_hessian(point) @ vector, "The Hessian's product")
+        return super().hessian_product(point, vector)

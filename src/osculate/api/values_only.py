@@ -1,0 +1,140 @@
+"""A function that came with no gradient: differentiate it with autograd or by differences."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from osculate.api.objective import Objective
+from osculate.core.diagnosis import inward_direction, slope_conflict
+from osculate.core.problem import Point
+from osculate.derivatives.differences import Differences
+from osculate.derivatives.noise import measure_noise
+from osculate.linalg.space import Array, Vector
+
+SCHEMES = ("2-point", "3-point", "cs")
+
+
+class ValuesOnly(Objective):
+    """Starts with the cheapest derivatives that work, and turns to central differences at need."""
+
+    exact_gradient = False
+
+    def begin(
+        self, x: Array, scheme: str, mapper: Callable[..., Any], steps: Array | None
+    ) -> Point:
+        """Choose the derivatives and return the start. `scheme` may also be "autograd"."""
+        bounds = (None, None) if self.box is None else (self.box.lower, self.box.upper)
+        self.mapper, self.differences = mapper, Differences(self._call_each, x, *bounds)
+        self.lengths, self.last_x = np.where(x == 0, 1.0, abs(x)), x
+        self.derivatives = "2-point" if scheme == "autograd" else scheme
+        self.first = self.value(x)
+        self.best = start = Point(x, self.first, None)
+        self.calibrated_for = -1.0
+        if not math.isfinite(start.value):
+            return start
+        if scheme == "cs":
+            start.gradient, self.exact_gradient = self.differences.complex_step(x), True
+        elif scheme != "autograd" or not self._adopt_autograd(start):
+            if steps is not None:
+                self.differences.fix_steps(steps, scheme == "3-point")
+            self._measure_noise(start)
+            start.gradient = self._central(x, start.value, 6)
+        return start
+
+    def _call_each(self, points: Iterable[Array]) -> Iterable[Any]:
+        for value in self.mapper(self.fun, points):
+            if self.evaluations + 1 >= self.evaluation_limit:
+                self.evaluations += 1
+                raise self.exhausted()
+            self.evaluations += 1
+            plain = isinstance(value, float) or self.derivatives == "cs"
+            yield value if plain else self.number(value)
+
+    def _adopt_autograd(self, start: Point) -> bool:
+        """Use autograd if it gives the function's own value, and its slope at random."""
+        traced = self._autograd(start.x)
+        if traced is None or not math.isclose(traced.value, start.value, rel_tol=1e-10):
+            return False
+        if slope_conflict(self, traced, inward_direction(self, start.x, 4)):
+            return False
+        start.gradient, self.derivatives, self.exact_gradient = traced.gradient, "autograd", True
+        return True
+
+    def _autograd(self, x: Array) -> Point | None:
+        from osculate.derivatives.automatic import value_and_gradient
+
+        self.evaluations += 1
+        self.gradient_evaluations += 1
+        found = value_and_gradient(self.fun, x)
+        if found is None or (math.isfinite(found[0]) and not np.isfinite(found[1]).all()):
+            return None
+        return Point(x, *found)
+
+    def _measure_noise(self, point: Point) -> None:
+        direction = inward_direction(self, point.x, 2)
+        deviation = measure_noise(lambda t: self._call(point.x + t * direction), point.value)
+        self.measured_noise, self.measured_at = 4 * deviation, abs(point.value)
+
+    def _call(self, x: Array) -> float:
+        if self.evaluations >= self.evaluation_limit:
+            raise self.exhausted()
+        self.evaluations += 1
+        value = self.fun(x.copy())
+        return float(value) if isinstance(value, float) else self.number(value)
+
+    def compute(self, x: Vector, ceiling: float) -> Point:
+        if self.derivatives == "autograd" and ceiling > -math.inf:
+            if self.evaluations >= self.evaluation_limit:
+                raise self.exhausted()
+            if traced := self._autograd(x):
+                return traced
+            self.derivatives, self.exact_gradient = "3-point", False
+        value = self._call(x)
+        if not -math.inf < value <= ceiling or value == math.inf:
+            return Point(x, value, None)
+        if self.derivatives == "cs":
+            return Point(x, value, self.differences.complex_step(x))
+        if self.derivatives == "2-point" and self._forward_serves(x):
+            gradient = self.differences.forward(x, value)
+            if self.space.largest(gradient) < math.inf:
+                self.gradient_evaluations += 1
+                return Point(x, value, gradient)
+        return Point(x, value, self._central(x, value, 1 if self.calibrated_for >= 0 else 6))
+
+    def _forward_serves(self, x: Array) -> bool:
+        """Forward differences do until steps are so short that their error would show."""
+        moved, self.last_x = self.space.largest((x - self.last_x) / self.differences.steps), x
+        if moved < 1:
+            self.derivatives = "3-point"
+        return moved >= 1
+
+    def _central(self, x: Array, value: float, attempts: int) -> Array:
+        self.gradient_evaluations += 1
+        if attempts > 1:
+            self.calibrated_for = self.measured_noise
+        size = max(abs(value), self.first - value)
+        return self.differences.central(x, value, self.noise(value) / 4, size, attempts)
+
+    def refine(self, point: Point) -> Point | None:
+        if self.exact_gradient:
+            return None
+        if self.derivatives == "3-point" and point.x is self.refined_at:
+            if self.measured_noise <= 4 * self.calibrated_for:
+                return None
+        self.derivatives, self.refined_at = "3-point", point.x
+        return Point(point.x, point.value, self._central(point.x, point.value, 4))
+
+    refined_at: Array | None = None
+
+    def distrust_gradient(self) -> bool:
+        was_automatic = self.derivatives == "autograd"
+        if was_automatic:
+            self.derivatives, self.exact_gradient = "3-point", False
+        return was_automatic
+
+    def resolution(self, x: Vector) -> Vector:
+        if self.exact_gradient:
+            return super().resolution(x)
+        return np.maximum(10 * self.differences.steps, 1e-11 * abs(x))

@@ -1,0 +1,132 @@
+"""The loop that runs any pair of a curvature model and a step control."""
+
+import math
+from collections.abc import Callable
+
+from osculate.core.line_search import check_runaway, search
+from osculate.core.model import Control, Model
+from osculate.core.problem import Point
+from osculate.core.reasons import Halt, Reason
+from osculate.core.scaling import first_scale
+from osculate.core.stopping import Stopping, Tolerances
+from osculate.core.verdict import Examiner
+from osculate.linalg.space import Vector
+
+# Steps in a row that may gain less than the noise before the point is examined.
+PATIENCE = 5
+# A variable that reaches its bound within this share of a step is treated as on it.
+NEAR = 0.05
+
+
+class Run:
+    """The state of a minimization. `advance` takes one step; `finish` runs to a verdict."""
+
+    def __init__(
+        self, model: Model, control: Control, start: Point, given: Tolerances | None = None
+    ) -> None:
+        self.model, self.control, self.problem = model, control, model.problem
+        self.stopping = Stopping(self.problem, start, given)
+        self.iterations = self.idle = 0
+        self.move_to(start)
+        self.restart()
+
+    def move_to(self, point: Point) -> None:
+        self.point, box = point, self.problem.box
+        if box is None:
+            self.gradient, self.free = point.gradient, None
+        else:
+            self.gradient, self.free = box.reduce(point.x, point.gradient)
+
+    def restart(self) -> None:
+        """Forget the curvature, so that the next step is one of gradient descent."""
+        problem = self.problem
+        self.model.reset(first_scale(problem.space, problem.lengths, self.gradient))
+        self.control.reset()
+
+    def advance(self) -> bool:
+        """Take the method's own step. False means that it sees none worth taking, or failed."""
+        point, gradient, free = self.point, self.gradient, self.free
+        step, slope = self.control.propose(point, gradient, free)
+        if self.problem.box is not None:
+            free, step, slope = self._respect_bounds(step, slope)
+        if not -math.inf < slope < 0:
+            return False
+        stopping = self.stopping
+        if -0.5 * slope <= stopping.tolerance(point.value) and self.model.informed:
+            if stopping.is_settled(point, step, -0.5 * slope):
+                return False
+        trial = self.control.take(point, gradient, free, step, slope)
+        if trial is None:
+            return False
+        fall = point.value - trial.value
+        self.idle = 0 if fall > self.problem.noise(point.value) else self.idle + 1
+        self.move_to(trial)
+        return True
+
+    def _respect_bounds(self, step: Vector, slope: float) -> tuple[Vector | None, Vector, float]:
+        """If the step relies on variables that a bound is about to stop, land them and replan.
+
+        Otherwise the projected path would turn uphill at once (Bertsekas 1982).
+        """
+        point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
+        assert box is not None
+        ahead, along = box.move(point.x, NEAR, step)
+        if along is step:
+            return free, step, slope
+        landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
+        if dot(along, self.gradient) > 0.9 * slope:
+            stopped = box.blocked(point.x, point.gradient, step, NEAR)
+            free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
+            along = self.control.propose(point, self.gradient * free, free)[0]
+            step = along + landing * (1 + 1e-10)
+        else:
+            step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
+        return free, step, dot(step, self.gradient)
+
+    def descend(self, direction: Vector, worth: float) -> bool:
+        """Search along a direction that is not the model's; move if it gains over `worth`."""
+        point = self.point
+        slope = self.problem.space.dot(direction, self.gradient)
+        if not -math.inf < slope < 0:
+            return False
+        trial = search(self.problem, point, direction, slope, 0.5)[0]
+        if trial is None or not trial.value < point.value - worth:
+            return False
+        self.model.update(point, trial, self.free, 0.0)
+        self.move_to(trial)
+        return True
+
+    def finish(self, limit: float, observe: Callable[[Point], None] | None = None) -> Halt:
+        """Iterate until there is a reason to stop, at most `limit` times, and return it."""
+        examiner = Examiner(self)
+        try:
+            self._test_given(None)
+            while self.iterations < limit:
+                old = self.point
+                if self.idle > PATIENCE or not self.advance():
+                    self.idle = 0
+                    examiner.examine()
+                if self.point.x is not old.x:
+                    self.iterations += 1
+                    if observe is not None:
+                        observe(self.point)
+                    if self.iterations % 16 == 0:
+                        check_runaway(self.problem, self.point)
+                if examiner.verdict is not None:
+                    return examiner.verdict
+                if self.stopping.given is not None and self.point.x is not old.x:
+                    self._test_given(old)
+        except Halt as halt:
+            return halt.with_traceback(None)
+        except KeyboardInterrupt:
+            return Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")
+        return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
+
+    def _test_given(self, old: Point | None) -> None:
+        if self.stopping.given is None:
+            return
+        if self.stopping.given_test(old, self.point, self.gradient):
+            self.move_to(self.problem.refine(self.point) or self.point)
+            passed = self.stopping.given_test(old, self.point, self.gradient)
+            if passed and self.model.negative_curvature(self.point, self.free) is None:
+                raise Halt(Reason.CONVERGED, passed)

@@ -1,0 +1,131 @@
+"""What solvers see of a function: points, derivatives, bounds and noise."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from osculate.core.bounds import Box
+from osculate.core.reasons import Halt, Reason
+from osculate.linalg.space import Space, Vector
+
+
+class Point:
+    """A place, with the value there. The gradient is None where it was not worth computing."""
+
+    __slots__ = ("gradient", "value", "x")
+
+    def __init__(self, x: Vector, value: float, gradient: Vector) -> None:
+        self.x, self.value, self.gradient = x, value, gradient
+
+
+class Problem(ABC):
+    """A function to minimize. Solvers never change a vector after passing or receiving it."""
+
+    evaluations = 0
+    evaluation_limit = math.inf
+    failures = 0  # Evaluations that were not finite.
+    best: Point | None = None
+    lowest = math.inf
+    exact_gradient = True
+    # The noise that was measured, and the size of the value where it was.
+    measured_noise, measured_at = 0.0, 1.0
+    # The typical magnitude of each variable, set at the start of a run.
+    lengths: Vector = None
+
+    def __init__(self, space: Space, box: Box | None) -> None:
+        self.space, self.box = space, box
+        self.precision = space.epsilon
+
+    @abstractmethod
+    def compute(self, x: Vector, ceiling: float) -> Point:
+        """Call the function. The gradient may be left out if the value is not below `ceiling`."""
+
+    def evaluate(self, x: Vector, ceiling: float = math.inf) -> Point:
+        """Like `compute`, and remember the best point."""
+        point = self.compute(x, ceiling)
+        value = point.value
+        if value < self.lowest:
+            if value == -math.inf:
+                raise Halt(Reason.UNBOUNDED, "The function returned minus infinity.")
+            self.best, self.lowest = point, value
+        elif not value < math.inf:
+            self.failures += 1
+        return point
+
+    def value(self, x: Vector) -> float:
+        return self.evaluate(x, -math.inf).value
+
+    def exhausted(self) -> Halt:
+        return Halt(Reason.BUDGET, f"The limit of {self.evaluation_limit} evaluations is spent.")
+
+    def noise(self, value: float) -> float:
+        """Return the change in the value that rounding alone could explain."""
+        size = abs(value)
+        if self.measured_noise:
+            shrink = min(1.0, size / self.measured_at) if self.measured_at else 1.0
+            return max(4 * self.precision * size, self.measured_noise * shrink)
+        return 4 * self.precision * size
+
+    def sizes(self, x: Vector) -> Vector:
+        """Return what a change in each variable is compared with."""
+        return self.space.xp.maximum(abs(x), 1e-2 * self.lengths)
+
+    def resolution(self, x: Vector) -> Vector:
+        """Return the least move of each variable over which gradients can be compared."""
+        return math.sqrt(self.precision) * self.sizes(x)
+
+    def refine(self, point: Point) -> Point | None:
+        """Return the point with a more accurate gradient, if there is one to be had."""
+        return None
+
+    def distrust_gradient(self) -> bool:
+        """Turn to another way of computing the gradient, and say whether there is one."""
+        return False
+
+    def hessian(self, point: Point) -> Any:
+        """Return the Hessian, dense or sparse, on the host; here, from its products."""
+        space, size = self.space, len(point.x)
+        units = (space.from_host(np.eye(1, size, i)[0]) for i in range(size))
+        columns = np.array([space.to_host(self.hessian_product(point, unit)) for unit in units])
+        columns[~np.isfinite(columns)] = 0.0
+        return 0.5 * (columns + columns.T)
+
+    def hessian_product(self, point: Point, vector: Vector) -> Vector:
+        """Return the Hessian times `vector`; here, by a difference of gradients."""
+        reach = self.space.largest(vector / self.resolution(point.x))
+        if not reach > 0:
+            return vector * 0.0
+        return self.probe(point, vector, 1.0 / reach)[2]
+
+    def probe(self, point: Point, direction: Vector, length: float) -> tuple[Point, float, Vector]:
+        """Step a short way within the bounds, forward or else backward.
+
+        Return the point there, the signed length, and the change in gradient per unit length.
+        """
+        box, x = self.box, point.x
+        if box is not None:
+            forward, backward = box.room(x, direction), box.room(x, -direction)
+            if max(forward, backward) < length:
+                return self._probe_in_two(point, direction, length)
+            length = length if forward >= length else -length
+        for signed in (length, -length):
+            ahead = self.space.move(x, signed, direction)
+            trial = self.evaluate(ahead if box is None else box.clip(ahead))
+            if trial.gradient is not None and math.isfinite(trial.value):
+                return trial, signed, (trial.gradient - point.gradient) / signed
+        return trial, length, direction * math.nan
+
+    def _probe_in_two(
+        self, point: Point, direction: Vector, length: float
+    ) -> tuple[Point, float, Vector]:
+        """In a corner, move each variable the way it has room. The length comes back as zero."""
+        assert self.box is not None
+        x, box = point.x, self.box
+        ahead = box.clip(self.space.move(x, length, direction))
+        behind = box.clip(self.space.move(ahead, -length, direction))
+        first, second = self.evaluate(ahead).gradient, self.evaluate(behind).gradient
+        if first is None or second is None:
+            return point, 0.0, direction * math.nan
+        return point, 0.0, (first - second) / length

@@ -1,0 +1,41 @@
+"""Why a run ended."""
+
+from enum import IntEnum
+
+from osculate.linalg.compilation import jitable
+
+
+class Reason(IntEnum):
+    """Why a run ended. Only `CONVERGED` is a success."""
+
+    CONVERGED = 0
+    BUDGET = 1
+    STALLED = 2
+    NOT_FINITE = 3
+    UNBOUNDED = 4
+    BAD_GRADIENT = 5
+    STOPPED = 6
+    INTERRUPTED = 7
+    PLATEAU = 8
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+    def __repr__(self) -> str:
+        return f"Reason.{self.name}"
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+
+class Halt(Exception):
+    """Ends a run from any depth; the loop turns it into a result."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason, self.message = reason, message
+
+
+@jitable
+def is_finite(value: float) -> bool:
+    return value - value == 0.0

@@ -1,0 +1,68 @@
+"""Estimates of each variable's unit, so that no method depends on the user's choice of them."""
+
+import math
+import os
+
+from osculate.core.problem import Point
+from osculate.linalg.space import Space, Vector
+
+T = lambda name, default: float(os.environ.get(name, default))
+SPREAD = T("SPREAD", 3)
+DEAD = T("DEAD", 4)
+GSPREAD = T("GSPREAD", 10)
+
+
+def typical_lengths(space: Space, point: Point) -> Vector:
+    """Guess how far each variable has to go, from the start and the gradient there.
+
+    A variable in small units has a small value and a large derivative, while one that is small
+    by accident has an ordinary derivative. So lengths differ only as far as both signs agree.
+    """
+    xp = space.xp
+    size, steepness = abs(point.x), abs(point.gradient)
+    common, sized = _geometric_mean(space, size)
+    mean_steepness, sloped = _geometric_mean(space, steepness)
+    by_size = size / common
+    by_slope = mean_steepness / steepness
+    if not sloped:
+        by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))
+    if not sized:
+        by_size = xp.where(size > 0, by_size, xp.clip(by_slope, 1e-8, 1e8))
+    # The middle one of the two guesses and 1.
+    agreed = xp.clip(by_size, xp.clip(by_slope, None, 1.0), xp.clip(by_slope, 1.0, None))
+    return common * _discount(space, agreed, SPREAD)
+
+
+def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
+    """Return the mean of the entries that are not zero, and whether that is all of them."""
+    count, total = len(magnitudes), float(space.xp.log(magnitudes).sum())
+    if math.isfinite(total):
+        return math.exp(total / count), True
+    nonzero = magnitudes > 0
+    total = float(space.xp.log(space.xp.where(nonzero, magnitudes, 1.0)).sum())
+    return math.exp(total / max(int(nonzero.sum()), 1)), False
+
+
+def _discount(space: Space, ratios: Vector, spread: float) -> Vector:
+    """Move ratios toward one by a factor of up to `spread`, which chance could explain."""
+    return ratios / space.xp.clip(ratios, 1 / spread, spread)
+
+
+def first_scale(space: Space, lengths: Vector, gradient: Vector) -> Vector:
+    """Return the diagonal inverse Hessian whose first step has length one, in `lengths`."""
+    weighted = lengths * gradient
+    peak = space.largest(weighted)
+    if not 0 < peak < math.inf:
+        return lengths * lengths
+    weighted = weighted / peak
+    return lengths * (lengths * (T("FIRST", 1) / (peak * math.sqrt(space.dot(weighted, weighted)))))
+
+
+def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:
+    """Return factors for a diagonal inverse Hessian D, from Σs² and Σ(Dy)² over recent steps."""
+    xp = space.xp
+    ratios = xp.sqrt(steps / changes)
+    ratios = xp.where((ratios > 0) & (ratios < math.inf), ratios, 0.0)
+    common, complete = _geometric_mean(space, ratios)
+    ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
+    return xp.clip(_discount(space, ratios, DEAD), 1e-4, 1e4)

@@ -1,0 +1,79 @@
+"""The one stopping rule: when a predicted decrease is too small to matter, in any units."""
+
+import math
+from typing import NamedTuple
+
+from osculate.core.problem import Point, Problem
+from osculate.core.scaling import T
+from osculate.linalg.space import Vector
+
+# The decrease that may be left, relative to the value or to the fall so far if that is less.
+VALUE_TOLERANCE = T("FTOL", 1e-11)
+# The move that may be left, relative to each variable.
+STEP_TOLERANCE = T("XTOL", 1e-5)
+# A value that has shrunk by this factor, and would shrink further, has a minimum of zero.
+VANISHED = T("VANISH", 1e-14)
+
+
+class Tolerances(NamedTuple):
+    """The caller's own tests, with SciPy's meanings. Any of them replaces the default rule."""
+
+    gradient: float | None = None
+    norm: float = math.inf
+    value: float | None = None
+    step: float | None = None
+    relative_step: float | None = None
+
+
+class Stopping:
+    """Judges steps and decreases against the scale that the run itself has shown."""
+
+    def __init__(self, problem: Problem, start: Point, given: Tolerances | None) -> None:
+        self.problem, self.first, self.given = problem, start.value, given
+
+    def tolerance(self, value: float) -> float:
+        """Return a decrease that is small enough to leave, if its step is small too."""
+        fall, size = self.first - value, abs(value)
+        if size <= VANISHED * fall:
+            return 4 * size
+        return max(VALUE_TOLERANCE * min(size, fall), self.problem.noise(value))
+
+    def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
+        """Say whether the minimum that `step` leads to is as good as reached."""
+        problem = self.problem
+        if decrease <= problem.noise(point.value) * (1e-6 if self.given else 1):
+            return True
+        if self.given or not decrease <= self.tolerance(point.value):
+            return False
+        return self.reach(point, step) <= max(STEP_TOLERANCE, math.sqrt(problem.precision))
+
+    def is_pinned(self, point: Point, step: Vector) -> bool:
+        """Say whether `step` is lost in the rounding of x."""
+        return self.reach(point, step) <= 100 * self.problem.precision
+
+    def reach(self, point: Point, step: Vector) -> float:
+        return self.problem.space.largest(step / self.problem.sizes(point.x))
+
+    def given_test(self, old: Point | None, point: Point, gradient: Vector) -> str | None:
+        """Return a description of the caller's test that `point` passes, if any."""
+        given, space = self.given, self.problem.space
+        assert given is not None
+        if given.gradient is not None:
+            if self.problem.box is not None:
+                gradient = point.x - self.problem.box.clip(point.x - gradient)
+            norm = float(space.xp.linalg.norm(gradient, given.norm))
+            if norm <= given.gradient:
+                return f"The gradient's norm is {norm:.3g}, within gtol = {given.gradient:g}."
+        if old is None:
+            return None
+        fall = (old.value - point.value) / max(abs(old.value), abs(point.value), 1.0)
+        if given.value is not None and 0 < fall <= given.value:
+            return f"The last relative decrease was {fall:.3g}, within ftol = {given.value:g}."
+        step = point.x - old.x
+        if given.step is not None and (mean := float(abs(step).mean())) <= given.step:
+            return f"The last step averaged {mean:.3g}, within xtol = {given.step:g}."
+        if limit := given.relative_step:
+            length, size = (math.sqrt(space.dot(v, v)) for v in (step, point.x))
+            if length <= limit * (limit + size):
+                return f"The last step was {length:.3g} long, within xrtol = {limit:g} of x."
+        return None

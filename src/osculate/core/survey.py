@@ -1,0 +1,105 @@
+"""Look around a supposed minimum with the function's own curvature, not the model's.
+
+A model can take a point for a minimum because it overrates the curvature in a direction that it
+never explored. Conjugate gradients on differences of gradients find the true Newton step, and a
+second run from a random start looks for a way down that the gradient does not show.
+"""
+
+import math
+
+from osculate.core.model import Model
+from osculate.core.problem import Point
+from osculate.core.scaling import T
+from osculate.core.stopping import Stopping
+from osculate.linalg.krylov import ConjugateSolver
+from osculate.linalg.space import Vector
+
+MOST_PROBES = 200
+RANDOM_PROBES = int(T("RANDOM", 6))
+
+
+class Survey:
+    """What probes around one point have shown."""
+
+    def __init__(
+        self, model: Model, stopping: Stopping, point: Point, gradient: Vector, free: Vector | None
+    ) -> None:
+        self.model, self.stopping, self.point = model, stopping, point
+        self.problem, self.space = model.problem, model.space
+        self.gradient, self.free = gradient, free
+        self.size = len(gradient) if free is None else int(free.sum())
+        self.noise = self.problem.noise(point.value)
+        self.worth = max(self.noise, stopping.tolerance(point.value))
+        self.step: Vector = None  # The Newton step.
+        self.decrease = 0.0
+        self.complete = True  # Whether nothing else is left of the gradient.
+        self.downward: Vector = None  # A direction whose curvature is not positive.
+        self.curved = self.suspect = self.kinked = self.undefined = False
+        self.expected = 0.0
+
+    def find_newton_step(self) -> None:
+        solver = ConjugateSolver(self.space, self.gradient, self._product, self._precondition)
+        sizes, first = self.problem.sizes(self.point.x), solver.remaining
+        # To first order, no move within the variables' own sizes gains more than the leverage.
+        leverage = self.space.dot(abs(self.gradient), sizes)
+        harmless = max(T("HARM", 1e4) * self.worth, T("LEV", 1e-6) * leverage)
+        for _ in range(min(self.size + self.size // 2 + 1, MOST_PROBES)):
+            if leverage <= harmless or not self._advance(solver):
+                break
+            leverage = self.space.dot(abs(solver.residual), sizes)
+            if solver.decrease > 1e3 * self.worth and solver.remaining < 1e-4 * first:
+                break
+        else:
+            self.complete = self.size < MOST_PROBES // 2
+        self.step, self.decrease = solver.step, solver.decrease
+        if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
+            self.step = self.step - self._precondition(solver.residual)
+
+    def find_way_down(self) -> None:
+        if self.downward is not None:
+            return
+        start = self.space.random(len(self.gradient), 1) / self.problem.lengths
+        start = start if self.free is None else start * self.free
+        solver = ConjugateSolver(self.space, start, self._product, self._precondition)
+        first = solver.remaining
+        for _ in range(min(self.size, RANDOM_PROBES)):
+            if not self._advance(solver) or solver.remaining < T("RSTOP", 0.01) * first / self.size:
+                break
+
+    def _precondition(self, vector: Vector) -> Vector:
+        image = self.model.precondition(vector)
+        return image if self.free is None else image * self.free
+
+    def _advance(self, solver: ConjugateSolver) -> bool:
+        if not 0 < solver.remaining < math.inf:
+            return False
+        self.expected = solver.remaining
+        curvature = solver.measure()
+        if not math.isfinite(curvature):
+            self.undefined = True
+        elif curvature <= 0:
+            self.downward = solver.direction
+        else:
+            self.curved = True
+            solver.advance()
+        return 0 < curvature < math.inf
+
+    def _product(self, direction: Vector) -> Vector:
+        """Probe far enough to rise above the noise, and no further."""
+        problem, point, largest = self.problem, self.point, self.space.largest
+        shortest = 1 / largest(direction / problem.resolution(point.x))
+        longest = 1e-3 / largest(direction / problem.sizes(point.x))
+        length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), longest))
+        trial, length, image = problem.probe(point, direction, length)
+        if length and trial.gradient is not None:
+            self._compare(trial)
+            self.model.learn(point, trial, self.free)
+        return image if self.free is None else image * self.free
+
+    def _compare(self, trial: Point) -> None:
+        """Check the rise in value against the trapezoid rule on the two slopes."""
+        step, dot = trial.x - self.point.x, self.space.dot
+        start, end = dot(self.point.gradient, step), dot(trial.gradient, step)
+        excess = trial.value - self.point.value - 0.5 * (start + end)
+        if abs(excess) > 0.3 * abs(end - start) + 10 * self.noise and self.problem.exact_gradient:
+            self.suspect = True

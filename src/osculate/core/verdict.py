@@ -1,0 +1,148 @@
+"""When a method sees no step worth taking: find one for it, or say why there is none."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
+from osculate.core.problem import Point
+from osculate.core.reasons import Halt, Reason
+from osculate.core.survey import Survey
+from osculate.linalg.space import Vector
+
+if TYPE_CHECKING:
+    from osculate.core.loop import Run
+
+
+class Examiner:
+    """Each call of `examine` moves the run, improves what it knows, or sets the verdict."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.problem = run, run.problem
+        self.verdict: Halt | None = None
+        self.noise_measured_at: Vector = None
+
+    def examine(self) -> None:
+        run, problem = self.run, self.problem
+        if refined := problem.refine(run.point):
+            run.move_to(refined)
+            return
+        point, failures = run.point, problem.failures
+        known_way_down = run.model.negative_curvature(point, run.free)
+        survey = Survey(run.model, run.stopping, point, run.gradient, run.free)
+        if known_way_down is not None and self._escape(known_way_down, survey.worth):
+            return
+        survey.find_newton_step()
+        settled = run.stopping.is_settled(point, survey.step, survey.decrease)
+        settled = settled or run.stopping.is_pinned(point, survey.step)
+        if not settled and run.descend(survey.step, survey.noise):
+            run.control.reset()
+            return
+        survey.find_way_down()
+        if survey.downward is not None and self._escape(survey.downward, survey.worth):
+            return
+        doubtful = survey.suspect or survey.undefined or not survey.complete
+        if settled and not doubtful and survey.curved:
+            self._conclude(survey)
+        elif not self._fall_back(survey) and not self._learn_noise():
+            self._explain(survey, settled, problem.failures > failures)
+
+    def _escape(self, direction: Vector, worth: float) -> bool:
+        """Try both ways along a direction with no upward curvature, from near to far."""
+        run, problem, point = self.run, self.problem, self.run.point
+        sizes = problem.space.xp.maximum(abs(point.x), problem.lengths)
+        direction = direction / problem.space.largest(direction / sizes)
+        if problem.space.dot(direction, run.gradient) > 0:
+            direction = -direction
+        for way in (direction, -direction):
+            for length in (1e-3, 1e-1, 1.0, 1e-6):
+                trial = self._visit(length * way)
+                if trial.value < point.value - worth and self._accept(trial):
+                    run.descend(length * way, 0.0)
+                    run.control.reset()
+                    return True
+        return False
+
+    def _visit(self, step: Vector) -> Point:
+        point, box = self.run.point, self.problem.box
+        x = point.x + step
+        ceiling = point.value + 2 * self.problem.noise(point.value)
+        return self.problem.evaluate(x if box is None else box.clip(x), ceiling)
+
+    def _accept(self, trial: Point) -> bool:
+        usable = trial.gradient is not None and self.problem.space.largest(trial.gradient) < math.inf
+        if usable:
+            self.run.move_to(trial)
+        return usable
+
+    def _fall_back(self, survey: Survey) -> bool:
+        """Try plain gradient descent, and start the model afresh if that does better."""
+        run, space = self.run, self.problem.space
+        sizes = self.problem.sizes(run.point.x)
+        weighted = sizes * run.gradient
+        peak = space.largest(weighted)
+        if not peak > 0 or not run.descend(weighted * (-1e-3 / peak) * sizes, survey.worth):
+            return False
+        run.restart()
+        return True
+
+    def _learn_noise(self) -> bool:
+        if self.noise_measured_at is self.run.point.x:
+            return False
+        self.noise_measured_at = self.run.point.x
+        return update_noise(self.problem, self.run.point)
+
+    def _conclude(self, survey: Survey) -> None:
+        """Take the last Newton step, which is known already and often doubles the digits."""
+        run, point = self.run, self.run.point
+        if (point.x + survey.step != point.x).any():
+            trial = self._visit(survey.step)
+            if trial.value <= point.value + survey.noise and self._accept(trial):
+                if trial.value < point.value - 100 * survey.worth:
+                    return
+                if self._is_degenerate(point, trial) and self._overshoot(survey):
+                    return
+        self.verdict = Halt(
+            Reason.CONVERGED,
+            f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
+            f"at a value of {run.point.value:.6g}.",
+        )
+
+    def _is_degenerate(self, old: Point, new: Point) -> bool:
+        """Say whether a Newton step left much of the slope, as it does where curvature fades."""
+        dot, step = self.problem.space.dot, new.x - old.x
+        return dot(new.gradient, step) < 0.1 * dot(old.gradient, step) < 0
+
+    def _overshoot(self, survey: Survey) -> bool:
+        """Look beyond a flat point: Newton's method closes in on that of x³ as on a minimum."""
+        point = self.run.point
+        trial = self._visit(survey.step * (1e-2 / self.run.stopping.reach(point, survey.step)))
+        return trial.value < point.value - survey.worth and self._accept(trial)
+
+    def _explain(self, survey: Survey, settled: bool, met_failures: bool) -> None:
+        """No direction leads down. Decide whether that makes this a minimum."""
+        run, problem, point = self.run, self.problem, self.run.point
+        if problem.exact_gradient:
+            steepest = -run.gradient * problem.sizes(point.x) ** 2
+            for direction in (steepest, inward_direction(problem, point.x, 3)):
+                if conflict := slope_conflict(problem, point, direction):
+                    if problem.distrust_gradient():
+                        return
+                    raise Halt(
+                        Reason.BAD_GRADIENT,
+                        "The gradient gives a slope of {:.3g} where the values give {:.3g}: it is "
+                        "wrong, or the function has a kink here.".format(*conflict),
+                    )
+        sloped = problem.space.dot(abs(run.gradient), problem.sizes(point.x)) > 1e4 * survey.worth
+        if survey.undefined or (met_failures and (not settled or (sloped and not survey.curved))):
+            raise Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinite values.")
+        if survey.size and not survey.curved and not point.value < run.stopping.first:
+            raise Halt(Reason.PLATEAU, "The function is flat around the start.")
+        if not (settled or survey.decrease <= 100 * survey.noise) or (sloped and not survey.curved):
+            raise Halt(
+                Reason.STALLED,
+                f"No step lowers the value, though the derivatives promise {survey.decrease:.1e} "
+                f"against noise of {survey.noise:.1e}.",
+            )
+        self._conclude(survey)

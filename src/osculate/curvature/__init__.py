@@ -1,0 +1,1 @@
+"""Curvature models: each says which way to go from a point."""

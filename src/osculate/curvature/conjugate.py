@@ -1,0 +1,96 @@
+"""Nonlinear conjugate gradients, preconditioned by a diagonal that is revised at restarts."""
+
+from osculate.core.model import masked_gradient
+from osculate.core.problem import Point, Problem
+from osculate.core.scaling import T, scale_corrections
+from osculate.curvature.steepest import Steepest
+from osculate.linalg.space import Vector
+
+FORMULAS = ("hager-zhang", "polak-ribiere", "fletcher-reeves")
+
+
+class Conjugate(Steepest):
+    """Restarts every `period` steps, and when successive gradients are far from orthogonal."""
+
+    flatness = T("CGFLAT", 0.1)
+
+    def __init__(self, problem: Problem, formula: str, period: int, rescale: bool = True) -> None:
+        super().__init__(problem)
+        self.formula, self.period, self.rescale = formula, period, rescale
+
+    def reset(self, scale: Vector) -> None:
+        super().reset(scale)
+        self.age = self.samples = 0
+        self.step_squares: Vector = 0.0
+        self.change_squares: Vector = 0.0
+        # The last step taken, its change in gradient, and the gradient that it set out from.
+        self.step: Vector = None
+        self.change: Vector = None
+        self.gradient: Vector = None
+        self.stretch = 1.0
+        self.curvature = 0.0
+
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        dot = self.space.dot
+        scaled = self.scale * gradient
+        direction, squared = -scaled, dot(scaled, gradient)
+        weight = self._weight(gradient, scaled, squared) if self.age else 0.0
+        if weight:
+            bent = self.space.move(direction, weight, self.step)
+            bent = bent if free is None else bent * free
+            slope = dot(bent, gradient)
+            if slope < -1e-2 * squared:
+                direction, squared = bent, -slope
+            else:
+                weight = 0.0
+        self.age *= bool(weight)
+        # Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60).
+        length = self.factor
+        if self.curvature > 0 and squared > 0:
+            length = min(max(length, self.curvature / squared), T("CGCAP", 10) * length)
+        self.next_stretch = length
+        return length * direction, -length * squared
+
+    def _weight(self, gradient: Vector, scaled: Vector, squared: float) -> float:
+        """Return the multiple of the last step to add to the descent direction; zero restarts."""
+        dot = self.space.dot
+        with_change = dot(scaled, self.change)
+        lost_orthogonality = abs(squared - with_change) > T("POWELL", 0.2) * squared  # Powell 1977
+        if self.age >= self.period or lost_orthogonality:
+            return 0.0
+        if self.formula == "hager-zhang":
+            return (with_change - dot(gradient, self.step) / self.factor) / self.curvature
+        # Both classic formulas weigh the last direction, of which the step is a multiple.
+        previous = dot(self.gradient, self.scale * self.gradient)
+        top = squared if self.formula == "fletcher-reeves" else max(with_change, 0.0)
+        return top / (previous * self.stretch) if previous * self.stretch > 0 else 0.0
+
+    def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        self.step = new.x - old.x
+        self.change = masked_gradient(old, new, free, self.problem) - old.gradient
+        self.gradient = old.gradient if free is None else old.gradient * free
+        revised = self.rescale and self._revise_scale()
+        self.curvature = self.measure(self.step, self.change)
+        fall = -self.space.dot(self.gradient, self.step)
+        continues = expected > 0 and fall > 0 and self.curvature > 0 and not revised
+        self.stretch = self.next_stretch * expected / fall if continues else 1.0
+        self.age = self.age + 1 if continues else 0
+
+    def _revise_scale(self) -> bool:
+        """Gather evidence on the variables' units, and act on it where it is strong."""
+        curvature = self.space.dot(self.step, self.change)
+        if not curvature > 0:
+            return False
+        self.step_squares = self.step_squares + self.step * self.step / curvature
+        self.change_squares = self.change_squares + (self.scale * self.change) ** 2 / curvature
+        self.samples += 1
+        if self.samples < 10:
+            return False
+        factors = scale_corrections(self.space, self.step_squares, self.change_squares)
+        self.step_squares, self.change_squares, self.samples = 0.0, 0.0, 0
+        if self.space.largest(self.space.xp.log(factors)) < 1:
+            return False
+        self.scale = self.scale * factors
+        return True

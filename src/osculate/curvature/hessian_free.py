@@ -1,0 +1,126 @@
+"""The Hessian by its products alone, solved by truncated conjugate gradients."""
+
+import math
+from collections.abc import Callable
+
+from osculate.core.model import masked_gradient
+from osculate.core.problem import Point, Problem
+from osculate.core.scaling import T
+from osculate.core.trust import QuadraticModel
+from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
+from osculate.linalg.space import Vector
+
+Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
+
+
+class HessianFree(QuadraticModel):
+    """Damped as in Martens 2010, or within a radius as in Steihaug 1983."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        limit: int,
+        preconditioner: Preconditioner | None = None,
+        metric: Vector | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
+
+    def reset(self, scale: Vector) -> None:
+        super().reset(scale if self.metric is None else 1 / self.metric)
+        self.informed = True
+        self.previous: Vector = None
+        self.factor, self.first_norm = 1.0, 0.0
+        # The last step solved for, and the curvature along it, which CG gives for free.
+        self.solved: Vector = None
+        self.solved_curvature = 0.0
+
+    def prepare(self, point: Point, free: Vector | None) -> None:
+        self.point, self.free = point, free
+
+    def multiply(self, vector: Vector) -> Vector:
+        image = self.problem.hessian_product(self.point, vector)
+        return image if self.free is None else image * self.free
+
+    def curvature(self, step: Vector) -> float:
+        return self.solved_curvature if step is self.solved else super().curvature(step)
+
+    def length(self, step: Vector) -> float:
+        return math.sqrt(self.space.dot(step, step / self.scale))
+
+    def precondition(self, vector: Vector) -> Vector:
+        if self.preconditioner is None:
+            return self.factor * (self.scale * vector)
+        image = self.preconditioner(self.point.x, vector)
+        return image if self.free is None else image * self.free
+
+    def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        change = masked_gradient(old, new, free, self.problem) - old.gradient
+        curvature = self.space.dot(new.x - old.x, change)
+        squared = self.space.dot(change, self.scale * change)
+        if curvature > 0 and squared > 0:
+            self.factor = curvature / squared
+
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        self.prepare(point, free)
+        step = self.damped(gradient, 0.0)[0]
+        return step, self.space.dot(step, gradient)
+
+    def _solve(self, solver: ConjugateSolver, radius: float) -> tuple[Vector, float]:
+        """Run CG; return the step and the model's decrease. It stops at `radius`, if finite."""
+        dot, target = self.space.dot, T("FORCE", 1e-6) * solver.remaining
+        decreases = [solver.decrease]
+        while len(decreases) <= self.limit and solver.remaining > 0:
+            curvature, step, direction = solver.measure(), solver.step, solver.direction
+            if radius < math.inf and curvature == curvature:
+                weighted = direction / self.scale
+                squares = self.length(step) ** 2, dot(step, weighted), dot(direction, weighted)
+                edge = distance_to_sphere(*squares, radius)
+                if curvature * edge <= -solver.slope:
+                    gain = -edge * (solver.slope + 0.5 * edge * curvature)
+                    return self.space.move(step, edge, direction), solver.decrease + gain
+            if not 0 < curvature < math.inf:
+                break
+            solver.advance()
+            decreases.append(solver.decrease)
+            if solver.remaining <= target or has_levelled(decreases):
+                break
+        return solver.step, solver.decrease
+
+    def within(self, gradient: Vector, radius: float) -> Vector:
+        solver = ConjugateSolver(self.space, gradient, self.multiply, self.precondition)
+        step, decrease = self._solve(solver, radius)
+        self.solved, self.solved_curvature = step, -2 * (decrease + self.space.dot(step, gradient))
+        return step
+
+    def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
+        dot = self.space.dot
+        for _ in range(30):
+            product = self._damped_product(damping)
+            solver = ConjugateSolver(self.space, gradient, product, self.precondition)
+            if self.previous is not None:
+                solver.start_from(self.previous if self.free is None else self.previous * self.free)
+            step, decrease = self._solve(solver, math.inf)
+            if solver.image is None or not -math.inf < solver.curvature <= 0:
+                break
+            # CG met negative curvature: damp enough to mirror it.
+            lowest = solver.curvature / self.length(solver.direction) ** 2 - damping
+            damping = max(-2 * lowest, 2 * damping, 1e-12)
+        self.solved = self.previous = step
+        damped_curvature = -2 * (decrease + dot(step, gradient))
+        self.solved_curvature = damped_curvature - damping * self.length(step) ** 2
+        return step, damping
+
+    def _damped_product(self, damping: float) -> Operator:
+        weights = damping / self.scale
+        return lambda vector: self.multiply(vector) + weights * vector
+
+
+def has_levelled(decreases: list[float]) -> bool:
+    """Say whether CG's recent steps added too little to the decrease (Martens 2010, 4.4)."""
+    window = max(10, len(decreases) // 10)
+    if len(decreases) <= window:
+        return False
+    return decreases[-1] - decreases[-1 - window] < 5e-4 * window * decreases[-1]

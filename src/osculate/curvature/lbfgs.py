@@ -1,0 +1,51 @@
+"""L-BFGS in compact form, over a diagonal first matrix that is learnt from the pairs."""
+
+from osculate.core.model import Model, masked_gradient
+from osculate.core.problem import Point, Problem
+from osculate.core.scaling import T, scale_corrections
+from osculate.linalg.space import Vector
+
+EVERY = int(T("EVERY", 20))
+
+
+class LimitedBfgs(Model):
+    """Remembers the last `history` steps. With `rescale`, it revises the variables' units."""
+
+    def __init__(self, problem: Problem, history: int, rescale: bool = True) -> None:
+        super().__init__(problem)
+        self.pairs = self.space.pairs(len(problem.lengths), history)
+        self.rescale = rescale
+
+    def reset(self, scale: Vector) -> None:
+        super().reset(scale)
+        self.pairs.stored, self.pairs.fresh = 0, False
+
+    def precondition(self, vector: Vector) -> Vector:
+        if not self.informed:
+            return self.scale * vector
+        return -self.pairs.descend(self.scale, vector)[0]
+
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        if not self.informed:
+            step = -self.scale * gradient
+            return step, self.space.dot(step, gradient)
+        step, slope = self.pairs.descend(self.scale, gradient)
+        if free is not None:
+            step *= free
+        return step, slope
+
+    def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
+        gradient = masked_gradient(point, probe, free, self.problem)
+        self.informed |= self.pairs.append(self.scale, point.x, probe.x, point.gradient, gradient)
+
+    def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        pairs = self.pairs
+        gradient = new.gradient if free is None else masked_gradient(old, new, free, self.problem)
+        if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
+            self.informed = True
+            if self.rescale and pairs.stored % EVERY == 0:
+                factors = scale_corrections(self.space, *pairs.squares())
+                self.scale = self.scale * factors
+                pairs.rescale(factors, self.scale)

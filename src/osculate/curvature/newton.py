@@ -1,0 +1,125 @@
+"""The Hessian itself, dense or sparse, with every solve done by Cholesky factors."""
+
+import math
+
+import numpy as np
+
+from osculate.core.problem import Point, Problem
+from osculate.core.reasons import Halt, Reason
+from osculate.core.scaling import T
+from osculate.core.trust import QuadraticModel
+from osculate.linalg.space import EPSILON, Array, Vector
+from osculate.linalg.subproblems import dogleg_step, exact_step
+from osculate.linalg.symmetric import Symmetric, symmetric_like
+
+
+class Newton(QuadraticModel):
+    """Shifts are multiples of a diagonal metric, which makes them independent of units."""
+
+    def __init__(self, problem: Problem, dogleg: bool = False, metric: Array | None = None) -> None:
+        super().__init__(problem)
+        self.dogleg, self.given_metric = dogleg, metric
+        self.matrix: Symmetric = None  # type: ignore[assignment]
+        self.point: Point | None = None
+
+    def reset(self, scale: Vector) -> None:
+        super().reset(scale)
+        self.metric: Array = None  # type: ignore[assignment]
+        self.point, self.last_shift, self.informed = None, 1e-3, True
+
+    def prepare(self, point: Point, free: Vector | None) -> None:
+        if point is self.point and free is self.free:
+            return
+        if point is not self.point:
+            self.hessian = self.problem.hessian(point)
+        self.point, self.free = point, free
+        self.matrix = self.matrix or symmetric_like(self.hessian)
+        self.matrix.load(self.hessian, free)
+        self.shift = math.nan  # The shift of the factor at hand.
+        self.metric = self._metric() if self.given_metric is None else self.given_metric
+
+    def _metric(self) -> Array:
+        """Weigh each variable by its curvature, which may only fade slowly."""
+        mode = T("METRIC", 0)
+        diagonal = abs(self.matrix.diagonal())
+        if mode == 1:
+            if self.metric is not None: return self.metric
+            return np.mean(diagonal * self.scale) / self.scale if diagonal.any() else 1 / self.scale
+        if mode == 2:
+            w = 1 / np.maximum(abs(self.point.x), self.problem.lengths) ** 2
+            return w * np.exp(np.mean(np.log(diagonal / w + 1e-300)))
+        if self.metric is None:
+            typical = np.mean(diagonal * self.scale)
+            return np.maximum(diagonal, T("MFLOOR", 1e-2) * (min(typical, 1.0) or 1.0) / self.scale)
+        return np.maximum(diagonal, T("FADE", 0.5) * self.metric)
+
+    def factor(self, shift: float) -> bool:
+        if shift != self.shift:
+            definite = self.matrix.factor(shift * self.metric)
+            self.shift = shift if definite else math.nan
+        return shift == self.shift
+
+    def make_definite(self, least: float) -> float:
+        """Factor with `least` as the shift if that works, or else with little more than works."""
+        if self.factor(least) or (least < 1e-13 and self.factor(1e-13)):
+            return self.shift
+        shift = max(self.last_shift / 4, 2 * least, 1e-12)
+        for attempt in range(40):
+            if self.factor(shift):
+                self.last_shift = shift
+                return shift
+            shift *= 4.0 * (1 + attempt)
+        raise Halt(Reason.NOT_FINITE, "No shift makes the Hessian positive definite.")
+
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        self.prepare(point, free)
+        if self.make_definite(0.0) > 1e-12:
+            mode, lowest = self.matrix.lowest_mode(self.metric, 6)
+            if lowest < 0 and self.shift > -T("OVER", 3) * lowest or self.shift < -1.2 * lowest:
+                self.make_definite(-T("MIRROR", 2) * lowest)
+                self.last_shift = self.shift
+            step = -self.matrix.solve(gradient)
+            if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
+                lacking = T("NEG", 0.5) * self.length(step) - abs(self.space.dot(mode * self.metric, step))
+                step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
+        else:
+            step = -self.matrix.solve(gradient)
+        return step if free is None else step * free, self.space.dot(step, gradient)
+
+    def precondition(self, vector: Vector) -> Vector:
+        if self.shift != self.shift:
+            self.make_definite(0.0)
+        return self.matrix.solve(vector)
+
+    def negative_curvature(self, point: Point, free: Vector | None) -> Vector | None:
+        self.prepare(point, free)
+        if self.make_definite(0.0) <= 1e-12:
+            return None
+        for _ in range(8):  # Close in on the least eigenvalue, so that its vector stands out.
+            if not self.factor(self.shift / 8):
+                break
+        self.make_definite(0.0)
+        mode, lowest = self.matrix.lowest_mode(self.metric, 30)
+        return mode if lowest < -EPSILON else None
+
+    def multiply(self, vector: Vector) -> Vector:
+        return self.matrix.multiply(vector)
+
+    def length(self, step: Vector) -> float:
+        return math.sqrt(self.space.dot(step, self.metric * step))
+
+    def within(self, gradient: Vector, radius: float) -> Vector:
+        if self.dogleg:
+            self.make_definite(0.0)
+            curvature = self.curvature(gradient / self.metric)
+            step = dogleg_step(gradient, -self.matrix.solve(gradient), curvature, self.metric, radius)
+        else:
+            step = exact_step(self.matrix, gradient, self.metric, radius)
+            self.shift = math.nan
+        return step if self.free is None else step * self.free
+
+    def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
+        damping = self.make_definite(damping)
+        return -self.matrix.solve(gradient), damping

@@ -1,0 +1,34 @@
+"""Gradient descent: no memory but the length of a good step."""
+
+from osculate.core.model import Model, masked_gradient
+from osculate.core.problem import Point
+from osculate.linalg.space import Vector
+
+
+class Steepest(Model):
+    """The inverse Hessian is the diagonal scale, times sᵀy / yᵀDy from the last step."""
+
+    def reset(self, scale: Vector) -> None:
+        super().reset(scale)
+        self.factor = 1.0
+
+    def precondition(self, vector: Vector) -> Vector:
+        return self.factor * (self.scale * vector)
+
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        step = -self.precondition(gradient)
+        return step, self.space.dot(step, gradient)
+
+    def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        change = masked_gradient(old, new, free, self.problem) - old.gradient
+        self.measure(new.x - old.x, change)
+
+    def measure(self, step: Vector, change: Vector) -> float:
+        """Fit the factor to a step and its change in gradient, and return their product."""
+        curvature = self.space.dot(step, change)
+        squared = self.space.dot(change, self.scale * change)
+        if curvature > 0 and squared > 0:
+            self.factor, self.informed = curvature / squared, True
+        return curvature

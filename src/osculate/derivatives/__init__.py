@@ -1,0 +1,1 @@
+"""Derivatives that the user did not give: differences, autograd and the tape."""

@@ -1,0 +1,1 @@
+"""Dense, sparse and Krylov solves, and the vector operations of an array library."""

@@ -1,0 +1,103 @@
+"""The few vector operations that solvers need from an array library, and NumPy's version."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import blas
+
+from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.pairs import Pairs
+
+# A flat array of any library. Arithmetic, comparisons, `abs` and `.any()` work on it directly.
+Vector: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+
+EPSILON = float(np.finfo(float).eps)
+
+
+@vector_kernel
+def _dot(left: Array, right: Array) -> float:
+    total = 0.0
+    for i in range(left.size):
+        total += left[i] * right[i]
+    return total
+
+
+@kernel
+def _move(out: Array, x: Array, length: float, direction: Array) -> None:
+    for i in range(x.size):
+        out[i] = x[i] + length * direction[i]
+
+
+@kernel
+def _scatter(out: Array, seed: int) -> None:
+    # Park and Miller's generator. Seeding one of NumPy's takes longer than a small solve's step.
+    state = 123_456_789 + 98_765_431 * seed
+    for i in range(out.size):
+        state = state * 48_271 % 2_147_483_647
+        uniform = state / 2_147_483_647 - 0.5
+        out[i] = uniform + (0.5 if uniform > 0 else -0.5)
+
+
+@kernel
+def _largest(vector: Array) -> float:
+    peak = 0.0
+    for entry in vector:
+        if entry != entry:
+            return np.nan
+        peak = max(peak, abs(entry))
+    return peak
+
+
+class Space:
+    """Flat float64 NumPy vectors. Another array library overrides these members."""
+
+    # The module that holds `where`, `clip`, `maximum`, `minimum`, `sqrt`, `log`, `ones_like`...
+    xp: Any = np
+    epsilon = EPSILON
+
+    # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
+    dot = staticmethod(_dot)
+    largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
+
+    def move(self, x: Vector, length: float, direction: Vector) -> Vector:
+        """Return x + length * direction as a new vector."""
+        out = np.empty(len(x))
+        _move(out, x, length, direction)
+        return out
+
+    def from_host(self, array: Array) -> Vector:
+        return array
+
+    def to_host(self, vector: Vector) -> Array:
+        return np.asarray(vector)
+
+    def random(self, size: int, seed: int) -> Vector:
+        """Return repeatable entries of either sign, none of them near zero."""
+        out = np.empty(size)
+        _scatter(out, seed)
+        return self.from_host(out)
+
+    def pairs(self, size: int, capacity: int) -> Pairs:
+        """Return an empty store for the pairs of L-BFGS."""
+        return Pairs(size, capacity)
+
+    def diagonal_matrix(self, diagonal: Vector) -> Any:
+        """Return a symmetric matrix for `multiply` and `add_outer`, which use one triangle."""
+        return np.diag(diagonal).T
+
+    def multiply(self, matrix: Any, vector: Vector, factor: float) -> Vector:
+        """Return factor * matrix @ vector."""
+        return blas.dsymv(factor, matrix, vector)
+
+    def add_outer(self, matrix: Any, left: Vector, right: Vector) -> None:
+        """Add left rightᵀ + right leftᵀ to `matrix` in place."""
+        blas.dsyr2(1.0, left, right, a=matrix, overwrite_a=True)
+
+    def full_matrix(self, matrix: Any) -> Any:
+        """Return the matrix with both triangles filled."""
+        return matrix + np.triu(matrix, 1).T
+
+
+NUMPY = Space()

@@ -1,0 +1,81 @@
+"""Trust-region subproblems: minimize gᵀs + ½sᵀAs subject to sᵀ diag(metric) s ≤ radius²."""
+
+import math
+
+import numpy as np
+
+from osculate.linalg.compilation import jitable
+from osculate.linalg.krylov import distance_to_sphere
+from osculate.linalg.space import NUMPY, Array
+from osculate.linalg.symmetric import Symmetric
+
+
+@jitable
+def next_shift(shift: float, length: float, sensitivity: float, radius: float) -> float:
+    """Take a Newton step on 1/‖s(λ)‖ = 1/radius. `sensitivity` is (Ms)ᵀ(A + λM)⁻¹(Ms)."""
+    return shift + length * length / sensitivity * (length - radius) / radius
+
+
+def exact_step(
+    matrix: Symmetric, gradient: Array, metric: Array, radius: float, tolerance: float = 0.02
+) -> Array:
+    """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983)."""
+    dot = NUMPY.dot
+    pull = math.sqrt(dot(gradient, gradient / metric)) / radius
+    low, high = max(0.0, -float(np.min(matrix.diagonal() / metric))), math.inf
+    shift = 2 * low + pull if low else 0.0
+    best = np.zeros_like(gradient)
+    for _ in range(100):
+        guess = math.nan
+        if matrix.factor(shift * metric):
+            step = -matrix.solve(gradient)
+            weighted = metric * step
+            squared = dot(step, weighted)
+            length = math.sqrt(squared)
+            if abs(length - radius) <= tolerance * radius or (length < radius and shift == 0):
+                return step
+            if 0 < (sensitivity := dot(weighted, matrix.solve(weighted))) < math.inf:
+                guess = next_shift(shift, length, sensitivity, radius)
+            if not length < radius:
+                low, best = shift, step * (radius / length)
+            else:
+                high = shift
+                mode, lowest = matrix.lowest_mode(metric, 3)
+                mode *= math.copysign(1.0, dot(mode, weighted))
+                extra = distance_to_sphere(squared, dot(mode, weighted), 1.0, radius)
+                best = step + extra * mode if lowest < 0 else step
+                worth = shift * radius * radius - dot(step, gradient)
+                if extra * extra * (lowest + shift) <= tolerance * worth:  # Their lemma 3.4.
+                    return best
+                low = max(low, -lowest)
+                if not guess > low:
+                    guess = low + 0.05 * (high - low)
+        else:
+            low = shift
+        if not low < guess < high:
+            guess = max(4 * low, pull, 1e-12) if high == math.inf else max(
+                math.sqrt(low * high), low + 0.1 * (high - low)
+            )
+        if high - low <= 1e-14 * low or high < 1e-20:
+            break
+        shift = guess
+    return best
+
+
+@jitable
+def dogleg_step(
+    gradient: Array, newton: Array, curvature: float, metric: Array, radius: float
+) -> Array:
+    """Follow Powell's path by way of the Cauchy point. `curvature` is that along gradient/metric."""
+    if (newton * metric * newton).sum() <= radius * radius:
+        return newton
+    descent = -gradient / metric
+    squared = -(descent * gradient).sum()
+    if curvature * radius <= squared * math.sqrt(squared):
+        return descent * (radius / math.sqrt(squared))  # type: ignore[no-any-return]
+    cauchy = descent * (squared / curvature)
+    leg = newton - cauchy
+    share = distance_to_sphere(
+        (cauchy * metric * cauchy).sum(), (cauchy * metric * leg).sum(), (leg * metric * leg).sum(), radius
+    )
+    return cauchy + share * leg  # type: ignore[no-any-return]
