@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,17 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = Path(__file__).resolve().parent.parent
+# Every file with code or constants that a kernel uses; a test checks that none is missing.
+COMPILED_SOURCE = (
+    "linalg/*.py",
+    "tape/interpreter.py",
+    "tape/elementary.py",
+    *(f"core/{name}.py" for name in ("bounds", "damping", "reasons")),
+    *(f"squares/{name}.py" for name in ("descent", "vectors", "dense", "losses", "taped")),
+)
+# Kernels allocate nothing, so they need not count references, which would dominate short calls.
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True}
 # Sums may be reordered so that they vectorize. NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "nsz"}
 
@@ -18,10 +30,9 @@ REORDER = {"reassoc", "contract", "nsz"}
 def _cache_folder() -> str:
     """Name a folder after all compiled source: Numba misses edits to a callee in another file."""
     digest = hashlib.sha256()
-    for path in sorted(PACKAGE.glob("*/*.py")):
-        source = path.read_bytes()
-        if b"linalg.compilation import" in source:
-            digest.update(source)
+    for pattern in COMPILED_SOURCE:
+        for path in sorted(PACKAGE.glob(pattern)):
+            digest.update(path.read_bytes())
     root = Path(numba.config.CACHE_DIR or PACKAGE / "__pycache__")  # type: ignore[attr-defined]
     return str(root / f"osculate-{digest.hexdigest()[:16]}")
 
@@ -29,17 +40,25 @@ def _cache_folder() -> str:
 CACHE_FOLDER = _cache_folder()
 
 
-def kernel(function: Function, **options: Any) -> Function:
-    """Compile `function` at its first call from Python, and keep the machine code on disk."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
     config = cast(Any, numba.config)
     outer, config.CACHE_DIR = config.CACHE_DIR, CACHE_FOLDER
     try:
-        return cast(Function, numba.njit(function, cache=True, **options))
+        return compiler(cache=True)(function)
     except RuntimeError:  # No folder is writable.
-        return cast(Function, numba.njit(function, **options))
+        return compiler()(function)
     finally:
         config.CACHE_DIR = outer
+
+
+def kernel(function: Function, **options: Any) -> Function:
+    """Compile `function` at its first call, and keep the machine code on disk."""
+    return cast(Function, _cached(partial(numba.njit, nogil=True, **OPTIONS, **options), function))
+
+
+def c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile `function` now, to be called by its address."""
+    return _cached(partial(numba.cfunc, signature, error_model="numpy", _nrt=False), function)
 
 
 def vector_kernel(function: Function) -> Function:
@@ -49,4 +68,4 @@ def vector_kernel(function: Function) -> Function:
 
 def jitable(function: Function) -> Function:
     """Leave `function` as plain Python, and let kernels call it too."""
-    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
+    return cast(Function, register_jitable(**INNER_OPTIONS)(function))

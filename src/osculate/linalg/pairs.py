@@ -79,11 +79,12 @@ def _append(
 
 @vector_kernel
 def _descend(
-    out: Array, rows: Array, tables: Array, stored: int, fresh: bool, scale: Array, vector: Array
+    out: Array, rows: Array, tables: Array, products: Array, stored: int, fresh: bool, scale: Array, vector: Array
 ) -> float:
     capacity, size = tables.shape[1], vector.size
     used, newest = 2 * min(stored, capacity), 2 * ((stored - 1) % capacity) + 1
-    products = np.zeros((2, used))
+    for j in range(used):
+        products[0, j] = products[1, j] = 0.0
     for start in range(0, size, BLOCK):
         block = slice(start, min(start + BLOCK, size))
         part, change, scaled, diagonal = vector[block], out[block], rows[newest, block], scale[block]
@@ -122,9 +123,8 @@ def _squares(out: Array, rows: Array) -> None:
 
 
 @vector_kernel
-def _rescale(rows: Array, gram: Array, factors: Array, scale: Array) -> None:
+def _rescale(rows: Array, gram: Array, factors: Array, scale: Array, change: Array) -> None:
     count = len(rows) // 2
-    change = np.empty(BLOCK)
     for j in range(count):
         for k in range(count):
             gram[j, k] = 0.0
@@ -149,6 +149,7 @@ class Pairs:
         dtype = np.float32 if size >= SINGLE_PRECISION_SIZE else np.float64
         self.rows: Any = np.empty((2 * capacity, size), dtype)
         self.tables = np.zeros((2, capacity, capacity))
+        self.products = np.empty((2, 2 * capacity))
         self.capacity = capacity
         self.stored = 0
         self.fresh = False
@@ -165,7 +166,7 @@ class Pairs:
     def descend(self, scale: Any, vector: Any) -> tuple[Any, float]:
         """Return -H @ vector and its product with `vector`. At least one pair must be stored."""
         out = np.empty(len(vector))
-        slope = _descend(out, self.rows, self.tables, self.stored, self.fresh, scale, vector)
+        slope = _descend(out, self.rows, self.tables, self.products, self.stored, self.fresh, scale, vector)
         self.fresh = False
         return out, slope
 
@@ -177,4 +178,4 @@ class Pairs:
 
     def rescale(self, factors: Any, scale: Any) -> None:
         """Follow D, which was multiplied by `factors` to give `scale`."""
-        _rescale(self.rows[: 2 * self.stored], self.tables[1], factors, scale)
+        _rescale(self.rows[: 2 * self.stored], self.tables[1], factors, scale, np.empty(BLOCK))

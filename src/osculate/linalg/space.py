@@ -17,7 +17,7 @@ EPSILON = float(np.finfo(float).eps)
 
 
 @vector_kernel
-def _dot(left: Array, right: Array) -> float:
+def dot(left: Array, right: Array) -> float:
     total = 0.0
     for i in range(left.size):
         total += left[i] * right[i]
@@ -28,6 +28,13 @@ def _dot(left: Array, right: Array) -> float:
 def _move(out: Array, x: Array, length: float, direction: Array) -> None:
     for i in range(x.size):
         out[i] = x[i] + length * direction[i]
+
+
+@kernel
+def combine(rows: Array, out: int, a: float, first: int, b: float, second: int) -> None:
+    """Set row `out` to a times one row plus b times another."""
+    for i in range(rows.shape[1]):
+        rows[out, i] = a * rows[first, i] + b * rows[second, i]
 
 
 @kernel
@@ -58,7 +65,7 @@ class Space:
     epsilon = EPSILON
 
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
-    dot = staticmethod(_dot)
+    dot = staticmethod(dot)
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
 
     def move(self, x: Vector, length: float, direction: Vector) -> Vector:

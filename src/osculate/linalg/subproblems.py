@@ -62,7 +62,6 @@ def exact_step(
     return best
 
 
-@jitable
 def dogleg_step(
     gradient: Array, newton: Array, curvature: float, metric: Array, radius: float
 ) -> Array:

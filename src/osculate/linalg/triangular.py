@@ -1,0 +1,84 @@
+"""QR factors built a block of rows at a time, so that no tall matrix is ever held.
+
+A `triangle` has shape (n, n + 1): the factor R, and beside it Qᵀ times the right-hand side.
+"""
+
+import numpy as np
+
+from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.space import Array
+
+
+@vector_kernel
+def reflect(triangle: Array, columns: Array, j: int, count: int, least: float) -> bool:
+    """Fold column j of a block into `triangle` by a Householder reflection.
+
+    `columns[k, :count]` is column k of the block, which is overwritten. A column whose norm is
+    not above `least` is left out, and False is returned.
+    """
+    squared = 0.0
+    for i in range(count):
+        squared += columns[j, i] * columns[j, i]
+    if squared <= least * least:
+        return False
+    corner = triangle[j, j]
+    pivot = -np.copysign(np.sqrt(corner * corner + squared), corner)
+    head, inverse = corner - pivot, 1 / (pivot * (corner - pivot))
+    triangle[j, j] = pivot
+    for k in range(j + 1, triangle.shape[1]):
+        weight = head * triangle[j, k]
+        for i in range(count):
+            weight += columns[j, i] * columns[k, i]
+        weight *= inverse
+        triangle[j, k] += weight * head
+        for i in range(count):
+            columns[k, i] += weight * columns[j, i]
+    return True
+
+
+@kernel
+def clear(matrix: Array) -> None:
+    for j in range(matrix.shape[0]):
+        for k in range(matrix.shape[1]):
+            matrix[j, k] = 0.0
+
+
+@kernel
+def absorb(triangle: Array, columns: Array, count: int) -> None:
+    """Fold a block of `count` rows into `triangle`."""
+    for j in range(len(triangle)):
+        reflect(triangle, columns, j, count, 0.0)
+
+
+@vector_kernel
+def back_substitute(triangle: Array, vector: Array) -> None:
+    """Solve Rx = vector in place. Where the diagonal is zero, so is x."""
+    size = len(triangle)
+    for j in range(size - 1, -1, -1):
+        total = vector[j]
+        for k in range(j + 1, size):
+            total -= triangle[j, k] * vector[k]
+        vector[j] = total / triangle[j, j] if triangle[j, j] else 0.0
+
+
+@vector_kernel
+def solve_normal(triangle: Array, vector: Array) -> None:
+    """Solve RᵀRx = vector in place."""
+    size = len(triangle)
+    for j in range(size):
+        entry = vector[j] = vector[j] / triangle[j, j] if triangle[j, j] else 0.0
+        for k in range(j + 1, size):
+            vector[k] -= triangle[j, k] * entry
+    back_substitute(triangle, vector)
+
+
+@vector_kernel
+def squared_image(triangle: Array, vector: Array) -> float:
+    """Return ‖R @ vector‖²."""
+    total = 0.0
+    for j in range(len(triangle)):
+        entry = 0.0
+        for k in range(j, len(triangle)):
+            entry += triangle[j, k] * vector[k]
+        total += entry * entry
+    return total

@@ -1,0 +1,1 @@
+"""Least squares: one Gauss-Newton loop, over taped, dense, sparse and matrix-free Jacobians."""

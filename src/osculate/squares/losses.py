@@ -1,0 +1,72 @@
+"""Robust and Poisson losses, as weights that turn each into a local least-squares problem."""
+
+import math
+
+import numpy as np
+
+from osculate.linalg.compilation import jitable, kernel
+from osculate.linalg.space import EPSILON, Array
+
+LOSSES = ("linear", "soft_l1", "huber", "cauchy", "arctan", "poisson")
+LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
+
+
+@jitable
+def _rho(loss: int, z: float) -> tuple[float, float, float]:
+    """Return ρ and its two derivatives at a squared residual, as SciPy defines them."""
+    if loss == SOFT_L1:
+        root = math.sqrt(1 + z)
+        return 2 * z / (root + 1), 1 / root, -0.5 / (root * (1 + z))
+    if loss == CAUCHY:
+        return math.log1p(z), 1 / (1 + z), -1 / (1 + z) ** 2
+    if loss == ARCTAN:
+        return math.atan(z), 1 / (1 + z * z), -2 * z / (1 + z * z) ** 2
+    if z > 1:
+        return 2 * math.sqrt(z) - 1, 1 / math.sqrt(z), -0.5 / (z * math.sqrt(z))
+    return z, 1.0, 0.0
+
+
+@jitable
+def row_weight(z: Array | float, first: Array | float, second: Array | float, caution: float):  # type: ignore[no-untyped-def]
+    """Return the factor on a row of the Jacobian (Triggs et al. 2000, section 4.3).
+
+    A caution of 1 is reweighted least squares, which never oversteps; near 0 it is Newton's method.
+    """
+    return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, caution * first), EPSILON**2))
+
+
+@kernel
+def weigh(
+    loss: int, scale: float, caution: float, counts: Array, residuals: Array, weights: Array
+) -> float:
+    """Return the cost, and replace residuals and the Jacobian's row weights by the local ones.
+
+    For the Poisson loss the residuals are the model's values, and `counts` are the data.
+    """
+    total = 0.0
+    for i in range(residuals.size):
+        residual = residuals[i]
+        if weights[i] == 0:
+            residuals[i] = 0.0
+        elif loss == POISSON:  # Half the deviance, with Fisher's weights.
+            excess = residual - counts[i]
+            if counts[i] == 0:
+                total += residual if residual >= 0 else np.nan
+            elif residual < 0.5 * counts[i]:
+                total += excess - counts[i] * np.log(residual / counts[i])
+            else:
+                total += excess - counts[i] * np.log1p(excess / counts[i])
+            weights[i] = 1 / np.sqrt(residual) if residual > 0 else 0.0
+            residuals[i] = excess * weights[i]
+        else:
+            z = (residual / scale) ** 2
+            value, first, second = _rho(loss, z)
+            weight = row_weight(z, first, second, caution)
+            total += 0.5 * scale * scale * value if z < np.inf else np.nan
+            residuals[i], weights[i] = residual * first / weight, weights[i] * weight
+    return total
+
+
+@jitable
+def next_caution(caution: float) -> float:
+    return max(0.5 * caution, 0.03)

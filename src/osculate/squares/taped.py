@@ -1,0 +1,189 @@
+"""Least squares on a tape, a block of points at a time, with the whole loop compiled."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.space import EPSILON, Array, combine, dot
+from osculate.linalg.structs import CompiledClass
+from osculate.linalg.triangular import absorb, clear
+from osculate.squares.dense import DenseDescent
+from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
+from osculate.squares.losses import LINEAR, POISSON, next_caution, weigh
+from osculate.squares.vectors import LOWER, ROWS, SCALE, START, TRIAL, UPPER, WORK, X
+from osculate.tape.interpreter import backward, forward, make_plan
+
+BLOCK = 256  # Points whose rows of the tape stay in cache together.
+CUTOFF = 1e-13
+
+# What a sweep does besides adding up the cost.
+COST, FACTOR, PULL_BACK, RESIDUALS, JACOBIAN = np.arange(5)
+
+
+class Sample(NamedTuple):
+    """A tape and the data of one fit. The residuals are (model - target) * weight."""
+
+    code: Array
+    constants: Array
+    data: Array
+    own: Array  # Predictors that differ from fit to fit.
+    target: Array  # Empty for zeros.
+    weight: Array  # Empty for ones. A point with no weight is left out, whatever its value.
+    loss: int
+    loss_scale: float
+
+
+class Workspace(NamedTuple):
+    plan: Array
+    values: Array
+    slopes: Array
+
+
+def new_workspace(code: Array, points: int) -> Workspace:
+    shape = len(code) + 1, min(points, BLOCK) + 8  # Rows a power of two apart would share a set.
+    return Workspace(np.empty((len(code), 3), bool), np.empty(shape), np.empty(shape))
+
+
+@vector_kernel
+def _residuals(sample: Sample, work: Workspace, size: int, start: int, count: int, caution: float) -> float:
+    """Write a block's residuals after the Jacobian's rows, and its weights; return its cost."""
+    values, slopes, last, total = work.values, work.slopes, len(sample.code) - 1, 0.0
+    target, weight = sample.target[start : start + count], sample.weight[start : start + count]
+    subtract = target.size > 0 and sample.loss != POISSON
+    for i in range(count):
+        factor = weight[i] if weight.size else 1.0
+        residual = (values[last, i] - (target[i] if subtract else 0.0)) * factor if factor else 0.0
+        slopes[size, i], slopes[last, i] = residual, factor
+        total += residual * residual
+    if sample.loss == LINEAR:
+        return 0.5 * total
+    return weigh(sample.loss, sample.loss_scale, caution, target, slopes[size, :count], slopes[last])
+
+
+@vector_kernel
+def sweep(
+    sample: Sample, work: Workspace, vectors: Array, job: int, caution: float, out: Array, begin: int, end: int
+) -> float:
+    """Return the cost at TRIAL of a range of points, and do `job` for them into `out`."""
+    code, plan, values, slopes = sample.code, work.plan, work.values, work.slopes
+    size, last, cost = vectors.shape[1], len(code) - 1, 0.0
+    for start in range(begin, end, BLOCK):
+        count, again = min(BLOCK, end - start), start > begin and job != PULL_BACK
+        # Pulling back takes the residuals at TRIAL, and then the Jacobian at X.
+        for turn in range(2 if job == PULL_BACK else 1):
+            x = vectors[X if turn else TRIAL]
+            forward(code, plan, sample.constants, sample.data, sample.own, x, values, start, count, again)
+            if turn == 0:
+                cost += _residuals(sample, work, size, start, count, caution)
+        if job != COST and job != RESIDUALS:
+            backward(code, plan, values, slopes, size, count)
+        if job == FACTOR:
+            absorb(out, slopes, count)
+        elif job == PULL_BACK:
+            for j in range(size):
+                out[0, j] += dot(slopes[j, :count], slopes[size, :count])
+        elif job != COST:
+            for j in range(len(out)):
+                for i in range(count):
+                    out[j, start + i] = slopes[j, i] if job == JACOBIAN else values[last, i]
+    return cost
+
+
+class TapedDescent(DenseDescent):
+    """Never holds the Jacobian: each block is folded into the factor as it is computed."""
+
+    sample: Sample
+    work: Workspace
+    caution: float
+    ahead: float  # The cost at TRIAL if `fresh` holds the factor there already, else NaN.
+
+    def configure(self, sample: Sample, settings: Settings, vectors: Array) -> None:
+        """Take up one fit."""
+        self.sample, self.settings, self.vectors = sample, settings, vectors
+        make_plan(sample.code, self.work.plan)
+        self.precision, self.cutoff, self.caution, self.ahead = EPSILON, CUTOFF, 1.0, np.nan
+        self.magnitude = _magnitude(sample.target, sample.weight, sample.loss == POISSON)
+
+    def sweep(self, job: int) -> float:
+        """Do `job` for every point, into `fresh`."""
+        clear(self.fresh)
+        begin, end = np.int64(0), self.sample.data.shape[1]
+        return sweep(self.sample, self.work, self.vectors, job, self.caution, self.fresh, begin, end)
+
+    def measure(self) -> float:
+        # While steps succeed, it is cheaper to factor in the same sweep than in a second one.
+        cost = self.sweep(FACTOR if self.hopeful else COST)
+        self.ahead = cost if self.hopeful else np.nan
+        return cost
+
+    def linearize(self) -> float:
+        cost = self.ahead if self.ahead < np.inf else self.sweep(FACTOR)
+        self.ahead, self.caution = np.nan, next_caution(self.caution)
+        return self.adopt(cost)
+
+    def pull_back(self) -> None:
+        self.sweep(PULL_BACK)
+        self.ahead = np.nan
+        for j in range(self.vectors.shape[1]):
+            self.vectors[WORK, j] = self.fresh[0, j]
+
+    def prepare_errors(self) -> None:
+        """Weigh the rows by the loss's true curvature, as the covariance needs."""
+        if self.sample.loss != LINEAR:
+            combine(self.vectors, TRIAL, 1.0, X, 0.0, X)
+            self.caution, self.ahead = EPSILON, np.nan
+            self.linearize()
+
+
+@vector_kernel
+def _magnitude(target: Array, weight: Array, counts: bool) -> float:
+    total = 0.0
+    for i in range(target.size):
+        factor = weight[i] if weight.size else 1.0
+        total += (target[i] if counts else (factor * target[i]) ** 2) if factor else 0.0
+    return np.sqrt(total)
+
+
+_MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
+COMPILED = CompiledClass(
+    TapedDescent,
+    {
+        Array: _MATRIX,
+        Settings: Settings(),
+        Sample: Sample(_MATRIX.astype(np.int64), _VECTOR, _MATRIX, _MATRIX, _VECTOR, _VECTOR, 0, 0.0),
+        Workspace: Workspace(_MATRIX.astype(bool), _MATRIX, _MATRIX),
+    },
+    separate=(
+        *("sweep", "solve_free", "apply_inverse", "predict", "confine", "accelerate", "dogleg"),
+        *("evaluate", "correct", "linearize", "move", "advance"),
+    ),
+)
+_new_descent = COMPILED.new
+
+
+@kernel
+def fit_rows(
+    first: Sample, owns: Array, targets: Array, weights: Array, setups: Array, settings: Settings, out: Array, work: Workspace, vectors: Array, matrices: Array, table: Array
+) -> None:
+    """Run one fit for each row of `out`. An input with a single row is shared by them all.
+
+    A setup holds the start, the lower and upper bounds, and the scale.
+    """
+    size = setups.shape[2]
+    descent = _new_descent(table)
+    descent.work = work
+    descent.divide(matrices)
+    for k in range(len(out)):
+        own, target, weight = owns[k % len(owns)], targets[k % len(targets)], weights[k % len(weights)]
+        setup, row = setups[k % len(setups)], out[k]
+        for j in range(size):
+            vectors[START, j], vectors[LOWER, j] = setup[0, j], setup[1, j]
+            vectors[UPPER, j], vectors[SCALE, j] = setup[2, j], setup[3, j]
+        sample = Sample(first.code, first.constants, first.data, own, target, weight, first.loss, first.loss_scale)
+        descent.configure(sample, settings, vectors)
+        verdict = RUNNING if descent.start() else NOT_FINITE
+        while verdict == RUNNING:
+            verdict = descent.iterate()
+        descent.prepare_errors()
+        descent.report(verdict, row)

@@ -1,0 +1,292 @@
+"""The vectors of the least-squares loop, in NumPy: scaling, bounds, corrections and secants."""
+
+import math
+from abc import abstractmethod
+
+import numpy as np
+
+from osculate.core.bounds import is_free
+from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.krylov import distance_to_sphere
+from osculate.linalg.space import EPSILON, Array, combine, dot
+from osculate.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent
+
+# The rows of `VectorDescent.vectors`. Kernels take them all at once, which keeps calls cheap.
+# They are NumPy integers because Numba compiles a kernel anew for each Python constant.
+X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = np.arange(10)
+LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = np.arange(10, 17)
+ROWS = 17
+FADE = 0.7
+
+
+@vector_kernel
+def _survey(vectors: Array, fade: float) -> float:
+    """Update the scale and the free set at a new point; return Σ(‖Jⱼ‖xⱼ)²."""
+    v, total = vectors, 0.0
+    for j in range(v.shape[1]):
+        if fade > 0:
+            v[SCALE, j] = max(v[NORMS, j], fade * v[SCALE, j], 1e-150)
+        v[FREE, j] = is_free(v[X, j], v[GRADIENT, j], v[LOWER, j], v[UPPER, j])
+        v[PRESSING, j], v[PINNED, j] = v[PINNED, j], 0.0
+        total += (v[NORMS, j] * v[X, j]) ** 2
+    return total
+
+
+@vector_kernel
+def scaled_dot(vectors: Array, left: int, right: int) -> float:
+    total = 0.0
+    for j in range(vectors.shape[1]):
+        total += (vectors[left, j] * vectors[SCALE, j]) * (vectors[right, j] * vectors[SCALE, j])
+    return total
+
+
+@kernel
+def _is_bounded(vectors: Array) -> bool:
+    widest = np.inf
+    for j in range(vectors.shape[1]):
+        widest = min(widest, abs(vectors[LOWER, j]), abs(vectors[UPPER, j]))
+    return widest < np.inf
+
+
+@kernel
+def _release(vectors: Array) -> None:
+    for j in range(vectors.shape[1]):
+        vectors[STEP, j] = vectors[PINNED, j] = 0.0
+
+
+@kernel
+def _pin(vectors: Array) -> int:
+    """Pin the variables whose step crosses a bound, and count them.
+
+    At first one goes only most of the way: an amplitude of zero would hide its other parameters.
+    """
+    v, count = vectors, 0
+    for j in range(v.shape[1]):
+        target = v[X, j] + v[STEP, j]
+        if not v[PINNED, j] and (target < v[LOWER, j] or target > v[UPPER, j]):
+            gap = (v[LOWER, j] if target < v[LOWER, j] else v[UPPER, j]) - v[X, j]
+            whole = v[PRESSING, j] or abs(gap) <= 1e-2 * abs(v[STEP, j]) * (v[X, j] != v[START, j])
+            v[STEP, j], v[PINNED, j] = gap * (1 + 4 * EPSILON if whole else 0.9), 1.0
+            count += 1
+    return count
+
+
+@kernel
+def _place(vectors: Array) -> None:
+    v = vectors
+    for j in range(v.shape[1]):
+        v[TRIAL, j] = min(max(v[X, j] + v[STEP, j], v[LOWER, j]), v[UPPER, j])
+
+
+@kernel
+def _reach(vectors: Array) -> float:
+    v, reach = vectors, 0.0
+    for j in range(v.shape[1]):
+        if v[STEP, j]:
+            reach = max(reach, abs(v[STEP, j]) / max(abs(v[X, j]), abs(v[START, j])))
+    return reach
+
+
+@kernel
+def optimality(vectors: Array) -> float:
+    """Return the largest entry of the gradient that no bound holds."""
+    largest = 0.0
+    for j in range(vectors.shape[1]):
+        largest = max(largest, abs(vectors[GRADIENT, j]) * vectors[FREE, j])
+    return largest
+
+
+@kernel
+def _add_damped(vectors: Array, out: int, damping: float, source: int) -> None:
+    for j in range(vectors.shape[1]):
+        vectors[out, j] += damping * vectors[SCALE, j] * (vectors[SCALE, j] * vectors[source, j])
+
+
+@kernel
+def _steepest(vectors: Array) -> None:
+    v = vectors
+    for j in range(v.shape[1]):
+        v[WORK, j] = -v[FREE, j] * (v[GRADIENT, j] / v[SCALE, j]) / v[SCALE, j]
+
+
+class VectorDescent(Descent):
+    """Subclasses supply the residuals, and the linear algebra of their Jacobian."""
+
+    vectors: Array
+    fade: float  # How much of its scale a variable keeps as its column shrinks; 0 fixes the scale.
+    magnitude: float  # The norm of the data, where the residuals are differences from data.
+    precision: float
+    shift: float  # The damping of the factor at hand.
+    bounded: bool
+    passed: int  # SciPy's status for the caller's test that ended the run, or 0.
+
+    @abstractmethod
+    def linearize(self) -> float:
+        """Adopt the Jacobian at TRIAL, fill GRADIENT and NORMS, and return the cost there.
+
+        If anything is not finite, change nothing and return NaN.
+        """
+
+    @abstractmethod
+    def measure(self) -> float:
+        """Return the cost at TRIAL."""
+
+    @abstractmethod
+    def pull_back(self) -> None:
+        """Set WORK to the Jacobian's transpose times the residuals last measured."""
+
+    @abstractmethod
+    def solve_free(self) -> None:
+        """Factor with `shift`, and solve for the entries of STEP that are free and not pinned."""
+
+    @abstractmethod
+    def apply_inverse(self, row: int) -> None:
+        """Solve with that factor, in place. Other variables get zero."""
+
+    @abstractmethod
+    def curvature(self, row: int) -> float:
+        """Return ‖Jv‖² for the vector v in `row`."""
+
+    def start(self) -> bool:
+        """Linearize at START, and say whether everything is finite there.
+
+        SCALE holds the caller's scale, or zeros if it should follow the Jacobian.
+        """
+        v = self.vectors
+        self.fade, self.bounded = 0.0 if v[SCALE, 0] else FADE, _is_bounded(v)
+        for row in (X, TRIAL):
+            combine(v, row, 1.0, START, 0.0, START)
+        _release(v)
+        self.evaluations, self.jacobians, self.passed, self.gain = 1, 1, 0, 1.0
+        self.begin(self.linearize())
+        self.settle()
+        self.radius = math.sqrt(scaled_dot(v, X, X))
+        if not self.radius > 1e-3 * math.sqrt(2 * self.cost) * (self.fade > 0):
+            self.radius = math.sqrt(2 * self.cost) if self.fade else 1.0
+        return self.cost < math.inf
+
+    def settle(self) -> None:
+        terms = _survey(self.vectors, self.fade) + 2 * self.cost + self.magnitude**2
+        self.rounding = 2 * self.precision * math.sqrt(terms)
+
+    def iterate(self) -> int:
+        """Like `advance`, with the caller's own tests as SciPy states them."""
+        v, settings = self.vectors, self.settings
+        if settings.gtol and optimality(v) < settings.gtol:
+            self.passed = 1
+            return CONVERGED
+        verdict = self.advance()
+        if verdict == RUNNING and (settings.ftol or settings.xtol):
+            step, size = math.sqrt(dot(v[LAST_STEP], v[LAST_STEP])), math.sqrt(dot(v[X], v[X]))
+            by_cost = self.gain > 0.25 and self.fall < settings.ftol * (self.cost + self.fall)
+            by_step = step < settings.xtol * (settings.xtol + size)
+            if by_cost or by_step:
+                self.passed = 4 if by_cost and by_step else 2 if by_cost else 3
+                return CONVERGED
+        return verdict
+
+    def solve(self, damping: float) -> float:
+        self.shift = damping
+        _release(self.vectors)
+        self.solve_free()
+        return self.predict()
+
+    def predict(self) -> float:
+        v = self.vectors
+        self.length = math.sqrt(scaled_dot(v, STEP, STEP))
+        return -dot(v[GRADIENT], v[STEP]) - 0.5 * self.curvature(STEP)
+
+    def confine(self, predicted: float) -> float:
+        if not (self.bounded and _pin(self.vectors)):
+            return predicted
+        for _ in range(4 if self.settings.control != DOGLEG else 0):  # A dogleg is only clipped.
+            self.solve_free()
+            if not _pin(self.vectors):
+                break
+        return self.predict()
+
+    def evaluate(self) -> float:
+        _place(self.vectors)
+        self.evaluations += 1
+        return self.measure()
+
+    def correct(self) -> float:
+        v = self.vectors
+        self.pull_back()
+        _add_damped(v, WORK, self.shift, STEP)
+        self.apply_inverse(WORK)
+        combine(v, UNCORRECTED, 1.0, STEP, 0.0, STEP)
+        combine(v, STEP, 1.0, STEP, -1.0, WORK)
+        return math.sqrt(scaled_dot(v, WORK, WORK))
+
+    def uncorrect(self) -> None:
+        combine(self.vectors, STEP, 1.0, UNCORRECTED, 0.0, UNCORRECTED)
+        _place(self.vectors)
+
+    def move(self, cost: float, linearize: bool) -> bool:
+        v = self.vectors
+        if linearize:
+            combine(v, SPARE, 1.0, GRADIENT, 0.0, GRADIENT)
+            self.jacobians += 1
+            if not self.linearize() < math.inf:
+                return False
+            combine(v, LAST_GRADIENT, 1.0, SPARE, 0.0, SPARE)
+        combine(v, LAST_STEP, 1.0, TRIAL, -1.0, X)
+        combine(v, X, 1.0, TRIAL, 0.0, TRIAL)
+        self.cost = cost
+        self.settle()
+        return True
+
+    def fall_by_slopes(self) -> float:
+        v = self.vectors
+        return -0.5 * (dot(v[GRADIENT], v[LAST_STEP]) + dot(v[LAST_GRADIENT], v[LAST_STEP]))
+
+    def accelerate(self, predicted: float) -> float:
+        """Apply one BFGS update, from the last step, to the damped JᵀJ (Al-Baali, Fletcher 1985)."""
+        v = self.vectors
+        if self.settings.control == DOGLEG or (self.bounded and dot(v[PRESSING], v[PRESSING])):
+            return predicted
+        combine(v, SPARE, 1.0, GRADIENT, -1.0, LAST_GRADIENT)
+        _add_damped(v, SPARE, self.shift, LAST_STEP)
+        seen = dot(v[SPARE], v[LAST_STEP])
+        if not seen > 0:
+            return predicted
+        combine(v, WORK, 1.0, SPARE, 0.0, SPARE)
+        self.apply_inverse(WORK)
+        weight = dot(v[GRADIENT], v[LAST_STEP]) / seen
+        combine(v, WORK, 1.0, STEP, weight, WORK)
+        combine(v, WORK, 1.0, WORK, -weight - dot(v[SPARE], v[WORK]) / seen, LAST_STEP)
+        expected, squared = -0.5 * dot(v[GRADIENT], v[WORK]), scaled_dot(v, WORK, WORK)
+        if not (0 < expected < 100 * predicted and squared < 100 * self.length**2):
+            return predicted
+        combine(v, STEP, 1.0, WORK, 0.0, WORK)
+        self.length = math.sqrt(squared)
+        return expected + 0.5 * self.shift * squared
+
+    def reach(self) -> float:
+        return _reach(self.vectors)
+
+    def sensitivity(self) -> float:
+        v = self.vectors
+        combine(v, WORK, 0.0, STEP, 0.0, STEP)
+        _add_damped(v, WORK, 1.0, STEP)
+        self.apply_inverse(WORK)
+        return max(scaled_dot(v, WORK, STEP), 1e-300)
+
+    def dogleg(self) -> float:
+        v, predicted = self.vectors, self.solve(0.0)
+        if self.length <= self.radius:
+            return predicted
+        _steepest(v)
+        squared, curvature = scaled_dot(v, WORK, WORK), self.curvature(WORK)
+        if not squared > 0:
+            return 0.0
+        if curvature * self.radius <= squared * math.sqrt(squared):
+            combine(v, STEP, self.radius / math.sqrt(squared), WORK, 0.0, WORK)
+            return self.predict()
+        combine(v, WORK, squared / curvature, WORK, 0.0, WORK)  # The Cauchy point.
+        combine(v, STEP, 1.0, STEP, -1.0, WORK)
+        corner, cross = scaled_dot(v, WORK, WORK), scaled_dot(v, WORK, STEP)
+        share = distance_to_sphere(corner, cross, scaled_dot(v, STEP, STEP), self.radius)
+        combine(v, STEP, 1.0, WORK, share, STEP)
+        return self.predict()

@@ -1,0 +1,110 @@
+"""Elementary functions for the interpreter. `exp` and `log` are written out so that they vectorize."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from osculate.linalg.compilation import kernel
+from osculate.linalg.space import Array
+
+# Functions that the C library evaluates. A larger number is the address of one of SciPy's.
+SCALAR_FUNCTIONS = (
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh"),
+    *("arcsinh", "arccosh", "arctanh", "log1p", "expm1", "floor", "rint"),
+)
+
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
+LN2_LOW = 1.9082149292705877e-10
+EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, 0, -1))
+LOG_SERIES = tuple(2 / k for k in range(21, 1, -2))
+
+
+def _reinterpret(source: Any, target: Any) -> Any:
+    def typing(context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.bitcast(args[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typing)
+
+
+_to_bits = _reinterpret(types.float64, types.int64)
+_from_bits = _reinterpret(types.int64, types.float64)
+
+
+def _call_typing(context: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # Cython's functions take a flag after their arguments.
+        kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), ir.IntType(32)])
+        function = builder.inttoptr(args[0], kind.as_pointer())
+        return builder.call(function, [args[1], ir.IntType(32)(0)])
+
+    return types.float64(types.int64, types.float64), generate
+
+
+_call_address: Any = intrinsic(_call_typing)
+
+
+def _exp_rows(rows: Array, out: int, source: int, count: int) -> None:
+    for i in range(count):
+        x = rows[source, i]
+        limited = x if x > -746.0 else -746.0
+        limited = limited if limited < 710.0 else 710.0
+        power = np.rint(limited * (1 / math.log(2)))
+        rest = (limited - power * LN2_HIGH) - power * LN2_LOW
+        series = 0.0
+        for coefficient in EXP_SERIES:
+            series = series * rest + coefficient
+        # 2**power is applied in halves, so that results near either end of the range are right.
+        half = np.int64(power) >> 1
+        value = (1 + rest * series) * _from_bits((half + 1023) << 52)
+        value *= _from_bits((np.int64(power) - half + 1023) << 52)
+        rows[out, i] = value if x == x else x
+
+
+def _log_rows(rows: Array, out: int, source: int, count: int) -> None:
+    for i in range(count):
+        x = rows[source, i]
+        tiny = x < 1e-300
+        bits = _to_bits(x * 2.0**64 if tiny else x)
+        power = (bits - _to_bits(math.sqrt(0.5))) >> 52
+        excess = _from_bits(bits - (power << 52)) - 1  # Between √½ - 1 and √2 - 1.
+        ratio = excess / (2 + excess)  # log(1 + excess) = 2 artanh(ratio)
+        series = 0.0
+        for coefficient in LOG_SERIES:
+            series = (series + coefficient) * (ratio * ratio)
+        exponent = power - (64.0 if tiny else 0.0)
+        value = exponent * LN2_HIGH + (excess - ratio * (excess - series) + exponent * LN2_LOW)
+        value = value if x < np.inf else x
+        rows[out, i] = value if x > 0 else (-np.inf if x == 0 else np.nan)
+
+
+exp_rows = kernel(_exp_rows, fastmath={"contract"})
+log_rows = kernel(_log_rows, fastmath={"contract"})
+
+
+@kernel
+def call_rows(rows: Array, out: int, source: int, function: int, count: int) -> None:
+    for i in range(count):
+        x = rows[source, i]
+        if function >= len(SCALAR_FUNCTIONS):
+            y = _call_address(function, x)
+        elif function < 3:
+            y = np.sin(x) if function == 0 else np.cos(x) if function == 1 else np.tan(x)
+        elif function < 6:
+            y = np.arcsin(x) if function == 3 else np.arccos(x) if function == 4 else np.arctan(x)
+        elif function < 9:
+            y = np.sinh(x) if function == 6 else np.cosh(x) if function == 7 else np.tanh(x)
+        elif function < 11:
+            y = np.arcsinh(x) if function == 9 else np.arccosh(x)
+        elif function < 14:
+            y = np.arctanh(x) if function == 11 else np.log1p(x) if function == 12 else np.expm1(x)
+        else:
+            y = np.floor(x) if function == 14 else np.rint(x)
+        rows[out, i] = y
