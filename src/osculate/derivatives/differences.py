@@ -56,86 +56,96 @@ class Differences:
         """Stop halfway to a bound, where the function may be infinite."""
         return np.clip(moved, 0.5 * (x + self.lower), 0.5 * (x + self.upper))
 
-    def changes(self, x: Array, value: Any, offsets: Array, which: Iterable[int]) -> Array:
-        """Return the change in the function as each variable of `which` moves by its offset."""
-        values = np.array(list(self.call_each(_displaced(x, x + offsets, which))))
-        values -= value
-        return values
+    def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
+        """Return the change in the function as each variable moves; zero if not in `which`."""
+        moving = range(len(x)) if which is None else np.flatnonzero(which)
+        changes = np.array(list(self.call_each(_displaced(x, x + offsets, moving))))
+        changes -= value
+        if len(moving) == len(x):
+            return changes
+        every = np.zeros(x.shape + np.shape(value))
+        every[moving] = changes
+        return every
 
-    def slopes(self, changes: Array, weights: Array, which: Any) -> Array:
-        """Multiply the row of each variable of `which` by its weight."""
-        return np.asarray((changes.T * weights[which]).T)
+    def spread(self, entries: Array, changes: Array) -> Array:
+        """Line up one entry for each variable with that variable's changes."""
+        return entries if changes.ndim == 1 else entries[:, None]
+
+    def norms(self, changes: Array) -> Array:
+        """Return the size of each variable's changes."""
+        return abs(changes) if changes.ndim == 1 else np.sqrt(np.vecdot(changes, changes))
 
     def forward(self, x: Array, value: Any) -> Array:
-        offsets = self.forward_offsets(x)
-        if self.lower is None or offsets.all():
-            return self.slopes(self.changes(x, value, offsets, range(len(x))), 1 / offsets, ...)
-        rows, which = np.zeros(x.shape + np.shape(value)), np.flatnonzero(offsets)
-        if len(which):
-            rows[which] = self.slopes(self.changes(x, value, offsets, which), 1 / offsets, which)
-        return rows
+        offsets, which = self.forward_offsets(x), None
+        if self.lower is not None and not offsets.all():
+            which = offsets != 0
+            if not which.any():
+                return self.changes(x, value, offsets)
+        changes = self.changes(x, value, offsets, which)
+        changes /= self.spread(offsets if which is None else offsets + ~which, changes)
+        return changes
 
     def central(self, x: Array, value: Any, noise: float, size: float, attempts: int = 1) -> Array:
         """Return second-order derivatives, and revise the steps by what they show.
 
         Variables whose step proves far off are differenced again, up to `attempts` times.
         """
-        if noise > 0 and self.adaptive:
+        adapt = noise > 0 and self.adaptive
+        if adapt:
             self.ratio = min(max(size / noise, 1e3) ** (1 / 3), BEST_RATIO)
-        rows, lower, upper = np.zeros(x.shape + np.shape(value)), self.lower, self.upper
-        first, second = self.central_offsets(x, lower, upper)
-        which, before = np.flatnonzero(first * (first - second)), self.steps.copy()
+        lower, upper, before = self.lower, self.upper, self.steps
+        slopes: Any = 0.0
+        which: Any = True
         for attempt in range(max(attempts, 8)):
-            if not len(which):
+            a, b = self.central_offsets(x, lower, upper)
+            which = which & (a != 0) & (a != b)
+            if not which.any():
+                return slopes if attempt else self.changes(x, value, 0 * x)
+            near, far = self.changes(x, value, a, which), self.changes(x, value, b, which)
+            bent = near - far * self.spread(a / b, far)
+            fresh = (near + bent * self.spread(a / (b - a), far)) / self.spread(a, far)
+            slopes = np.where(self.spread(which, far), fresh, slopes)
+            bend = self.norms(bent)
+            failed = which & ~np.isfinite(bend)
+            if failed.any():
+                lower, upper = self._avoid(x, failed, self.norms(near), self.norms(far), lower, upper)
+            again = failed
+            if adapt:
+                rise = self.norms(near) / (self.ratio**2 * noise)
+                excess = np.maximum(np.sqrt(bend / (self.ratio * noise)), rise)
+                last = attempt + 1 >= attempts
+                limit = 3.0 if last else 1e3
+                revised = abs(a) / np.minimum(np.maximum(excess, 1 / limit), limit)
+                if last:  # A variable with no effect would otherwise be stepped ever further.
+                    revised = np.where(excess > 0, revised, before)
+                else:
+                    again = failed | (excess > 10) | (excess < 0.03)
+                self.steps = np.where(which & ~failed, revised, self.steps)
+            which = which & again
+            if not which.any():
                 break
-            near, far = (self.changes(x, value, offsets, which) for offsets in (first, second))
-            a, b = first[which], second[which]
-            rows[which] = ((near.T * (b / a) - far.T * (a / b)) / (b - a)).T
-            bend = _norms((near.T - far.T * (a / b)).T)
-            again = ~np.isfinite(bend)
-            if again.any():
-                lower, upper = self._avoid(x, which, _norms(near), _norms(far), a, lower, upper)
-            if noise > 0 and self.adaptive:
-                rise = _norms(near) / (self.ratio**2 * noise)
-                excess = np.where(again, 1.0, np.maximum(np.sqrt(bend / (self.ratio * noise)), rise))
-                limit = 1e3 if attempt + 1 < attempts else 3.0
-                self.steps[which] = abs(a) / np.clip(excess, 1 / limit, limit)
-                if attempt + 1 < attempts:
-                    again |= (excess > 10) | (excess < 0.03)
-                else:  # A variable with no effect would otherwise be stepped ever further.
-                    self.steps[which] = np.where(excess > 0, self.steps[which], before[which])
-            which = which[again]
-            if len(which):
-                first, second = self.central_offsets(x, lower, upper)
-                which = which[(first * (first - second))[which] != 0]
-        return rows
+        return slopes
 
     def _avoid(
-        self, x: Array, which: Array, near: Array, far: Array, first: Array, lower: Any, upper: Any
+        self, x: Array, failed: Array, near: Array, far: Array, lower: Any, upper: Any
     ) -> tuple[Array, Array]:
         """Treat a side where the function is not finite as out of bounds; if both, step less."""
-        lower = np.full(len(x), -np.inf) if lower is None else lower.copy()
-        upper = np.full(len(x), np.inf) if upper is None else upper.copy()
+        lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
         near_bad, far_bad = ~np.isfinite(near), ~np.isfinite(far)
-        centred = (x - lower > self.steps)[which] & (upper - x > self.steps)[which]
-        one_side = centred & (near_bad != far_bad) & (abs(first) <= 1e-4 * abs(x[which]))
-        up, down = which[one_side & near_bad], which[one_side & far_bad]
-        upper[up], lower[down] = x[up], x[down]
-        self.steps[which[(near_bad | far_bad) & ~one_side]] *= 1e-2
-        return lower, upper
+        centred = np.minimum(x - lower, upper - x) > self.steps
+        short = (self.steps <= 1e-4 * abs(x)) | (x == 0)
+        one_side = failed & centred & short & (near_bad != far_bad)
+        self.steps = np.where(failed & ~one_side, 1e-2 * self.steps, self.steps)
+        return np.where(one_side & far_bad, x, lower), np.where(one_side & near_bad, x, upper)
 
     def complex_step(self, x: Array) -> Array:
         """Return derivatives that are exact for a function that takes complex input."""
         offsets = 1e-15 * self.steps
-        changes = self.changes(x.astype(complex), 0.0, 1j * offsets, range(len(x)))
-        return self.slopes(changes.imag, 1 / offsets, ...)
+        changes = self.changes(x.astype(complex), 0.0, 1j * offsets).imag
+        return changes / self.spread(offsets, changes)
 
 
-def _norms(rows: Array) -> Array:
-    return abs(rows) if rows.ndim == 1 else np.sqrt(np.einsum("ij,ij->i", rows, rows))
-
-
-def _displaced(x: Array, moved: Array, which: Iterable[int]) -> Iterator[Array]:
+def _displaced(x: Array, moved: Array, which: Any) -> Iterator[Array]:
     for i in which:
         point = x.copy()
         point[i] = moved[i]

@@ -1,6 +1,7 @@
 """Numba compilation, with a disk cache that cannot go stale."""
 
 import hashlib
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,10 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = Path(__file__).resolve().parent.parent
-# Every file with code or constants that a kernel uses; a test checks that none is missing.
+# Every file whose code or constants are used by a kernel in another file.
 COMPILED_SOURCE = (
-    "linalg/*.py",
+    *(f"linalg/{name}.py" for name in ("compilation", "krylov", "pairs", "space", "structs")),
+    *(f"linalg/{name}.py" for name in ("subproblems", "triangular")),
     "tape/interpreter.py",
     "tape/elementary.py",
     *(f"core/{name}.py" for name in ("bounds", "damping", "reasons")),
@@ -54,6 +56,13 @@ def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` at its first call, and keep the machine code on disk."""
     return cast(Function, _cached(partial(numba.njit, nogil=True, **OPTIONS, **options), function))
+
+
+def announce_compilation(function: Any) -> None:
+    """Say why the first call of a large kernel will take a while, unless it is on disk."""
+    folder = function.stats.cache_path
+    if not (folder and any(Path(folder).glob(f"*.{function.__name__}-*.nbi"))):
+        print("osculate: compiling the fitting kernels; this takes some seconds, once.", file=sys.stderr)
 
 
 def c_function(function: Callable[..., Any], signature: Any) -> Any:

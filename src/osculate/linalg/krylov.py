@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from osculate.linalg.compilation import jitable
-from osculate.linalg.space import Space, Vector
+from osculate.linalg.space import NUMPY, Array, Space, Vector
 
 Operator = Callable[[Vector], Vector]
 
@@ -69,3 +69,21 @@ def distance_to_sphere(squared: float, cross: float, direction: float, radius: f
     room = max(radius * radius - squared, 0.0)
     root = math.sqrt(cross * cross + direction * room)
     return room / (root + cross) if cross > 0 else (root - cross) / direction
+
+
+def solve_definite(
+    product: Operator, diagonal: Array, vector: Array, tolerance: float, limit: int | None = None
+) -> tuple[Array, bool | None]:
+    """Solve with Jacobi's preconditioner, to a relative residual of `tolerance`.
+
+    Also return True if that was reached, False if not, and None if the matrix is not definite.
+    """
+    solver = ConjugateSolver(NUMPY, -vector, product, lambda residual: residual / diagonal)
+    target = tolerance**2 * solver.remaining
+    for _ in range(limit or min(10 * len(vector), 5000)):
+        if not solver.remaining > target:
+            return solver.step, True
+        if not solver.measure() > 0:
+            return solver.step, None
+        solver.advance()
+    return solver.step, False

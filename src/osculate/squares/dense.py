@@ -8,6 +8,7 @@ from osculate.linalg.triangular import back_substitute, clear, reflect, solve_no
 from osculate.squares.vectors import (
     FREE,
     GRADIENT,
+    HEADER,
     LOWER,
     NORMS,
     PINNED,
@@ -19,15 +20,13 @@ from osculate.squares.vectors import (
     VectorDescent,
 )
 
-# A report is one flat row: these numbers, then x, (JᵀJ)⁻¹ and the triangle.
-VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, REGULAR, NOISE, HEADER = range(9)
-
 
 def new_matrices(size: int) -> Array:
     return np.zeros((4, size + 1, size + 1))
 
 
 def report_width(size: int) -> int:
+    """A dense report holds x, (JᵀJ)⁻¹ and the triangle, each flat, after its header."""
     return HEADER + 2 * size * (size + 1)
 
 
@@ -143,10 +142,5 @@ class DenseDescent(VectorDescent):
     def curvature(self, row: int) -> float:
         return squared_image(self.triangle, self.vectors[row])
 
-    def report(self, verdict: int, out: Array) -> None:
-        out[VERDICT], out[COST], out[PASSED] = verdict, self.cost, self.passed
-        out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
-        out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
-        out[REGULAR] = _invert(
-            out[HEADER:], self.vectors, self.triangle, self.factor, self.columns, self.cutoff
-        )
+    def describe(self, out: Array) -> bool:
+        return _invert(out, self.vectors, self.triangle, self.factor, self.columns, self.cutoff)

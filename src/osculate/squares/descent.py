@@ -19,7 +19,7 @@ STALLED, NOT_FINITE = int(Reason.STALLED), int(Reason.NOT_FINITE)
 class Settings(NamedTuple):
     """A tolerance of zero is off. The caller's three have SciPy's meanings."""
 
-    control: int = LEVENBERG_MARQUARDT
+    control: int = TRUST_REGION
     evaluation_limit: float = math.inf
     tolerance: float = 1e-19  # The decrease that may be left, relative to the cost.
     damping: float = 1e-4  # The first one.
@@ -133,7 +133,7 @@ class Descent(ABC):
             self.adjust(-1.0, unconfined, length, failures)
             if predicted > 0:
                 verdict = STALLED if self.cost <= cost < math.inf else NOT_FINITE
-            if failures and unconfined <= noise:
+            if failures and unconfined <= max(noise, self.tolerance * self.cost):
                 break
         return verdict
 

@@ -1,11 +1,13 @@
 """Robust and Poisson losses, as weights that turn each into a local least-squares problem."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from osculate.linalg.compilation import jitable, kernel
-from osculate.linalg.space import EPSILON, Array
+from osculate.linalg.space import EPSILON, Array, dot
 
 LOSSES = ("linear", "soft_l1", "huber", "cauchy", "arctan", "poisson")
 LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
@@ -27,12 +29,12 @@ def _rho(loss: int, z: float) -> tuple[float, float, float]:
 
 
 @jitable
-def row_weight(z: Array | float, first: Array | float, second: Array | float, caution: float):  # type: ignore[no-untyped-def]
+def row_weight(z: Any, first: Any, second: Any, caution: float) -> Any:
     """Return the factor on a row of the Jacobian (Triggs et al. 2000, section 4.3).
 
     A caution of 1 is reweighted least squares, which never oversteps; near 0 it is Newton's method.
     """
-    return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, caution * first), EPSILON**2))
+    return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, caution * first), EPSILON))
 
 
 @kernel
@@ -70,3 +72,26 @@ def weigh(
 @jitable
 def next_caution(caution: float) -> float:
     return max(0.5 * caution, 0.03)
+
+
+class Loss:
+    """A loss for residuals that Python computes: one of `LOSSES`, or SciPy's callable form."""
+
+    def __init__(self, kind: int | Callable[[Array], Any], scale: float, counts: Array) -> None:
+        self.kind, self.scale, self.counts = kind, scale, counts
+        self.is_linear = kind == LINEAR
+
+    def weigh(self, residuals: Array, caution: float) -> tuple[float, Array, Array | None]:
+        """Return the cost, the local residuals, and the weights of the Jacobian's rows."""
+        if self.is_linear:
+            return 0.5 * dot(residuals, residuals), residuals, None
+        if not callable(self.kind):
+            local = residuals + self.counts if self.kind == POISSON else residuals.copy()
+            weights = np.ones(len(residuals))
+            return weigh(self.kind, self.scale, caution, self.counts, local, weights), local, weights
+        z = (residuals / self.scale) ** 2
+        rho = np.asarray(self.kind(z), float)
+        if rho.shape != (3, len(z)):
+            raise ValueError(f"`loss` must return an array of shape {(3, len(z))}, not {rho.shape}.")
+        weights = row_weight(z, rho[1], rho[2], caution)
+        return 0.5 * self.scale**2 * float(rho[0].sum()), residuals * rho[1] / weights, weights

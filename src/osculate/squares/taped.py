@@ -1,14 +1,15 @@
 """Least squares on a tape, a block of points at a time, with the whole loop compiled."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.core.damping import DampingRule
+from osculate.linalg.compilation import announce_compilation, jitable, kernel, vector_kernel
 from osculate.linalg.space import EPSILON, Array, combine, dot
 from osculate.linalg.structs import CompiledClass
 from osculate.linalg.triangular import absorb, clear
-from osculate.squares.dense import DenseDescent
+from osculate.squares.dense import DenseDescent, new_matrices, report_width
 from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.squares.losses import LINEAR, POISSON, next_caution, weigh
 from osculate.squares.vectors import LOWER, ROWS, SCALE, START, TRIAL, UPPER, WORK, X
@@ -18,7 +19,7 @@ BLOCK = 256  # Points whose rows of the tape stay in cache together.
 CUTOFF = 1e-13
 
 # What a sweep does besides adding up the cost.
-COST, FACTOR, PULL_BACK, RESIDUALS, JACOBIAN = np.arange(5)
+COST, FACTOR, PULL_BACK, JACOBIAN = np.arange(4)
 
 
 class Sample(NamedTuple):
@@ -40,9 +41,9 @@ class Workspace(NamedTuple):
     slopes: Array
 
 
-def new_workspace(code: Array, points: int) -> Workspace:
+def workspace(code: Array, points: int) -> tuple[Array, Array, Array]:
     shape = len(code) + 1, min(points, BLOCK) + 8  # Rows a power of two apart would share a set.
-    return Workspace(np.empty((len(code), 3), bool), np.empty(shape), np.empty(shape))
+    return np.empty((len(code), 3), bool), np.empty(shape), np.empty(shape)
 
 
 @vector_kernel
@@ -67,7 +68,7 @@ def sweep(
 ) -> float:
     """Return the cost at TRIAL of a range of points, and do `job` for them into `out`."""
     code, plan, values, slopes = sample.code, work.plan, work.values, work.slopes
-    size, last, cost = vectors.shape[1], len(code) - 1, 0.0
+    size, cost = vectors.shape[1], 0.0
     for start in range(begin, end, BLOCK):
         count, again = min(BLOCK, end - start), start > begin and job != PULL_BACK
         # Pulling back takes the residuals at TRIAL, and then the Jacobian at X.
@@ -76,17 +77,17 @@ def sweep(
             forward(code, plan, sample.constants, sample.data, sample.own, x, values, start, count, again)
             if turn == 0:
                 cost += _residuals(sample, work, size, start, count, caution)
-        if job != COST and job != RESIDUALS:
+        if job != COST:
             backward(code, plan, values, slopes, size, count)
         if job == FACTOR:
             absorb(out, slopes, count)
         elif job == PULL_BACK:
             for j in range(size):
                 out[0, j] += dot(slopes[j, :count], slopes[size, :count])
-        elif job != COST:
+        elif job == JACOBIAN:
             for j in range(len(out)):
                 for i in range(count):
-                    out[j, start + i] = slopes[j, i] if job == JACOBIAN else values[last, i]
+                    out[j, start + i] = slopes[j, i]
     return cost
 
 
@@ -98,11 +99,10 @@ class TapedDescent(DenseDescent):
     caution: float
     ahead: float  # The cost at TRIAL if `fresh` holds the factor there already, else NaN.
 
-    def configure(self, sample: Sample, settings: Settings, vectors: Array) -> None:
-        """Take up one fit."""
-        self.sample, self.settings, self.vectors = sample, settings, vectors
+    def configure(self, sample: Sample) -> None:
+        self.sample = sample
         make_plan(sample.code, self.work.plan)
-        self.precision, self.cutoff, self.caution, self.ahead = EPSILON, CUTOFF, 1.0, np.nan
+        self.cutoff, self.caution, self.ahead = CUTOFF, 1.0, np.nan
         self.magnitude = _magnitude(sample.target, sample.weight, sample.loss == POISSON)
 
     def sweep(self, job: int) -> float:
@@ -164,26 +164,58 @@ _new_descent = COMPILED.new
 
 @kernel
 def fit_rows(
-    first: Sample, owns: Array, targets: Array, weights: Array, setups: Array, settings: Settings, out: Array, work: Workspace, vectors: Array, matrices: Array, table: Array
+    table: Array,
+    shared: tuple[Any, ...],
+    owns: Array,
+    targets: Array,
+    weights: Array,
+    setups: Array,
+    numbers: Array,
+    work: tuple[Array, Array, Array],
+    vectors: Array,
+    matrices: Array,
+    out: Array,
 ) -> None:
     """Run one fit for each row of `out`. An input with a single row is shared by them all.
 
-    A setup holds the start, the lower and upper bounds, and the scale.
+    Arguments are plain tuples and arrays, which Numba takes from Python many times faster.
     """
-    size = setups.shape[2]
     descent = _new_descent(table)
-    descent.work = work
+    descent.work, descent.vectors = Workspace(*work), vectors
+    descent.settings = unpack_settings(numbers)
     descent.divide(matrices)
+    code, constants, data, loss, loss_scale = shared
     for k in range(len(out)):
-        own, target, weight = owns[k % len(owns)], targets[k % len(targets)], weights[k % len(weights)]
-        setup, row = setups[k % len(setups)], out[k]
-        for j in range(size):
-            vectors[START, j], vectors[LOWER, j] = setup[0, j], setup[1, j]
-            vectors[UPPER, j], vectors[SCALE, j] = setup[2, j], setup[3, j]
-        sample = Sample(first.code, first.constants, first.data, own, target, weight, first.loss, first.loss_scale)
-        descent.configure(sample, settings, vectors)
-        verdict = RUNNING if descent.start() else NOT_FINITE
+        own, target = owns[k % len(owns)], targets[k % len(targets)]
+        weight = weights[k % len(weights)]
+        descent.configure(Sample(code, constants, data, own, target, weight, loss, loss_scale))
+        verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
         while verdict == RUNNING:
             verdict = descent.iterate()
         descent.prepare_errors()
-        descent.report(verdict, row)
+        descent.report(verdict, out[k])
+
+
+@jitable
+def unpack_settings(numbers: Array) -> Settings:
+    rule = DampingRule(True, 0.9, 2.0)
+    n = numbers
+    return Settings(int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], rule)
+
+
+def run_fits(
+    shared: tuple[Any, ...],
+    owns: Array,
+    targets: Array,
+    weights: Array,
+    setups: Array,
+    settings: Settings,
+) -> Array:
+    """Return a report for each fit. `shared` is the tape, the loss and the loss's scale."""
+    if not fit_rows.signatures:  # type: ignore[attr-defined]
+        announce_compilation(fit_rows)
+    size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
+    out, numbers = np.empty((count, report_width(size))), np.array(settings[:-1], float)
+    memory = workspace(shared[0], shared[2].shape[1]), np.zeros((ROWS, size)), new_matrices(size)
+    fit_rows(COMPILED.table, shared, owns, targets, weights, setups, numbers, *memory, out)
+    return out

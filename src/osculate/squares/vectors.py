@@ -9,6 +9,7 @@ from osculate.core.bounds import is_free
 from osculate.linalg.compilation import kernel, vector_kernel
 from osculate.linalg.krylov import distance_to_sphere
 from osculate.linalg.space import EPSILON, Array, combine, dot
+from osculate.linalg.triangular import clear
 from osculate.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent
 
 # The rows of `VectorDescent.vectors`. Kernels take them all at once, which keeps calls cheap.
@@ -17,6 +18,9 @@ X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = np.arange(10
 LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = np.arange(10, 17)
 ROWS = 17
 FADE = 0.7
+
+# The report of a run is one flat row, which starts with these numbers.
+VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, REGULAR, NOISE, HEADER = range(9)
 
 
 @vector_kernel
@@ -41,11 +45,15 @@ def scaled_dot(vectors: Array, left: int, right: int) -> float:
 
 
 @kernel
-def _is_bounded(vectors: Array) -> bool:
-    widest = np.inf
-    for j in range(vectors.shape[1]):
-        widest = min(widest, abs(vectors[LOWER, j]), abs(vectors[UPPER, j]))
-    return widest < np.inf
+def _set_up(vectors: Array, setup: Array) -> bool:
+    """Forget any earlier fit, and say whether this one has bounds."""
+    v, bounded = vectors, False
+    clear(v)
+    for j in range(v.shape[1]):
+        v[X, j] = v[TRIAL, j] = v[START, j] = setup[0, j]
+        v[LOWER, j], v[UPPER, j], v[SCALE, j] = setup[1, j], setup[2, j], setup[3, j]
+        bounded |= v[LOWER, j] > -np.inf or v[UPPER, j] < np.inf
+    return bounded
 
 
 @kernel
@@ -75,7 +83,10 @@ def _pin(vectors: Array) -> int:
 def _place(vectors: Array) -> None:
     v = vectors
     for j in range(v.shape[1]):
-        v[TRIAL, j] = min(max(v[X, j] + v[STEP, j], v[LOWER, j]), v[UPPER, j])
+        target = v[X, j] + v[STEP, j]
+        # What rounding leaves of a step to zero would pass for the variable's scale.
+        target = target if abs(target) > 4 * EPSILON * abs(v[X, j]) else 0.0
+        v[TRIAL, j] = min(max(target, v[LOWER, j]), v[UPPER, j])
 
 
 @kernel
@@ -115,7 +126,6 @@ class VectorDescent(Descent):
     vectors: Array
     fade: float  # How much of its scale a variable keeps as its column shrinks; 0 fixes the scale.
     magnitude: float  # The norm of the data, where the residuals are differences from data.
-    precision: float
     shift: float  # The damping of the factor at hand.
     bounded: bool
     passed: int  # SciPy's status for the caller's test that ended the run, or 0.
@@ -147,16 +157,15 @@ class VectorDescent(Descent):
     def curvature(self, row: int) -> float:
         """Return ‖Jv‖² for the vector v in `row`."""
 
-    def start(self) -> bool:
-        """Linearize at START, and say whether everything is finite there.
+    def start(self, setup: Array) -> bool:
+        """Linearize at the start, and say whether everything is finite there.
 
-        SCALE holds the caller's scale, or zeros if it should follow the Jacobian.
+        The rows of `setup` are the start, the lower and upper bounds, and the caller's scale, or
+        zeros if the scale should follow the Jacobian.
         """
         v = self.vectors
-        self.fade, self.bounded = 0.0 if v[SCALE, 0] else FADE, _is_bounded(v)
-        for row in (X, TRIAL):
-            combine(v, row, 1.0, START, 0.0, START)
-        _release(v)
+        self.bounded = _set_up(v, setup)
+        self.fade = 0.0 if v[SCALE, 0] else FADE
         self.evaluations, self.jacobians, self.passed, self.gain = 1, 1, 0, 1.0
         self.begin(self.linearize())
         self.settle()
@@ -167,7 +176,7 @@ class VectorDescent(Descent):
 
     def settle(self) -> None:
         terms = _survey(self.vectors, self.fade) + 2 * self.cost + self.magnitude**2
-        self.rounding = 2 * self.precision * math.sqrt(terms)
+        self.rounding = 2 * EPSILON * math.sqrt(terms)
 
     def iterate(self) -> int:
         """Like `advance`, with the caller's own tests as SciPy states them."""
@@ -184,6 +193,17 @@ class VectorDescent(Descent):
                 self.passed = 4 if by_cost and by_step else 2 if by_cost else 3
                 return CONVERGED
         return verdict
+
+    def report(self, verdict: int, out: Array) -> None:
+        out[VERDICT], out[COST], out[PASSED] = verdict, self.cost, self.passed
+        out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
+        out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
+        out[REGULAR] = self.describe(out[HEADER:])
+
+    def describe(self, out: Array) -> bool:
+        """Write x and what is known of J, and say whether J is known to have full rank."""
+        out[:] = self.vectors[X]
+        return False
 
     def solve(self, damping: float) -> float:
         self.shift = damping

@@ -20,6 +20,10 @@ class Tape(NamedTuple):
     constants: Array
     data: Array  # One row for each array that the model used, one column for each point.
 
+    def uses(self, parameter: int) -> bool:
+        operations = self.code[self.code[:, 0] > op.OWN_DATA]
+        return bool((operations[:, 1:3] == parameter).any())
+
 
 def trace(call: Callable[[Recorder], Any], size: int, shape: tuple[int, ...] | None) -> Tape | None:
     """Record `call` as a tape with an output of this shape (any, if None), or return None."""

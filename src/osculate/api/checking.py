@@ -1,0 +1,127 @@
+"""`check_derivatives`: name the entries where a gradient, Jacobian or Hessian is wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from osculate.api.inputs import bound_arrays, paired_bounds, require_finite, starting_point
+from osculate.api.objective import bind
+from osculate.derivatives.differences import Differences
+from osculate.derivatives.noise import measure_noise
+from osculate.linalg.space import EPSILON, NUMPY, Array
+
+MOST_SHOWN = 20
+
+
+class Mismatch(NamedTuple):
+    kind: str  # "gradient", "jacobian" or "hessian"
+    index: tuple[int, ...]
+    given: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class DerivativeCheck:
+    """True if every entry agrees with differences. `wrong` lists those that do not."""
+
+    checked: int
+    wrong: list[Mismatch]
+
+    @property
+    def ok(self) -> bool:
+        return not self.wrong
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return f"All {self.checked} entries agree with differences."
+        lines = [
+            f"  {kind}{list(index)} is {given:.8g}, but differences give {expected:.8g}"
+            for kind, index, given, expected in self.wrong[:MOST_SHOWN]
+        ]
+        more = ["  ..."] * (len(self.wrong) > MOST_SHOWN)
+        return "\n".join([f"{len(self.wrong)} of {self.checked} entries are wrong:", *lines, *more])
+
+
+def check_derivatives(
+    fun: Callable[..., Any],
+    x: Any,
+    jac: Any = None,
+    hess: Callable[..., Any] | None = None,
+    hessp: Callable[..., Any] | None = None,
+    args: Any = (),
+    bounds: Any = None,
+) -> DerivativeCheck:
+    """Compare derivatives at `x` with differences, allowing for the differences' own error.
+
+    `fun` returns a number, as for `minimize`, or a vector, as for `least_squares`; the other
+    arguments are those of `minimize`. A Hessian is compared with differences of `jac`.
+
+    Examples
+    --------
+    >>> check_derivatives(lambda x: x @ x, [1.0, 2.0], jac=lambda x: [2 * x[0], x[1]])
+    1 of 2 entries are wrong:
+      gradient[1] is 2, but differences give 4
+    """
+    if not (jac is True or callable(jac)):
+        raise ValueError("Give `jac`: a function, or True if `fun` returns its derivative too.")
+    x = starting_point(x, "x")
+    shape, x, args = x.shape, x.ravel(), args if isinstance(args, tuple) else (args,)
+    limits = None if bounds is None else bound_arrays(*paired_bounds(bounds, shape), shape)
+    both, jac, hess, hessp = (bind(function, args, shape) for function in (fun, jac, hess, hessp))
+    fun = (lambda x: both(x)[0]) if jac is True else both
+    jac = (lambda x: both(x)[1]) if jac is True else jac
+    with np.errstate(all="ignore"):
+        scalar = np.ndim(fun(x.copy())) == 0
+        jobs = [("gradient" if scalar else "jacobian", fun, jac(x.copy()))]
+        if hess is not None:
+            jobs.append(("hessian", jac, hess(x.copy())))
+        if hessp is not None:
+            columns = [np.ravel(hessp(x.copy(), unit)).copy() for unit in np.eye(len(x))]
+            jobs.append(("hessian", jac, np.transpose(columns)))
+        checked, wrong = 0, []
+        for kind, function, given in jobs:
+            expected, error = _differences(function, x, limits or (None, None))
+            given = _as_matrix(given, expected.shape, kind)
+            allowed = error + 1e-6 * np.maximum(abs(given), abs(expected))
+            for i, j in np.argwhere(~(abs(given - expected) <= allowed) | np.isinf(given)).tolist():
+                index = tuple(map(int, np.unravel_index(j, shape))) if kind == "gradient" else (i, j)
+                wrong.append(Mismatch(kind, index, float(given[i, j]), float(expected[i, j])))
+            checked += given.size
+    return DerivativeCheck(checked, wrong)
+
+
+def _as_matrix(given: Any, shape: tuple[int, ...], kind: str) -> Array:
+    if hasattr(given, "toarray") or hasattr(given, "matvec"):
+        given = given @ np.eye(given.shape[1])
+    given = np.array(given, float)
+    if given.size != np.prod(shape) or (given.ndim == 2 and kind != "gradient" and given.shape != shape):
+        raise ValueError(f"The {kind} must have shape {shape}, not {given.shape}.")
+    return given.reshape(shape)
+
+
+def _differences(function: Callable[[Array], Any], x: Array, limits: Any) -> tuple[Array, Array]:
+    """Return the Jacobian of `function`, and a bound on the error of each entry."""
+
+    def call(point: Array) -> Array:
+        return np.array(function(point), float).ravel()
+
+    value = call(x.copy())
+    require_finite(value, "fun(x)")
+    differences = Differences(lambda points: map(call, points), x, *limits)
+    direction = NUMPY.random(len(x), 2) * np.where(x == 0, 1.0, x)
+    size = float(np.linalg.norm(value))
+    noise = measure_noise(lambda t: call(np.clip(x + t * direction, *limits)), value)
+    noise = max(noise, EPSILON * size)
+    differences.central(x, value, noise, max(size, 1e6 * noise), 6)
+    differences.adaptive = False
+    slopes = differences.central(x, value, noise, size)
+    steps = abs(differences.central_offsets(x, *limits)[0])
+    differences.steps = 0.37 * steps
+    other = differences.central(x, value, noise, size)
+    rounding = np.where(steps > 0, 10 * noise / steps, np.inf)
+    return slopes.T, 10 * abs(slopes - other).T + rounding

@@ -1,0 +1,193 @@
+"""`least_squares`: the front door for a vector of residuals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.linalg import aslinearoperator
+
+from osculate.api.inputs import choice, require_finite, require_memory, starting_point
+from osculate.api.observers import Observer
+from osculate.api.results import Result
+from osculate.api.squares_options import (
+    UNSET,
+    apply_options,
+    checked_jacobian,
+    new_setup,
+    require_inside,
+    verdict_fields,
+)
+from osculate.api.values_only import SCHEMES
+from osculate.api.workers import worker_map
+from osculate.core.bounds import is_free
+from osculate.linalg.space import EPSILON, Array
+from osculate.squares.outcome import Outcome
+from osculate.squares.solve import solve
+from osculate.squares.tall import taped_jacobian
+from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import VectorDescent, X, optimality
+from osculate.tape.trace import ParameterVector, trace
+
+LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
+
+
+class ResidualFunction:
+    """The caller's function, giving a private flat array. It pickles, for worker processes."""
+
+    def __init__(self, fun: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self.fun, self.args, self.kwargs = fun, args, kwargs
+
+    def __call__(self, x: Array) -> Array:
+        values = np.array(self.fun(x, *self.args, **self.kwargs), ndmin=1)
+        if values.ndim > 1 or values.dtype.kind not in "fiubc" or values.size == 0:
+            raise ValueError(
+                "`fun` must return a vector of numbers, "
+                f"but it gave {values.dtype} of shape {values.shape}."
+            )
+        if x.dtype.kind == "c":  # A complex step.
+            return values
+        if values.dtype.kind == "c":
+            values = np.concatenate([values.real, values.imag])
+        return values.astype(float, copy=False)
+
+
+def least_squares(
+    fun: Callable[..., Any],
+    x0: Any,
+    jac: Any = None,
+    bounds: Any = None,
+    method: str | None = None,
+    ftol: float | None = UNSET,
+    xtol: float | None = UNSET,
+    gtol: float | None = UNSET,
+    x_scale: Any = None,
+    loss: Any = "linear",
+    f_scale: float = 1.0,
+    diff_step: Any = None,
+    tr_solver: str | None = None,
+    tr_options: dict[str, Any] | None = None,
+    jac_sparsity: Any = None,
+    max_nfev: int | None = None,
+    verbose: int = 0,
+    args: Any = (),
+    kwargs: dict[str, Any] | None = None,
+    callback: Callable[..., Any] | None = None,
+    workers: Any = None,
+    *,
+    history: bool = False,
+) -> Result:
+    """Minimize ½ Σ ρ(fun(x)²). The arguments are those of SciPy's `least_squares`.
+
+    Parameters
+    ----------
+    jac : callable or str, optional
+        A function that returns the Jacobian (dense, sparse or an operator), or "2-point",
+        "3-point" or "cs". By default `fun` is traced for exact derivatives, or else differenced.
+    bounds : (lower, upper) or Bounds, optional
+        `fun` is never called outside them. Equal bounds hold a variable still.
+    method : str, optional
+        "trust-region", "levenberg-marquardt", "dogleg", "hessian-free", or SciPy's name for one.
+    ftol, xtol, gtol : float, optional
+        As in SciPy. With none given, the run goes on to the accuracy that the function allows.
+    loss : str or callable
+        "linear", "soft_l1", "huber", "cauchy", "arctan", or a function as in SciPy.
+    jac_sparsity : matrix, optional
+        The pattern of the Jacobian, which makes differences and linear algebra sparse.
+
+    Returns
+    -------
+    Result
+        SciPy's fields, with `reason`, `derivatives` and `nit`.
+
+    Examples
+    --------
+    >>> t = np.arange(5.0)
+    >>> least_squares(lambda p: p[0] * np.exp(-p[1] * t) - 2.0**-t, [3, 1]).x.round(6)
+    array([1.      , 0.693147])
+    """
+    start = starting_point(x0)
+    if start.ndim > 1:
+        raise ValueError(f"`x0` must be a vector, but its shape is {start.shape}.")
+    setup = new_setup(start, bounds)
+    if bounds is not None:
+        for side in () if hasattr(bounds, "lb") else bounds:
+            if np.shape(side) not in ((), start.shape):
+                raise ValueError(f"`bounds` has {np.size(side)} entries for {len(start)} variables.")
+        require_inside(setup)
+    args, kwargs = args if isinstance(args, tuple | list) else (args,), kwargs or {}
+    task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
+    options = ftol, xtol, gtol, x_scale, diff_step, max_nfev, tr_solver, tr_options
+    apply_options(task, None, method, loss, f_scale, *options)
+    observer = Observer(callback, history) if callback is not None or history else None
+    if observer:
+        task.observe = lambda descent: observer.notify(lambda: _state(descent))
+    with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
+        if callable(jac):
+            task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)
+        elif jac is not None:
+            task.scheme = choice(jac, SCHEMES, "`jac`")
+        if jac_sparsity is not None and not callable(jac):
+            task.pattern = _checked_pattern(jac_sparsity, task)
+        elif jac is None and diff_step is None and workers is None:
+            call = lambda tape: fun(ParameterVector.of(tape), *args, **kwargs)  # noqa: E731
+            task.tape = trace(call, len(start), None)
+        if task.pattern is None and not callable(jac) and len(start) > 1000:
+            numbers = 3.0 * (task.points + 2 * len(start)) * len(start)
+            require_memory(numbers, "A dense Jacobian of this size", "Give `jac_sparsity`.")
+        outcome = solve(task)
+        if not outcome.cost < math.inf:
+            require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
+        result = _result(task, outcome)
+    if observer and history:
+        result["history"] = observer.history
+    if verbose:
+        print(result)
+    return result
+
+
+def _checked_pattern(sparsity: Any, task: Task) -> Any:
+    pattern = sparsity if scipy.sparse.issparse(sparsity) else np.atleast_2d(sparsity)
+    pattern, shape = scipy.sparse.csc_array(pattern) != 0, (task.points, task.setup.shape[1])
+    if pattern.shape != shape:
+        raise ValueError(f"`jac_sparsity` must have shape {shape}, not {pattern.shape}.")
+    pattern.sort_indices()
+    return pattern
+
+
+def _state(descent: VectorDescent) -> Result:
+    x, counts = descent.vectors[X].copy(), {"nit": descent.iterations, "nfev": descent.evaluations}
+    return Result(x=x, cost=descent.cost, optimality=optimality(descent.vectors), **counts)
+
+
+def _result(task: Task, outcome: Outcome) -> Result:
+    x, (lower, upper), residuals = outcome.x.copy(), task.setup[1:3], outcome.residuals
+    _, local, weights = task.loss.weigh(residuals, EPSILON)
+    result = SquaresResult(x=x, fun=residuals, **verdict_fields(task, outcome))
+    jacobian = outcome.jacobian
+    if task.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
+        vars(result)["tape"], gradient = task.tape, outcome.slopes()[0]
+    else:
+        jacobian = jacobian if task.tape is None else taped_jacobian(task.tape, x)
+        gradient = jacobian.T @ (residuals if weights is None else local * weights)
+        result["jac"] = jacobian if weights is None else _weighted(jacobian, weights)
+    result["grad"] = gradient
+    result["optimality"] = float(abs(gradient * is_free(x, gradient, lower, upper)).max())
+    result["active_mask"] = np.where(x <= lower, -1, x >= upper)
+    return result
+
+
+def _weighted(jacobian: Any, weights: Array) -> Any:
+    rows = scipy.sparse.diags_array(weights)
+    return aslinearoperator(rows) @ jacobian if hasattr(jacobian, "matvec") else rows @ jacobian
+
+
+class SquaresResult(Result):
+    """A result whose `jac`, if it is very large, is computed from the tape at first use."""
+
+    def __missing__(self, name: str) -> Any:
+        if name != "jac" or "tape" not in vars(self):
+            raise KeyError(name)
+        self["jac"] = taped_jacobian(vars(self).pop("tape"), self["x"])
+        return self["jac"]

@@ -1,0 +1,1 @@
+"""Fitting models to data: one curve or millions, with their uncertainty."""

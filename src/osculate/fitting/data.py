@@ -1,0 +1,142 @@
+"""The data of a fit, checked and made flat, and the model as a function of its parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky
+
+from osculate.api.inputs import real_array, require_finite
+from osculate.linalg.space import Array, dot
+
+EMPTY = np.empty(0)
+OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
+
+
+def numeric(values: Any, name: str) -> Array:
+    """Return float64, or complex if the values are, without a copy where that is possible."""
+    if type(values) is np.ndarray and values.dtype == float:
+        return values
+    if np.ma.isMaskedArray(values):
+        values = values.astype(np.result_type(values.dtype, float)).filled(np.nan)
+    return np.asarray(values, complex) if np.iscomplexobj(values) else real_array(values, name)
+
+
+def predictors(xdata: Any) -> Any:
+    """Return arrays for what is array-like. Any other object goes to the model as it is."""
+    if isinstance(xdata, np.ndarray) and xdata.dtype.kind in "fiubc":
+        return numeric(xdata, "xdata")
+    if isinstance(xdata, list | tuple | range) or (hasattr(xdata, "to_numpy") and xdata.ndim == 1):
+        try:
+            return numeric(xdata, "xdata")
+        except ValueError:
+            return xdata
+    return xdata
+
+
+def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "fc":
+        return
+    quick = values.ndim == 1 and values.dtype == float and values.flags.carray
+    if not (quick and dot(values, values) < np.inf):
+        require_finite(values, name, advice)
+
+
+def check_nan_policy(policy: Any, x: Any, y: Any) -> None:
+    if policy == "propagate":
+        raise ValueError("`nan_policy='propagate'` is not supported by this function.")
+    if policy not in ("raise", "omit", None):
+        raise ValueError("nan_policy must be one of {'raise', 'omit', None}.")
+    if policy == "raise" and (np.isnan(y).any() or (hasattr(x, "dtype") and np.isnan(x).any())):
+        raise ValueError(f"The input contains nan values.{OMIT_ADVICE}")
+
+
+def without_nan(x: Any, y: Array, sigma: Array | None) -> tuple[Any, Array, Array | None]:
+    """Leave out each point where x or y is NaN, and its sigma."""
+    missing = np.isnan(y)
+    if hasattr(x, "dropna"):  # A table, with one row a point.
+        missing = missing | x.isna().any(axis=1).to_numpy()
+        x = x[~missing]
+    elif isinstance(x, np.ndarray) and x.shape[x.ndim - y.ndim :] == y.shape:
+        missing = missing | np.isnan(x).reshape(-1, *y.shape).any(axis=0)
+        x = x[..., ~missing]
+    elif isinstance(x, np.ndarray) and x.shape[: y.ndim] == y.shape:
+        missing = missing | np.isnan(x).reshape(*y.shape, -1).any(axis=-1)
+        x = x[~missing]
+    elif missing.any():
+        raise ValueError(f"Cannot omit points: `xdata` does not match the shape of `ydata`, {y.shape}.")
+    if sigma is not None and sigma.shape == y.shape:
+        sigma = sigma[~missing]
+    elif sigma is not None and sigma.shape == (y.size, y.size):
+        sigma = sigma[np.ix_(~missing.ravel(), ~missing.ravel())]
+    return x, y[~missing], sigma
+
+
+def check_sigma(sigma: Array) -> None:
+    wrong = ~(sigma > 0)
+    if wrong.any():
+        index = np.unravel_index(np.argmax(wrong), sigma.shape)
+        place = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(
+            f"`sigma` must be positive, but sigma{place} is {sigma[index]}. "
+            "For counts with empty bins, use loss='poisson' and no sigma."
+        )
+
+
+def weights_from(sigma: Array | None, y: Array) -> Array:
+    """Return 1/sigma for each real number in y, or the Cholesky factor of their covariance."""
+    if sigma is None:
+        return EMPTY
+    parts = 1 + (y.dtype.kind == "c")
+    if sigma.size == 1 or sigma.shape == y.shape:
+        check_sigma(sigma)
+        return np.tile(np.broadcast_to(1 / sigma, y.shape).ravel(), parts)
+    if sigma.shape != (y.size, y.size):
+        raise ValueError(f"`sigma` has shape {sigma.shape}, but `ydata` has shape {y.shape}.")
+    try:
+        return np.kron(np.eye(parts), cholesky(sigma, lower=True))
+    except LinAlgError:
+        raise ValueError("`sigma`, as a covariance matrix, must be positive definite.") from None
+
+
+def flat(values: Array) -> Array:
+    """Return a vector of real numbers: for complex values, the real parts and then the rest."""
+    if values.dtype.kind == "c":
+        return np.concatenate([values.real.ravel(), values.imag.ravel()])
+    values = values.ravel()
+    return values if values.flags.writeable else values.copy()
+
+
+class Curve:
+    """The model at the data's x, as a function of a vector of parameters."""
+
+    def __init__(self, model: Callable[..., Any], x: Any, y: Array) -> None:
+        self.model, self.x, self.shape, self.is_complex = model, x, y.shape, y.dtype.kind == "c"
+
+    def __call__(self, parameters: Array) -> Array:
+        values = self.model(self.x, *parameters)
+        plain = type(values) is np.ndarray and values.dtype == float and not self.is_complex
+        if plain and values.shape == self.shape:
+            return values.ravel()
+        values = self._shaped(np.asarray(values))
+        if parameters.dtype.kind == "c":  # A complex step.
+            return values.ravel()
+        if values.dtype.kind == "c" and not self.is_complex:
+            raise ValueError(
+                "The model gives complex values but `ydata` is real. Make `ydata` complex, or "
+                "return the part that was measured."
+            )
+        return flat(values.astype(complex if self.is_complex else float))
+
+    def _shaped(self, values: Array) -> Array:
+        if values.dtype.kind not in "fiubc":
+            raise ValueError(f"The model must return numbers, but it gave {values.dtype}.")
+        if values.size == np.prod(self.shape) and min(values.ndim, len(self.shape)) == 1:
+            return values
+        try:
+            return np.broadcast_to(values, self.shape)
+        except ValueError:
+            raise ValueError(
+                f"The lengths do not match: the model gives shape {values.shape} for `xdata`, "
+                f"but `ydata` has shape {self.shape}."
+            ) from None

@@ -1,0 +1,100 @@
+"""The result of `curve_fit`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from osculate.api.results import Result
+from osculate.fitting.parameters import parameter_names
+from osculate.linalg.space import Array
+from osculate.squares.judge import undetermined
+from osculate.squares.outcome import Outcome
+from osculate.squares.task import Task
+
+
+class Fit(Result):
+    """A fitted model. It unpacks like SciPy's result: `popt, pcov = fit`.
+
+    `x` and `covariance` are arrays, `params` and `stderr` map names to numbers, and `undetermined`
+    names the parameters that the data leave open. Entries not needed by every caller are computed
+    at first use.
+    """
+
+    task: Task  # What was fitted, for intervals, bands and plots.
+    unpacked: tuple[Any, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unpacked)
+
+    def __len__(self) -> int:
+        return len(self.unpacked)
+
+    def __getitem__(self, key: Any) -> Any:
+        return dict.__getitem__(self, key) if isinstance(key, str) else self.unpacked[key]
+
+    def __missing__(self, key: str) -> Any:
+        if key not in DERIVED:
+            raise KeyError(key)
+        self[key] = DERIVED[key](self)
+        return self[key]
+
+    def __dir__(self) -> list[str]:
+        return sorted({*self.keys(), *DERIVED, *(n for n in vars(Fit) if not n.startswith("_"))})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        entries = {key: self[key] for key in (*self.keys(), *DERIVED)}
+        return _restore, (entries, {"unpacked": self.unpacked})
+
+
+def _restore(entries: dict[str, Any], attributes: dict[str, Any]) -> Fit:
+    fit = Fit(entries)
+    vars(fit).update(attributes)
+    return fit
+
+
+def _named(fit: Fit, marked: Array) -> list[str]:
+    return [name for name, mark in zip(fit.names, marked, strict=True) if mark]
+
+
+def _held(fit: Fit) -> Array:
+    return fit.task.setup[1] == fit.task.setup[2]
+
+
+DERIVED: dict[str, Any] = {
+    "names": lambda fit: parameter_names(fit.task.residuals.model.model, len(fit.x)),
+    "params": lambda fit: dict(zip(fit.names, fit.x.tolist(), strict=True)),
+    "stderr": lambda fit: dict(zip(fit.names, np.sqrt(fit.covariance.diagonal()).tolist(), strict=True)),
+    "undetermined": lambda fit: _named(fit, np.isinf(fit.covariance.diagonal())),
+    "fixed": lambda fit: _named(fit, _held(fit)),
+    "on_bound": lambda fit: _named(fit, (fit.x == fit.task.setup[1:3]).any(axis=0) & ~_held(fit)),
+    "chi_squared": lambda fit: 2 * fit.cost,
+}
+
+
+class FitError(RuntimeError):
+    """No minimum was found. `fit` holds the best point seen, and `reason` says why."""
+
+    def __init__(self, message: str, fit: Fit) -> None:
+        super().__init__(message, fit)
+        self.fit = self.result = fit
+        self.x, self.reason = fit.x, fit.reason
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def covariance(task: Task, outcome: Outcome, freedom: int, absolute: bool) -> Array:
+    """Return the covariance, with infinite rows and columns for undetermined parameters."""
+    variance = 1.0 if absolute else 2 * outcome.cost / freedom if freedom > 0 else math.inf
+    if outcome.regular and variance < math.inf:
+        return outcome.inverse * variance
+    movable = task.setup[1] < task.setup[2]
+    if outcome.triangle is None or not variance < math.inf:
+        return np.where(np.outer(movable, movable), math.inf, 0.0)
+    lost, inverse = undetermined(outcome, movable)
+    if not absolute:  # A redundant parameter uses up no degree of freedom.
+        rank = np.trace(inverse @ outcome.triangle[:, :-1].T @ outcome.triangle[:, :-1])
+        variance *= freedom / (freedom + movable.sum() - min(round(rank), movable.sum()))
+    return np.where(np.logical_or.outer(lost, lost) & np.outer(movable, movable), math.inf, inverse * variance)

@@ -1,0 +1,199 @@
+"""`fit_many`: one model, fitted to every trace of an array."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from osculate.api.inputs import bound_arrays, real_array
+from osculate.api.squares_options import require_inside
+from osculate.core.reasons import Reason
+from osculate.fitting import data
+from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Inputs, Plan
+from osculate.fitting.curve_fit import check_counts, require_enough_points
+from osculate.fitting.parameters import Parameters
+from osculate.linalg.threads import core_count
+
+
+@dataclass(frozen=True)
+class Fits:
+    """Arrays with the leading shape of `ys`; `x` and `stderr` add an axis for the parameters."""
+
+    names: list[str]
+    x: Any
+    stderr: Any
+    chi_squared: Any
+    reason: Any  # Integers that compare equal to members of `Reason`.
+
+    @property
+    def success(self) -> Any:
+        return self.reason == int(Reason.CONVERGED)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {name: self.x[..., j] for j, name in enumerate(self.names)}
+
+    def compute(self, **options: Any) -> "Fits":
+        """Run lazy fits on Dask, once for all the arrays."""
+        import dask
+
+        arrays = dask.compute(self.x, self.stderr, self.chi_squared, self.reason, **options)
+        return Fits(self.names, *arrays)
+
+    def __repr__(self) -> str:
+        head = f"Fits of {', '.join(self.names)}, shape {self.reason.shape}"
+        if _is_lazy(self.reason):
+            return f"{head}: lazy; call .compute()"
+        counts = zip(*np.unique(self.reason, return_counts=True), strict=True)
+        return f"{head}: " + ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+
+
+def fit_many(
+    model: Callable[..., Any],
+    x: Any,
+    ys: Any,
+    p0: Any = None,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    bounds: Any = None,
+    *,
+    fixed: Any = None,
+    nan_policy: str | None = None,
+    workers: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Fits:
+    """Fit `model(x, *parameters)` to each trace along the last axis of `ys`, on every core.
+
+    Each fit gets the answer of `curve_fit`, whose arguments these are. `x`, `p0`, `sigma`, `bounds`
+    and fixed values are shared, or have the leading axes of `ys` too. A trace that cannot be
+    fitted fails alone, with its `reason`.
+
+    Parameters
+    ----------
+    ys : array, memory map or Dask array
+        For a Dask array the results are lazy.
+    workers : int, optional
+        The number of threads. It does not change the answers.
+    progress : bool, optional
+        By default a bar appears after a second, on a terminal or in a notebook.
+
+    Examples
+    --------
+    >>> t = np.arange(5.0)
+    >>> fit_many(lambda t, a, b: a * t + b, t, [2 * t + 1, 3 * t - 1], [1, 0]).x.round(9)
+    array([[ 2.,  1.],
+           [ 3., -1.]])
+    """
+    ys = _array(ys, "ys")
+    if ys.ndim == 0 or ys.shape[-1] == 0:
+        raise ValueError("`ys` must have its points along a last axis that is not empty.")
+    if workers is not None and workers != -1 and not workers >= 1:
+        raise ValueError(f"`workers` must be a number of threads, or -1 for all, not {workers!r}.")
+    given = Parameters(model, p0, bounds, fixed)
+    x, predictors = _split_predictors(model, x, ys, given)
+    sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
+    inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
+    _check(inputs, given, x, nan_policy, options)
+    plan = Plan(model, x, given.names, absolute_sigma, nan_policy == "omit", options)
+    if _is_lazy(ys):
+        rows = _lazily(plan, inputs)
+    else:
+        threads = core_count() if workers in (None, -1) else workers
+        rows = _with_progress(Batch(plan, inputs), int(threads or 1), progress)
+    middle = FIRST + len(given.names)
+    arrays = rows[..., FIRST:middle], rows[..., middle:], rows[..., CHI_SQUARED]
+    return Fits(given.names, *arrays, rows[..., REASON].astype(np.int8))
+
+
+def _is_lazy(array: Any) -> bool:
+    return hasattr(array, "__dask_graph__")
+
+
+def _array(values: Any, name: str) -> Any:
+    """Leave large arrays where and as they are."""
+    if not (isinstance(values, np.ndarray) or _is_lazy(values)):
+        return real_array(values, name)
+    if values.dtype.kind not in "fiub":
+        raise ValueError(f"`{name}` must hold real numbers, not {values.dtype}.")
+    return values
+
+
+def _split_predictors(model: Any, x: Any, ys: Any, given: Parameters) -> tuple[Any, tuple[Any, ...]]:
+    """Return `Plan.x`, and the predictors that differ from fit to fit."""
+    extra = getattr(x, "ndim", None) or np.ndim(data.predictors(x))
+    x = x if extra > 1 and hasattr(x, "dtype") else data.predictors(x)
+    extra -= ys.ndim
+    if ys.ndim == 1 or extra not in (0, 1) or not _broadcasts(x.shape[extra:], ys.shape):
+        return data.predictors(np.asarray(x) if _is_lazy(x) else x), ()
+    if x.ndim == 2 and len(x) <= 16:  # A row for each fit, or for each predictor? The model knows.
+        shared = data.predictors(np.asarray(x))
+        with np.errstate(all="ignore"), suppress(Exception):
+            if np.shape(model(shared, *np.ones(len(given.names)))) == ys.shape[-1:]:
+                return shared, ()
+    return bool(extra), tuple(x) if extra else (x,)
+
+
+def _broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    return len(shape) <= len(whole) and all(one in (1, other) for one, other in pairs)
+
+
+def _check(inputs: Inputs, given: Parameters, x: Any, nan_policy: Any, options: dict[str, Any]) -> None:
+    """Refuse what is wrong with every fit. What is wrong with one makes only that one fail."""
+    ys, sigma = inputs[:2]
+    for name, array in zip(("sigma", "p0", "bounds", "bounds"), inputs[1:5], strict=True):
+        last = ys.shape[-1] if name == "sigma" else len(given.names)
+        if array.shape != (0,) and not _broadcasts(array.shape, (*ys.shape[:-1], last)):
+            raise ValueError(
+                f"`{name}` has shape {array.shape}; it must be shared, {(last,)}, "
+                f"or given for each fit, {(*ys.shape[:-1], last)}."
+            )
+    data.check_nan_policy(nan_policy, x, ys if nan_policy == "raise" else None)
+    if nan_policy != "omit":
+        data.check_finite_data(x, "x")
+        if sigma.ndim == 1 and not _is_lazy(sigma):
+            data.check_sigma(sigma)
+    if options.get("loss") == "poisson":
+        check_counts(np.empty(0), sigma.size > 0)
+    if given.lower.ndim == given.upper.ndim == 1:
+        bound_arrays(given.lower, given.upper, given.lower.shape, given.names)
+        require_enough_points(int(np.sum(given.lower < given.upper)), ys.shape[-1])
+        if given.start.ndim == 1:
+            require_inside(np.array(inputs[2:5]), given.names)
+
+
+def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    with np.errstate(all="ignore"):
+        if not progress:
+            return batch.run(threads, lambda count: None)
+        from tqdm import tqdm
+
+        with tqdm(total=batch.count, unit=" fits", delay=1.0, leave=False) as bar:
+            return batch.run(threads, bar.update)
+
+
+def _fit_block(plan: Plan, *blocks: Any) -> Any:
+    with np.errstate(all="ignore"):  # Dask runs one block on each core already.
+        return Batch(plan, Inputs(*blocks[:5], blocks[5:])).run(1, lambda count: None)  # type: ignore[call-arg]
+
+
+def _lazily(plan: Plan, inputs: Inputs) -> Any:
+    import dask.array as da
+
+    ys = inputs.ys.rechunk({-1: -1})
+    axes, operands = tuple(range(ys.ndim - 1)), []
+    for k, array in enumerate((ys, *inputs[1:5], *inputs.predictors)):
+        array = array.reshape((1,) * (ys.ndim - array.ndim) + array.shape)
+        sizes = zip(array.shape[:-1], ys.chunks, strict=False)
+        chunks = (*(1 if size == 1 else chunk for size, chunk in sizes), -1)
+        operands += [da.asarray(array).rechunk(chunks), (*axes, f"last{k}")]
+    width = FIRST + 2 * inputs.start.shape[-1]
+    layout = {"new_axes": {"row": width}, "concatenate": True, "meta": np.empty((0,) * ys.ndim)}
+    return da.blockwise(partial(_fit_block, plan), (*axes, "row"), *operands, **layout)

@@ -1,0 +1,97 @@
+"""A model's parameters: their names, starts, bounds, and which are held still."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from osculate.api.inputs import real_array, suggestion
+from osculate.api.squares_options import split_bounds
+from osculate.linalg.space import Array
+
+
+def parameter_names(model: Callable[..., Any], count: int | None) -> list[str]:
+    """Name `count` parameters after the model's arguments; all of them if `count` is None."""
+    try:
+        arguments = list(inspect.signature(model).parameters.values())
+    except ValueError:  # A built-in function or a ufunc.
+        arguments = []
+    names = [one.name for one in arguments if one.kind <= one.POSITIONAL_OR_KEYWORD][1:]
+    if count is None:
+        if not names:
+            raise ValueError("Unable to determine the number of fit parameters: give `p0`.")
+        return names
+    rest = next((one.name for one in arguments if one.kind == one.VAR_POSITIONAL), "p")
+    return names[:count] + [f"{rest}{k}" for k in range(count - len(names))]
+
+
+def _known(keys: Any, names: Sequence[str], what: str) -> None:
+    for key in keys:
+        if key not in names:
+            raise ValueError(f"`{what}` names {key!r}, which is no parameter.{suggestion(key, names)}")
+
+
+class Parameters:
+    """What the caller said of each parameter, as arrays whose last axis runs over them.
+
+    A start of NaN is one that was not given.
+    """
+
+    def __init__(self, model: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> None:
+        if p0 is None or isinstance(p0, Mapping):
+            self.names = names = self._names_for(model, p0)
+            self.start = self._by_name(p0 or {}, np.nan, "p0")
+        else:
+            self.start = np.atleast_1d(real_array(p0, "p0"))
+            self.names = names = parameter_names(model, self.start.shape[-1])
+        self.lower, self.upper = self._bounds(bounds)
+        if isinstance(fixed, Mapping):
+            values = self._by_name(fixed, np.nan, "fixed")
+            self.start = np.where(np.isnan(values), self.start, values)
+        if fixed is not None:
+            fixed = [fixed] if isinstance(fixed, str) else list(fixed)
+            _known(fixed, names, "fixed")
+            held = np.isin(names, fixed)
+            for name in np.array(names)[held & np.isnan(self.start).reshape(-1, len(names)).all(0)]:
+                raise ValueError(f"{name} is fixed but has no value: give it in `fixed` or `p0`.")
+            self.lower = np.where(held, self.start, self.lower)
+            self.upper = np.where(held, self.start, self.upper)
+
+    @staticmethod
+    def _names_for(model: Callable[..., Any], p0: Mapping[str, Any] | None) -> list[str]:
+        code = getattr(model, "__code__", None)
+        if p0 and code and code.co_flags & inspect.CO_VARARGS and code.co_argcount <= 1:
+            return list(p0)  # The model takes *parameters, so the caller's names are the only ones.
+        return parameter_names(model, None)
+
+    def _by_name(self, given: Mapping[str, Any], default: float, what: str) -> Array:
+        _known(given, self.names, what)
+        values = (given.get(name) for name in self.names)
+        columns = (real_array(default if value is None else value, what) for value in values)
+        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+
+    def _bounds(self, bounds: Any) -> tuple[Array, Array]:
+        if bounds is None:
+            bounds = {}
+        if not isinstance(bounds, Mapping):
+            lower, upper = split_bounds(bounds)
+        elif all(np.iterable(pair) and len(pair) == 2 for pair in bounds.values()):
+            lower, upper = ({name: pair[side] for name, pair in bounds.items()} for side in (0, 1))
+        else:
+            raise ValueError("`bounds` must give each name a pair (lower, upper); None is no limit.")
+        return self._side(lower, -np.inf), self._side(upper, np.inf)
+
+    def _side(self, side: Any, default: float) -> Array:
+        if isinstance(side, Mapping):
+            return self._by_name(side, default, "bounds")
+        array = real_array(default if side is None else side, "bounds")
+        if array.shape[-1:] not in ((), (1,), (len(self.names),)):
+            raise ValueError(f"`bounds` has {array.shape[-1]} entries for {len(self.names)} parameters.")
+        return array * np.ones(len(self.names))
+
+
+def default_start(lower: Array, upper: Array) -> Array:
+    """Return SciPy's start: one, or else a point inside the bounds."""
+    low, high = np.isfinite(lower), np.isfinite(upper)
+    return np.select([low & high, low, high], [0.5 * (lower + upper), lower + 1, upper - 1], 1.0)

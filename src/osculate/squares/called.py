@@ -1,0 +1,146 @@
+"""Least squares on residuals that Python computes, and its form for a dense Jacobian."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.linalg import lapack
+
+from osculate.linalg.compilation import kernel
+from osculate.linalg.space import EPSILON, Array, dot
+from osculate.linalg.triangular import absorb, clear
+from osculate.squares.dense import DenseDescent, new_matrices
+from osculate.squares.descent import Settings
+from osculate.squares.losses import Loss, next_caution
+from osculate.squares.vectors import NORMS, ROWS, TRIAL, WORK, VectorDescent, X
+
+# From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
+BLOCKED_SIZE = 48
+
+
+class CalledDescent(VectorDescent):
+    """Subclasses do the linear algebra for one kind of Jacobian."""
+
+    measured_noise = 0.0
+
+    def __init__(
+        self,
+        function: Callable[[Array], Array],
+        differentiate: Callable[[Array, Array], Any],
+        loss: Loss,
+        first: tuple[Array, Any],
+        size: int,
+        settings: Settings,
+    ) -> None:
+        """`first` holds the residuals and the Jacobian at the start."""
+        self.function, self.differentiate, self.loss = function, differentiate, loss
+        self.settings, self.vectors = settings, np.zeros((ROWS, size))
+        self.magnitude, self.caution = 0.0, 1.0
+        self.measured, self.pending = first
+        self.residuals, self.jacobian = first  # At the current point, before any loss.
+
+    @abstractmethod
+    def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
+        """Like `linearize`, given the Jacobian, the weights of its rows, and weighted residuals."""
+
+    def measure(self) -> float:
+        self.measured = self.function(self.vectors[TRIAL].copy())
+        return self.loss.weigh(self.measured, self.caution)[0]
+
+    def correct(self) -> float:
+        self.kept = self.measured
+        return super().correct()
+
+    def uncorrect(self) -> None:
+        super().uncorrect()
+        self.measured = self.kept
+
+    def linearize(self) -> float:
+        jacobian, self.pending = self.pending, None
+        if jacobian is None:
+            jacobian = self.differentiate(self.vectors[TRIAL].copy(), self.measured)
+        cost, weighted, weights = self.loss.weigh(self.measured, self.caution)
+        cost = self.take_up(jacobian, weighted, weights, cost)
+        if cost < math.inf:
+            self.jacobian, self.caution = jacobian, next_caution(self.caution)
+        return cost
+
+    def move(self, cost: float, linearize: bool) -> bool:
+        moved = super().move(cost, linearize)
+        if moved:
+            self.residuals = self.measured
+        return moved
+
+    def relinearize(self, jacobian: Any = None) -> None:
+        """Linearize again where the descent stands, with this Jacobian or a new one."""
+        self.vectors[TRIAL], self.measured, self.pending = self.vectors[X], self.residuals, jacobian
+        self.jacobians += jacobian is None
+        self.linearize()
+        self.settle()
+
+    def resume(self, settings: Settings) -> None:
+        """Go on after a verdict, now that the Jacobian or the noise is better known."""
+        iterations, first_cost = self.iterations, self.first_cost
+        self.settings, self.radius = settings, math.inf
+        self.settle()
+        self.begin(self.cost)
+        self.iterations, self.first_cost, self.damping = iterations, first_cost, 1e-10
+
+    def settle(self) -> None:
+        super().settle()
+        self.rounding = max(self.rounding, 2 * self.measured_noise)
+
+    def prepare_errors(self) -> None:
+        """Weigh the rows by the loss's true curvature, as the covariance needs."""
+        if not self.loss.is_linear:
+            self.caution = EPSILON
+            self.relinearize(self.jacobian)
+
+    def pull_back(self) -> None:
+        _, weighted, weights = self.loss.weigh(self.measured, self.caution)
+        self.vectors[WORK] = self.jacobian.T @ (weighted if weights is None else weighted * weights)
+
+    def needs_sharper_jacobian(self, error: float) -> bool:
+        """Say whether a Jacobian with this relative error could have moved the answer."""
+        return False
+
+
+@kernel
+def _fold(fresh: Array, columns: Array, residuals: Array, block: Array) -> None:
+    clear(fresh)
+    for start in range(0, residuals.size, block.shape[1]):
+        count = min(block.shape[1], residuals.size - start)
+        for j in range(len(block)):
+            source = columns[j, start:] if j < len(columns) else residuals[start:]
+            for i in range(count):
+                block[j, i] = source[i]
+        absorb(fresh, block, count)
+
+
+class CalledDenseDescent(CalledDescent, DenseDescent):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        size = self.vectors.shape[1]
+        self.divide(new_matrices(size))
+        self.block, self.cutoff = np.empty((size + 1, 264)), 1e-13
+
+    def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
+        columns = np.ascontiguousarray(jacobian.T if weights is None else jacobian.T * weights)
+        size = len(columns)
+        if size < BLOCKED_SIZE:
+            _fold(self.fresh, columns, residuals, self.block)
+        else:
+            stacked = np.vstack([columns, residuals]).T
+            factor = lapack.dgeqrt(min(32, *stacked.shape), stacked, overwrite_a=True)[0][:size]
+            self.fresh[: len(factor)] = np.triu(factor)
+        return self.adopt(cost)
+
+    def needs_sharper_jacobian(self, error: float) -> bool:
+        norms = self.vectors[NORMS]
+        seen = norms > 0
+        condition = (norms[seen] / abs(self.triangle.diagonal()[seen])).max(initial=1.0)
+        spread = condition * math.sqrt(dot(self.residuals, self.residuals))
+        least = max(abs(norms * self.vectors[X])[seen].min(initial=math.inf), spread)
+        return bool(error * condition > 1e-5 or error * condition * spread > 1e-7 * least)

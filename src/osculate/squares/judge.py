@@ -1,0 +1,170 @@
+"""Decide whether a run that did not end plainly stands at a minimum, or on a plateau."""
+
+import math
+
+import numpy as np
+
+from osculate.core.bounds import is_free
+from osculate.core.reasons import Reason
+from osculate.linalg.space import NUMPY, Array
+from osculate.squares.outcome import Outcome
+from osculate.squares.search import near, within_bounds
+from osculate.squares.task import Task
+
+RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
+
+
+def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
+    """Return which parameters the data do not determine, and (JᵀJ)⁻¹ for the others."""
+    norms, size = outcome.slopes()[1], len(movable)
+    seen = movable & (norms > 1e-150)
+    lost, inverse = movable & ~seen, np.zeros((size, size))
+    if seen.any():
+        _, singular, right = np.linalg.svd(outcome.triangle[:, :-1][:, seen] / norms[seen])
+        kept = singular > 2 * outcome.cutoff * singular[0]
+        leak = math.sqrt(outcome.cutoff) * 0.1 if kept.all() else outcome.cutoff / singular[kept][-1]
+        lost[seen] = np.linalg.norm(right[~kept], axis=0) > min(max(10 * leak, 1e-7), 1e-2)
+        root = right[kept] / singular[kept, None] / norms[seen]
+        inverse[np.ix_(seen, seen)] = root.T @ root
+    return lost, inverse
+
+
+def at(setup: Array, x: Array) -> Array:
+    """Return the setup with x as its start."""
+    return np.vstack([x, setup[1:]])
+
+
+class Judge:
+    def __init__(self, task: Task) -> None:
+        self.task, self.start = task, task.setup[0]
+        self.lower, self.upper = task.setup[1:3]
+        self.movable = self.lower < self.upper
+
+    def sizes(self, x: Array) -> Array:
+        sizes = np.maximum(abs(x), 1e-2 * abs(self.start))
+        return np.where(sizes == 0, 1.0, sizes)
+
+    def review(self, outcome: Outcome) -> Outcome:
+        """Return the outcome with its final reason; or a better one, if it ended at a kink."""
+        if outcome.reason == Reason.STALLED:
+            outcome = self._review_stall(outcome)
+        if outcome.reason == Reason.CONVERGED and not outcome.passed and self._on_plateau(outcome):
+            outcome.reason = Reason.PLATEAU
+        return outcome
+
+    def is_exact(self, outcome: Outcome) -> bool:
+        return bool(outcome.cost <= 100 * outcome.noise)
+
+    def is_singular(self, outcome: Outcome) -> bool:
+        return bool(undetermined(outcome, self.movable)[0].any())
+
+    def _is_stationary(self, outcome: Outcome) -> bool:
+        """Say whether no variable could gain anything alone, by curvature or by a large move."""
+        gradient, norms = outcome.slopes()
+        allowed = max(100 * outcome.noise, (1e-12 if outcome.triangle is not None else 1e-9) * outcome.cost)
+        by_curvature = gradient**2 <= 2 * allowed * norms**2
+        by_reach = abs(gradient) * self.sizes(outcome.x) <= math.sqrt(allowed * outcome.cost)
+        free = is_free(outcome.x, gradient, self.lower, self.upper)
+        return bool((by_curvature | by_reach | ~free).all())
+
+    def _review_stall(self, outcome: Outcome) -> Outcome:
+        if outcome.derivatives == "given" and self._contradicts(outcome):
+            outcome.reason = Reason.BAD_GRADIENT
+            return outcome
+        for _ in range(20):
+            if outcome.reason != Reason.STALLED:
+                break
+            if self._is_stationary(outcome) or self.is_exact(outcome):
+                outcome.reason = Reason.CONVERGED
+            elif outcome.triangle is None or len(outcome.x) > 50:
+                break
+            elif better := self._around_kink(outcome):
+                better.add_work(outcome)
+                outcome = better
+            else:
+                if self._is_corner(outcome):
+                    outcome.reason = Reason.CONVERGED
+                break
+        return outcome
+
+    def _around_kink(self, outcome: Outcome) -> Outcome | None:
+        """A breakpoint that sits on a data point blocks every step; hold it, and fit the rest."""
+        quiet = self.task.variant(observe=None)
+        for j in np.flatnonzero(self.movable):
+            setup = at(self.task.setup, outcome.x)
+            setup[1:3, j] = outcome.x[j]
+            held = quiet.attempt(setup)
+            if held.cost < outcome.cost * (1 - 1e-10) - 10 * outcome.noise:
+                return quiet.attempt(at(self.task.setup, held.x))
+        return None
+
+    def _is_corner(self, outcome: Outcome) -> bool:
+        """Say whether the cost rises all around, and the step it refuses is within the errors."""
+        promised = float(np.sum(outcome.triangle[:, -1] ** 2))
+        if promised > 10 * outcome.cost / max(self.task.points - len(outcome.x), 1):
+            return False
+        random, size = np.random.default_rng(0), len(outcome.x)
+        steps = 1e-6 * self.sizes(outcome.x) * np.vstack([np.eye(size), random.normal(size=(20, size))])
+        rises = (self._rise(outcome, sign * step) for step in steps for sign in (1, -1))
+        return all(rise >= -10 * outcome.noise for rise in rises)
+
+    def _rise(self, outcome: Outcome, step: Array) -> float:
+        return self.task.cost(np.clip(outcome.x + step, self.lower, self.upper)) - outcome.cost
+
+    def _contradicts(self, outcome: Outcome) -> bool:
+        """Say whether the caller's Jacobian differs from the residuals' slope on both sides."""
+        x, residuals = outcome.x, self.task.residuals
+        for length in (1e-5, -1e-5, 1e-7, -1e-7):
+            moved = np.clip(x + length * self.sizes(x) * NUMPY.random(len(x), 5), self.lower, self.upper)
+            claimed, seen = outcome.jacobian @ (moved - x), residuals(moved) - outcome.residuals
+            if not np.linalg.norm(claimed - seen) > 0.01 * np.linalg.norm(seen) + self._rounding(outcome):
+                return False
+        return not self._is_stationary(outcome) or not self._is_lowest_nearby(outcome)
+
+    def _is_lowest_nearby(self, outcome: Outcome) -> bool:
+        step = 1e-5 * self.sizes(outcome.x) * NUMPY.random(len(outcome.x), 5)
+        return min(self._rise(outcome, step), self._rise(outcome, -step)) >= -10 * outcome.noise
+
+    def _rounding(self, outcome: Outcome) -> float:
+        return 10 * outcome.noise / math.sqrt(2 * outcome.cost + outcome.noise + 1e-300)
+
+    def _on_plateau(self, outcome: Outcome) -> bool:
+        """Say whether the fit lost a parameter that could have an effect, or chased one away."""
+        if self.is_exact(outcome):
+            return False
+        x, sizes = outcome.x, self.sizes(outcome.x)
+        faint = self.movable & (outcome.slopes()[1] * sizes <= 1e-6 * math.sqrt(outcome.cost))
+        if outcome.triangle is None:
+            return bool(faint[self.movable].all() and faint.any() and outcome.iterations == 0)
+        lost = undetermined(outcome, self.movable)[0] & ~faint
+        if (lost & (abs(x) > RUNAWAY * np.maximum(abs(self.start), 1e-300)) & (self.start != 0)).any():
+            return not self.is_always_singular()
+        held = self.movable & ~faint & ((x == self.lower) | (x == self.upper))
+        if held.any():  # An amplitude that a bound holds at zero rightly hides its other parameters.
+            return False
+        for j in np.flatnonzero(faint):
+            step = 0.5 * sizes * (np.arange(len(x)) == j)
+            rises = [self._rise(outcome, sign * step) for sign in (1, -1) if self.lower[j] <= x[j] + sign * step[j] <= self.upper[j]]
+            if not min(rises, default=math.inf) > 1e-9 * outcome.cost and self._has_effect(j):
+                return True
+        return False
+
+    def _elsewhere(self, count: int) -> Array:
+        random = np.random.default_rng(1)
+        return within_bounds(near(self.start)(random, count), self.task.setup, random)
+
+    def _has_effect(self, j: int) -> bool:
+        """Say whether the model uses parameter j at all."""
+        if self.task.tape is not None:
+            return self.task.tape.uses(j)
+        points, residuals = self._elsewhere(24), self.task.residuals
+        for x, other in zip(points, np.roll(points, 1, axis=0), strict=True):
+            moved = np.where(np.arange(len(x)) == j, other, x)
+            if np.any(abs(residuals(moved) - residuals(x.copy())) > 0):
+                return True
+        return False
+
+    def is_always_singular(self) -> bool:
+        """Say whether the model's parameters are redundant wherever they stand."""
+        probe = self.task.variant(evaluation_limit=1, observe=None)
+        return not any(probe.attempt(at(self.task.setup, x)).regular for x in self._elsewhere(4))

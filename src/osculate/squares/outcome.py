@@ -1,0 +1,46 @@
+"""How one least-squares run ended."""
+
+from typing import Any
+
+import numpy as np
+
+from osculate.core.reasons import Reason
+from osculate.linalg.space import Array
+from osculate.squares.vectors import HEADER
+
+REASONS = tuple(Reason)
+
+
+class Outcome:
+    """Read from a report. A sparse run has no triangle, and gives its gradient and norms itself."""
+
+    triangle: Any = None
+    inverse: Any = None  # (JᵀJ)⁻¹, if J is `regular`.
+    residuals: Any = None  # At x, before any loss, if they are known.
+    jacobian: Any = None
+    derivatives = "tape"
+    cutoff = 1e-13  # The relative error of the Jacobian, with a margin.
+    message = ""
+
+    def __init__(self, report: Array, size: int) -> None:
+        verdict, self.cost, *counts, regular, self.noise = report[:HEADER].tolist()
+        self.iterations, self.evaluations, self.jacobians, self.passed = map(int, counts)
+        self.reason, self.regular = REASONS[int(verdict)], bool(regular)
+        self.x, middle = report[HEADER : HEADER + size], HEADER + size * (size + 1)
+        if len(report) > HEADER + size:
+            self.inverse = report[HEADER + size : middle].reshape(size, size)
+            self.triangle = report[middle:].reshape(size, size + 1)
+
+    def slopes(self) -> tuple[Array, Array]:
+        """Return the gradient, and the norms of the Jacobian's columns."""
+        if self.triangle is None:
+            return self.known_slopes
+        factor = self.triangle[:, :-1]
+        return factor.T @ self.triangle[:, -1], np.sqrt(np.sum(factor**2, axis=0))
+
+    known_slopes: tuple[Array, Array]
+
+    def add_work(self, other: "Outcome") -> None:
+        self.iterations += other.iterations
+        self.evaluations += other.evaluations
+        self.jacobians += other.jacobians

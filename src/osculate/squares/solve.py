@@ -1,0 +1,78 @@
+"""Take a least-squares task to a verdict: run it, confirm the tape, and recover from a plateau."""
+
+import math
+
+from osculate.core.reasons import Reason
+from osculate.linalg.space import Array
+from osculate.squares.judge import Judge, at
+from osculate.squares.outcome import Outcome
+from osculate.squares.search import Guesser, near, promising_starts
+from osculate.squares.task import Task
+
+RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
+RECOVERY_EFFORT = 64
+MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
+
+
+def solve(task: Task, guess: Guesser | None = None) -> Outcome:
+    """Return the final outcome, with its residuals. `guess` supplies starts for a recovery."""
+    outcome = reviewed(task, task.setup)
+    if _deserves_recovery(task, outcome):
+        outcome = search(task, outcome, guess or near(task.setup[0]), RECOVERY_EFFORT)
+    return confirmed(task, outcome, guess)
+
+
+def confirmed(task: Task, outcome: Outcome, guess: Guesser | None) -> Outcome:
+    """Check a taped answer against a real call of the model; if they differ, drop the tape."""
+    if task.tape is None:
+        return outcome
+    if outcome.residuals is None:
+        outcome.residuals = task.residuals(outcome.x.copy())
+    cost = task.loss.weigh(outcome.residuals, 1.0)[0]
+    agrees = abs(cost - outcome.cost) <= 1e-10 * cost + 1e3 * outcome.noise
+    # Differences get past an infinite derivative, such as that of √x at a bound of zero.
+    singular = outcome.reason in (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
+    if agrees and not singular:
+        outcome.cost = cost
+        return outcome
+    task.tape = None
+    return solve(task, guess)
+
+
+def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
+    if outcome.reason == Reason.CONVERGED and (outcome.regular or outcome.passed):
+        return False
+    limited = task.evaluation_limit is not None and outcome.evaluations >= task.evaluation_limit
+    small = outcome.triangle is not None and len(outcome.x) <= MOST_RECOVERED
+    if limited or not small or not outcome.cost < math.inf:
+        return False
+    if outcome.reason != Reason.CONVERGED:
+        return outcome.reason in RECOVERABLE
+    # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
+    judge = Judge(task)
+    return judge.is_singular(outcome) and not judge.is_exact(outcome) and not judge.is_always_singular()
+
+
+def reviewed(task: Task, setup: Array) -> Outcome:
+    """Run from one setup and judge the end, with no recovery."""
+    outcome = task.attempt(setup)
+    plain = outcome.reason == Reason.CONVERGED and (outcome.regular or outcome.passed)
+    if plain or not outcome.cost < math.inf:
+        return outcome
+    return Judge(task.variant(setup=setup)).review(outcome)
+
+
+def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
+    """Return the best of `best` and of runs from promising starts."""
+    quiet = task.variant(observe=None)
+    for start in promising_starts(task, guess, effort if task.is_compiled else effort // 4):
+        outcome = reviewed(quiet, at(task.setup, start))
+        margin = 1e-8 * best.cost + best.noise if best.cost < math.inf else 0.0
+        lower = outcome.cost < best.cost - margin or not best.cost < math.inf
+        sound = outcome.reason == Reason.CONVERGED and outcome.regular
+        if lower or (sound and best.reason != Reason.CONVERGED and outcome.cost <= best.cost + margin):
+            best, outcome = outcome, best
+        best.add_work(outcome)
+        if sound and best.reason == Reason.CONVERGED:
+            break
+    return best

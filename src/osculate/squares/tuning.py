@@ -1,0 +1,33 @@
+"""The settings that suit each kind of Jacobian."""
+
+from functools import lru_cache
+
+from osculate.core.scaling import T
+from osculate.squares.descent import LEVENBERG_MARQUARDT, TRUST_REGION, Settings
+
+# The relative decrease that may be left. It is as small as the Jacobian's accuracy can resolve,
+# except for large problems, where further digits would cost whole factorizations.
+TOLERANCES = {"tape": T("TT", 1e-19), "exact": 1e-19, "central": 1e-17, "dense": T("TD", 1e-14), "sparse": T("TS", 1e-10)}
+
+
+@lru_cache(maxsize=64)
+def tuned(
+    kind: str,
+    size: int,
+    control: int | None,
+    evaluation_limit: float | None,
+    tolerances: tuple[float, float, float] | None,
+) -> Settings:
+    # Finding the damping for a radius takes several factorizations, so large problems steer by λ.
+    default = LEVENBERG_MARQUARDT if kind == "sparse" or size > 200 else TRUST_REGION
+    settings = Settings(
+        control=default if control is None else control,
+        evaluation_limit=float(evaluation_limit or min(1000 + 500 * size, 5000)),
+        tolerance=TOLERANCES[kind],
+        damping=T("D0", 1e-10) if kind == "sparse" else 1e-4,
+        corrections=int(T("CORR", 3)), content=T("CONTENT", 0.6),
+    )
+    if tolerances is None:
+        return settings
+    ftol, xtol, gtol = tolerances
+    return settings._replace(tolerance=0.0, ftol=ftol, xtol=xtol, gtol=gtol)
