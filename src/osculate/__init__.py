@@ -1,6 +1,7 @@
 """Second-order optimizers that need no tuning and give an honest verdict."""
 
 from osculate import methods
+from osculate.api.checking import check_derivatives
 from osculate.api.least_squares import least_squares
 from osculate.api.minimize import minimize
 from osculate.api.results import Result
@@ -8,7 +9,18 @@ from osculate.core.reasons import Reason
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.fit_many import Fits, fit_many
-from osculate.api.checking import check_derivatives
 
 __version__ = "0.1.0"
-__all__ = ["Fit", "FitError", "Fits", "Reason", "Result", "check_derivatives", "curve_fit", "fit_many", "least_squares", "methods", "minimize"]
+__all__ = [
+    "Fit",
+    "FitError",
+    "Fits",
+    "Reason",
+    "Result",
+    "check_derivatives",
+    "curve_fit",
+    "fit_many",
+    "least_squares",
+    "methods",
+    "minimize",
+]

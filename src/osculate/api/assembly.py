@@ -87,7 +87,10 @@ def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tup
     if method == "newton":
         return model, LineSearch(model)
     if method == "trust-region":
-        radii = options.get("initial_trust_radius", math.nan), options.get("max_trust_radius", math.inf)
+        radii = (
+            options.get("initial_trust_radius", math.nan),
+            options.get("max_trust_radius", math.inf),
+        )
         return model, TrustRegion(model, *radii)
     classic = options.get("damping_rule") == "classic" or {"decrease", "increase"} & options.keys()
     rule = DampingRule(not classic, options.get("decrease", 0.9), options.get("increase", 2.0))

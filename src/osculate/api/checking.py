@@ -89,7 +89,9 @@ def check_derivatives(
             given = _as_matrix(given, expected.shape, kind)
             allowed = error + 1e-6 * np.maximum(abs(given), abs(expected))
             for i, j in np.argwhere(~(abs(given - expected) <= allowed) | np.isinf(given)).tolist():
-                index = tuple(map(int, np.unravel_index(j, shape))) if kind == "gradient" else (i, j)
+                index = (
+                    tuple(map(int, np.unravel_index(j, shape))) if kind == "gradient" else (i, j)
+                )
                 wrong.append(Mismatch(kind, index, float(given[i, j]), float(expected[i, j])))
             checked += given.size
     return DerivativeCheck(checked, wrong)
@@ -99,7 +101,9 @@ def _as_matrix(given: Any, shape: tuple[int, ...], kind: str) -> Array:
     if hasattr(given, "toarray") or hasattr(given, "matvec"):
         given = given @ np.eye(given.shape[1])
     given = np.array(given, float)
-    if given.size != np.prod(shape) or (given.ndim == 2 and kind != "gradient" and given.shape != shape):
+    if given.size != np.prod(shape) or (
+        given.ndim == 2 and kind != "gradient" and given.shape != shape
+    ):
         raise ValueError(f"The {kind} must have shape {shape}, not {given.shape}.")
     return given.reshape(shape)
 

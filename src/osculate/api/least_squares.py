@@ -114,7 +114,9 @@ def least_squares(
     if bounds is not None:
         for side in () if hasattr(bounds, "lb") else bounds:
             if np.shape(side) not in ((), start.shape):
-                raise ValueError(f"`bounds` has {np.size(side)} entries for {len(start)} variables.")
+                raise ValueError(
+                    f"`bounds` has {np.size(side)} entries for {len(start)} variables."
+                )
         require_inside(setup)
     args, kwargs = args if isinstance(args, tuple | list) else (args,), kwargs or {}
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)

@@ -109,7 +109,9 @@ def minimize(
     check_method(method, options, len(x), hess is not None)
 
     if args or len(shape) > 1:
-        fun, jac, hess, hessp = (bind(function, args, shape) for function in (fun, jac, hess, hessp))
+        fun, jac, hess, hessp = (
+            bind(function, args, shape) for function in (fun, jac, hess, hessp)
+        )
     if "preconditioner" in options:
         options["preconditioner"] = _flat(bind(options["preconditioner"], args, shape))
     x = x if box is None else box.clip(x)
@@ -253,7 +255,9 @@ class InverseHessian(LinearOperator):  # type: ignore[misc]
 
     def _matvec(self, vector: Array) -> Any:
         vector = np.array(vector, float).reshape(-1)
-        return -self.pairs.descend(self.scale, vector)[0] if self.pairs.stored else self.scale * vector
+        return (
+            -self.pairs.descend(self.scale, vector)[0] if self.pairs.stored else self.scale * vector
+        )
 
     _rmatvec = _matvec
 

@@ -71,7 +71,9 @@ class Examiner:
         return self.problem.evaluate(x if box is None else box.clip(x), ceiling)
 
     def _accept(self, trial: Point) -> bool:
-        usable = trial.gradient is not None and self.problem.space.largest(trial.gradient) < math.inf
+        usable = (
+            trial.gradient is not None and self.problem.space.largest(trial.gradient) < math.inf
+        )
         if usable:
             self.run.move_to(trial)
         return usable

@@ -43,7 +43,8 @@ class Newton(QuadraticModel):
         mode = T("METRIC", 0)
         diagonal = abs(self.matrix.diagonal())
         if mode == 1:
-            if self.metric is not None: return self.metric
+            if self.metric is not None:
+                return self.metric
             return np.mean(diagonal * self.scale) / self.scale if diagonal.any() else 1 / self.scale
         if mode == 2:
             w = 1 / np.maximum(abs(self.point.x), self.problem.lengths) ** 2
@@ -77,12 +78,14 @@ class Newton(QuadraticModel):
         self.prepare(point, free)
         if self.make_definite(0.0) > 1e-12:
             mode, lowest = self.matrix.lowest_mode(self.metric, 6)
-            if lowest < 0 and self.shift > -T("OVER", 3) * lowest or self.shift < -1.2 * lowest:
+            if (lowest < 0 and self.shift > -T("OVER", 3) * lowest) or self.shift < -1.2 * lowest:
                 self.make_definite(-T("MIRROR", 2) * lowest)
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
-                lacking = T("NEG", 0.5) * self.length(step) - abs(self.space.dot(mode * self.metric, step))
+                lacking = T("NEG", 0.5) * self.length(step) - abs(
+                    self.space.dot(mode * self.metric, step)
+                )
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
         else:
             step = -self.matrix.solve(gradient)
@@ -114,7 +117,9 @@ class Newton(QuadraticModel):
         if self.dogleg:
             self.make_definite(0.0)
             curvature = self.curvature(gradient / self.metric)
-            step = dogleg_step(gradient, -self.matrix.solve(gradient), curvature, self.metric, radius)
+            step = dogleg_step(
+                gradient, -self.matrix.solve(gradient), curvature, self.metric, radius
+            )
         else:
             step = exact_step(self.matrix, gradient, self.metric, radius)
             self.shift = math.nan

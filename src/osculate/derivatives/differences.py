@@ -48,7 +48,9 @@ class Differences:
             return (x + steps) - x, (x - steps) - x
         below, above = x - lower, upper - x
         centred = np.minimum(below, above) > steps
-        inward = np.where(above >= below, np.minimum(steps, above / 3), -np.minimum(steps, below / 3))
+        inward = np.where(
+            above >= below, np.minimum(steps, above / 3), -np.minimum(steps, below / 3)
+        )
         first, second = np.where(centred, steps, inward), np.where(centred, -steps, 2 * inward)
         return (x + first) - x, (x + second) - x
 
@@ -108,7 +110,9 @@ class Differences:
             bend = self.norms(bent)
             failed = which & ~np.isfinite(bend)
             if failed.any():
-                lower, upper = self._avoid(x, failed, self.norms(near), self.norms(far), lower, upper)
+                lower, upper = self._avoid(
+                    x, failed, self.norms(near), self.norms(far), lower, upper
+                )
             again = failed
             if adapt:
                 rise = self.norms(near) / (self.ratio**2 * noise)

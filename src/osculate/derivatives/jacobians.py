@@ -14,7 +14,9 @@ from osculate.linalg.space import EPSILON, NUMPY, Array
 
 
 @kernel
-def _suits(norms: Array, x: Array, steps: Array, free: Array, size: float, precision: float) -> bool:
+def _suits(
+    norms: Array, x: Array, steps: Array, free: Array, size: float, precision: float
+) -> bool:
     """Say whether every forward step changed the residuals well above noise, yet only slightly."""
     terms = size * size
     for j in range(x.size):
@@ -41,7 +43,11 @@ class DifferencedJacobian:
         x, self.lower, self.upper = setup[:3]
         self.free = self.lower < self.upper
         bounded = np.isfinite(setup[1:3]).any()
-        given = (lambda points: mapper(function, points), x, *(setup[1:3] if bounded else (None,) * 2))
+        given = (
+            lambda points: mapper(function, points),
+            x,
+            *(setup[1:3] if bounded else (None,) * 2),
+        )
         self.differences: Any = (
             Differences(*given) if pattern is None else ColouredDifferences(*given, pattern)
         )

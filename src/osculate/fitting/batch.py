@@ -85,7 +85,9 @@ class Batch:
         """Say whether the tape served: there is one, and real calls of the model bore it out."""
         if self.task.tape is None:
             return False
-        jobs = map_in_threads(lambda rows: self._fit_chunk(rows, out[rows]), self._chunks(), threads)
+        jobs = map_in_threads(
+            lambda rows: self._fit_chunk(rows, out[rows]), self._chunks(), threads
+        )
         for rows, (doubtful, noise) in zip(self._chunks(), jobs, strict=True):
             plain = np.flatnonzero(out[rows, REASON] == Reason.CONVERGED)
             if len(plain) and not self._agrees(rows.start + plain[0], out, noise[plain[0]]):
@@ -118,7 +120,9 @@ class Batch:
             owns = np.stack(np.broadcast_arrays(ys, *columns)[1:], axis=1)
         weights = np.where(sigma > 0, 1 / sigma, np.nan) * np.ones(self.points if sigma.size else 0)
         if self.plan.omit:
-            missing = np.isnan(ys) | (np.isnan(owns).any(axis=1) if owns.size else self._missing_x())
+            missing = np.isnan(ys) | (
+                np.isnan(owns).any(axis=1) if owns.size else self._missing_x()
+            )
             weights = np.where(missing, 0.0, weights if sigma.size else 1.0)
         return owns, ys, weights
 
@@ -151,7 +155,9 @@ class Batch:
             variance = 1.0 if absolute else (out[:, CHI_SQUARED] / freedom)[:, None]
             body = reports[:, report.HEADER :]
             out[:, FIRST : FIRST + size] = body[:, :size]
-            out[:, FIRST + size :] = np.sqrt(body[:, size : size * (size + 1) : size + 1] * variance)
+            out[:, FIRST + size :] = np.sqrt(
+                body[:, size : size * (size + 1) : size + 1] * variance
+            )
         out[~plain] = np.nan
         out[:, REASON] = np.where(plain, Reason.CONVERGED, Reason.NOT_FINITE)
         doubtful = np.flatnonzero(~plain)

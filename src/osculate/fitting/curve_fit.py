@@ -178,7 +178,9 @@ def _data(
 def _apply_options(task: Task, given: dict[str, Any]) -> None:
     """Take `least_squares`' options, and those of `leastsq` that SciPy's default passes on."""
     if "args" in given:
-        raise ValueError("`args` is not supported: bind extra values with a lambda, or use `fixed`.")
+        raise ValueError(
+            "`args` is not supported: bind extra values with a lambda, or use `fixed`."
+        )
     options = {k: v for k, v in given.items() if k not in ("col_deriv", "factor", "verbose")}
     if maxfev := options.pop("maxfev", None):
         options["max_nfev"] = maxfev
@@ -196,7 +198,9 @@ def check_counts(counts: Array, has_sigma: bool) -> None:
     if has_sigma:
         raise ValueError("loss='poisson' takes no `sigma`: the counts give their own variance.")
     if (counts < 0).any():
-        raise ValueError(f"loss='poisson' needs counts of zero or more, but one is {counts.min():g}.")
+        raise ValueError(
+            f"loss='poisson' needs counts of zero or more, but one is {counts.min():g}."
+        )
 
 
 def require_enough_points(size: int, points: int) -> None:
@@ -214,16 +218,29 @@ def fit_task(
     setup, points = task.setup, task.residuals.count
     size = setup.shape[1] if names is None else np.count_nonzero(setup[1] < setup[2])
     require_enough_points(size, points)
-    outcome = solve(task, _guesser(task, None)) if unknown is None else _solve_unaided(task, unknown)
+    outcome = (
+        solve(task, _guesser(task, None)) if unknown is None else _solve_unaided(task, unknown)
+    )
     if outcome.reason == Reason.INTERRUPTED:
         raise KeyboardInterrupt
     if not outcome.cost < math.inf:
-        outcome.message = "The model, or its derivative, is not finite at the start; give another `p0`."
+        outcome.message = (
+            "The model, or its derivative, is not finite at the start; give another `p0`."
+        )
     absolute = absolute or task.loss.kind == POISSON
     x, spread = outcome.x.copy(), covariance(task, outcome, points - size, absolute)
     fields = verdict_fields(task, outcome)
-    fit = Fit(fields, x=x, covariance=spread, fun=outcome.residuals, dof=points - size, absolute_sigma=absolute)
-    vars(fit).update(task=task, unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread))
+    fit = Fit(
+        fields,
+        x=x,
+        covariance=spread,
+        fun=outcome.residuals,
+        dof=points - size,
+        absolute_sigma=absolute,
+    )
+    vars(fit).update(
+        task=task, unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread)
+    )
     if names is not None:
         fit["names"] = names
     if not (outcome.regular and (absolute or points > size)):
@@ -267,5 +284,8 @@ def _details(fit: Fit, outcome: Outcome) -> tuple[dict[str, Any], str, int]:
     """Return the rest of SciPy's `full_output`, in MINPACK's layout."""
     details = {"nfev": fit.nfev, "fvec": fit.fun, "ipvt": np.arange(len(fit.x))}
     if outcome.triangle is not None:
-        details |= {"fjac": outcome.triangle[:, :-1].T.copy(), "qtf": outcome.triangle[:, -1].copy()}
+        details |= {
+            "fjac": outcome.triangle[:, :-1].T.copy(),
+            "qtf": outcome.triangle[:, -1].copy(),
+        }
     return details, fit.message, fit.status

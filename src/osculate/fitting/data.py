@@ -64,7 +64,9 @@ def without_nan(x: Any, y: Array, sigma: Array | None) -> tuple[Any, Array, Arra
         missing = missing | np.isnan(x).reshape(*y.shape, -1).any(axis=-1)
         x = x[~missing]
     elif missing.any():
-        raise ValueError(f"Cannot omit points: `xdata` does not match the shape of `ydata`, {y.shape}.")
+        raise ValueError(
+            f"Cannot omit points: `xdata` does not match the shape of `ydata`, {y.shape}."
+        )
     if sigma is not None and sigma.shape == y.shape:
         sigma = sigma[~missing]
     elif sigma is not None and sigma.shape == (y.size, y.size):

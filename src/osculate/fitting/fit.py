@@ -65,7 +65,9 @@ def _held(fit: Fit) -> Array:
 DERIVED: dict[str, Any] = {
     "names": lambda fit: parameter_names(fit.task.residuals.model.model, len(fit.x)),
     "params": lambda fit: dict(zip(fit.names, fit.x.tolist(), strict=True)),
-    "stderr": lambda fit: dict(zip(fit.names, np.sqrt(fit.covariance.diagonal()).tolist(), strict=True)),
+    "stderr": lambda fit: dict(
+        zip(fit.names, np.sqrt(fit.covariance.diagonal()).tolist(), strict=True)
+    ),
     "undetermined": lambda fit: _named(fit, np.isinf(fit.covariance.diagonal())),
     "fixed": lambda fit: _named(fit, _held(fit)),
     "on_bound": lambda fit: _named(fit, (fit.x == fit.task.setup[1:3]).any(axis=0) & ~_held(fit)),
@@ -97,4 +99,6 @@ def covariance(task: Task, outcome: Outcome, freedom: int, absolute: bool) -> Ar
     if not absolute:  # A redundant parameter uses up no degree of freedom.
         rank = np.trace(inverse @ outcome.triangle[:, :-1].T @ outcome.triangle[:, :-1])
         variance *= freedom / (freedom + movable.sum() - min(round(rank), movable.sum()))
-    return np.where(np.logical_or.outer(lost, lost) & np.outer(movable, movable), math.inf, inverse * variance)
+    return np.where(
+        np.logical_or.outer(lost, lost) & np.outer(movable, movable), math.inf, inverse * variance
+    )

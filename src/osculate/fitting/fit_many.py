@@ -123,7 +123,9 @@ def _array(values: Any, name: str) -> Any:
     return values
 
 
-def _split_predictors(model: Any, x: Any, ys: Any, given: Parameters) -> tuple[Any, tuple[Any, ...]]:
+def _split_predictors(
+    model: Any, x: Any, ys: Any, given: Parameters
+) -> tuple[Any, tuple[Any, ...]]:
     """Return `Plan.x`, and the predictors that differ from fit to fit."""
     extra = getattr(x, "ndim", None) or np.ndim(data.predictors(x))
     x = x if extra > 1 and hasattr(x, "dtype") else data.predictors(x)
@@ -143,7 +145,9 @@ def _broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     return len(shape) <= len(whole) and all(one in (1, other) for one, other in pairs)
 
 
-def _check(inputs: Inputs, given: Parameters, x: Any, nan_policy: Any, options: dict[str, Any]) -> None:
+def _check(
+    inputs: Inputs, given: Parameters, x: Any, nan_policy: Any, options: dict[str, Any]
+) -> None:
     """Refuse what is wrong with every fit. What is wrong with one makes only that one fail."""
     ys, sigma = inputs[:2]
     for name, array in zip(("sigma", "p0", "bounds", "bounds"), inputs[1:5], strict=True):
@@ -188,7 +192,7 @@ def _lazily(plan: Plan, inputs: Inputs) -> Any:
     import dask.array as da
 
     ys = inputs.ys.rechunk({-1: -1})
-    axes, operands = tuple(range(ys.ndim - 1)), []
+    axes, operands = [f"axis{k}" for k in range(ys.ndim - 1)], []
     for k, array in enumerate((ys, *inputs[1:5], *inputs.predictors)):
         array = array.reshape((1,) * (ys.ndim - array.ndim) + array.shape)
         sizes = zip(array.shape[:-1], ys.chunks, strict=False)

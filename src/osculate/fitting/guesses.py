@@ -53,7 +53,9 @@ def _features(x: Array, y: Array, random: np.random.Generator, shape: tuple[int,
     weights = (y - np.median(y)) ** 2
     if x.size % y.size or not weights.sum() > 0:
         return random.choice(x, shape)
-    return random.choice(x, shape, p=np.resize(weights, x.size) / (weights.sum() * (x.size // y.size)))
+    return random.choice(
+        x, shape, p=np.resize(weights, x.size) / (weights.sum() * (x.size // y.size))
+    )
 
 
 def _periods(x: Array, y: Array, random: np.random.Generator, shape: tuple[int, int]) -> Array:
@@ -67,7 +69,9 @@ def _periods(x: Array, y: Array, random: np.random.Generator, shape: tuple[int, 
         return np.ones(shape)
     frequency = (1 + random.choice(len(power), shape, p=power / power.sum())) / (8 * np.ptp(x))
     frequency *= (count - 1) / count
-    return np.choose(random.integers(3, size=shape), [frequency, 2 * np.pi * frequency, 1 / frequency])
+    return np.choose(
+        random.integers(3, size=shape), [frequency, 2 * np.pi * frequency, 1 / frequency]
+    )
 
 
 def leaves_only_noise(x: object, y: Array, residuals: Array) -> bool:
@@ -76,4 +80,6 @@ def leaves_only_noise(x: object, y: Array, residuals: Array) -> bool:
     if not isinstance(x, np.ndarray) or x.shape != residuals.shape or len(x) < 30:
         return False
     steps = np.diff(residuals[np.argsort(x)])
-    return bool(left < 0.2 * whole and steps @ steps > left * (2 - 4 / np.sqrt(len(x))))  # Durbin-Watson
+    return bool(
+        left < 0.2 * whole and steps @ steps > left * (2 - 4 / np.sqrt(len(x)))
+    )  # Durbin-Watson

@@ -29,7 +29,9 @@ def parameter_names(model: Callable[..., Any], count: int | None) -> list[str]:
 def _known(keys: Any, names: Sequence[str], what: str) -> None:
     for key in keys:
         if key not in names:
-            raise ValueError(f"`{what}` names {key!r}, which is no parameter.{suggestion(key, names)}")
+            raise ValueError(
+                f"`{what}` names {key!r}, which is no parameter.{suggestion(key, names)}"
+            )
 
 
 class Parameters:
@@ -79,7 +81,9 @@ class Parameters:
         elif all(np.iterable(pair) and len(pair) == 2 for pair in bounds.values()):
             lower, upper = ({name: pair[side] for name, pair in bounds.items()} for side in (0, 1))
         else:
-            raise ValueError("`bounds` must give each name a pair (lower, upper); None is no limit.")
+            raise ValueError(
+                "`bounds` must give each name a pair (lower, upper); None is no limit."
+            )
         return self._side(lower, -np.inf), self._side(upper, np.inf)
 
     def _side(self, side: Any, default: float) -> Array:
@@ -87,7 +91,9 @@ class Parameters:
             return self._by_name(side, default, "bounds")
         array = real_array(default if side is None else side, "bounds")
         if array.shape[-1:] not in ((), (1,), (len(self.names),)):
-            raise ValueError(f"`bounds` has {array.shape[-1]} entries for {len(self.names)} parameters.")
+            raise ValueError(
+                f"`bounds` has {array.shape[-1]} entries for {len(self.names)} parameters."
+            )
         return array * np.ones(len(self.names))
 
 

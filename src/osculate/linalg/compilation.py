@@ -62,7 +62,10 @@ def announce_compilation(function: Any) -> None:
     """Say why the first call of a large kernel will take a while, unless it is on disk."""
     folder = function.stats.cache_path
     if not (folder and any(Path(folder).glob(f"*.{function.__name__}-*.nbi"))):
-        print("osculate: compiling the fitting kernels; this takes some seconds, once.", file=sys.stderr)
+        print(
+            "osculate: compiling the fitting kernels; this takes some seconds, once.",
+            file=sys.stderr,
+        )
 
 
 def c_function(function: Callable[..., Any], signature: Any) -> Any:

@@ -79,7 +79,14 @@ def _append(
 
 @vector_kernel
 def _descend(
-    out: Array, rows: Array, tables: Array, products: Array, stored: int, fresh: bool, scale: Array, vector: Array
+    out: Array,
+    rows: Array,
+    tables: Array,
+    products: Array,
+    stored: int,
+    fresh: bool,
+    scale: Array,
+    vector: Array,
 ) -> float:
     capacity, size = tables.shape[1], vector.size
     used, newest = 2 * min(stored, capacity), 2 * ((stored - 1) % capacity) + 1
@@ -87,7 +94,12 @@ def _descend(
         products[0, j] = products[1, j] = 0.0
     for start in range(0, size, BLOCK):
         block = slice(start, min(start + BLOCK, size))
-        part, change, scaled, diagonal = vector[block], out[block], rows[newest, block], scale[block]
+        part, change, scaled, diagonal = (
+            vector[block],
+            out[block],
+            rows[newest, block],
+            scale[block],
+        )
         for i in range(part.size):
             change[i] = scaled[i] / diagonal[i]
         for j in range(used):
@@ -166,7 +178,9 @@ class Pairs:
     def descend(self, scale: Any, vector: Any) -> tuple[Any, float]:
         """Return -H @ vector and its product with `vector`. At least one pair must be stored."""
         out = np.empty(len(vector))
-        slope = _descend(out, self.rows, self.tables, self.products, self.stored, self.fresh, scale, vector)
+        slope = _descend(
+            out, self.rows, self.tables, self.products, self.stored, self.fresh, scale, vector
+        )
         self.fresh = False
         return out, slope
 

@@ -29,7 +29,10 @@ def _eliminate(
     `places` is a variable's row in `rest`, or -1 if it is eliminated.
     """
     for j in range(len(places)):
-        column, rows = entries[pointers[j] : pointers[j + 1]], indices[pointers[j] : pointers[j + 1]]
+        column, rows = (
+            entries[pointers[j] : pointers[j + 1]],
+            indices[pointers[j] : pointers[j + 1]],
+        )
         if places[j] >= 0:
             for p in range(len(rows)):
                 if places[rows[p]] >= places[j]:
@@ -56,7 +59,13 @@ def _eliminate(
 
 @kernel
 def _substitute(
-    pointers: Array, indices: Array, entries: Array, diagonals: Array, order: Array, x: Array, forward: bool
+    pointers: Array,
+    indices: Array,
+    entries: Array,
+    diagonals: Array,
+    order: Array,
+    x: Array,
+    forward: bool,
 ) -> None:
     for j in order:
         pivot, value = entries[diagonals[j]], x[j]

@@ -126,7 +126,9 @@ class SparseSymmetric(Symmetric):
         given = scipy.sparse.csc_array((np.ones(matrix.nnz), *self.structure[::-1]), matrix.shape)
         extra = scipy.sparse.eye_array(size, format="csc")
         pattern = 4 * given + (extra if self.semidefinite else extra + given.T)
-        self.sources = slice(None) if pattern.nnz == matrix.nnz else np.flatnonzero(pattern.data >= 4)
+        self.sources = (
+            slice(None) if pattern.nnz == matrix.nnz else np.flatnonzero(pattern.data >= 4)
+        )
         self.columns = np.repeat(np.arange(size), np.diff(pattern.indptr))
         self.diagonals = np.flatnonzero(pattern.indices == self.columns)
         self.matrix, self.fits = pattern, True
@@ -164,7 +166,9 @@ class SparseSymmetric(Symmetric):
         solution = solver.solve(vector, TRIAL_ITERATIONS)
         if not solver.struggles:
             return solution
-        ones = scipy.sparse.csc_array((np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr))
+        ones = scipy.sparse.csc_array(
+            (np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr)
+        )
         # Beyond this work, a factor takes longer than the longest run of CG.
         work = factor_work(ones, minimum_degree_order(ones), LARGEST_FACTOR)
         self.fits = work <= max(2e4 * ones.nnz, 1e10)

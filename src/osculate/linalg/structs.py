@@ -83,10 +83,14 @@ class CompiledClass:
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
                 method = _through_table(separate.index(name), self._signature(method))
-            overload_method(Struct, name, strict=False, jit_options=INNER_OPTIONS)(_returning(method))
+            overload_method(Struct, name, strict=False, jit_options=INNER_OPTIONS)(
+                _returning(method)
+            )
 
         def allocate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = cgutils.alloca_once(builder, context.get_value_type(struct.layout), zfill=True)
+            pointer = cgutils.alloca_once(
+                builder, context.get_value_type(struct.layout), zfill=True
+            )
             builder.store(args[0], cgutils.gep_inbounds(builder, pointer, 0, 0))
             return pointer
 

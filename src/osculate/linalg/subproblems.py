@@ -53,8 +53,10 @@ def exact_step(
         else:
             low = shift
         if not low < guess < high:
-            guess = max(4 * low, pull, 1e-12) if high == math.inf else max(
-                math.sqrt(low * high), low + 0.1 * (high - low)
+            guess = (
+                max(4 * low, pull, 1e-12)
+                if high == math.inf
+                else max(math.sqrt(low * high), low + 0.1 * (high - low))
             )
         if high - low <= 1e-14 * low or high < 1e-20:
             break
@@ -75,6 +77,9 @@ def dogleg_step(
     cauchy = descent * (squared / curvature)
     leg = newton - cauchy
     share = distance_to_sphere(
-        (cauchy * metric * cauchy).sum(), (cauchy * metric * leg).sum(), (leg * metric * leg).sum(), radius
+        (cauchy * metric * cauchy).sum(),
+        (cauchy * metric * leg).sum(),
+        (leg * metric * leg).sum(),
+        radius,
     )
     return cauchy + share * leg  # type: ignore[no-any-return]

@@ -16,8 +16,8 @@ from osculate.squares.vectors import (
     SPARE,
     STEP,
     UPPER,
-    X,
     VectorDescent,
+    X,
 )
 
 

@@ -22,7 +22,9 @@ def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
     if seen.any():
         _, singular, right = np.linalg.svd(outcome.triangle[:, :-1][:, seen] / norms[seen])
         kept = singular > 2 * outcome.cutoff * singular[0]
-        leak = math.sqrt(outcome.cutoff) * 0.1 if kept.all() else outcome.cutoff / singular[kept][-1]
+        leak = (
+            math.sqrt(outcome.cutoff) * 0.1 if kept.all() else outcome.cutoff / singular[kept][-1]
+        )
         lost[seen] = np.linalg.norm(right[~kept], axis=0) > min(max(10 * leak, 1e-7), 1e-2)
         root = right[kept] / singular[kept, None] / norms[seen]
         inverse[np.ix_(seen, seen)] = root.T @ root
@@ -61,7 +63,9 @@ class Judge:
     def _is_stationary(self, outcome: Outcome) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
         gradient, norms = outcome.slopes()
-        allowed = max(100 * outcome.noise, (1e-12 if outcome.triangle is not None else 1e-9) * outcome.cost)
+        allowed = max(
+            100 * outcome.noise, (1e-12 if outcome.triangle is not None else 1e-9) * outcome.cost
+        )
         by_curvature = gradient**2 <= 2 * allowed * norms**2
         by_reach = abs(gradient) * self.sizes(outcome.x) <= math.sqrt(allowed * outcome.cost)
         free = is_free(outcome.x, gradient, self.lower, self.upper)
@@ -104,7 +108,9 @@ class Judge:
         if promised > 10 * outcome.cost / max(self.task.points - len(outcome.x), 1):
             return False
         random, size = np.random.default_rng(0), len(outcome.x)
-        steps = 1e-6 * self.sizes(outcome.x) * np.vstack([np.eye(size), random.normal(size=(20, size))])
+        steps = (
+            1e-6 * self.sizes(outcome.x) * np.vstack([np.eye(size), random.normal(size=(20, size))])
+        )
         rises = (self._rise(outcome, sign * step) for step in steps for sign in (1, -1))
         return all(rise >= -10 * outcome.noise for rise in rises)
 
@@ -115,9 +121,13 @@ class Judge:
         """Say whether the caller's Jacobian differs from the residuals' slope on both sides."""
         x, residuals = outcome.x, self.task.residuals
         for length in (1e-5, -1e-5, 1e-7, -1e-7):
-            moved = np.clip(x + length * self.sizes(x) * NUMPY.random(len(x), 5), self.lower, self.upper)
+            moved = np.clip(
+                x + length * self.sizes(x) * NUMPY.random(len(x), 5), self.lower, self.upper
+            )
             claimed, seen = outcome.jacobian @ (moved - x), residuals(moved) - outcome.residuals
-            if not np.linalg.norm(claimed - seen) > 0.01 * np.linalg.norm(seen) + self._rounding(outcome):
+            if not np.linalg.norm(claimed - seen) > 0.01 * np.linalg.norm(seen) + self._rounding(
+                outcome
+            ):
                 return False
         return not self._is_stationary(outcome) or not self._is_lowest_nearby(outcome)
 
@@ -137,14 +147,22 @@ class Judge:
         if outcome.triangle is None:
             return bool(faint[self.movable].all() and faint.any() and outcome.iterations == 0)
         lost = undetermined(outcome, self.movable)[0] & ~faint
-        if (lost & (abs(x) > RUNAWAY * np.maximum(abs(self.start), 1e-300)) & (self.start != 0)).any():
+        if (
+            lost & (abs(x) > RUNAWAY * np.maximum(abs(self.start), 1e-300)) & (self.start != 0)
+        ).any():
             return not self.is_always_singular()
         held = self.movable & ~faint & ((x == self.lower) | (x == self.upper))
-        if held.any():  # An amplitude that a bound holds at zero rightly hides its other parameters.
+        if (
+            held.any()
+        ):  # An amplitude that a bound holds at zero rightly hides its other parameters.
             return False
         for j in np.flatnonzero(faint):
             step = 0.5 * sizes * (np.arange(len(x)) == j)
-            rises = [self._rise(outcome, sign * step) for sign in (1, -1) if self.lower[j] <= x[j] + sign * step[j] <= self.upper[j]]
+            rises = [
+                self._rise(outcome, sign * step)
+                for sign in (1, -1)
+                if self.lower[j] <= x[j] + sign * step[j] <= self.upper[j]
+            ]
             if not min(rises, default=math.inf) > 1e-9 * outcome.cost and self._has_effect(j):
                 return True
         return False

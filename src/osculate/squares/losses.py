@@ -88,10 +88,16 @@ class Loss:
         if not callable(self.kind):
             local = residuals + self.counts if self.kind == POISSON else residuals.copy()
             weights = np.ones(len(residuals))
-            return weigh(self.kind, self.scale, caution, self.counts, local, weights), local, weights
+            return (
+                weigh(self.kind, self.scale, caution, self.counts, local, weights),
+                local,
+                weights,
+            )
         z = (residuals / self.scale) ** 2
         rho = np.asarray(self.kind(z), float)
         if rho.shape != (3, len(z)):
-            raise ValueError(f"`loss` must return an array of shape {(3, len(z))}, not {rho.shape}.")
+            raise ValueError(
+                f"`loss` must return an array of shape {(3, len(z))}, not {rho.shape}."
+            )
         weights = row_weight(z, rho[1], rho[2], caution)
         return 0.5 * self.scale**2 * float(rho[0].sum()), residuals * rho[1] / weights, weights

@@ -78,7 +78,9 @@ def promising_starts(task: Task, guess: Guesser, effort: int) -> Array:
                 break
     count = effort * min(int(np.sum(~linear & (setup[1] < setup[2]))), 6) + 1
     setups = np.tile(setup, (count, 1, 1))
-    setups[1:, 0] = np.where(linear, setup[0], within_bounds(guess(random, count - 1), setup, random))
+    setups[1:, 0] = np.where(
+        linear, setup[0], within_bounds(guess(random, count - 1), setup, random)
+    )
     held = setups.copy()
     held[:, 1:3, ~linear] = setups[:, :1, ~linear]
     small = thinned(task)

@@ -50,7 +50,11 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
         return outcome.reason in RECOVERABLE
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
     judge = Judge(task)
-    return judge.is_singular(outcome) and not judge.is_exact(outcome) and not judge.is_always_singular()
+    return (
+        judge.is_singular(outcome)
+        and not judge.is_exact(outcome)
+        and not judge.is_always_singular()
+    )
 
 
 def reviewed(task: Task, setup: Array) -> Outcome:
@@ -70,7 +74,9 @@ def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
         margin = 1e-8 * best.cost + best.noise if best.cost < math.inf else 0.0
         lower = outcome.cost < best.cost - margin or not best.cost < math.inf
         sound = outcome.reason == Reason.CONVERGED and outcome.regular
-        if lower or (sound and best.reason != Reason.CONVERGED and outcome.cost <= best.cost + margin):
+        if lower or (
+            sound and best.reason != Reason.CONVERGED and outcome.cost <= best.cost + margin
+        ):
             best, outcome = outcome, best
         best.add_work(outcome)
         if sound and best.reason == Reason.CONVERGED:

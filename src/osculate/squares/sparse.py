@@ -45,13 +45,17 @@ class NormalDescent(CalledDescent):
         movable = v[FREE] * (1 - v[PINNED]) * (v[NORMS] > 0)
         if not (self.shift == self.prepared_for and np.array_equal(movable, self.movable)):
             self.movable, self.prepared_for = movable, self.shift
-            shifts = np.maximum(self.shift * v[SCALE] ** 2, LEAST_SHIFT * v[NORMS] ** 2) + 1 - movable
+            shifts = (
+                np.maximum(self.shift * v[SCALE] ** 2, LEAST_SHIFT * v[NORMS] ** 2) + 1 - movable
+            )
             for _ in range(10):
                 if self.prepare(shifts):
                     break
                 shifts = np.maximum(100 * shifts, 1e-14 * v[NORMS] ** 2)
         held = v[STEP] * v[PINNED]
-        gradient = v[GRADIENT] + self.weighted.T @ (self.weighted @ held) if held.any() else v[GRADIENT]
+        gradient = (
+            v[GRADIENT] + self.weighted.T @ (self.weighted @ held) if held.any() else v[GRADIENT]
+        )
         v[STEP] = held - self.inverse(gradient * movable) * movable
 
     def apply_inverse(self, row: int) -> None:
@@ -63,7 +67,9 @@ class NormalDescent(CalledDescent):
 
 
 @kernel
-def _gram(gram: tuple[Array, ...], columns: tuple[Array, ...], rows: tuple[Array, ...], work: Array) -> None:
+def _gram(
+    gram: tuple[Array, ...], columns: tuple[Array, ...], rows: tuple[Array, ...], work: Array
+) -> None:
     """Fill the entries of JᵀJ in its known pattern. Each matrix is (pointers, indices, entries)."""
     for j in range(len(work)):
         for p in range(columns[0][j], columns[0][j + 1]):
@@ -151,14 +157,15 @@ class OperatorDescent(NormalDescent):
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
 
-
         if scipy.sparse.issparse(jacobian) or isinstance(jacobian, np.ndarray):
             squares = jacobian * jacobian
             squared = squares.T @ (np.ones(len(residuals)) if weights is None else weights**2)
         else:
             squared = None
         if weights is not None:
-            jacobian = aslinearoperator(scipy.sparse.diags_array(weights)) @ aslinearoperator(jacobian)
+            jacobian = aslinearoperator(scipy.sparse.diags_array(weights)) @ aslinearoperator(
+                jacobian
+            )
         if squared is None:  # Random signs estimate the norms of the columns (Hutchinson 1989).
             probes = (NUMPY.random(len(residuals), seed) for seed in range(16))
             squared = sum((jacobian.T @ probe) ** 2 for probe in probes) / (16 * 7 / 12)

@@ -7,9 +7,18 @@ from osculate.linalg.threads import core_count, map_in_threads
 from osculate.linalg.triangular import absorb
 from osculate.squares.dense import new_matrices
 from osculate.squares.descent import Settings
-from osculate.squares.taped import FACTOR, JACOBIAN, PULL_BACK, Sample, TapedDescent, Workspace, sweep, workspace
-from osculate.squares.vectors import ROWS
 from osculate.squares.losses import LINEAR
+from osculate.squares.taped import (
+    FACTOR,
+    JACOBIAN,
+    PULL_BACK,
+    Sample,
+    TapedDescent,
+    Workspace,
+    sweep,
+    workspace,
+)
+from osculate.squares.vectors import ROWS
 from osculate.tape.interpreter import make_plan
 from osculate.tape.trace import Tape
 

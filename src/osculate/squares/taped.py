@@ -12,7 +12,7 @@ from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices, report_width
 from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.squares.losses import LINEAR, POISSON, next_caution, weigh
-from osculate.squares.vectors import LOWER, ROWS, SCALE, START, TRIAL, UPPER, WORK, X
+from osculate.squares.vectors import ROWS, TRIAL, WORK, X
 from osculate.tape.interpreter import backward, forward, make_plan
 
 BLOCK = 256  # Points whose rows of the tape stay in cache together.
@@ -47,7 +47,9 @@ def workspace(code: Array, points: int) -> tuple[Array, Array, Array]:
 
 
 @vector_kernel
-def _residuals(sample: Sample, work: Workspace, size: int, start: int, count: int, caution: float) -> float:
+def _residuals(
+    sample: Sample, work: Workspace, size: int, start: int, count: int, caution: float
+) -> float:
     """Write a block's residuals after the Jacobian's rows, and its weights; return its cost."""
     values, slopes, last, total = work.values, work.slopes, len(sample.code) - 1, 0.0
     target, weight = sample.target[start : start + count], sample.weight[start : start + count]
@@ -59,12 +61,21 @@ def _residuals(sample: Sample, work: Workspace, size: int, start: int, count: in
         total += residual * residual
     if sample.loss == LINEAR:
         return 0.5 * total
-    return weigh(sample.loss, sample.loss_scale, caution, target, slopes[size, :count], slopes[last])
+    return weigh(
+        sample.loss, sample.loss_scale, caution, target, slopes[size, :count], slopes[last]
+    )
 
 
 @vector_kernel
 def sweep(
-    sample: Sample, work: Workspace, vectors: Array, job: int, caution: float, out: Array, begin: int, end: int
+    sample: Sample,
+    work: Workspace,
+    vectors: Array,
+    job: int,
+    caution: float,
+    out: Array,
+    begin: int,
+    end: int,
 ) -> float:
     """Return the cost at TRIAL of a range of points, and do `job` for them into `out`."""
     code, plan, values, slopes = sample.code, work.plan, work.values, work.slopes
@@ -74,7 +85,18 @@ def sweep(
         # Pulling back takes the residuals at TRIAL, and then the Jacobian at X.
         for turn in range(2 if job == PULL_BACK else 1):
             x = vectors[X if turn else TRIAL]
-            forward(code, plan, sample.constants, sample.data, sample.own, x, values, start, count, again)
+            forward(
+                code,
+                plan,
+                sample.constants,
+                sample.data,
+                sample.own,
+                x,
+                values,
+                start,
+                count,
+                again,
+            )
             if turn == 0:
                 cost += _residuals(sample, work, size, start, count, caution)
         if job != COST:
@@ -109,7 +131,9 @@ class TapedDescent(DenseDescent):
         """Do `job` for every point, into `fresh`."""
         clear(self.fresh)
         begin, end = np.int64(0), self.sample.data.shape[1]
-        return sweep(self.sample, self.work, self.vectors, job, self.caution, self.fresh, begin, end)
+        return sweep(
+            self.sample, self.work, self.vectors, job, self.caution, self.fresh, begin, end
+        )
 
     def measure(self) -> float:
         # While steps succeed, it is cheaper to factor in the same sweep than in a second one.
@@ -151,7 +175,9 @@ COMPILED = CompiledClass(
     {
         Array: _MATRIX,
         Settings: Settings(),
-        Sample: Sample(_MATRIX.astype(np.int64), _VECTOR, _MATRIX, _MATRIX, _VECTOR, _VECTOR, 0, 0.0),
+        Sample: Sample(
+            _MATRIX.astype(np.int64), _VECTOR, _MATRIX, _MATRIX, _VECTOR, _VECTOR, 0, 0.0
+        ),
         Workspace: Workspace(_MATRIX.astype(bool), _MATRIX, _MATRIX),
     },
     separate=(

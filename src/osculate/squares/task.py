@@ -15,11 +15,18 @@ from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.linalg.space import EPSILON, Array, dot
 from osculate.squares.called import CalledDenseDescent, CalledDescent
 from osculate.squares.dense import DenseDescent, report_width
-from osculate.squares.descent import CONVERGED, LEVENBERG_MARQUARDT, NOT_FINITE, RUNNING, STALLED, Settings
+from osculate.squares.descent import (
+    CONVERGED,
+    LEVENBERG_MARQUARDT,
+    NOT_FINITE,
+    RUNNING,
+    STALLED,
+    Settings,
+)
 from osculate.squares.losses import LINEAR, Loss
 from osculate.squares.outcome import Outcome
-from osculate.squares.taped import Sample, run_fits
 from osculate.squares.tall import CHUNK, TallDescent, taped_jacobian
+from osculate.squares.taped import Sample, run_fits
 from osculate.squares.tuning import tuned
 from osculate.squares.vectors import GRADIENT, HEADER, NORMS, VectorDescent
 from osculate.tape.trace import Tape
@@ -109,7 +116,9 @@ class Task:
     def settings(self, kind: str) -> Settings:
         size = self.setup.shape[1]
         settings = tuned(kind, size, self.control, self.evaluation_limit, self.tolerances)
-        return settings._replace(control=LEVENBERG_MARQUARDT, damping=1e-30) if self.bold else settings
+        return (
+            settings._replace(control=LEVENBERG_MARQUARDT, damping=1e-30) if self.bold else settings
+        )
 
     def _run_compiled(self, setups: Array) -> Array:
         assert self.tape is not None
@@ -144,7 +153,9 @@ class Task:
             ending = self._drive_differenced(descent, differences, setup)
         outcome = self._conclude(descent, *ending)
         outcome.residuals, outcome.jacobian = descent.residuals, descent.jacobian
-        outcome.derivatives = differences.scheme if differences else "tape" if self.tape else "given"
+        outcome.derivatives = (
+            differences.scheme if differences else "tape" if self.tape else "given"
+        )
         return outcome
 
     def _descent_for(self, jacobian: Any) -> tuple[type[CalledDescent], str]:
@@ -185,7 +196,9 @@ class Task:
             follow_accuracy()
             if not forward and differences.noise <= 2 * before:
                 break
-            descent.resume(self.settings("central" if isinstance(descent, DenseDescent) else "sparse"))
+            descent.resume(
+                self.settings("central" if isinstance(descent, DenseDescent) else "sparse")
+            )
             verdict, message = self._drive(descent, True)
         return verdict, message
 

@@ -7,7 +7,13 @@ from osculate.squares.descent import LEVENBERG_MARQUARDT, TRUST_REGION, Settings
 
 # The relative decrease that may be left. It is as small as the Jacobian's accuracy can resolve,
 # except for large problems, where further digits would cost whole factorizations.
-TOLERANCES = {"tape": T("TT", 1e-19), "exact": 1e-19, "central": 1e-17, "dense": T("TD", 1e-14), "sparse": T("TS", 1e-10)}
+TOLERANCES = {
+    "tape": T("TT", 1e-19),
+    "exact": 1e-19,
+    "central": 1e-17,
+    "dense": T("TD", 1e-14),
+    "sparse": T("TS", 1e-10),
+}
 
 
 @lru_cache(maxsize=64)
@@ -25,7 +31,8 @@ def tuned(
         evaluation_limit=float(evaluation_limit or min(1000 + 500 * size, 5000)),
         tolerance=TOLERANCES[kind],
         damping=T("D0", 1e-10) if kind == "sparse" else 1e-4,
-        corrections=int(T("CORR", 3)), content=T("CONTENT", 0.6),
+        corrections=int(T("CORR", 3)),
+        content=T("CONTENT", 0.6),
     )
     if tolerances is None:
         return settings

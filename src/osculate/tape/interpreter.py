@@ -115,7 +115,9 @@ def _times(left: float, right: float) -> float:
 
 
 @kernel
-def _partial(v: Array, k: int, operation: int, a: int, b: int, c: int, first: bool, count: int) -> int:
+def _partial(
+    v: Array, k: int, operation: int, a: int, b: int, c: int, first: bool, count: int
+) -> int:
     """Return the row that holds row k's derivative by its first or second operand."""
     out = len(v) - 1
     if operation == MULTIPLY:

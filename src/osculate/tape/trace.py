@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import osculate.tape.functions  # noqa: F401  (It registers the functions that can be recorded.)
+import osculate.tape.functions
 from osculate.linalg.space import Array
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder, Traced, Untraceable
