@@ -8,7 +8,9 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import aslinearoperator
 
+from osculate.api.foreign import ForeignResiduals
 from osculate.api.inputs import choice, require_finite, require_memory, starting_point
+from osculate.api.libraries import library_of
 from osculate.api.observers import Observer
 from osculate.api.results import Result
 from osculate.api.squares_options import (
@@ -107,6 +109,17 @@ def least_squares(
     >>> least_squares(lambda p: p[0] * np.exp(-p[1] * t) - 2.0**-t, [3, 1]).x.round(6)
     array([1.      , 0.693147])
     """
+    args, kwargs = args if isinstance(args, tuple | list) else (args,), kwargs or {}
+    foreign = ForeignResiduals(fun, x0, jac, bounds, args, kwargs) if library_of(x0) else None
+    if foreign:
+        fun, x0, jac, bounds = (
+            foreign.library.residuals,
+            foreign.start,
+            foreign.jacobian,
+            foreign.bounds,
+        )
+        x_scale, args, kwargs = foreign.scale(x_scale), (), {}
+    translate = foreign.translate if foreign else lambda result: result
     start = starting_point(x0)
     if start.ndim > 1:
         raise ValueError(f"`x0` must be a vector, but its shape is {start.shape}.")
@@ -118,13 +131,14 @@ def least_squares(
                     f"`bounds` has {np.size(side)} entries for {len(start)} variables."
                 )
         require_inside(setup)
-    args, kwargs = args if isinstance(args, tuple | list) else (args,), kwargs or {}
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
+    if foreign:
+        task.precision = foreign.library.precision
     options = ftol, xtol, gtol, x_scale, diff_step, max_nfev, tr_solver, tr_options
     apply_options(task, None, method, loss, f_scale, *options)
     observer = Observer(callback, history) if callback is not None or history else None
     if observer:
-        task.observe = lambda descent: observer.notify(lambda: _state(descent))
+        task.observe = lambda descent: observer.notify(lambda: translate(_state(descent)))
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
         if callable(jac):
             task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)
@@ -141,7 +155,7 @@ def least_squares(
         outcome = solve(task)
         if not outcome.cost < math.inf:
             require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
-        result = _result(task, outcome)
+        result = translate(_result(task, outcome))
     if observer and history:
         result["history"] = observer.history
     if verbose:

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from osculate.api.assembly import assemble, check_method, default_method, uses_matrix
 from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
+from osculate.api.libraries import library_of
 from osculate.api.objective import Objective, bind
 from osculate.api.observers import Observer
 from osculate.api.options import checked_options, given_tolerances, resolve_method
@@ -48,8 +49,8 @@ def minimize(
 
     Parameters
     ----------
-    x0 : array of any shape
-        The start. `fun` and the result see x in this shape.
+    x0 : array of any shape; torch tensors; or a JAX pytree
+        The start. `fun` and the result see x in this form.
     method : str, optional
         "newton", "trust-region", "levenberg-marquardt", "hessian-free", "bfgs", "lbfgs", "cg",
         "gradient-descent", or SciPy's name for one. By default it follows from the size and the
@@ -90,6 +91,11 @@ def minimize(
         given = {"jac": jac, "hess": hess, "hessp": hessp, "bounds": bounds, "callback": callback}
         return method(fun, x0, args=args, **given, **(options or {}) | keywords)  # type: ignore[no-any-return]
     options = checked_options(options, keywords)
+    if library_of(x0):
+        from osculate.api.foreign import minimize_foreign
+
+        functions = fun, jac, hess, hessp
+        return minimize_foreign(x0, functions, args, method, bounds, callback, options)
     x = starting_point(x0)
     shape, x = x.shape, x.reshape(-1)
     limits = None if bounds is None else bound_arrays(*paired_bounds(bounds, shape), shape)
@@ -97,16 +103,7 @@ def minimize(
     if not (hess is None or callable(hess) or hasattr(hess, "update")):
         choice(hess, SCHEMES, "`hess`")
     hess = hess if callable(hess) else None
-
-    # SciPy's name for the method decides what a tolerance means.
-    spoken = str(method).lower() if method else "bfgs" if bounds is None else "l-bfgs-b"
-    if method is None:
-        method = default_method(len(x), hess is not None, hessp is not None)
-    else:
-        method, subproblem = resolve_method(method)
-        if subproblem:
-            options.setdefault("subproblem", subproblem)
-    check_method(method, options, len(x), hess is not None)
+    method, spoken = choose_method(method, options, len(x), bounds, hess, hessp)
 
     if args or len(shape) > 1:
         fun, jac, hess, hessp = (
@@ -124,6 +121,21 @@ def minimize(
     with worker_map(options.get("workers")) as mapper:
         begin = lambda: plain.begin(x, scheme, mapper, steps)  # noqa: E731
         return solve(plain, begin, x, method, spoken, options, callback)
+
+
+def choose_method(
+    method: Any, options: dict[str, Any], size: int, bounds: Any, hess: Any, hessp: Any
+) -> tuple[str, str]:
+    """Return our name for the method, and SciPy's, which decides what a tolerance means."""
+    spoken = str(method).lower() if method else "bfgs" if bounds is None else "l-bfgs-b"
+    if method is None:
+        method = default_method(size, hess is not None, hessp is not None)
+    else:
+        method, subproblem = resolve_method(method)
+        if subproblem:
+            options.setdefault("subproblem", subproblem)
+    check_method(method, options, size, hess is not None)
+    return method, spoken
 
 
 def _flat(function: Callable[..., Any]) -> Callable[..., Array]:

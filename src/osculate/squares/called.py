@@ -24,6 +24,7 @@ class CalledDescent(VectorDescent):
     """Subclasses do the linear algebra for one kind of Jacobian."""
 
     measured_noise = 0.0
+    precision = EPSILON
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class CalledDescent(VectorDescent):
 
     def settle(self) -> None:
         super().settle()
-        self.rounding = max(self.rounding, 2 * self.measured_noise)
+        self.rounding = max(self.rounding * self.precision / EPSILON, 2 * self.measured_noise)
 
     def prepare_errors(self) -> None:
         """Weigh the rows by the loss's true curvature, as the covariance needs."""

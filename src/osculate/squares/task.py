@@ -63,6 +63,7 @@ class Task:
 
     tape: Tape | None = None
     jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
+    precision = EPSILON  # The rounding of the residuals and of that Jacobian.
     scheme = "2-point"
     pattern: Any = None
     relative_step: Any = None
@@ -147,6 +148,8 @@ class Task:
         kind, name = self._descent_for(first[1])
         settings = self.settings(name if name != "dense" or differences else "exact")
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
+        if self.precision > EPSILON:
+            descent.precision, descent.cutoff = self.precision, 4 * self.precision  # type: ignore[attr-defined]
         if differences is None:
             ending = self._drive(descent, descent.start(setup))
         else:

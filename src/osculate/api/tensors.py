@@ -1,0 +1,165 @@
+"""Functions of torch tensors, with every derivative from autograd."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from osculate.api.libraries import Library, leaves, not_a_number
+from osculate.derivatives.torch_passes import dense_jacobian, pull_back
+from osculate.linalg.space import NUMPY, Array, Vector
+from osculate.linalg.torch_layout import Layout
+from osculate.linalg.torch_space import TorchSpace, widest_float
+
+# Devices whose memory NumPy shares, so that the compiled kernels can serve them.
+HOST_DEVICES: tuple[str, ...] = ("cpu",)
+
+
+class Tensors(Library):
+    """x is a tensor, or nested dicts, lists and tuples of them."""
+
+    name = "torch"
+
+    def __init__(self, x0: Any, function: Callable[[Any], Any]) -> None:
+        self.form, self.function = x0, function
+        like = next(leaf for leaf in leaves(x0) if isinstance(leaf, Tensor))
+        self.layout = Layout([_variable(leaf, like) for leaf in leaves(x0)])
+        self.shapes = [tuple(shape) for shape in self.layout.shapes]
+        self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
+        self.graph_at: Vector = None
+
+    def prefer_device(self) -> None:
+        if self.layout.device.type not in HOST_DEVICES:
+            self.space = TorchSpace(self.layout.device, self.wide, self.precision)
+
+    def _vector(self, tensor: Tensor) -> Vector:
+        return self.to_host(tensor) if self.space is NUMPY else tensor.detach()
+
+    def _parts(self, vector: Vector) -> list[Tensor]:
+        flat = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
+        return [part.clone() for part in self.layout.split(flat)]
+
+    def flatten(self, form: Any) -> Vector:
+        parts = []
+        for part, like in zip(self.spread(form), self.layout.tensors, strict=True):
+            dtype = like.dtype if like.is_complex() else self.wide
+            parts.append(torch.as_tensor(part, dtype=dtype, device=like.device).detach())
+            if parts[-1].numel() != like.numel():
+                raise ValueError(
+                    f"A derivative must be shaped like x, {tuple(like.shape)}, "
+                    f"not {tuple(parts[-1].shape)}."
+                )
+        return self._vector(self.layout.join(parts, self.wide))
+
+    def export(self, vector: Vector) -> Any:
+        return _rebuild(self.form, iter(self._parts(vector)))
+
+    def spread(self, prefix: Any) -> list[Any]:
+        return _spread(self.form, prefix)
+
+    def to_host(self, value: Any) -> Any:
+        return value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
+
+    def from_host(self, array: Array) -> Any:
+        return torch.tensor(array, dtype=self.layout.dtype, device=self.layout.device)
+
+    def round_inward(self, lower: Array, upper: Array) -> tuple[Vector, Vector]:
+        sides = (
+            torch.tensor(s, dtype=self.wide, device=self.layout.device) for s in (lower, upper)
+        )
+        low, high = self.layout.round_inward(*sides)
+        return self._vector(low), self._vector(high)
+
+    def _call(self, x: Vector) -> tuple[Any, Layout]:
+        """Return the result and the variables. The function gets copies that it may overwrite."""
+        variables = [part.requires_grad_() for part in self._parts(x)]
+        result = self.function(_rebuild(self.form, (part.clone() for part in variables)))
+        parts = [part for part in leaves(result) if isinstance(part, Tensor)]
+        for part in parts:
+            if part.is_floating_point():
+                self.precision = max(self.precision, torch.finfo(part.dtype).eps)
+        return result, Layout(variables)
+
+    def _differentiate(self, x: Vector, again: bool) -> tuple[Tensor, Tensor, Layout]:
+        with torch.enable_grad():
+            value, variables = self._call(x)
+            if isinstance(value, float) and value - value != 0:  # A plain inf or NaN: "not here".
+                value = torch.tensor(value)
+            if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
+                raise not_a_number(value)
+            ones = [torch.ones_like(value)]
+            parts = pull_back([value], variables.tensors, ones, create_graph=again)
+            if all(part is None for part in parts) and bool(value.isfinite()):
+                raise _detached()
+            return value, variables.join(parts, self.wide), variables
+
+    def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
+        value, gradient, _ = self._differentiate(x, False)
+        return float(value.detach()), self._vector(gradient)
+
+    def hessian_product(self, x: Vector, vector: Vector) -> Vector:
+        if x is not self.graph_at:  # Products at one point share a graph.
+            self.graph_at, self.graph = x, self._differentiate(x, True)[1:]
+        gradient, variables = self.graph
+        weights = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
+        parts = pull_back([gradient], variables.tensors, [weights])
+        return self._vector(variables.join(parts, self.wide))
+
+    def hessian(self, x: Vector) -> Array:
+        return self.to_host(dense_jacobian(*self._differentiate(x, True)[1:]))
+
+    def _residuals(self, x: Vector) -> tuple[Tensor, Layout]:
+        with torch.enable_grad():
+            result, variables = self._call(x)
+            parts = leaves(result)
+            if not (parts and all(isinstance(part, Tensor) for part in parts)):
+                raise ValueError(f"`fun` must return a tensor, or several, not {type(result)}.")
+            flat = torch.cat([part.reshape(-1) for part in parts])
+            return torch.cat((flat.real, flat.imag)) if flat.is_complex() else flat, variables
+
+    def residuals(self, x: Vector) -> Array:
+        return self.to_host(self._residuals(x)[0])
+
+    def jacobian(self, x: Vector) -> Array:
+        residuals, variables = self._residuals(x)
+        if not residuals.requires_grad:
+            raise _detached()
+        return self.to_host(dense_jacobian(residuals, variables))
+
+
+def _detached() -> ValueError:
+    return ValueError(
+        "autograd finds no path from x to the result of `fun`. Compute it with torch operations, "
+        "without `item`, `detach` or `torch.tensor`; or give `jac`."
+    )
+
+
+def _variable(leaf: Any, like: Tensor) -> Tensor:
+    """Return a floating-point tensor. Plain numbers and integers take the dtype of `like`."""
+    if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+        return leaf.detach()
+    dtype = like.dtype if like.is_floating_point() else torch.get_default_dtype()
+    try:
+        return torch.as_tensor(leaf, dtype=dtype, device=like.device)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"`x0` must hold tensors or numbers, not {leaf!r}.") from None
+
+
+def _rebuild(form: Any, parts: Iterator[Tensor]) -> Any:
+    if isinstance(form, Mapping):
+        return {key: _rebuild(value, parts) for key, value in form.items()}
+    if not isinstance(form, list | tuple):
+        return next(parts)
+    items = [_rebuild(value, parts) for value in form]
+    return type(form)(*items) if hasattr(form, "_fields") else type(form)(items)
+
+
+def _spread(form: Any, prefix: Any) -> list[Any]:
+    if isinstance(form, Mapping) and isinstance(prefix, Mapping):
+        if form.keys() != prefix.keys():
+            raise ValueError(f"Expected the keys of x0, {list(form)}, not {list(prefix)}.")
+        return [leaf for key in form for leaf in _spread(form[key], prefix[key])]
+    if isinstance(form, list | tuple) and isinstance(prefix, list | tuple):
+        return [leaf for pair in zip(form, prefix, strict=True) for leaf in _spread(*pair)]
+    return [prefix] * len(leaves(form))

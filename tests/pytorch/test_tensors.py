@@ -1,0 +1,149 @@
+"""`minimize` and `least_squares` on tensors."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import Bounds
+
+import osculate
+from osculate.api import tensors
+from osculate.api.options import METHODS
+
+DTYPES = [torch.float32, torch.float64]
+
+
+def valley(x):
+    x = x.flatten()
+    return (5 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+@pytest.fixture(params=["host", "device"])
+def place(request, monkeypatch):
+    """Run a test twice: on NumPy's vectors, and as if the CPU were a GPU."""
+    if request.param == "device":
+        monkeypatch.setattr(tensors, "HOST_DEVICES", ())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_keeps_shape_and_dtype(place, method, dtype):
+    start = torch.full((2, 2), 0.5, dtype=dtype)
+    result = osculate.minimize(valley, start, method=method)
+    assert result.success
+    assert result.derivatives == "torch"
+    assert (start == 0.5).all()
+    torch.testing.assert_close(result.x, torch.ones_like(start), atol=2e-3, rtol=0)
+    assert result.jac.shape == start.shape
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_rounding_crosses_a_bound(place, method):
+    def inside(x):
+        assert 0.1 <= x.min().item() <= x.max().item() <= 0.3
+        return ((x - torch.tensor([-1.0, 0.2, 1.0])) ** 2).sum()
+
+    result = osculate.minimize(inside, torch.zeros(3), method=method, bounds=Bounds(0.1, 0.3))
+    assert result.success
+    torch.testing.assert_close(result.x, torch.tensor([0.1, 0.2, 0.3]), atol=1e-3, rtol=0)
+
+
+def test_a_dict_keeps_its_keys_and_dtypes_and_takes_bounds_by_key(place):
+    start = {"w": torch.zeros(2, 3).T, "b": torch.tensor(0.0, dtype=torch.float64), "n": 1}
+    seen = []
+
+    def loss(p, goal):
+        return ((p["w"] - goal) ** 2).sum() + (p["b"] - 5) ** 2 + (p["n"] + 2) ** 2
+
+    goal = torch.arange(6.0).view(3, 2)
+    result = osculate.minimize(loss, start, (goal,), bounds={"b": (None, 2)}, callback=seen.append)
+    assert result.success
+    expected = {"w": goal, "b": torch.tensor(2.0).double(), "n": torch.tensor(-2.0)}
+    torch.testing.assert_close(result.x, expected, atol=5e-3, rtol=0)
+    assert list(seen[0]) == ["w", "b", "n"]
+
+
+def test_long_lbfgs_run_on_the_device_learns_the_units(place):
+    units = torch.logspace(-2, 2, 40, dtype=torch.float64)
+    result = osculate.minimize(lambda x: valley(x * units), torch.zeros_like(units), method="lbfgs")
+    assert result.success
+    torch.testing.assert_close(result.x * units, torch.ones_like(units), atol=1e-4, rtol=0)
+
+
+def test_given_derivatives_are_used(place):
+    result = osculate.minimize(
+        lambda x: float(((x - 2) ** 2).sum()),
+        torch.zeros(3),
+        jac=lambda x: 2 * (x - 2),
+        hessp=lambda x, v: 2 * v,
+    )
+    assert (result.success, result.derivatives, result.method) == (True, "given", "hessian-free")
+    torch.testing.assert_close(result.x, torch.full((3,), 2.0))
+
+
+def test_complex_variables_and_a_function_that_overwrites_them():
+    def distance(z):
+        z -= 1 + 2j
+        return z.abs().square().sum()
+
+    with torch.no_grad():
+        result = osculate.minimize(distance, torch.zeros(2, dtype=torch.complex128))
+    torch.testing.assert_close(result.x, torch.full_like(result.x, 1 + 2j))
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "message"),
+    [
+        (lambda x: x.detach().sum(), torch.ones(2), "no path"),
+        (lambda x: x.sum().item(), torch.ones(2), "one real number"),
+        (lambda x: x, torch.ones(2), "one real number"),
+        (valley, torch.tensor([1.0, np.nan]), "finite"),
+        (valley, torch.ones(0), "empty"),
+    ],
+)
+def test_bad_input_is_named(function, start, message):
+    with pytest.raises(ValueError, match=message):
+        osculate.minimize(function, start)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("noise", [0.0, 0.05])
+def test_least_squares_agrees_with_numpy(dtype, noise):
+    t = np.linspace(0, 4, 40)
+    y = 3 * np.exp(-t / 1.5) + 0.5 + noise * np.sin(40 * t)
+    expected = osculate.least_squares(lambda p: p[0] * np.exp(-t / p[1]) + p[2] - y, [1, 1, 0])
+    times, data = (torch.tensor(a, dtype=dtype).view(8, 5) for a in (t, y))
+    start = {"shape": torch.ones(2, dtype=dtype), "level": torch.zeros((), dtype=dtype)}
+    result = osculate.least_squares(
+        lambda p: p["shape"][0] * torch.exp(-times / p["shape"][1]) + p["level"] - data, start
+    )
+    assert (result.success, result.derivatives) == (True, "torch")
+    found = torch.cat([result.x["shape"], result.x["level"][None]])
+    torch.testing.assert_close(found, torch.tensor(expected.x, dtype=dtype), rtol=1e-4, atol=0)
+    assert (result.jac.shape, result.fun.dtype) == ((40, 3), dtype)
+    assert result.nfev < 30
+
+
+def test_least_squares_takes_bounds_a_loss_and_a_callback():
+    data, seen = torch.tensor([1.0, 1.1, 0.9, 50.0]), []
+    result = osculate.least_squares(
+        lambda x: (x[0] - data, x[1] - 3),
+        torch.tensor([0.0, 0.1]),
+        bounds=(-5, torch.tensor([5.0, 0.1])),
+        loss="cauchy",
+        callback=seen.append,
+    )
+    assert result.success
+    torch.testing.assert_close(result.x, torch.tensor([1.0, 0.1]), atol=0.02, rtol=0)
+    assert isinstance(seen[-1], torch.Tensor)
+
+
+def test_import_needs_neither_library_and_names_the_missing_extra():
+    script = (
+        "import sys, osculate; assert not {'torch', 'jax'} & set(sys.modules); "
+        "sys.modules['torch'] = None; import osculate.torch"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "osculate[torch]" in run.stderr

@@ -1,0 +1,72 @@
+"""`minimize` and `least_squares` on JAX functions and pytrees."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import osculate
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+
+class Decay(NamedTuple):
+    amplitude: float
+    rates: dict
+
+
+def valley(x):
+    x = x.ravel()
+    return jnp.sum(5 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "newton", "hessian-free"])
+def test_derivatives_are_traced_once_and_the_form_is_kept(method):
+    calls = []
+    result = osculate.minimize(
+        lambda x: calls.append(1) or valley(x), jnp.full((2, 2), 0.5), method=method
+    )
+    assert (result.success, result.derivatives) == (True, "jax")
+    assert (result.x.shape, result.x.dtype) == ((2, 2), jnp.float32)
+    np.testing.assert_allclose(result.x, 1, atol=2e-3)
+    assert len(calls) <= 2 < result.nfev
+
+
+def test_a_pytree_with_bounds_and_a_leaf_that_is_no_number():
+    start = {"a": jnp.zeros(2), "b": [0.0, jnp.ones((1, 1))], "f": jnp.square}
+
+    def loss(p, goal):
+        return jnp.sum(p["f"](p["a"] - goal)) + (p["b"][0] + 1) ** 2 + (p["b"][1][0, 0] - 4) ** 2
+
+    result = osculate.minimize(loss, start, (jnp.array([-1.0, 2.0]),), bounds={"a": (0.1, None)})
+    assert result.success
+    assert float(result.x["a"][0]) >= 0.1
+    np.testing.assert_allclose(result.x["a"], [0.1, 2], atol=2e-3)
+    np.testing.assert_allclose([result.x["b"][0], result.x["b"][1][0, 0]], [-1, 4], atol=2e-3)
+
+
+def test_a_function_that_branches_on_values_runs_without_jit():
+    result = osculate.minimize(lambda x: (x - 2) ** 2 if x > 0 else 4 - 4 * x, jnp.array(-1.0))
+    assert float(result.x) == pytest.approx(2, abs=1e-3)
+
+
+def test_least_squares_on_a_named_tuple():
+    t = jnp.linspace(0, 4, 30)
+    y = 3 * jnp.exp(-0.7 * t)
+    start = Decay(jnp.array(1.0), {"k": jnp.array(2.0)})
+    result = osculate.least_squares(lambda p: p.amplitude * jnp.exp(-p.rates["k"] * t) - y, start)
+    assert result.success
+    np.testing.assert_allclose([result.x.amplitude, result.x.rates["k"]], [3, 0.7], rtol=1e-5)
+
+
+def test_least_squares_through_a_custom_reverse_rule():
+    cube = jax.custom_vjp(lambda x: x**3)
+    cube.defvjp(lambda x: (x**3, x), lambda x, weight: (3 * x**2 * weight,))
+    result = osculate.least_squares(lambda x: cube(x) - jnp.array([8.0, 27.0]), jnp.ones(2))
+    np.testing.assert_allclose(result.x, [2, 3], rtol=1e-5)
+
+
+def test_a_vector_is_refused_as_a_value():
+    with pytest.raises(ValueError, match="one real number"):
+        osculate.minimize(lambda x: x, jnp.ones(2))
