@@ -1,5 +1,7 @@
 """Second-order optimizers that need no tuning and give an honest verdict."""
 
+from typing import TYPE_CHECKING, Any
+
 from osculate import methods
 from osculate.api.checking import check_derivatives
 from osculate.api.least_squares import least_squares
@@ -9,6 +11,9 @@ from osculate.core.reasons import Reason
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.fit_many import Fits, fit_many
+
+if TYPE_CHECKING:
+    from osculate.fitting.run_plots import plot_convergence, plot_paths
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,4 +28,15 @@ __all__ = [
     "least_squares",
     "methods",
     "minimize",
+    "plot_convergence",
+    "plot_paths",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the plots when they are first asked for."""
+    if name not in ("plot_convergence", "plot_paths"):
+        raise AttributeError(f"module 'osculate' has no attribute {name!r}")
+    from osculate.fitting import run_plots
+
+    return getattr(run_plots, name)

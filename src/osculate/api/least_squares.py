@@ -11,7 +11,7 @@ from scipy.sparse.linalg import aslinearoperator
 from osculate.api.foreign import ForeignResiduals
 from osculate.api.inputs import choice, require_finite, require_memory, starting_point
 from osculate.api.libraries import library_of
-from osculate.api.observers import Observer
+from osculate.api.observers import watch
 from osculate.api.results import Result
 from osculate.api.squares_options import (
     UNSET,
@@ -29,7 +29,6 @@ from osculate.squares.outcome import Outcome
 from osculate.squares.solve import solve
 from osculate.squares.tall import taped_jacobian
 from osculate.squares.task import Residuals, Task
-from osculate.squares.vectors import VectorDescent, X, optimality
 from osculate.tape.trace import ParameterVector, trace
 
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
@@ -79,6 +78,7 @@ def least_squares(
     workers: Any = None,
     *,
     history: bool = False,
+    progress: bool | str | None = None,
 ) -> Result:
     """Minimize ½ Σ ρ(fun(x)²). The arguments are those of SciPy's `least_squares`.
 
@@ -97,6 +97,8 @@ def least_squares(
         "linear", "soft_l1", "huber", "cauchy", "arctan", or a function as in SciPy.
     jac_sparsity : matrix, optional
         The pattern of the Jacobian, which makes differences and linear algebra sparse.
+    progress : bool or "table", optional
+        By default a long solve shows a live line, on a terminal only.
 
     Returns
     -------
@@ -136,9 +138,6 @@ def least_squares(
         task.precision = foreign.library.precision
     options = ftol, xtol, gtol, x_scale, diff_step, max_nfev, tr_solver, tr_options
     apply_options(task, None, method, loss, f_scale, *options)
-    observer = Observer(callback, history) if callback is not None or history else None
-    if observer:
-        task.observe = lambda descent: observer.notify(lambda: translate(_state(descent)))
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
         if callable(jac):
             task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)
@@ -152,7 +151,12 @@ def least_squares(
         if task.pattern is None and not callable(jac) and len(start) > 1000:
             numbers = 3.0 * (task.points + 2 * len(start)) * len(start)
             require_memory(numbers, "A dense Jacobian of this size", "Give `jac_sparsity`.")
-        outcome = solve(task)
+        observer = watch(task, "table" if verbose == 2 else progress, callback, history, translate)
+        try:
+            outcome = solve(task)
+        finally:
+            if observer:
+                observer.close()
         if not outcome.cost < math.inf:
             require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
         result = translate(_result(task, outcome))
@@ -170,11 +174,6 @@ def _checked_pattern(sparsity: Any, task: Task) -> Any:
         raise ValueError(f"`jac_sparsity` must have shape {shape}, not {pattern.shape}.")
     pattern.sort_indices()
     return pattern
-
-
-def _state(descent: VectorDescent) -> Result:
-    x, counts = descent.vectors[X].copy(), {"nit": descent.iterations, "nfev": descent.evaluations}
-    return Result(x=x, cost=descent.cost, optimality=optimality(descent.vectors), **counts)
 
 
 def _result(task: Task, outcome: Outcome) -> Result:

@@ -12,7 +12,7 @@ from osculate.api.assembly import assemble, check_method, default_method, uses_m
 from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
 from osculate.api.libraries import library_of
 from osculate.api.objective import Objective, bind
-from osculate.api.observers import Observer
+from osculate.api.observers import Observer, observer_for
 from osculate.api.options import checked_options, given_tolerances, resolve_method
 from osculate.api.results import Result, with_advice
 from osculate.api.values_only import SCHEMES, ValuesOnly
@@ -169,7 +169,7 @@ def solve(
     """Run a method from the point that `begin` evaluates, and describe how it ended."""
     problem.evaluation_limit = options.get("maxfev") or options.get("maxfun") or math.inf
     keep = bool(options.get("history") or options.get("return_all"))
-    observer = Observer(callback, keep) if keep or callback is not None else None
+    observer = observer_for(callback, keep, options.get("progress"))
     run: Run | None = None
     with np.errstate(all="ignore"):
         try:
@@ -179,6 +179,9 @@ def solve(
             halt = early
         except KeyboardInterrupt:
             halt = Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")
+        finally:
+            if observer:
+                observer.close()
     point = run.point if run else problem.best or Point(x, math.nan, None)
     if problem.best and problem.lowest < point.value - problem.noise(point.value):
         point = problem.best
@@ -193,6 +196,10 @@ def solve(
     )
     if run:
         _add_extras(result, run, observer, options)
+    if options.get("stderr"):
+        from osculate.api.likelihood import add_errors
+
+        add_errors(result, problem, point)
     if options.get("disp"):
         print(result)
         if not result.success:
@@ -223,10 +230,10 @@ def _start(
 def _iterate(run: Run, problem: Objective, limit: float, observer: Observer | None) -> Halt:
     if observer is None:
         return run.finish(limit)
-    observer.record(_state(problem, run.point, 0))
-    return run.finish(
-        limit, lambda point: observer.notify(lambda: _state(problem, point, run.iterations))
-    )
+    describe = lambda: _state(problem, run.point, run.iterations)  # noqa: E731
+    slope = lambda: problem.space.largest(run.gradient)  # noqa: E731
+    observer.record(describe, slope)
+    return run.finish(limit, lambda point: observer.notify(describe, slope))
 
 
 def _state(problem: Objective, point: Point, iterations: int) -> Result:

@@ -1,28 +1,36 @@
-"""What watches a run: the caller's callback, and the history."""
+"""What watches a run: the caller's callback, the history, and the display of progress."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from osculate.api.progress import Display, LiveLine, display_for
 from osculate.api.results import Result
 from osculate.core.reasons import Halt, Reason
+from osculate.squares.tall import CHUNK
+from osculate.squares.task import Task
+from osculate.squares.vectors import VectorDescent, X, optimality
 
 
 class Observer:
     """Is told of every iteration, with its state as a result."""
 
-    def __init__(self, callback: Callable[..., Any] | None, keep: bool) -> None:
-        self.callback, self.history = callback, list[Result]() if keep else None
+    def __init__(
+        self, callback: Callable[..., Any] | None, keep: bool, display: Display | None
+    ) -> None:
+        self.callback, self.display = callback, display
+        self.history: list[Result] | None = [] if keep else None
         self.parameters = _parameter_names(callback) if callback is not None else []
 
-    def record(self, state: Result) -> None:
+    def record(self, describe: Callable[[], Result], slope: Callable[[], float]) -> None:
         if self.history is not None:
-            self.history.append(state)
+            self.history.append(describe())
+        if self.display is not None and self.display.is_due():
+            self.display.show(describe(), slope())
 
-    def notify(self, describe: Callable[[], Result]) -> None:
+    def notify(self, describe: Callable[[], Result], slope: Callable[[], float]) -> None:
         """`describe` makes a fresh copy of the state, so a callback cannot spoil the history."""
-        if self.history is not None:
-            self.record(describe())
+        self.record(describe, slope)
         if self.callback is None:
             return
         state = describe()
@@ -35,6 +43,44 @@ class Observer:
                 raise StopIteration
         except StopIteration:
             raise Halt(Reason.STOPPED, "`callback` raised `StopIteration`.") from None
+
+    def close(self) -> None:
+        if self.display is not None:
+            self.display.close()
+
+
+def observer_for(callback: Any, keep: bool, progress: Any) -> Observer | None:
+    display = display_for(progress)
+    unwatched = display is None and callback is None and not keep
+    return None if unwatched else Observer(callback, keep, display)
+
+
+def watch(
+    task: Task,
+    progress: Any,
+    callback: Any = None,
+    keep: bool = False,
+    translate: Callable[[Result], Result] = lambda state: state,
+) -> Observer | None:
+    """Put an observer on a least-squares task, if one is wanted. The task has its tape already."""
+    display = display_for(progress)
+    if callback is None and not keep:
+        # A small taped fit is over long before a live line would show, unless it is watched.
+        small = display is not None and task.tape is not None and task.tape.data.shape[1] <= CHUNK
+        if display is None or (small and type(display) is LiveLine and task.is_compiled):
+            return None
+    observer = Observer(callback, keep, display)
+
+    def observe(descent: VectorDescent) -> None:
+        observer.notify(lambda: translate(_state(descent)), lambda: optimality(descent.vectors))
+
+    task.observe = observe
+    return observer
+
+
+def _state(descent: VectorDescent) -> Result:
+    x, counts = descent.vectors[X].copy(), {"nit": descent.iterations, "nfev": descent.evaluations}
+    return Result(x=x, cost=descent.cost, optimality=optimality(descent.vectors), **counts)
 
 
 def _parameter_names(callback: Callable[..., Any]) -> list[str]:

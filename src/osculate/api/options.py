@@ -50,6 +50,7 @@ POSITIVE = {"c2", "initial_trust_radius", "max_trust_radius", "damping", "decrea
 OTHERS = {
     *("norm", "disp", "history", "return_all", "workers", "x_scale", "eps", "hess_inv0"),
     *("finite_diff_rel_step", "update", "formula", "subproblem", "damping_rule", "preconditioner"),
+    *("progress", "stderr"),
 }
 # They tune details of SciPy's implementations that ours do not have.
 WITHOUT_EFFECT = {

@@ -31,6 +31,10 @@ class Result(OptimizeResult):  # type: ignore[misc]
         lines = [f"{name:>13}: {_brief(self[name])}" for name in shown if name in self]
         return "\n".join([f"{self.method}: {self.reason}. {self.message}", *lines])
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Keep IPython from showing the result as a plain dict."""
+        printer.text(repr(self))
+
 
 def _brief(value: Any) -> str:
     if isinstance(value, np.ndarray):

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.optimize import OptimizeWarning
 
 from osculate.api.inputs import choice, real_array, require_finite, starting_point
+from osculate.api.observers import watch
 from osculate.api.squares_options import (
     apply_options,
     checked_jacobian,
@@ -20,18 +21,14 @@ from osculate.api.values_only import SCHEMES
 from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.fit import Fit, FitError, covariance
-from osculate.fitting.guesses import from_data, leaves_only_noise
 from osculate.fitting.parameters import Parameters, default_start
+from osculate.fitting.unaided import guesser, solve_unaided
 from osculate.linalg.space import Array
-from osculate.squares.judge import at
 from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
-from osculate.squares.search import Guesser, near, thinned
-from osculate.squares.solve import confirmed, reviewed, search, solve
+from osculate.squares.solve import solve
 from osculate.squares.task import Residuals, Task
 from osculate.tape.trace import trace
-
-SEARCH_EFFORT = 400  # Guesses for each nonlinear parameter, when no start is given.
 
 
 class TooFewPointsError(ValueError, TypeError):
@@ -39,9 +36,9 @@ class TooFewPointsError(ValueError, TypeError):
 
 
 def curve_fit(
-    f: Callable[..., Any],
+    f: Callable[..., Any] | str,
     xdata: Any,
-    ydata: Any,
+    ydata: Any = None,
     p0: Any = None,
     sigma: Any = None,
     absolute_sigma: bool = False,
@@ -53,12 +50,15 @@ def curve_fit(
     full_output: bool = False,
     nan_policy: str | None = None,
     fixed: Any = None,
+    progress: bool | str | None = None,
     **options: Any,
 ) -> Fit:
     """Fit `f(xdata, *parameters)` to `ydata`. The arguments are those of SciPy's `curve_fit`.
 
     Parameters
     ----------
+    f : callable or str
+        A function, or a formula such as "y ~ a*exp(-t/tau)", whose `xdata` may be a whole table.
     p0 : sequence or dict, optional
         The start. Parameters that it leaves out are searched for.
     sigma : number, vector or matrix, optional
@@ -69,6 +69,8 @@ def curve_fit(
         By default `f` is traced for exact derivatives; "2-point" turns that off.
     fixed : dict or names, optional
         Parameters to hold still, at the values given here or in `p0`.
+    progress : bool or "table", optional
+        By default a long fit shows a live line, on a terminal only.
     **options
         Those of `least_squares`, such as `loss`, which may also be "poisson" for counts.
 
@@ -89,12 +91,18 @@ def curve_fit(
     >>> round(fit.params["tau"], 9)
     2.0
     """
+    if isinstance(f, str):
+        from osculate.fitting.formula import bind_formula
+
+        f, xdata, ydata, sigma = bind_formula(f, xdata, ydata, sigma, p0, bounds, fixed)
+    elif ydata is None:
+        raise TypeError("`ydata` is missing. Only a formula can take it from a table.")
     with np.errstate(all="ignore"):
         setup, names = _setup(f, p0, bounds, fixed)
         if method is not None:
             options["method"] = method
         given = sigma, absolute_sigma, nan_policy, options, names, jac, check_finite, full_output
-        fit = quiet_fit(f, xdata, ydata, setup, *given)
+        fit = quiet_fit(f, xdata, ydata, setup, *given, progress)
     if not fit["success"]:
         raise FitError(f"Optimal parameters not found: {fit.message} Best point: {fit.params}", fit)
     if "undetermined" in fit and fit.undetermined:
@@ -134,6 +142,7 @@ def quiet_fit(
     jac: Any = None,
     check_finite: bool | None = None,
     full_output: bool = False,
+    progress: bool | str | None = False,
 ) -> Fit:
     """Like `curve_fit`, but a failure is returned. `names` is None only for a plain, full start."""
     unknown = None
@@ -155,7 +164,12 @@ def quiet_fit(
         task.scheme = choice(jac, SCHEMES, "`jac`")
     elif y.dtype.kind != "c" and task.relative_step is None:
         task.tape = trace(lambda tape: f(x, *tape.parameters), setup.shape[1], y.shape)
-    return fit_task(task, absolute_sigma, unknown, names, full_output)
+    observer = watch(task, progress)
+    try:
+        return fit_task(task, absolute_sigma, unknown, names, full_output)
+    finally:
+        if observer:
+            observer.close()
 
 
 def _data(
@@ -218,9 +232,7 @@ def fit_task(
     setup, points = task.setup, task.residuals.count
     size = setup.shape[1] if names is None else np.count_nonzero(setup[1] < setup[2])
     require_enough_points(size, points)
-    outcome = (
-        solve(task, _guesser(task, None)) if unknown is None else _solve_unaided(task, unknown)
-    )
+    outcome = solve(task, guesser(task, None)) if unknown is None else solve_unaided(task, unknown)
     if outcome.reason == Reason.INTERRUPTED:
         raise KeyboardInterrupt
     if not outcome.cost < math.inf:
@@ -246,38 +258,6 @@ def fit_task(
     if not (outcome.regular and (absolute or points > size)):
         fit["undetermined"] = fit.undetermined
     return fit
-
-
-def _guesser(task: Task, unknown: Array | None) -> Guesser:
-    """Guess from the data for unknown starts; after a failed start, also near it."""
-    curve: Any = task.residuals.model
-
-    def guess(random: np.random.Generator, count: int) -> Array:
-        start = task.setup[0]
-        drawn = from_data(curve.x, task.residuals.target, len(start))(random, count)
-        if unknown is not None:
-            return np.where(unknown, drawn, start)
-        return np.where(random.random((count, 1)) < 0.6, near(start)(random, count), drawn)
-
-    return guess
-
-
-def _solve_unaided(task: Task, unknown: Array) -> Outcome:
-    """Try SciPy's start, and search on unless its fit leaves nothing but noise."""
-    guess, curve = _guesser(task, unknown), task.residuals
-    small = thinned(task)
-    if small is task:
-        outcome = reviewed(task, task.setup)
-    else:  # A hopeless start must not cost many passes over large data.
-        first = small.attempt(task.setup)
-        limit = 30 if first.reason == Reason.CONVERGED and first.regular else 1
-        outcome = reviewed(task.variant(evaluation_limit=limit), at(task.setup, first.x))
-    if outcome.reason == Reason.CONVERGED and outcome.regular:
-        outcome = confirmed(task, outcome, guess)
-        x, y = curve.model.x, curve.whiten(curve.target)  # type: ignore[attr-defined]
-        if outcome.cost <= 100 * outcome.noise or leaves_only_noise(x, y, outcome.residuals):
-            return outcome
-    return confirmed(task, search(task, outcome, guess, SEARCH_EFFORT), guess)
 
 
 def _details(fit: Fit, outcome: Outcome) -> tuple[dict[str, Any], str, int]:

@@ -1,17 +1,24 @@
 """The result of `curve_fit`."""
 
 import math
+import pickle
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from osculate.api.results import Result
+from osculate.fitting import quality
 from osculate.fitting.parameters import parameter_names
 from osculate.linalg.space import Array
 from osculate.squares.judge import undetermined
+from osculate.squares.losses import LOSSES
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
+
+if TYPE_CHECKING:
+    from osculate.fitting.bands import Prediction
 
 
 class Fit(Result):
@@ -24,6 +31,50 @@ class Fit(Result):
 
     task: Task  # What was fitted, for intervals, bands and plots.
     unpacked: tuple[Any, ...]
+
+    def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
+        """Return a parameter's profile-likelihood interval, which may be lopsided or open."""
+        from osculate.fitting.intervals import interval
+
+        return interval(self, self._task(with_data=True), name, level)
+
+    def predict(self, x: Any = None, level: float = 0.95, *, sigma: Any = None) -> "Prediction":
+        """Return the curve at x, by default the data's, with its confidence and prediction bands.
+
+        `sigma` is that of new measurements. It is needed only if the data's own varies.
+        """
+        from osculate.fitting.bands import predict
+
+        return predict(self, self._task(with_data=False), x, level, sigma)
+
+    def plot(self, ax: Any = None, level: float = 0.95) -> Any:
+        """Draw the data, the curve, its bands and the residuals, and return the axes.
+
+        `ax` is one axes, for the curve alone, or a pair whose second takes the residuals.
+        """
+        from osculate.fitting.plots import plot_fit
+
+        return plot_fit(self, self._task(with_data=True), ax, level)
+
+    def _task(self, with_data: bool) -> Task:
+        if "task" not in vars(self):
+            raise ValueError(
+                "This fit was pickled without its model, which cannot be pickled. Use a formula, "
+                "or a function defined at the top of a module."
+            )
+        if with_data and not quality.is_current(self):
+            raise ValueError("The data or the model have changed since this fit: fit them again.")
+        return self.task
+
+    def __repr__(self) -> str:
+        from osculate.fitting.report import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from osculate.fitting.report import as_html
+
+        return as_html(self)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unpacked)
@@ -45,7 +96,14 @@ class Fit(Result):
 
     def __reduce__(self) -> tuple[Any, ...]:
         entries = {key: self[key] for key in (*self.keys(), *DERIVED)}
-        return _restore, (entries, {"unpacked": self.unpacked})
+        attributes: dict[str, Any] = {"unpacked": self.unpacked}
+        if "task" in vars(self):
+            # A tape holds addresses that mean nothing to another process.
+            task = self.task.variant(tape=None, jacobian=None, observe=None)
+            with suppress(pickle.PicklingError, AttributeError, TypeError):
+                pickle.dumps(task)
+                attributes["task"] = task
+        return _restore, (entries, attributes)
 
 
 def _restore(entries: dict[str, Any], attributes: dict[str, Any]) -> Fit:
@@ -62,6 +120,12 @@ def _held(fit: Fit) -> Array:
     return fit.task.setup[1] == fit.task.setup[2]
 
 
+def _model_name(fit: Any) -> str:
+    model = fit.task.residuals.model.model
+    name = getattr(model, "text", None) or getattr(model, "__name__", type(model).__name__)
+    return "the model" if name == "<lambda>" else str(name)
+
+
 DERIVED: dict[str, Any] = {
     "names": lambda fit: parameter_names(fit.task.residuals.model.model, len(fit.x)),
     "params": lambda fit: dict(zip(fit.names, fit.x.tolist(), strict=True)),
@@ -72,6 +136,13 @@ DERIVED: dict[str, Any] = {
     "fixed": lambda fit: _named(fit, _held(fit)),
     "on_bound": lambda fit: _named(fit, (fit.x == fit.task.setup[1:3]).any(axis=0) & ~_held(fit)),
     "chi_squared": lambda fit: 2 * fit.cost,
+    "reduced_chi_squared": quality.reduced_chi_squared,
+    "r_squared": quality.r_squared,
+    "aic": lambda fit: quality.information(fit, 2.0),
+    "bic": lambda fit: quality.information(fit, math.log(len(fit.fun))),
+    "correlation": quality.correlation,
+    "loss": lambda fit: "custom" if callable(kind := fit.task.loss.kind) else LOSSES[kind],
+    "model_name": _model_name,
 }
 
 

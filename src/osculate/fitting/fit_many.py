@@ -53,7 +53,7 @@ class Fits:
 
 
 def fit_many(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | str,
     x: Any,
     ys: Any,
     p0: Any = None,
@@ -90,6 +90,10 @@ def fit_many(
            [ 3., -1.]])
     """
     ys = _array(ys, "ys")
+    if isinstance(model, str):
+        from osculate.fitting.formula import bind_formula
+
+        model, x, ys, sigma = bind_formula(model, x, ys, sigma, p0, bounds, fixed)
     if ys.ndim == 0 or ys.shape[-1] == 0:
         raise ValueError("`ys` must have its points along a last axis that is not empty.")
     if workers is not None and workers != -1 and not workers >= 1:

@@ -1,0 +1,109 @@
+"""Pictures of a fit: the data, the curve, its bands and the residuals."""
+
+from typing import Any
+
+import numpy as np
+
+from osculate.fitting.bands import data_sigma
+from osculate.fitting.formula import Formula
+from osculate.linalg.space import Array
+from osculate.squares.losses import POISSON
+from osculate.squares.task import Task
+
+INK, ACCENT = "#30363d", "#0072b2"
+MOST_ERROR_BARS = 500
+
+
+def pyplot() -> Any:
+    try:
+        import matplotlib.pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install 'osculate[plot]'.") from error
+    return matplotlib.pyplot
+
+
+def literal(text: object) -> str:
+    """Keep matplotlib from reading a label as mathematics, or hiding it from the legend."""
+    label = str(text).replace("$", r"\$")
+    return f" {label}" if label.startswith("_") else label
+
+
+def new_axes(rows: int = 1) -> Any:
+    """Return one axes, or two with the lower one for residuals."""
+    layout = {"height_ratios": [3, 1][:rows], "figsize": (7, 4.2 + 0.5 * rows), "sharex": True}
+    axes = pyplot().subplots(rows, layout="constrained", **layout)[1]
+    for ax in np.atleast_1d(axes):
+        ax.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def draw_points(ax: Any, x: Array, y: Array, sigma: Any = None, **style: Any) -> None:
+    """The more points there are, the smaller and fainter each is."""
+    crowding = max(len(x) / 150, 1.0)
+    style = {"color": INK, "alpha": max(0.85 * crowding**-0.3, 0.1), "zorder": 2} | style
+    if sigma is not None and len(x) <= MOST_ERROR_BARS:
+        ax.errorbar(x, y, sigma, fmt="none", elinewidth=0.8, **style | {"label": None})
+    size = max(4.5 * crowding**-0.25, 1.0)
+    ax.plot(x, y, "o", markersize=size, markeredgewidth=0, rasterized=len(x) > 5000, **style)
+
+
+def grid_over(x: Array) -> Array:
+    """Return places for a smooth curve: even ones, and some that crowd where the data do."""
+    crowded = np.quantile(x[:: len(x) // 5000 + 1], np.linspace(0, 1, 400))
+    return np.union1d(np.linspace(x.min(), x.max(), 600), crowded)
+
+
+def label_axes(top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool) -> None:
+    named = isinstance(model, Formula)
+    response = model.response_label if named else "y"
+    predictor = model.predictors[0] if named and model.predictors else "x"
+    top.set_ylabel(literal(response))
+    (bottom or top).set_xlabel(literal(predictor if along_x else f"fitted {response}"))
+    if bottom is not None:
+        bottom.axhline(0, color=INK, linewidth=0.8, zorder=1)
+        bottom.set_ylabel("residual / σ" if weighted else "residual")
+        reach = max(map(abs, bottom.get_ylim()))
+        bottom.set_ylim(-reach, reach)
+
+
+def plot_fit(fit: Any, task: Task, ax: Any, level: float) -> Any:
+    curve: Any = task.residuals.model
+    ax = new_axes(2) if ax is None else ax
+    top, bottom = ax if np.iterable(ax) else (ax, None)
+    y, fitted, sigma = task.residuals.target, curve(fit.x), data_sigma(task)
+    if task.loss.kind == POISSON:
+        sigma = np.sqrt(np.where(fitted > 0, fitted, np.nan))
+    along_x = isinstance(curve.x, np.ndarray) and curve.x.shape == y.shape
+    x = curve.x if along_x else fitted
+    draw_points(top, x, y, sigma, label="data")
+    if along_x:
+        _draw_curve(top, fit, x, level)
+    else:  # With several predictors there is no one curve, so compare the data with the model.
+        top.plot(*[[x.min(), x.max()]] * 2, color=ACCENT, label="fit", zorder=3)
+    if bottom is not None:
+        draw_points(bottom, x, (y - fitted) / (1.0 if sigma is None else sigma))
+    label_axes(top, bottom, curve.model, along_x, sigma is not None)
+    # Searching for the best place visits every point.
+    top.legend(frameon=False, loc="best" if len(y) <= 20_000 else "upper right")
+    return ax
+
+
+def _draw_curve(ax: Any, fit: Any, x: Array, level: float) -> None:
+    grid, order = grid_over(x), slice(None)
+    try:
+        smooth = fit.predict(grid, level)
+    except (ValueError, IndexError):  # The model holds arrays as long as the data.
+        smooth = None
+    if smooth is None or smooth.value.shape != grid.shape:
+        smooth, order = fit.predict(None, level), np.argsort(x)  # type: ignore[assignment]
+        grid = x[order]
+    ax.plot(grid, smooth.value[order], color=ACCENT, linewidth=1.8, label="fit", zorder=3)
+    low, high = ax.get_ylim()
+    bands = ("confidence", smooth.confidence, 0.35), ("prediction", smooth._prediction, 0.12)
+    for name, band, alpha in bands:
+        if band is not None and fit.success and np.isfinite(band).any():
+            style = {"color": ACCENT, "alpha": alpha, "linewidth": 0, "zorder": 1}
+            label = f"{100 * level:g}% {name}"
+            ax.fill_between(grid, band[0][order], band[1][order], label=label, **style)
+    # A wide band must not flatten the data.
+    ax.set_ylim(np.clip(ax.get_ylim(), low - 0.5 * (high - low), high + 0.5 * (high - low)))
