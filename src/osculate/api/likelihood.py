@@ -47,8 +47,8 @@ class Curvature:
     def __init__(self, problem: Objective, point: Point) -> None:
         self.problem, self.point, host, box = problem, point, problem.space.to_host, problem.box
         self.x, self.noise = host(point.x), problem.noise(point.value)
-        self.lower, self.upper = (host(box.lower), host(box.upper)) if box else (-np.inf, np.inf)
-        self.lower, self.upper = np.broadcast_arrays(self.lower, self.upper, self.x)[:2]
+        limits: Any = (host(box.lower), host(box.upper)) if box else (-np.inf, np.inf)
+        self.lower, self.upper = np.broadcast_arrays(*limits, self.x)[:2]
         self.room = np.minimum(self.x - self.lower, self.upper - self.x)
         self.rise = max(RISE, math.sqrt(self.noise))
 

@@ -21,7 +21,7 @@ def with_advice(reason: Reason, message: str) -> str:
     return f"{message} {ADVICE[reason]}" if reason in ADVICE else message
 
 
-class Result(OptimizeResult):  # type: ignore[misc]
+class Result(OptimizeResult):
     """A `scipy.optimize.OptimizeResult` that also has `reason`, `method` and `derivatives`."""
 
     def __repr__(self) -> str:

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has ± and ².
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *place: say(str(message))  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *place: say(str(message))
             given = _parser().parse_args(arguments)
             status: int = given.run(given)
             sys.stdout.flush()

@@ -74,7 +74,7 @@ def _decoded(file: str, name: str, encoding: str) -> str:
 
 
 def _header(lines: list[str], file: str, response: str, names: Sequence[str], mark: str) -> int:
-    """Return the index of the line with the most names for cells. It may be written as a comment."""
+    """Return the index of the line whose cells hold the most names. It may be a comment."""
     fields, words = (
         {name: _cell(name, edges) for name in (response, *names)}
         for edges in (SEPARATORS, SEPARATORS + " ")

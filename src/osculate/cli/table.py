@@ -152,7 +152,7 @@ class Table:
         if good.all():
             return
         line, cells = self.locate(int(np.argmin(good)))
-        cell, others = cells.get(column, ""), len(good) - np.count_nonzero(good) - 1
+        cell, others = cells.get(column, ""), int(np.count_nonzero(~good)) - 1
         found = f"has {cell[:40]!r}, not {need or 'a finite number'}" if cell else "is empty"
         more = f" ({others:,} more row{'s' * (others > 1)} too)" if others else ""
         raise ValueError(

@@ -232,7 +232,7 @@ def fit_task(
     setup, points = task.setup, task.residuals.count
     size = setup.shape[1] if names is None else np.count_nonzero(setup[1] < setup[2])
     require_enough_points(size, points)
-    outcome = solve(task, guesser(task, None)) if unknown is None else solve_unaided(task, unknown)
+    outcome = solve(task, guesser(task)) if unknown is None else solve_unaided(task, unknown)
     if outcome.reason == Reason.INTERRUPTED:
         raise KeyboardInterrupt
     if not outcome.cost < math.inf:

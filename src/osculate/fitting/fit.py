@@ -108,7 +108,7 @@ class Fit(Result):
 
 def _restore(entries: dict[str, Any], attributes: dict[str, Any]) -> Fit:
     fit = Fit(entries)
-    vars(fit).update(attributes)
+    fit.__dict__.update(attributes)
     return fit
 
 

@@ -5,9 +5,30 @@ import numpy as np
 from osculate.linalg.space import Array
 from osculate.squares.search import Guesser
 
+MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
 
-def from_data(x: object, y: Array, size: int) -> Guesser:
-    """Guess that each parameter is a place, a width, a rate, a height or a plain number."""
+
+def predictor_rows(x: object, points: int) -> Array:
+    """Return one row for each predictor. An x that is no set of numbers counts the points."""
+    try:
+        values = np.asarray(list(x.values()) if isinstance(x, dict) else x, float)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if not values.size or values.size % points or not np.isfinite(values.sum()):
+        return np.arange(float(points))[None]
+    tall = values.ndim == 2 and values.shape[0] == points != values.shape[1]
+    return values.T if tall else values.reshape(-1, points)
+
+
+def from_data(rows: Array, y: Array, unexplained: Array, frequencies: Array, size: int) -> Guesser:
+    """Guess that each parameter is a place, a width, a rate, a height or a plain number.
+
+    Places are drawn mostly where `unexplained` is large, since peaks and dips are centred there.
+    """
+    height, weights = float(abs(y).max()) or 1.0, np.cumsum(_squares(unexplained))
+    spans = np.ptp(rows, axis=1)
+    reaches = np.where(rows.any(axis=1), abs(rows).max(axis=1), 1.0)
+    spans = np.where(spans > 0, spans, reaches)
 
     def guess(random: np.random.Generator, count: int) -> Array:
         shape = (count, size)
@@ -15,71 +36,47 @@ def from_data(x: object, y: Array, size: int) -> Guesser:
         def decades(low: float, high: float) -> Array:
             return 10.0 ** random.uniform(low, high, shape)
 
-        places = _predictor(x, y, random)
-        span = float(np.ptp(places)) or float(abs(places[0])) or 1.0
-        reach, height = float(abs(places).max()) or 1.0, float(abs(y).max()) or 1.0
-        kinds = [
-            random.choice(places, shape),
-            _features(places, y, random, shape),
-            span * decades(-2, 0.5),
-            span * decades(-1.5, 0),
-            decades(-0.5, 2) / span,
-            decades(-1, 1.3) / span,
-            decades(-1, 1),
-            decades(-0.5, 0.7),
+        row = random.integers(len(rows), size=shape)
+        span, reach = spans[row], reaches[row]
+        place, other = rows[row, random.integers(len(y), size=(2, *shape))]
+        feature = rows[row, np.searchsorted(weights, weights[-1] * random.random(shape))]
+        # The gap between two points follows the data's own spacing, even or logarithmic.
+        gap = np.where(place == other, span, abs(place - other))
+        width = span * decades(-2, -0.3)
+        frequency = random.choice(frequencies, shape)
+        sizes = [
+            *(width, gap * decades(-2, 0.5), span * decades(-1.5, 0.5)),
+            *(1 / width, decades(-0.5, 2) / gap, decades(-1, 1.3) / span),
+            width ** random.choice([2.0, -2.0], shape),
+            *(decades(-1, 1), decades(-0.5, 0.7), decades(-4, 4)),
             height * decades(-1, 0.5),
+            reach * decades(-1, 2),
             decades(-1, 1) / reach ** random.integers(1, 4, shape),
-            _periods(places, y, random, shape),
-            decades(-4, 4),
+            np.choose(
+                random.integers(3, size=shape), [2 * np.pi * frequency, frequency, 1 / frequency]
+            ),
         ]
         signs = np.where(random.random(shape) < 0.15, -1.0, 1.0)
-        return signs * np.choose(random.integers(len(kinds), size=shape), kinds)
+        logarithm = np.log(abs(feature) + (feature == 0)) / random.choice([1, np.log(10)], shape)
+        kinds = [*(signs * one for one in sizes), place, feature, feature, feature, logarithm]
+        return np.choose(random.integers(len(kinds), size=shape), kinds)
 
     return guess
 
 
-def _predictor(x: object, y: Array, random: np.random.Generator) -> Array:
-    """Return the values of x, or of all its predictors together."""
-    columns = list(x.values()) if isinstance(x, dict) else x
-    try:
-        values = np.asarray(columns, float).ravel()
-    except (TypeError, ValueError):
+def _squares(values: Array) -> Array:
+    """Return squares that neither overflow nor are all zero."""
+    largest = abs(values).max()
+    return (values / largest) ** 2 if 0 < largest < np.inf else np.ones(len(values))
+
+
+def strong_frequencies(rows: Array, y: Array) -> Array:
+    """Return frequencies of the periodogram, each about as often as it is strong."""
+    x, cycles = rows[0], min(len(y) // 2 + 1, MOST_CYCLES)
+    low, span = x.min(), np.ptp(x)
+    if not span > 0:
         return np.ones(1)
-    return values if values.size and np.isfinite(values).all() else np.ones(1)
-
-
-def _features(x: Array, y: Array, random: np.random.Generator, shape: tuple[int, int]) -> Array:
-    """Draw places where y stands out: peaks and dips are likely to be centred there."""
-    weights = (y - np.median(y)) ** 2
-    if x.size % y.size or not weights.sum() > 0:
-        return random.choice(x, shape)
-    return random.choice(
-        x, shape, p=np.resize(weights, x.size) / (weights.sum() * (x.size // y.size))
-    )
-
-
-def _periods(x: Array, y: Array, random: np.random.Generator, shape: tuple[int, int]) -> Array:
-    """Draw the strongest oscillation in y, as a period or as a frequency of either kind."""
-    if x.shape != y.shape or not np.ptp(x) > 0:
-        return np.ones(shape)
-    order, count = np.argsort(x), min(2 * len(x), 2**16)
-    even = np.interp(np.linspace(x.min(), x.max(), count), x[order], y[order])
-    power = abs(np.fft.rfft(even - even.mean(), 8 * count))[1:] ** 4
-    if not 0 < power.sum() < np.inf:
-        return np.ones(shape)
-    frequency = (1 + random.choice(len(power), shape, p=power / power.sum())) / (8 * np.ptp(x))
-    frequency *= (count - 1) / count
-    return np.choose(
-        random.integers(3, size=shape), [frequency, 2 * np.pi * frequency, 1 / frequency]
-    )
-
-
-def leaves_only_noise(x: object, y: Array, residuals: Array) -> bool:
-    """Say whether a fit explains most of y and leaves no trend, so that no search could gain."""
-    left, whole = residuals @ residuals, np.sum((y - y.mean()) ** 2)
-    if not isinstance(x, np.ndarray) or x.shape != residuals.shape or len(x) < 30:
-        return False
-    steps = np.diff(residuals[np.argsort(x)])
-    return bool(
-        left < 0.2 * whole and steps @ steps > left * (2 - 4 / np.sqrt(len(x)))
-    )  # Durbin-Watson
+    cells = ((x - low) * (4 * cycles / span) + 0.5).astype(int)
+    spectrum = np.fft.rfft(np.bincount(cells, y - y.mean()), 32 * cycles)[1 : 8 * cycles]
+    shares = np.cumsum(_squares(abs(spectrum)) ** 2)
+    return (1 + np.searchsorted(shares, shares[-1] * np.linspace(0.005, 0.995, 200))) / (8 * span)

@@ -19,7 +19,7 @@ def _styled(runs: Any) -> list[tuple[list[Any], dict[str, Any]]]:
     if isinstance(runs, Mapping) and "reason" not in runs:
         named = list(runs.items())
     else:
-        named = [(run.method, run) for run in ([runs] if isinstance(runs, Mapping) else runs)]
+        named = [(run["method"], run) for run in ([runs] if isinstance(runs, Mapping) else runs)]
     if not named or not all(run.get("history") for _, run in named):
         raise ValueError("A run has no history to plot: solve with history=True.")
     shared = {"markersize": 3.5, "linewidth": 1.3}
@@ -56,7 +56,7 @@ def plot_convergence(
     ax.set(yscale="log", xlabel=against)
     ax.set_ylabel("value − lowest value" if minimum is None else "value − minimum")
     if max(lengths) > 10 * max(min(lengths), 10):  # A slow run must not squeeze the others.
-        ax.set_xscale("symlog", linthresh=10)
+        ax.set_xscale("symlog", linthresh=10, linscale=0.4, subs=range(2, 10))
         ax.xaxis.set_major_formatter("{x:,.0f}")
         ax.set_xlim(left=0)
     else:
@@ -102,7 +102,7 @@ def _draw_contours(ax: Any, fun: Callable[..., Any], limits: Any) -> None:
     finite = heights[np.isfinite(heights)]
     # Levels that crowd near the bottom show a narrow valley, however steep its walls are.
     shares = np.linspace(0, 1, 15) ** 2
-    levels = np.unique(np.quantile(finite, shares)) if finite.size else []
+    levels: Any = np.unique(np.quantile(finite, shares)) if finite.size else []
     if len(levels) > 2:
         shades = [str(grey) for grey in np.linspace(1.0, 0.82, len(levels) - 1)]
         heights = np.ma.masked_invalid(heights)

@@ -5,44 +5,169 @@ from typing import Any
 import numpy as np
 
 from osculate.core.reasons import Reason
-from osculate.fitting.guesses import from_data, leaves_only_noise
+from osculate.fitting.guesses import from_data, predictor_rows, strong_frequencies
+from osculate.fitting.samples import Sample
+from osculate.fitting.symmetries import TURN, tidied
 from osculate.linalg.space import Array
 from osculate.squares.judge import at
 from osculate.squares.outcome import Outcome
-from osculate.squares.search import Guesser, near, thinned
-from osculate.squares.solve import confirmed, reviewed, search
+from osculate.squares.search import (
+    MOST_POINTS,
+    Guesser,
+    linear_parameters,
+    near,
+    polished,
+    within_bounds,
+)
+from osculate.squares.solve import confirmed, reviewed
 from osculate.squares.task import Task
 
-SEARCH_EFFORT = 400  # Guesses for each nonlinear parameter, when no start is given.
+EFFORT = 200  # Guesses in a round, for each nonlinear parameter.
+MOST_ROUNDS = 12
+LONG_RUN = 100  # Evaluations. A run this long may have crept along a valley to nowhere.
+STAND_IN = 5000  # Points that stand in for larger data, until there is a good fit to them.
 
 
-def guesser(task: Task, unknown: Array | None) -> Guesser:
-    """Guess from the data for unknown starts; after a failed start, also near it."""
-    curve: Any = task.residuals.model
+def guesser(task: Task) -> Guesser:
+    """Guess near a start that failed, and from the data."""
 
     def guess(random: np.random.Generator, count: int) -> Array:
-        start = task.setup[0]
-        drawn = from_data(curve.x, task.residuals.target, len(start))(random, count)
-        if unknown is not None:
-            return np.where(unknown, drawn, start)
-        return np.where(random.random((count, 1)) < 0.6, near(start)(random, count), drawn)
+        rows, y, start = _rows(task), task.residuals.target, task.setup[0]
+        drawn = from_data(rows, y, y - np.median(y), strong_frequencies(rows, y), len(start))
+        nearby = random.random((count, 1)) < 0.6
+        return np.where(nearby, near(start)(random, count), drawn(random, count))
 
     return guess
 
 
+def _rows(task: Task) -> Array:
+    curve: Any = task.residuals.model
+    return predictor_rows(curve.x, task.residuals.count)
+
+
 def solve_unaided(task: Task, unknown: Array) -> Outcome:
     """Try SciPy's start, and search on unless its fit leaves nothing but noise."""
-    guess, curve = guesser(task, unknown), task.residuals
-    small = thinned(task)
-    if small is task:
-        outcome = reviewed(task, task.setup)
-    else:  # A hopeless start must not cost many passes over large data.
-        first = small.attempt(task.setup)
-        limit = 30 if first.reason == Reason.CONVERGED and first.regular else 1
-        outcome = reviewed(task.variant(evaluation_limit=limit), at(task.setup, first.x))
-    if outcome.reason == Reason.CONVERGED and outcome.regular:
-        outcome = confirmed(task, outcome, guess)
-        x, y = curve.model.x, curve.whiten(curve.target)  # type: ignore[attr-defined]
-        if outcome.cost <= 100 * outcome.noise or leaves_only_noise(x, y, outcome.residuals):
-            return outcome
-    return confirmed(task, search(task, outcome, guess, SEARCH_EFFORT), guess)
+    whole, best = Sample(task, _rows(task)), None
+    if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
+        best = _finished(task, task.setup[0])
+        if _is_final(whole, best) and best.evaluations < LONG_RUN:
+            negative = (best.x < 0) & unknown
+            start = (
+                tidied(task, best.x, ~np.ones_like(unknown), unknown) if negative.any() else best.x
+            )
+            return best if start is best.x else _better(best, _finished(task, start))
+    search = Search(whole, unknown)
+    # On large data, a second pass looks closely at whatever the first left unexplained.
+    for _ in range(2):
+        focus = whole.y - np.median(whole.y) if best is None else best.residuals
+        sample = whole.thinned(STAND_IN, whole.without_outliers(focus), search.trials)
+        start, sound = search.run(sample, best if sample is whole else None)
+        if sample is not whole and best is not None and task.cost(start) > 1.02 * best.cost:
+            break
+        # Where the sample has no minimum, a long run on all the data would find none either.
+        patient = sound or sample is whole or task.evaluation_limit is not None
+        outcome = _finished(task if patient else task.variant(evaluation_limit=40), start)
+        best = outcome if best is None else _better(best, outcome)
+        if sample is whole or _is_final(whole, best):
+            break
+    assert best is not None
+    return best
+
+
+def _finished(task: Task, start: Array) -> Outcome:
+    return confirmed(task, reviewed(task, at(task.setup, start)), guesser(task))
+
+
+def _is_final(sample: Sample, outcome: Outcome) -> bool:
+    if outcome.reason != Reason.CONVERGED or not outcome.regular:
+        return False
+    y = sample.task.residuals.whiten(sample.y)
+    return outcome.cost <= 1e-26 * (y @ y) or sample.leaves_only_noise(outcome.residuals)
+
+
+def _ceiling(outcome: Outcome) -> float:
+    """Huge parameters make rounding noise, and a low cost may owe something to that."""
+    return outcome.cost + outcome.noise if outcome.cost < np.inf else np.inf
+
+
+def _ties(one: Outcome, best: Outcome) -> bool:
+    return abs(_ceiling(one) - _ceiling(best)) <= 1e-7 * best.cost + 2 * min(one.noise, best.noise)
+
+
+def _better(old: Outcome, new: Outcome) -> Outcome:
+    """Of two that fit equally well, a sound one wins, and then the later."""
+    if Reason.INTERRUPTED in (old.reason, new.reason):
+        raise KeyboardInterrupt
+    if _ties(new, old):
+        worse = (new.reason == Reason.CONVERGED) < (old.reason == Reason.CONVERGED)
+    else:
+        worse = _ceiling(old) < _ceiling(new)
+    kept, other = (old, new) if worse else (new, old)
+    kept.add_work(other)
+    return kept
+
+
+class Search:
+    """Rounds of guesses. Each redraws a few parameters of the best fit, and tries new starts."""
+
+    def __init__(self, whole: Sample, unknown: Array) -> None:
+        self.setup, self.unknown = whole.task.setup, unknown
+        self.random = np.random.default_rng(0)
+        self.frequencies = strong_frequencies(whole.rows, whole.y)
+        few = whole.order[:: len(whole.y) // STAND_IN + 1]
+        y = whole.y[few]
+        self.trials = self._guess(whole.rows[:, few], y, y - np.median(y), 64)
+
+    def _guess(self, rows: Array, y: Array, unexplained: Array, count: int) -> Array:
+        guess = from_data(rows, y, unexplained, self.frequencies, len(self.unknown))
+        drawn = within_bounds(guess(self.random, count), self.setup, self.random)
+        return np.where(self.unknown, drawn, self.setup[0])
+
+    def run(self, sample: Sample, first: Outcome | None) -> tuple[Array, bool]:
+        """Return the best parameters, and whether they converged. `first` is an earlier fit."""
+        task = sample.task.variant(observe=None, tolerances=None, evaluation_limit=None)
+        best = first or task.variant(evaluation_limit=100).attempt(self.setup)
+        small = sample.thinned(MOST_POINTS, None, self.trials).task
+        self.linear = linear_parameters(small, self.trials)
+        self.drawn = np.flatnonzero(self.unknown & ~self.linear & (self.setup[1] < self.setup[2]))
+        pool, idle = [best], 0
+        for _ in range(MOST_ROUNDS if len(self.drawn) else 1):
+            before = _ceiling(best)
+            for start in self._round(sample, best, len(pool) == 1):
+                pool.append(task.variant(evaluation_limit=300).attempt(at(self.setup, start)))
+                best = _better(best, pool[-1])
+            idle = idle + 1 if _ceiling(best) >= before * (1 - 1e-4) else 0
+            best.residuals = task.residuals(best.x.copy())
+            if idle >= (1 if _is_final(sample, best) else max(len(self.drawn), 2)):
+                break
+        # An oscillation has aliases that fit as well as it does. The slowest is the one meant.
+        equals = [one.x for one in pool if _ties(one, best)] or [best.x]
+        x = min(equals, key=lambda x: np.log(abs(x[self.drawn]) + 1e-300).sum())
+        return tidied(task, x, self.linear, self.unknown), best.reason == Reason.CONVERGED
+
+    def _round(self, sample: Sample, best: Outcome, first: bool) -> Array:
+        count = EFFORT * min(len(self.drawn), 6) // (1 if sample.task.is_compiled else 4) + 1
+        fresh = first or not best.cost < np.inf or not len(self.drawn)
+        features = sample.without_outliers(sample.y - np.median(sample.y))
+        left = features if fresh else sample.without_outliers(best.residuals)
+        guesses = self._guess(sample.rows, sample.y, features, count)
+        if not fresh:
+            redrawn = self._guess(sample.rows, sample.y, left, count - count // 3)
+            guesses[count // 3 :] = self._mutated(best.x, redrawn)
+        small = sample.thinned(MOST_POINTS, left, self.trials).task
+        return polished(small.variant(observe=None, tolerances=None), guesses, self.linear)
+
+    def _mutated(self, parent: Array, guesses: Array) -> Array:
+        """Replace a few neighbours, such as one peak's place and width; some by another's value."""
+        random, drawn = self.random, self.drawn
+        shape = len(guesses), len(drawn)
+        begin, length = random.integers([[[len(drawn)]], [[3]]], size=(2, len(guesses), 1))
+        changed = (np.arange(len(drawn)) - begin) % len(drawn) <= length
+        changed |= random.random(shape) < 0.3 / len(drawn)
+        borrowed = parent[random.choice(drawn, shape)] * random.choice([1.0, 0.4], shape)
+        values = np.where(random.random(shape) < 0.25, borrowed, guesses[:, drawn])
+        children = np.tile(parent, (len(guesses), 1))
+        children[:, drawn] = np.where(changed, values, parent[drawn])
+        # A phase may be so large that it has lost its digits.
+        children[: len(drawn)] = np.where(np.eye(len(parent))[drawn], parent % TURN, parent)
+        return within_bounds(children, self.setup, random)

@@ -1,0 +1,47 @@
+"""Of parameters that give the same curve, choose those that a person would write."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from osculate.linalg.space import Array
+from osculate.squares.search import with_linear_solved
+from osculate.squares.task import Task
+
+TURN = 2 * np.pi
+
+
+def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
+    """Prefer positive widths, rates and amplitudes, and phases within half a turn of zero."""
+    residuals = task.residuals(x.copy())
+    slack = 1e-4 * np.linalg.norm(residuals) + 1e-10 * np.linalg.norm(
+        task.residuals.whiten(task.residuals.target)
+    )
+
+    def is_same(other: Array) -> bool:
+        inside = ((task.setup[1] <= other) & (other <= task.setup[2])).all()
+        return bool(inside and np.linalg.norm(task.residuals(other.copy()) - residuals) <= slack)
+
+    units, free, phases = np.eye(len(x)), movable & ~linear, np.zeros(len(x), bool)
+    for j in np.flatnonzero(free):
+        phases[j] = is_same(x + TURN * units[j]) and not is_same(x + units[j])
+    dislike = np.where(phases, 0, np.where(linear, 1, len(x)))
+    for _ in range(len(x)):
+        others = np.array(list(_reflections(x, free, phases))).reshape(-1, len(x))
+        if len(others) and linear.any():
+            others = with_linear_solved(task, others, linear)[1]
+        better = (one for one in others if dislike @ (one < 0) < dislike @ (x < 0))
+        if (found := next(filter(is_same, better), None)) is None:
+            break
+        x = found
+    wrapped = np.where(phases, x - TURN * np.round(x / TURN), x)
+    return wrapped if phases.any() and is_same(wrapped) else x
+
+
+def _reflections(x: Array, free: Array, phases: Array) -> Iterator[Array]:
+    units = np.eye(len(x), dtype=bool)
+    for j in np.flatnonzero(free & ~phases & (x < 0)):
+        for k in np.flatnonzero(free):  # Alone when k is j, or else with a partner.
+            yield np.where(units[j] | units[k], -x, x)
+    for j in np.flatnonzero(phases):
+        yield x + np.pi * units[j]
