@@ -150,7 +150,7 @@ def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:
         message = f"{PASSED[outcome.passed]} termination condition is satisfied."
     # SciPy's numbers where it has one, and negative ones for the other failures.
     known = {Reason.CONVERGED: outcome.passed or 2, Reason.BUDGET: 0, Reason.STOPPED: -2}
-    control = task.settings("tape" if outcome.triangle is not None else "sparse").control
+    control = task.settings("exact" if outcome.triangle is not None else "sparse").control
     return {
         "success": reason == Reason.CONVERGED,
         "reason": reason,

@@ -1,13 +1,15 @@
-"""Differences for a sparse Jacobian: columns that share no row move together (Curtis et al. 1974)."""
+"""A sparse Jacobian by differences: columns that share no row move as one (Curtis et al. 1974)."""
 
+import math
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from osculate.derivatives.differences import Differences, Mapper
+from osculate.derivatives.differences import BEST_RATIO, Differences, Mapper
+from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.linalg.compilation import kernel
-from osculate.linalg.space import Array
+from osculate.linalg.space import EPSILON, Array
 
 
 @kernel
@@ -31,7 +33,7 @@ class ColouredDifferences(Differences):
     """Changes and derivatives are the entries of `pattern`, a CSC matrix, in its order."""
 
     def __init__(
-        self, call_each: Mapper, x: Array, lower: Array | None, upper: Array | None, pattern: Any
+        self, pattern: Any, call_each: Mapper, x: Array, lower: Array | None, upper: Array | None
     ) -> None:
         super().__init__(call_each, x, lower, upper)
         self.pattern, by_row = pattern, pattern.tocsr()
@@ -61,6 +63,53 @@ class ColouredDifferences(Differences):
     def norms(self, changes: Array) -> Array:
         return np.sqrt(np.bincount(self.owners, changes * changes, self.pattern.shape[1]))
 
+
+@kernel
+def _leverages(
+    out: Array, terms: Array, starts: Array, rows: Array, slopes: Array, x: Array
+) -> None:
+    """Find how far each variable must move to change its rows by the size of their terms.
+
+    `terms` starts as the magnitudes of the residuals.
+    """
+    for j in range(len(x)):
+        for p in range(starts[j], starts[j + 1]):
+            terms[rows[p]] += abs(slopes[p] * x[j])
+    for j in range(len(x)):
+        total = squared = 0.0
+        for p in range(starts[j], starts[j + 1]):
+            total, squared = total + terms[rows[p]] ** 2, squared + slopes[p] ** 2
+        out[j] = math.sqrt(total / squared) if squared else np.inf
+
+
+class SparseJacobian(DifferencedJacobian):
+    """Among many variables some are near zero by chance, so steps follow the last Jacobian."""
+
+    def __init__(self, pattern: Any, *arguments: Any) -> None:
+        self.pattern, self.lengths = pattern, np.zeros(pattern.shape[1])
+        super().__init__(*arguments)
+        self.free &= np.diff(pattern.indptr) > 0
+
+    def new_differences(self, *arguments: Any) -> Differences:
+        return ColouredDifferences(self.pattern, *arguments)
+
     def matrix(self, slopes: Array) -> Any:
         pattern = self.pattern
         return scipy.sparse.csc_array((slopes, pattern.indices, pattern.indptr), pattern.shape)
+
+    def guess_steps(self, x: Array, residuals: Array) -> Any:
+        pattern, leverages = self.pattern, np.empty(len(x))
+        typical = np.maximum(abs(x), abs(x).mean() or 1.0)
+        for _ in range(3):
+            lengths = np.maximum(abs(x), self.lengths)
+            lengths = np.where(lengths > 0, lengths, typical)
+            self.differences.steps = lengths / BEST_RATIO
+            slopes = self.differences.forward(x, residuals)
+            _leverages(leverages, abs(residuals), pattern.indptr, pattern.indices, slopes, x)
+            self.lengths = np.minimum(0.1 * leverages, 1e3 * typical)
+            # A column's relative error is √ε times its leverage over its length.
+            if not (self.free & (self.lengths * math.sqrt(EPSILON) > 1e-4 * lengths)).any():
+                break
+        # Steps that mostly change nothing are lost in noise that is more than rounding.
+        deaf = np.count_nonzero(np.isinf(leverages[self.free])) > 0.5 * np.count_nonzero(self.free)
+        return None if deaf or np.isnan(leverages).any() else slopes

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from osculate.derivatives.coloured import ColouredDifferences
 from osculate.derivatives.differences import BEST_RATIO, Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.linalg.compilation import kernel
@@ -36,30 +35,27 @@ class DifferencedJacobian:
         mapper: Callable[..., Any],
         setup: Array,
         scheme: str,
-        pattern: Any,
         relative_step: Any,
     ) -> None:
-        self.function, self.scheme, self.pattern = function, scheme, pattern
+        self.function, self.scheme = function, scheme
         x, self.lower, self.upper = setup[:3]
         self.free = self.lower < self.upper
-        bounded = np.isfinite(setup[1:3]).any()
-        given = (
-            lambda points: mapper(function, points),
-            x,
-            *(setup[1:3] if bounded else (None,) * 2),
-        )
-        self.differences: Any = (
-            Differences(*given) if pattern is None else ColouredDifferences(*given, pattern)
-        )
+        bounds = setup[1:3] if np.isfinite(setup[1:3]).any() else (None, None)
+        self.differences = self.new_differences(lambda points: mapper(function, points), x, *bounds)
         if relative_step is not None:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps, scheme == "3-point")
-        if pattern is not None:  # Variables here share units, and some are near zero by chance.
-            self.free &= np.diff(pattern.indptr) > 0
         self.least_steps = 0.1 * self.differences.steps
         self.size = 0.0  # The largest norm of the residuals, or of the data, so far.
+        self.noise = 0.0  # As measured, if it was.
         self.precision = EPSILON  # The noise, relative to `size`.
         self.calibrated = False
+
+    def new_differences(self, *arguments: Any) -> Differences:
+        return Differences(*arguments)
+
+    def matrix(self, slopes: Array) -> Any:
+        return slopes.T
 
     def __call__(self, x: Array, residuals: Array) -> Any:
         """Return the Jacobian: CSC, or else dense with its columns contiguous."""
@@ -67,21 +63,21 @@ class DifferencedJacobian:
         self.size = max(self.size, math.sqrt(NUMPY.dot(residuals, residuals)))
         if self.scheme == "cs":
             slopes = differences.complex_step(x)
-        elif self.scheme == "2-point" and not self.calibrated:
-            if differences.adaptive:
-                differences.steps = np.maximum(abs(x) / BEST_RATIO, self.least_steps)
+        elif self.scheme == "2-point" and (self.calibrated or not differences.adaptive):
             slopes = differences.forward(x, residuals)
-            norms = differences.norms(slopes)
-            given = norms, x, differences.steps, self.free, self.size, self.precision
-            if differences.adaptive and not _suits(*given):
-                slopes = self._calibrate(x, residuals)
-        elif not self.calibrated:
-            slopes = self._calibrate(x, residuals)
-        elif self.scheme == "2-point":
-            slopes = differences.forward(x, residuals)
-        else:
+        elif self.calibrated:
             slopes = differences.central(x, residuals, self.precision * self.size, self.size)
-        return slopes.T if self.pattern is None else differences.matrix(slopes)
+        elif self.scheme != "2-point" or (slopes := self.guess_steps(x, residuals)) is None:
+            slopes = self._calibrate(x, residuals)
+        return self.matrix(slopes)
+
+    def guess_steps(self, x: Array, residuals: Array) -> Any:
+        """Difference with steps that suit rounding as the only noise; None if they did not do."""
+        differences = self.differences
+        differences.steps = steps = np.maximum(abs(x) / BEST_RATIO, self.least_steps)
+        slopes = differences.forward(x, residuals)
+        suits = _suits(differences.norms(slopes), x, steps, self.free, self.size, self.precision)
+        return slopes if suits else None
 
     def _calibrate(self, x: Array, residuals: Array) -> Array:
         """Measure the noise, and fit the steps to it."""
@@ -94,8 +90,6 @@ class DifferencedJacobian:
         self.precision = max(EPSILON, self.noise / self.size) if self.size else EPSILON
         self.calibrated = True
         return self.differences.central(x, residuals, self.precision * self.size, self.size, 5)
-
-    noise = 0.0  # As measured, if it was.
 
     def sharpen(self, recalibrate: bool) -> None:
         """Use central differences from now on."""

@@ -145,7 +145,7 @@ class Batch:
             (owns, ys, weights), setups = self._data(rows), self._setups(rows)
             start, lower, upper = setups[:, 0], setups[:, 1], setups[:, 2]
             shared = (*task.tape, task.loss.kind, task.loss.scale)
-            reports = run_fits(shared, owns, ys, weights, setups, task.settings("tape"))
+            reports = run_fits(shared, owns, ys, weights, setups, task.settings("exact"))
             used = np.count_nonzero(weights, axis=1) if self.plan.omit else self.points
             freedom = used - np.count_nonzero(lower < upper, axis=1)
             plain = (reports[:, report.VERDICT] == 0) & (reports[:, report.REGULAR] > 0)

@@ -14,7 +14,7 @@ from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices
 from osculate.squares.descent import Settings
 from osculate.squares.losses import Loss, next_caution
-from osculate.squares.vectors import NORMS, ROWS, TRIAL, WORK, VectorDescent, X
+from osculate.squares.vectors import CUTOFF, NORMS, ROWS, TRIAL, WORK, VectorDescent, X
 
 # From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
 BLOCKED_SIZE = 48
@@ -38,7 +38,7 @@ class CalledDescent(VectorDescent):
         """`first` holds the residuals and the Jacobian at the start."""
         self.function, self.differentiate, self.loss = function, differentiate, loss
         self.settings, self.vectors = settings, np.zeros((ROWS, size))
-        self.magnitude, self.caution = 0.0, 1.0
+        self.magnitude, self.caution, self.cutoff = 0.0, 1.0, CUTOFF
         self.measured, self.pending = first
         self.residuals, self.jacobian = first  # At the current point, before any loss.
 
@@ -125,7 +125,7 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         super().__init__(*arguments)
         size = self.vectors.shape[1]
         self.divide(new_matrices(size))
-        self.block, self.cutoff = np.empty((size + 1, 264)), 1e-13
+        self.block = np.empty((size + 1, 264))
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
         columns = np.ascontiguousarray(jacobian.T if weights is None else jacobian.T * weights)

@@ -121,7 +121,6 @@ class DenseDescent(VectorDescent):
     fresh: Array
     factor: Array  # The same with damping, for the variables that may move.
     columns: Array
-    cutoff: float  # A column this close to the span of others is taken to depend on them.
 
     def divide(self, matrices: Array) -> None:
         """Share out the memory from `new_matrices`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from osculate.core.reasons import Reason
 from osculate.linalg.space import Array
-from osculate.squares.vectors import HEADER
+from osculate.squares.vectors import CUTOFF, HEADER
 
 REASONS = tuple(Reason)
 
@@ -19,7 +19,7 @@ class Outcome:
     residuals: Any = None  # At x, before any loss, if they are known.
     jacobian: Any = None
     derivatives = "tape"
-    cutoff = 1e-13  # The relative error of the Jacobian, with a margin.
+    cutoff = CUTOFF  # The relative error of the Jacobian, with a margin.
     message = ""
 
     def __init__(self, report: Array, size: int) -> None:

@@ -14,6 +14,7 @@ from osculate.linalg.space import NUMPY, Array, dot
 from osculate.linalg.sparse import SparseSymmetric
 from osculate.squares.called import CalledDescent
 from osculate.squares.descent import RUNNING
+from osculate.squares.tuning import SPARSE_TOLERANCE
 from osculate.squares.vectors import FREE, GRADIENT, NORMS, PINNED, SCALE, STEP, X
 
 LEAST_SHIFT = 1e-15  # Rounding in JᵀJ hides anything less.
@@ -24,6 +25,7 @@ class NormalDescent(CalledDescent):
     """Subclasses solve with JᵀJ + diag(shifts) on the variables that may move."""
 
     weighted: Any  # The Jacobian, with the loss's weights on its rows.
+    shift = 0.0
 
     @abstractmethod
     def prepare(self, shifts: Array) -> bool:
@@ -39,6 +41,22 @@ class NormalDescent(CalledDescent):
         self.weighted, self.vectors[NORMS], self.vectors[GRADIENT] = weighted, norms, gradient
         self.prepared_for = math.nan
         return cost
+
+    def solve(self, damping: float) -> float:
+        """Damp enough that the Jacobian's error cannot pass for a decrease worth having.
+
+        Along a direction that changes nothing, such as a gauge freedom, the gradient is only that
+        error, and it promises a decrease of about `blur` times the cost over the damping.
+        """
+        blur = 2 * self.cutoff**2 / len(self.residuals)
+        safe = blur / SPARSE_TOLERANCE
+        if damping >= safe or safe <= LEAST_SHIFT:
+            return super().solve(damping)
+        if self.shift == safe and self.is_negligible(predicted := super().solve(safe)):
+            return predicted
+        predicted = super().solve(damping)
+        faked = predicted * max(damping, LEAST_SHIFT) <= blur * self.cost
+        return super().solve(safe) if faked else predicted
 
     def solve_free(self) -> None:
         v = self.vectors
@@ -156,7 +174,6 @@ class OperatorDescent(NormalDescent):
     """Hessian-free Gauss-Newton: conjugate gradients on products with J and its transpose."""
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
-
         if scipy.sparse.issparse(jacobian) or isinstance(jacobian, np.ndarray):
             squares = jacobian * jacobian
             squared = squares.T @ (np.ones(len(residuals)) if weights is None else weights**2)

@@ -12,11 +12,10 @@ from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices, report_width
 from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.squares.losses import LINEAR, POISSON, next_caution, weigh
-from osculate.squares.vectors import ROWS, TRIAL, WORK, X
+from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, X
 from osculate.tape.interpreter import backward, forward, make_plan
 
 BLOCK = 256  # Points whose rows of the tape stay in cache together.
-CUTOFF = 1e-13
 
 # What a sweep does besides adding up the cost.
 COST, FACTOR, PULL_BACK, JACOBIAN = np.arange(4)

@@ -11,6 +11,7 @@ import scipy.sparse
 from scipy.linalg import solve_triangular
 
 from osculate.core.reasons import Halt, Reason
+from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.linalg.space import EPSILON, Array, dot
 from osculate.squares.called import CalledDenseDescent, CalledDescent
@@ -103,7 +104,7 @@ class Task:
         assert self.tape is not None
         if self.observe is None and self.tape.data.shape[1] <= CHUNK:
             return Outcome(self._run_compiled(setup[None])[0], setup.shape[1])
-        descent = TallDescent(self._sample(), setup.shape[1], self.settings("tape"))
+        descent = TallDescent(self._sample(), setup.shape[1], self.settings("exact"))
         return self._conclude(descent, *self._drive(descent, descent.start(setup)))
 
     def attempt_each(self, setups: Array) -> tuple[Array, Array]:
@@ -125,7 +126,7 @@ class Task:
         assert self.tape is not None
         shared, data = (*self.tape, self.loss.kind, self.loss.scale), self.residuals
         given = NO_OWN_DATA, data.target[None], data.weight[None], setups
-        return run_fits(shared, *given, self.settings("tape"))
+        return run_fits(shared, *given, self.settings("exact"))
 
     def _sample(self) -> Sample:
         assert self.tape is not None and isinstance(self.loss.kind, int)
@@ -136,8 +137,12 @@ class Task:
         x, differences = setup[0].copy(), None
         given = partial(taped_jacobian, self.tape) if self.tape is not None else self.jacobian
         if given is None:
-            plan = self.mapper, setup, self.scheme, self.pattern, self.relative_step
-            differences = DifferencedJacobian(self.residuals, *plan)
+            plan = self.mapper, setup, self.scheme, self.relative_step
+            differences = (
+                DifferencedJacobian(self.residuals, *plan)
+                if self.pattern is None
+                else SparseJacobian(self.pattern, self.residuals, *plan)
+            )
             data = self.residuals.whiten(self.residuals.target)
             differences.size = math.sqrt(dot(data, data))
         differentiate = differences or (lambda x, residuals: self.residuals.whiten(given(x)))  # type: ignore[misc]
@@ -149,7 +154,7 @@ class Task:
         settings = self.settings(name if name != "dense" or differences else "exact")
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
         if self.precision > EPSILON:
-            descent.precision, descent.cutoff = self.precision, 4 * self.precision  # type: ignore[attr-defined]
+            descent.precision, descent.cutoff = self.precision, 4 * self.precision
         if differences is None:
             ending = self._drive(descent, descent.start(setup))
         else:
@@ -183,7 +188,7 @@ class Task:
         def follow_accuracy() -> None:
             descent.magnitude = differences.size * (self.residuals.target.size > 0)
             descent.measured_noise = differences.noise
-            descent.cutoff = 10 * differences.error  # type: ignore[attr-defined]
+            descent.cutoff = 10 * differences.error
 
         follow_accuracy()
         verdict, message = self._drive(descent, descent.start(setup))
@@ -228,7 +233,7 @@ class Task:
         descent.report(int(verdict), report)
         outcome = Outcome(report, size)
         outcome.message, outcome.known_slopes = message, (vectors[GRADIENT], vectors[NORMS])
-        outcome.cutoff = getattr(descent, "cutoff", outcome.cutoff)
+        outcome.cutoff = descent.cutoff
         return outcome
 
 

@@ -2,17 +2,16 @@
 
 from functools import lru_cache
 
-from osculate.core.scaling import T
 from osculate.squares.descent import LEVENBERG_MARQUARDT, TRUST_REGION, Settings
 
 # The relative decrease that may be left. It is as small as the Jacobian's accuracy can resolve,
 # except for large problems, where further digits would cost whole factorizations.
+SPARSE_TOLERANCE = 1e-9
 TOLERANCES = {
-    "tape": T("TT", 1e-19),
     "exact": 1e-19,
     "central": 1e-17,
-    "dense": T("TD", 1e-14),
-    "sparse": T("TS", 1e-10),
+    "dense": 1e-14,
+    "sparse": SPARSE_TOLERANCE,
 }
 
 
@@ -30,9 +29,7 @@ def tuned(
         control=default if control is None else control,
         evaluation_limit=float(evaluation_limit or min(1000 + 500 * size, 5000)),
         tolerance=TOLERANCES[kind],
-        damping=T("D0", 1e-10) if kind == "sparse" else 1e-4,
-        corrections=int(T("CORR", 3)),
-        content=T("CONTENT", 0.6),
+        damping=1e-10 if kind == "sparse" else 1e-4,
     )
     if tolerances is None:
         return settings

@@ -18,6 +18,7 @@ X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = np.arange(10
 LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = np.arange(10, 17)
 ROWS = 17
 FADE = 0.7
+CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 
 # The report of a run is one flat row, which starts with these numbers.
 VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, REGULAR, NOISE, HEADER = range(9)
@@ -127,6 +128,7 @@ class VectorDescent(Descent):
     fade: float  # How much of its scale a variable keeps as its column shrinks; 0 fixes the scale.
     magnitude: float  # The norm of the data, where the residuals are differences from data.
     shift: float  # The damping of the factor at hand.
+    cutoff: float  # The relative error of the Jacobian, with a margin.
     bounded: bool
     passed: int  # SciPy's status for the caller's test that ended the run, or 0.
 
