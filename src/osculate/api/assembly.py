@@ -17,6 +17,7 @@ from osculate.curvature.conjugate import FORMULAS, Conjugate
 from osculate.curvature.hessian_free import HessianFree
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
+from osculate.curvature.self_scaled import SelfScaled
 from osculate.curvature.steepest import Steepest
 
 # Up to here, BFGS saves more in evaluations than its matrix costs.
@@ -63,7 +64,9 @@ def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Mo
     if method == "lbfgs":
         model = LimitedBfgs(problem, options.get("maxcor", 10), automatic)
     elif method == "bfgs":
-        model = Bfgs(problem, options.get("update", "self-scaled"), _first_inverse(options, size))
+        rule = options.get("update", UPDATES[0])
+        kind = SelfScaled if rule == UPDATES[0] else Bfgs
+        model = kind(problem, rule, _first_inverse(options, size))
     elif method == "cg":
         period = options.get("restart", int(T("PERIOD", 6)) * size)
         model = Conjugate(problem, options.get("formula", FORMULAS[0]), period, automatic)

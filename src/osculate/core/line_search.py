@@ -44,6 +44,10 @@ def search(
         straight = along is direction
         due = length * slope if straight else min(space.dot(start.gradient, x - start.x), 0.0)
         enough = value <= first + (SUFFICIENT * due if -due > 100 * noise else noise)
+        # A long step that gained little of its promise, onto ground with no slope at all, has
+        # probably jumped over the valley to a plateau.
+        if value - first > 0.1 * due and abs(rate) * length < 1e-8 * abs(value) < first - value:
+            enough = enough and (trial > 5 or not straight)
         if enough and value <= low[1] + noise and rate - rate == 0:
             if abs(rate) <= goal or (rate > 0 and not straight):
                 return point, length * straight

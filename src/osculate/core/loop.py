@@ -39,8 +39,8 @@ class Run:
 
     def restart(self) -> None:
         """Forget the curvature, so that the next step is one of gradient descent."""
-        problem = self.problem
-        self.model.reset(first_scale(problem.space, problem.lengths, self.gradient))
+        space, lengths = self.problem.space, self.problem.lengths
+        self.model.reset(first_scale(space, lengths, self.point.x, self.gradient))
         self.control.reset()
 
     def advance(self) -> bool:
@@ -51,10 +51,8 @@ class Run:
             free, step, slope = self._respect_bounds(step, slope)
         if not -math.inf < slope < 0:
             return False
-        stopping = self.stopping
-        if -0.5 * slope <= stopping.tolerance(point.value) and self.model.informed:
-            if stopping.is_settled(point, step, -0.5 * slope):
-                return False
+        if self.model.informed and self.stopping.is_settled(point, step, -0.5 * slope):
+            return False
         trial = self.control.take(point, gradient, free, step, slope)
         if trial is None:
             return False
@@ -83,13 +81,13 @@ class Run:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
 
-    def descend(self, direction: Vector, worth: float) -> bool:
+    def descend(self, direction: Vector, worth: float, flatness: float = 0.5) -> bool:
         """Search along a direction that is not the model's; move if it gains over `worth`."""
         point = self.point
         slope = self.problem.space.dot(direction, self.gradient)
         if not -math.inf < slope < 0:
             return False
-        trial = search(self.problem, point, direction, slope, 0.5)[0]
+        trial = search(self.problem, point, direction, slope, flatness)[0]
         if trial is None or not trial.value < point.value - worth:
             return False
         self.model.update(point, trial, self.free, 0.0)
@@ -101,9 +99,14 @@ class Run:
         examiner = Examiner(self)
         try:
             self._test_given(None)
+            # A Hessian knows nothing of bounds, and a projected gradient step finds many at once.
+            opening = self.problem.box is not None and self.model.informed
             while self.iterations < limit:
                 old = self.point
-                if self.idle > PATIENCE or not self.advance():
+                if opening:
+                    self.descend(-self.model.scale * self.gradient, 0.0, 0.9)
+                    opening = False
+                elif self.idle > PATIENCE or not self.advance():
                     self.idle = 0
                     examiner.examine()
                 if self.point.x is not old.x:

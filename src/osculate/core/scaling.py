@@ -48,14 +48,10 @@ def _discount(space: Space, ratios: Vector, spread: float) -> Vector:
     return ratios / space.xp.clip(ratios, 1 / spread, spread)
 
 
-def first_scale(space: Space, lengths: Vector, gradient: Vector) -> Vector:
-    """Return the diagonal inverse Hessian whose first step has length one, in `lengths`."""
-    weighted = lengths * gradient
-    peak = space.largest(weighted)
-    if not 0 < peak < math.inf:
-        return lengths * lengths
-    weighted = weighted / peak
-    return lengths * (lengths * (T("FIRST", 1) / (peak * math.sqrt(space.dot(weighted, weighted)))))
+def first_scale(space: Space, lengths: Vector, x: Vector, gradient: Vector) -> Vector:
+    """Return the diagonal inverse Hessian whose first step moves some variable by its own size."""
+    peak = space.largest(lengths * gradient * (lengths / space.xp.maximum(lengths, abs(x))))
+    return lengths * (lengths / peak) if 0 < peak < math.inf else lengths * lengths
 
 
 def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:

@@ -31,12 +31,14 @@ class Stopping:
     def __init__(self, problem: Problem, start: Point, given: Tolerances | None) -> None:
         self.problem, self.first, self.given = problem, start.value, given
 
+    def negligible(self, value: float) -> float:
+        """Return a decrease that is lost beside the value, and beside the fall so far."""
+        return max(VALUE_TOLERANCE * min(abs(value), self.first - value), self.problem.noise(value))
+
     def tolerance(self, value: float) -> float:
         """Return a decrease that is small enough to leave, if its step is small too."""
-        fall, size = self.first - value, abs(value)
-        if size <= VANISHED * fall:
-            return 4 * size
-        return max(VALUE_TOLERANCE * min(size, fall), self.problem.noise(value))
+        vanished = abs(value) <= VANISHED * (self.first - value)
+        return 4 * abs(value) if vanished else self.negligible(value)
 
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""

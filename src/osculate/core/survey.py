@@ -34,7 +34,7 @@ class Survey:
         self.decrease = 0.0
         self.complete = True  # Whether nothing else is left of the gradient.
         self.downward: Vector = None  # A direction whose curvature is not positive.
-        self.curved = self.suspect = self.kinked = self.undefined = False
+        self.curved = self.suspect = self.blocked = self.undefined = False
         self.expected = 0.0
 
     def find_newton_step(self) -> None:
@@ -42,7 +42,10 @@ class Survey:
         sizes, first = self.problem.sizes(self.point.x), solver.remaining
         # To first order, no move within the variables' own sizes gains more than the leverage.
         leverage = self.space.dot(abs(self.gradient), sizes)
-        harmless = max(T("HARM", 1e4) * self.worth, T("LEV", 1e-6) * leverage)
+        least = 1e-2 * leverage
+        harmless = max(
+            T("HARM", 1e4) * self.stopping.negligible(self.point.value), T("LEV", 1e-6) * leverage
+        )
         for _ in range(min(self.size + self.size // 2 + 1, MOST_PROBES)):
             if leverage <= harmless or not self._advance(solver):
                 break
@@ -51,6 +54,10 @@ class Survey:
                 break
         else:
             self.complete = self.size < MOST_PROBES // 2
+        # Curvature that is not positive stopped the solve, with much of the slope still unused.
+        self.blocked = self.downward is not None and leverage > max(
+            harmless, 1e4 * self.worth, least
+        )
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)

@@ -31,22 +31,34 @@ class Examiner:
         point, failures = run.point, problem.failures
         known_way_down = run.model.negative_curvature(point, run.free)
         survey = Survey(run.model, run.stopping, point, run.gradient, run.free)
-        if known_way_down is not None and self._escape(known_way_down, survey.worth):
+        worth = max(min(survey.worth, 1e-3 * abs(point.value)), survey.noise)
+        if known_way_down is not None and self._escape(known_way_down, worth):
             return
         survey.find_newton_step()
         settled = run.stopping.is_settled(point, survey.step, survey.decrease)
         settled = settled or run.stopping.is_pinned(point, survey.step)
-        if not settled and run.descend(survey.step, survey.noise):
+        settled = settled and not survey.blocked
+        if not settled and self._follow(survey):
             run.control.reset()
             return
         survey.find_way_down()
-        if survey.downward is not None and self._escape(survey.downward, survey.worth):
+        if survey.downward is not None and self._escape(survey.downward, worth):
             return
         doubtful = survey.suspect or survey.undefined or not survey.complete
-        if settled and not doubtful and survey.curved:
+        cornered = not survey.size and point.value < run.stopping.first
+        if settled and not doubtful and (survey.curved or cornered):
             self._conclude(survey)
         elif not self._fall_back(survey) and not self._learn_noise():
             self._explain(survey, settled, problem.failures > failures)
+
+    def _follow(self, survey: Survey) -> bool:
+        """Search along the Newton step, and along the direction that blocked its solve."""
+        run = self.run
+        moved = run.descend(survey.step, survey.noise)
+        if survey.blocked:
+            reach = run.stopping.reach(run.point, survey.downward)
+            moved |= run.descend(survey.downward * (1e-3 / reach), survey.noise)
+        return moved
 
     def _escape(self, direction: Vector, worth: float) -> bool:
         """Try both ways along a direction with no upward curvature, from near to far."""
@@ -141,7 +153,8 @@ class Examiner:
             raise Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinite values.")
         if survey.size and not survey.curved and not point.value < run.stopping.first:
             raise Halt(Reason.PLATEAU, "The function is flat around the start.")
-        if not (settled or survey.decrease <= 100 * survey.noise) or (sloped and not survey.curved):
+        unfinished = survey.blocked or (sloped and not survey.curved)
+        if unfinished or not (settled or survey.decrease <= 100 * survey.noise):
             raise Halt(
                 Reason.STALLED,
                 f"No step lowers the value, though the derivatives promise {survey.decrease:.1e} "

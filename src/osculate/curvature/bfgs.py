@@ -5,7 +5,6 @@ from typing import Any
 
 from osculate.core.model import Model, masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import T
 from osculate.linalg.space import Vector
 
 UPDATES = ("self-scaled", "textbook", "broyden")
@@ -40,13 +39,16 @@ class Bfgs(Model):
         self.update(point, probe, free, 0.0)
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
-        space = self.space
-        step = new.x - old.x
         change = masked_gradient(old, new, free, self.problem) - old.gradient
+        self.absorb(new.x - old.x, change, expected)
+
+    def absorb(self, step: Vector, change: Vector, expected: float) -> float:
+        """Make the matrix map `change` to `step`. Return its scaling, or 0 if that cannot be."""
+        space = self.space
         image = self.precondition(change)
         curvature, squared = space.dot(step, change), space.dot(image, change)
         if not (0 < curvature < math.inf and 0 < squared < math.inf):
-            return
+            return 0.0
         growth, mix = self._parameters(expected / curvature, squared / curvature, len(step))
         self.factor *= growth
         self.informed = True
@@ -60,13 +62,14 @@ class Bfgs(Model):
         if not 1e-10 < self.factor < 1e10:
             self.matrix *= self.factor
             self.factor = 1.0
+        return growth
 
     def _parameters(self, stiffness: float, softness: float, size: int) -> tuple[float, float]:
         """Return the scaling τ and the Broyden mix φ, from b = sᵀBs/sᵀy and h = yᵀHy/sᵀy."""
         if self.rule == "textbook" or not stiffness > 0:
             return 1.0, 1.0
         if not self.informed and stiffness < 1:
-            return stiffness ** T("SHRINK", 0), 1.0
+            return 1.0, 1.0
         excess = stiffness * softness - 1
         if self.rule == "self-scaled" or excess < 1e-10 or size == 1:
             return max(1.0, stiffness), 1.0

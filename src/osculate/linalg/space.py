@@ -102,6 +102,10 @@ class Space:
         """Add left rightᵀ + right leftᵀ to `matrix` in place."""
         blas.dsyr2(1.0, left, right, a=matrix, overwrite_a=True)
 
+    def add_matrix(self, matrix: Any, other: Any, factor: float) -> None:
+        """Add factor * other to `matrix` in place."""
+        blas.daxpy(other.T.reshape(-1), matrix.T.reshape(-1), a=factor)
+
     def full_matrix(self, matrix: Any) -> Any:
         """Return the matrix with both triangles filled."""
         return matrix + np.triu(matrix, 1).T

@@ -57,6 +57,9 @@ class TorchSpace(Space):
     def add_outer(self, matrix: Any, left: Vector, right: Vector) -> None:
         matrix.add_outer(left, right)
 
+    def add_matrix(self, matrix: Any, other: Any, factor: float) -> None:
+        self.full_matrix(matrix).add_(self.full_matrix(other), alpha=factor)
+
     def full_matrix(self, matrix: Any) -> Any:
         return matrix.settle()
 
