@@ -56,7 +56,7 @@ def _fit_all(
         verdict = {"success": False, "reason": "too few points", "points": len(rows)}
         unknown = dict.fromkeys(names, math.nan)
         found[label] = {"group": label} | verdict | {"params": unknown, "stderr": unknown}
-        found[label] |= {"dof": len(rows) - free, "chi_squared": math.nan}
+        found[label] |= {"dof": max(len(rows) - free, 0), "chi_squared": math.nan}
     for labels in (labels for size, labels in batches.items() if size >= free):
         index = np.array([members[label] for label in labels])
         sigma = None if data.sigma is None else data.sigma[index]

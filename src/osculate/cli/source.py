@@ -66,7 +66,7 @@ def _decoded(file: str, name: str, encoding: str) -> str:
             f"{name}, line {line}: byte {byte:#04x} is not {encoding} text. Name the file's "
             "encoding, as in --encoding cp1252 or --encoding utf-16, or save it as CSV."
         ) from None
-    if "\0" in text:
+    if "\0" in text[:4]:
         raise ValueError(
             f"{name} is not {encoding} text. Try --encoding utf-16, or save it as CSV."
         )

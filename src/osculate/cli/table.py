@@ -19,8 +19,7 @@ from osculate.linalg.space import Array
 
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 SNIFF = """SELECT Delimiter FROM sniff_csv($path, quote = '"', escape = '"',
-    comment = '', header = false, all_varchar = true, ignore_errors = true, strict_mode = false,
-    sample_size = 100)"""
+    comment = '', header = false, all_varchar = true, ignore_errors = true)"""
 # Column names never reach SQL: cells are c0, c1 and so on, and the rest is bound as parameters.
 ROWS = """read_csv($path, auto_detect = false, header = $header, delim = $delimiter, quote = '"',
     escape = '"', columns = $columns, null_padding = true, parallel = $parallel)"""
@@ -57,8 +56,10 @@ class Table:
             delimiter, self.text = " ", _single_spaced(self.text)
         path = folder / "table.csv"
         path.write_text(self.text.lstrip("\n"), "utf-8", newline="")
-        self.delimiter = delimiter or self._run(SNIFF, {"path": str(path)}).fetchone()[0]
-        cells = next(self._records())[1]
+        self.delimiter = delimiter or self._sniff(folder / "sample.csv")
+        cells, *below = (cells for _, cells in islice(self._records(), 2))
+        if below and not cells[0] and len(below[0]) == len(cells) - 1:
+            del cells[0]  # A comment mark stood there, over no column.
         self.names = entries([given.columns]) if given.columns else list(map(normalized, cells))
         self.options = {
             "path": str(path),
@@ -69,11 +70,17 @@ class Table:
             "parallel": '"' not in self.text,  # A quoted line break needs a single reader.
         }
 
-    def _run(self, query: str, parameters: dict[str, Any]) -> Any:
+    def _sniff(self, path: Path) -> str:
+        """Ask for the delimiter of the first lines. One open quote among them would hide it."""
+        lines = self.text.lstrip("\n").split("\n", 100)[:100]
+        path.write_text("\n".join(one for one in lines if one.count('"') % 2 == 0), "utf-8")
+        return self.database.execute(SNIFF, {"path": str(path)}).fetchone()[0]  # type: ignore[index]
+
+    def _fetch(self, query: str, parameters: dict[str, Any]) -> Any:
         import duckdb
 
         try:
-            return self.database.execute(query, parameters)
+            return self.database.execute(query, parameters).fetchnumpy().values()
         except duckdb.InvalidInputException as error:
             self._require_whole_rows()
             reason = " ".join(str(error).split("Possible")[0].split())[:300]
@@ -104,12 +111,11 @@ class Table:
                 parameters |= {f"old{k}": old, f"new{k}": new}
         cells = [cell.format(self._index(name)) for name in numeric]
         wanted = [f"coalesce(TRY_CAST({one} AS DOUBLE), 'NaN'::DOUBLE)" for one in cells]
-        wanted.append(f"coalesce(trim(c{len(self.names)}), '') <> ''")
+        short = f"c{len(self.names) - 1} IS NULL" if self.delimiter == " " else "false"
+        wanted.append(f"{short} OR coalesce(trim(c{len(self.names)}), '') <> ''")
         wanted.append("false" if label is None else f"coalesce(trim(c{self._index(label)}), '')")
         listed = ", ".join(f"{one} AS r{k}" for k, one in enumerate(wanted))
-        *columns, extra, labels = (
-            self._run(f"SELECT {listed} FROM {ROWS}", parameters).fetchnumpy().values()
-        )
+        *columns, extra, labels = self._fetch(f"SELECT {listed} FROM {ROWS}", parameters)
         lines = len(extra) + (not self.given.columns)
         if extra.any() or ('"' in self.text and lines != len(re.findall(".+", self.text))):
             self._require_whole_rows()
@@ -129,14 +135,16 @@ class Table:
             line = self.source.first_line + reader.line_num
 
     def _require_whole_rows(self) -> None:
-        """Refuse a row with too many cells, or one whose stray quote swallows the rows below."""
+        """Refuse a row with the wrong cells, or one whose stray quote swallows the rows below."""
         width = len(self.names)
         for line, cells in self._records():
             place = f"{self.source.name}, line {line}"
             below = (part for cell in cells for part in cell.split("\n")[1:])
             if any(part.count(self.delimiter) >= max(width - 1, 1) for part in below):
                 raise ValueError(f"{place}: a quotation mark is not closed on its row.")
-            if len(cells) > width + 1 or "".join(cells[width:]).strip():
+            # Between spaces there is no telling which cell is the missing one.
+            short = self.delimiter == " " and len(cells) < width
+            if short or len(cells) > width + 1 or "".join(cells[width:]).strip():
                 raise ValueError(
                     f"{place}: there are {len(cells)} cells for {width} columns. Quote cells that "
                     f"hold {self.delimiter!r}, or pass the right --delimiter."

@@ -85,7 +85,7 @@ def notes(fit: Any) -> list[str]:
     if not fit.success:
         return [f"{fit.message} These values are the best seen, not a solution."]
     said = [
-        f"{name} is on a bound, which holds it back: the errors are those of a fit without it."
+        f"{name} is on a bound. The errors take no account of that; a profile interval does."
         for name in fit.on_bound
     ]
     if fit.dof == 0 and not fit.absolute_sigma:

@@ -8,6 +8,7 @@ import numpy as np
 from osculate.fitting.data import Curve
 from osculate.linalg.space import Array
 from osculate.squares.losses import LINEAR, POISSON
+from osculate.squares.outcome import Outcome
 from osculate.squares.search import spread_over, subset
 from osculate.squares.task import Task
 
@@ -25,10 +26,27 @@ class Sample:
         """Say whether a fit explains most of y and leaves no trend, so no search could gain."""
         y, count = self.task.residuals.whiten(self.y - self.y.mean()), len(self.y)
         left = residuals @ residuals
-        if len(self.rows) > 1 or count < 30 or not left < 0.2 * (y @ y):
+        # Few points hide a trend, so search anyway, unless that takes many calls of a black box.
+        share = 0.2 if count >= 30 else 0.0 if self.task.is_compiled else 0.005
+        if len(self.rows) > 1 or not left < share * (y @ y):
             return False
         steps = np.diff(residuals[self.order])
         return bool(steps @ steps > left * (2 - 4 / np.sqrt(count)))  # Durbin and Watson's test.
+
+    def hides_wiggles(self, outcome: Outcome) -> bool:
+        """Say whether the curve is much steeper at the points than from one to the next."""
+        curve: Any = self.task.residuals.model
+        x = self.rows[0]
+        if not isinstance(curve.x, np.ndarray) or curve.x.shape != x.shape:
+            return False
+        nudged = x.copy()
+        nudged[self.order[:-1]] += 1e-4 * np.diff(x[self.order])
+        with suppress(Exception):  # The model may be defined at the data's own points only.
+            values = curve(outcome.x.copy()).copy()
+            near = curve.model(nudged, *outcome.x) - values
+            far = np.diff(values[self.order])
+            return bool(1e8 * (near @ near) > 2.5 * (far @ far))
+        return False
 
     def without_outliers(self, values: Array) -> Array:
         """A robust loss says that lone points are no features, so a running median drops them."""

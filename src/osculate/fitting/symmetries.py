@@ -28,7 +28,7 @@ def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
     dislike = np.where(phases, 0, np.where(linear, 1, len(x)))
     for _ in range(len(x)):
         others = np.array(list(_reflections(x, free, phases))).reshape(-1, len(x))
-        if len(others) and linear.any():
+        if linear.any():
             others = with_linear_solved(task, others, linear)[1]
         better = (one for one in others if dislike @ (one < 0) < dislike @ (x < 0))
         if (found := next(filter(is_same, better), None)) is None:
@@ -36,6 +36,21 @@ def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
         x = found
     wrapped = np.where(phases, x - TURN * np.round(x / TURN), x)
     return wrapped if phases.any() and is_same(wrapped) else x
+
+
+def slower_aliases(x: Array, free: Array, spacing: float) -> Array:
+    """On evenly spaced points a fast oscillation equals a slow one. Return the candidates.
+
+    Each parameter in `free` is tried as an angular frequency, a plain one, and a period.
+    """
+    found = []
+    for j in free:
+        for power, band in ((1, TURN / spacing), (1, 1 / spacing), (-1, 1 / spacing)):
+            frequency = x[j] ** power
+            if 0.5 * band < abs(frequency) < np.inf:
+                folded = (frequency - band * np.round(frequency / band)) ** power
+                found.append(np.where(np.arange(len(x)) == j, folded, x))
+    return np.array(found).reshape(-1, len(x))
 
 
 def _reflections(x: Array, free: Array, phases: Array) -> Iterator[Array]:

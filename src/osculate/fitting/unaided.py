@@ -6,8 +6,9 @@ import numpy as np
 
 from osculate.core.reasons import Reason
 from osculate.fitting.guesses import from_data, predictor_rows, strong_frequencies
+from osculate.fitting.runaways import has_run_away
 from osculate.fitting.samples import Sample
-from osculate.fitting.symmetries import TURN, tidied
+from osculate.fitting.symmetries import TURN, slower_aliases, tidied
 from osculate.linalg.space import Array
 from osculate.squares.judge import at
 from osculate.squares.outcome import Outcome
@@ -17,9 +18,10 @@ from osculate.squares.search import (
     linear_parameters,
     near,
     polished,
+    with_linear_solved,
     within_bounds,
 )
-from osculate.squares.solve import confirmed, reviewed
+from osculate.squares.solve import MOST_RECOVERED, confirmed, reviewed
 from osculate.squares.task import Task
 
 EFFORT = 200  # Guesses in a round, for each nonlinear parameter.
@@ -50,7 +52,7 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
     whole, best = Sample(task, _rows(task)), None
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
         best = _finished(task, task.setup[0])
-        if _is_final(whole, best) and best.evaluations < LONG_RUN:
+        if _is_final(whole, best) and best.evaluations < LONG_RUN and not whole.hides_wiggles(best):
             negative = (best.x < 0) & unknown
             start = (
                 tidied(task, best.x, ~np.ones_like(unknown), unknown) if negative.any() else best.x
@@ -71,11 +73,20 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
         if sample is whole or _is_final(whole, best):
             break
     assert best is not None
+    if has_run_away(task, best):
+        best.reason = Reason.PLATEAU
+        best.message = (
+            "The fit keeps improving as parameters grow without limit, so a simpler model suits "
+            "these data. Use one, or bound or fix a parameter."
+        )
     return best
 
 
 def _finished(task: Task, start: Array) -> Outcome:
-    return confirmed(task, reviewed(task, at(task.setup, start)), guesser(task))
+    outcome = reviewed(task, at(task.setup, start))
+    if outcome.reason == Reason.INTERRUPTED:
+        raise KeyboardInterrupt
+    return confirmed(task, outcome, guesser(task))
 
 
 def _is_final(sample: Sample, outcome: Outcome) -> bool:
@@ -107,6 +118,13 @@ def _better(old: Outcome, new: Outcome) -> Outcome:
     return kept
 
 
+def _best_from(task: Task, starts: Array, best: Outcome, pool: list[Outcome]) -> Outcome:
+    for start in starts:
+        pool.append(task.variant(evaluation_limit=300).attempt(at(task.setup, start)))
+        best = _better(best, pool[-1])
+    return best
+
+
 class Search:
     """Rounds of guesses. Each redraws a few parameters of the best fit, and tries new starts."""
 
@@ -114,6 +132,8 @@ class Search:
         self.setup, self.unknown = whole.task.setup, unknown
         self.random = np.random.default_rng(0)
         self.frequencies = strong_frequencies(whole.rows, whole.y)
+        gaps = np.diff(whole.rows[0, whole.order])
+        self.spacing = np.median(gaps[gaps > 0]) if gaps.any() else np.nan
         few = whole.order[:: len(whole.y) // STAND_IN + 1]
         y = whole.y[few]
         self.trials = self._guess(whole.rows[:, few], y, y - np.median(y), 64)
@@ -131,11 +151,13 @@ class Search:
         self.linear = linear_parameters(small, self.trials)
         self.drawn = np.flatnonzero(self.unknown & ~self.linear & (self.setup[1] < self.setup[2]))
         pool, idle = [best], 0
-        for _ in range(MOST_ROUNDS if len(self.drawn) else 1):
+        for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
             before = _ceiling(best)
-            for start in self._round(sample, best, len(pool) == 1):
-                pool.append(task.variant(evaluation_limit=300).attempt(at(self.setup, start)))
-                best = _better(best, pool[-1])
+            best = _best_from(task, self._round(sample, best, len(pool) == 1), best, pool)
+            if best.cost <= before:
+                aliases = slower_aliases(best.x, self.drawn, self.spacing)
+                costs, starts = with_linear_solved(task, aliases, self.linear)
+                best = _best_from(task, starts[np.argsort(costs)[:2]], best, pool)
             idle = idle + 1 if _ceiling(best) >= before * (1 - 1e-4) else 0
             best.residuals = task.residuals(best.x.copy())
             if idle >= (1 if _is_final(sample, best) else max(len(self.drawn), 2)):

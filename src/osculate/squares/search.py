@@ -91,6 +91,8 @@ def subset(task: Task, kept: Array, model: Any = None) -> Task:
 
 def with_linear_solved(task: Task, points: Array, linear: Array) -> tuple[Array, Array]:
     """Return the costs and the points, after solving each for its linear parameters."""
+    if not len(points):
+        return np.empty(0), points
     setups = np.tile(task.setup, (len(points), 1, 1))
     setups[:, 0] = np.clip(np.where(linear, task.setup[0], points), *task.setup[1:3])
     setups[:, 1:3, ~linear] = setups[:, :1, ~linear]

@@ -112,7 +112,11 @@ class Task:
         if self.is_compiled:
             reports = self._run_compiled(setups)
             return reports[:, 1], reports[:, HEADER : HEADER + setups.shape[2]]
-        outcomes = [self.attempt(setup) for setup in setups]
+        outcomes = []
+        for setup in setups:
+            outcomes.append(self.attempt(setup))
+            if outcomes[-1].reason == Reason.INTERRUPTED:
+                raise KeyboardInterrupt
         return np.array([one.cost for one in outcomes]), np.array([one.x for one in outcomes])
 
     def settings(self, kind: str) -> Settings:
