@@ -34,4 +34,5 @@ osculate.plot_paths(rosen, labelled, axes["paths"]).legend(loc="upper center", e
 axes["paths"].set_title("Rosenbrock's valley, with no gradient given", fontsize=11)
 path = sys.argv[1] if len(sys.argv) > 1 else "headline.png"
 figure.savefig(path, dpi=130)
-Image.open(path).quantize(256).save(path, optimize=True)  # A palette makes it a third the size.
+# A palette halves the size of the file.
+Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
