@@ -25,8 +25,10 @@ BLOCK = 1024
 
 
 @kernel
-def compact_weights(tables: Array, products: Array, stored: int, fresh: bool) -> float:
-    """Turn the rows' products with v into their weights in Hv, in place, and return γ.
+def compact_weights(
+    tables: Array, products: Array, stored: int, fresh: bool, least: float
+) -> float:
+    """Turn the rows' products with v into their weights in Hv, in place; return γ ≥ `least`.
 
     Row 2j is sⱼ and row 2j + 1 is Dyⱼ. `products[0]` holds their products with v, and
     `products[1]` those with the newest y if it is `fresh`. `tables` holds SᵀY and YᵀDY.
@@ -39,7 +41,7 @@ def compact_weights(tables: Array, products: Array, stored: int, fresh: bool) ->
         for j in range(count):
             cross[j, newest] = products[1, 2 * j]
             gram[j, newest] = gram[newest, j] = products[1, 2 * j + 1]
-    gamma = 1.0 / gram[newest, newest]
+    gamma = max(1.0 / gram[newest, newest], least)
     weights, solved = products[0], products[1]
     for age in range(count):
         i = newest - age + (capacity if age > newest else 0)
@@ -109,7 +111,7 @@ def _descend(
                 with_change += row[i] * change[i]
             products[0, j] += with_vector
             products[1, j] += with_change
-    gamma, slope = compact_weights(tables, products, stored, fresh), 0.0
+    gamma, slope = compact_weights(tables, products, stored, fresh, 0.0), 0.0
     for start in range(0, size, BLOCK):
         block = slice(start, min(start + BLOCK, size))
         part, result, diagonal = vector[block], out[block], scale[block]

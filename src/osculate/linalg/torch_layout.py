@@ -51,9 +51,11 @@ class Layout:
             return self.join(self.tensors, dtype)
 
     def write(self, vector: Tensor) -> None:
+        pieces = vector.split_with_sizes(self.sizes)
         with torch.no_grad():
-            for tensor, part in zip(self.tensors, self.split(vector), strict=True):
-                tensor.copy_(part)
+            for tensor, piece, shape in zip(self.tensors, pieces, self.shapes, strict=True):
+                part = piece.view(shape)
+                tensor.copy_(torch.complex(*part.unbind(-1)) if tensor.is_complex() else part)
 
     def round_inward(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """Return bounds that the tensors can hold exactly, so that no rounding crosses them."""

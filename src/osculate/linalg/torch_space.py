@@ -101,12 +101,14 @@ class TorchPairs(Pairs):
         super().__init__(0, capacity)
         dtype = torch.float32 if size >= SINGLE_PRECISION_SIZE else space.dtype
         self.rows = torch.empty((2 * capacity, size), dtype=dtype, device=space.device)
+        self.gamma = self.least_gamma = 0.0  # The last γ, and a floor for the next.
+        self.curvature = 0.0  # sᵀy of the last pair offered.
 
     def append(self, scale: Any, old_x: Any, x: Any, old_gradient: Any, gradient: Any) -> bool:
         if self.fresh:  # The tables lack the previous pair until a product is taken.
             self.descend(scale, gradient)
         step, change = x - old_x, gradient - old_gradient
-        curvature = float(torch.dot(step, change))
+        self.curvature = curvature = float(torch.dot(step, change))
         if not 0 < curvature < math.inf:
             return False
         slot = self.stored % self.capacity
@@ -118,12 +120,15 @@ class TorchPairs(Pairs):
     def descend(self, scale: Any, vector: Any) -> tuple[Any, float]:
         rows = self.rows[: 2 * self.stored]
         change = rows[2 * ((self.stored - 1) % self.capacity) + 1] / scale
-        products = torch.stack((vector, change)).to(rows.dtype) @ rows.T
+        # Two products with a vector take less time than one with a matrix of two columns.
+        products = torch.stack([rows @ side.to(rows.dtype) for side in (vector, change)])
         weights = np.array(products.cpu().numpy(), float)
-        gamma = compact_weights(self.tables, weights, self.stored, self.fresh)
+        self.gamma = compact_weights(
+            self.tables, weights, self.stored, self.fresh, self.least_gamma
+        )
         self.fresh = False
         combined = rows.T @ torch.as_tensor(-weights[0], dtype=rows.dtype, device=rows.device)
-        step = combined.to(vector.dtype).addcmul_(scale, vector, value=-gamma)
+        step = combined.to(vector.dtype).addcmul_(scale, vector, value=-self.gamma)
         return step, float(torch.dot(step, vector))
 
     def squares(self) -> Any:
