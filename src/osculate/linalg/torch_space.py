@@ -39,7 +39,7 @@ class TorchSpace(Space):
             return x + length * direction
         return torch.add(x, direction, alpha=length)
 
-    def from_host(self, array: Array) -> Vector:
+    def from_host(self, array: Any) -> Vector:
         return torch.as_tensor(array, dtype=self.dtype, device=self.device)
 
     def to_host(self, vector: Vector) -> Array:

@@ -1,0 +1,16 @@
+"""Second-order optimizers for PyTorch, on the same core as `osculate.minimize`."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "osculate.torch needs PyTorch: pip install 'osculate[torch]'", name="torch"
+    ) from error
+
+from osculate.torch.hessian_free import HessianFree
+from osculate.torch.levenberg_marquardt import LevenbergMarquardt
+from osculate.torch.quasi_newton import BFGS, LBFGS, ConjugateGradient
+
+__all__ = ["BFGS", "LBFGS", "ConjugateGradient", "HessianFree", "LevenbergMarquardt"]

@@ -1,0 +1,103 @@
+"""A network's loss, gradient and curvature products, summed over the ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from osculate.derivatives.torch_passes import PushForward, pull_back
+from osculate.linalg.krylov import Operator
+from osculate.linalg.torch_layout import Layout
+from osculate.linalg.torch_space import widest_float
+from osculate.torch.losses import Batch, Loss, OutputCurvature
+from osculate.torch.optimizer import not_finite, require_graph
+from osculate.torch.ranks import Ranks
+from osculate.torch.replay import Replay
+from osculate.torch.tape import Tape, rerun
+
+
+class Curvature:
+    """JᵀHJ, with J the outputs' Jacobian and H the loss's Hessian by them; or the true Hessian.
+
+    Every product goes through one graph, so it repeats no forward pass and draws no new dropout.
+    """
+
+    def __init__(
+        self, batch: Batch, tape: Tape, layout: Layout, ranks: Ranks, hessian: bool
+    ) -> None:
+        self.outputs, self.tape, self.layout, self.ranks = batch.outputs, tape, layout, ranks
+        self.outer = OutputCurvature(batch)
+        self.push = None if hessian else PushForward(batch.outputs, layout)
+        if hessian:
+            with torch.enable_grad():
+                value = batch.value()
+                self.slopes = pull_back(
+                    [value], layout.tensors, [torch.ones_like(value)], create_graph=True
+                )
+
+    def multiply(self, vector: Tensor) -> Tensor:
+        layout = self.layout
+        try:
+            if self.push is None:
+                parts = pull_back(self.slopes, layout.tensors, layout.split(vector))
+            else:
+                bent = self.outer.multiply(self.push(vector))
+                parts = pull_back(self.outputs, layout.tensors, bent)
+        except RuntimeError as error:
+            error.add_note(
+                "HessianFree differentiates the model twice. If one of its operations cannot be, "
+                "use LBFGS or LevenbergMarquardt."
+            )
+            raise
+        return self.ranks.sum(layout.join(parts, vector.dtype))
+
+    def damped(self, damping: float) -> Operator:
+        return lambda vector: self.multiply(vector).add_(damping * vector)
+
+
+class BatchProblem:
+    """One step's loss, around the parameters as they were at its start."""
+
+    def __init__(self, loss: Loss, layout: Layout, ranks: Ranks, closure: Replay) -> None:
+        self.kind, self.layout, self.ranks, self.closure = loss, layout, ranks, closure
+        self.x = layout.read(layout.dtype)
+
+    def begin(self, sample: Callable[[], Any] | None, hessian: bool) -> Curvature | None:
+        """Find the loss and gradient; return the curvature, or None if the gradient is zero."""
+        layout, ranks, tape = self.layout, self.ranks, Tape(self.layout.tensors)
+        with torch.enable_grad():
+            batch = Batch(self.kind, rerun(self.closure) if sample else tape.record(self.closure))
+            totals = batch.weigh(ranks)
+            loss = batch.value()
+        require_graph([loss])
+        parts = torch.autograd.grad(
+            loss, layout.tensors, retain_graph=not sample, allow_unused=True
+        )
+        self.gradient = ranks.sum(layout.join(parts, layout.dtype))
+        self.loss, self.weights = ranks.sum(loss.detach()), batch.weights
+        self.value = float(self.loss)
+        self.steepness = float(self.gradient.to(widest_float(layout.device)).norm())
+        if not math.isfinite(self.value + self.steepness):
+            raise not_finite("The gradient" if math.isfinite(self.value) else "The loss")
+        self.closure.keep()
+        if not self.steepness:
+            return None
+        if sample is not None:
+            batch = Batch(self.kind, self.closure.aside(lambda: tape.record(sample)))
+            require_graph(batch.outputs)
+            batch.weigh(ranks, totals)
+        return Curvature(batch, tape, layout, ranks, hessian)
+
+    def ample_damping(self) -> float:
+        """Return a damping with which no step promises more than half of the loss."""
+        return self.steepness / (abs(self.value) or 1.0) * self.steepness
+
+    def fall(self, step: Tensor) -> float:
+        """Move the parameters by `step` from the start, and return how far the loss falls."""
+        self.layout.write(self.x + step)
+        batch = Batch(self.kind, rerun(self.closure))
+        batch.weights = self.weights
+        fall = self.value - float(self.ranks.sum(batch.value()))
+        return fall if math.isfinite(fall) else -math.inf

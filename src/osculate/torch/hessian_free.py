@@ -1,0 +1,150 @@
+"""Hessian-free optimization of networks (Martens 2010; Martens and Sutskever 2012)."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from osculate.core.damping import DampingRule, next_damping
+from osculate.linalg.torch_layout import Layout
+from osculate.linalg.torch_space import TorchSpace
+from osculate.torch.curvature import BatchProblem, Curvature
+from osculate.torch.kronecker import Kronecker
+from osculate.torch.losses import Batch, Loss, checked_loss
+from osculate.torch.optimizer import FlatOptimizer, require_number
+from osculate.torch.truncation import Iterate, backtrack, iterates, shorten
+
+# The least damping with a curvature batch, as a share of the mean curvature.
+SAMPLED_FLOOR = 1e-5
+
+
+class HessianFree(FlatOptimizer):
+    """Newton steps by conjugate gradients on curvature products; no matrix is ever formed.
+
+    `loss` is "mse", "cross_entropy", "binary_cross_entropy", "residuals", or a function of
+    (outputs, targets) that is convex in the outputs and a mean over the batch. `hessian` asks for
+    the true Hessian in place of the Gauss-Newton matrix. `damping` is the first λ, and `max_cg`
+    limits the products of a step.
+
+    >>> line, x = torch.nn.Linear(1, 1), torch.linspace(0, 1, 9)[:, None]
+    >>> optimizer = HessianFree(line.parameters(), loss="mse")
+    >>> losses = [optimizer.step(lambda: (line(x), 3 * x - 1)) for _ in range(20)]
+    >>> round(line.weight.item(), 3), round(line.bias.item(), 3)
+    (3.0, -1.0)
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        loss: Loss = "mse",
+        *,
+        hessian: bool = False,
+        damping: float | None = None,
+        max_cg: int = 250,
+        distributed: Any = None,
+    ) -> None:
+        self._loss = checked_loss(loss)  # Not among the settings, since a function cannot be saved.
+        defaults = {"hessian": bool(hessian), "damping": damping, "max_cg": max_cg}
+        super().__init__(params, defaults, distributed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_loss": self._loss}
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        require_number(group, "damping", 0, optional=True)
+        require_number(group, "max_cg", 1, whole=True)
+
+    def _forget(self) -> None:
+        self._kronecker: Kronecker | None = None
+        self._guess: Tensor | None = None  # The last step, from which CG starts.
+        self._damping, self._depth, self._steps = math.nan, 2.0, 0
+
+    def _remember(self) -> dict[str, Any]:
+        memory = {"damping": self._damping, "depth": self._depth, "steps": self._steps}
+        kronecker = self._kronecker and self._kronecker.remember()
+        return memory | {"guess": self._guess, "kronecker": kronecker}
+
+    def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
+        self._damping, self._depth, self._steps = (memory[k] for k in ("damping", "depth", "steps"))
+        if memory["guess"] is not None:
+            self._guess = memory["guess"].to(layout.device, layout.dtype)
+        if memory["kronecker"] is not None:
+            self._kronecker = Kronecker(layout)
+            self._kronecker.recall(memory["kronecker"])
+
+    @torch.no_grad()
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, curvature: Callable[[], Any] | None = None
+    ) -> Tensor:
+        """Take one step, and return the loss before it.
+
+        `closure` returns (outputs, targets), or residuals, and does not call `backward`.
+        `curvature` does the same on a smaller batch, which then serves for the products.
+        """
+        if not (curvature is None or callable(curvature)):
+            raise TypeError("`curvature` must be a closure, such as `lambda: (model(xb), yb)`.")
+        layout, ranks, replay = self._begin(closure)
+        if layout is None:
+            return Batch(self._loss, replay()).value()
+        problem = BatchProblem(self._loss, layout, ranks, replay)
+        step = None
+        try:
+            operator = problem.begin(curvature, self.param_groups[0]["hessian"])
+            if operator is not None:
+                candidates = self._solve(problem, operator, curvature is not None)
+                del operator  # Free its graph before the trials.
+                if not self._steps:
+                    replay.require_repeatable(problem.value, problem.fall(0 * problem.x))
+                step = self._choose(problem, candidates) if candidates else None
+                self._guess, self._steps = step, self._steps + 1
+            return problem.loss
+        finally:
+            layout.write(problem.x if step is None else problem.x + step)
+            replay.finish()
+
+    def _solve(self, problem: BatchProblem, operator: Curvature, sampled: bool) -> list[Iterate]:
+        layout, gradient, settings = problem.layout, problem.gradient, self.param_groups[0]
+        space = TorchSpace(layout.device, layout.dtype, layout.epsilon)
+        kronecker = self._kronecker = self._kronecker or Kronecker(layout)
+        if self._steps < 20 or self._steps % 2 == 0:
+            noise = operator.outer.sample(self._steps)
+            kronecker.update(operator.tape, operator.outputs, noise, problem.ranks)
+        ample = problem.ample_damping()
+        if math.isnan(self._damping):
+            self._damping = 0.1 * ample if settings["damping"] is None else settings["damping"]
+        # A sample has no curvature at all in most directions, so there the damping stands in.
+        floor = (SAMPLED_FLOOR if sampled else layout.epsilon) * kronecker.mean_curvature()
+        self._damping = max(self._damping, floor, layout.epsilon**2 * ample)
+        limit = min(int(self._depth), settings["max_cg"])
+        for _ in range(10):
+            kronecker.damp(self._damping)
+            product = operator.damped(self._damping)
+            found, negative = iterates(
+                space, gradient, product, kronecker.apply, self._guess, limit
+            )
+            if negative and not found:
+                self._damping = 2 * (self._damping - negative)  # Enough to mirror it.
+            else:
+                self._damping -= negative
+                break
+        return found
+
+    def _choose(self, problem: BatchProblem, candidates: list[Iterate]) -> Tensor | None:
+        """Return the step to take, and let its success set the damping and the depth of CG."""
+        best, gained = backtrack(candidates, problem.fall)
+        if best.decrease <= 4 * problem.layout.epsilon * abs(problem.value):
+            # The loss is too coarse to judge so small a step, which less damping might lengthen.
+            self._damping *= 0.5
+            return best.step if gained >= 0 else None
+        gain = gained / best.decrease
+        if best is not candidates[-1]:
+            self._depth = max(best.depth, 1)
+        elif gain > 0.75 and best.depth >= int(self._depth):
+            self._depth = min(1.2 * self._depth, self.param_groups[0]["max_cg"])
+        # One lucky batch says little, so λ falls by a third at most, unless it is far too large.
+        judged = gain if self._damping > 10 * problem.ample_damping() else min(gain, 0.85)
+        self._damping = next_damping(DampingRule(), self._damping, judged, 0)
+        return shorten(best, gained, problem.fall)

@@ -1,0 +1,139 @@
+"""A Kronecker-factored preconditioner for the Gauss-Newton matrix (Martens and Grosse 2015).
+
+A layer's block is taken as L ⊗ R: the second moments of the gradients by its outputs, and of its
+inputs. A parameter of any other kind of layer gets a multiple of the identity.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from osculate.linalg.torch_layout import Layout
+from osculate.torch.optimizer import not_finite
+from osculate.torch.ranks import Ranks
+from osculate.torch.tape import Tape
+
+# A factor wider than this keeps its diagonal alone.
+WIDEST = 1200
+# The weight of the last batch in the running means.
+RECENCY = 0.2
+
+
+class Kronecker:
+    """Running means of the factors, and their eigenvectors, which are renewed less often."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.moments: dict[tuple[int, int], list[Tensor]] = {}  # By (weight, bias or -1).
+        self.bases: dict[tuple[int, int], list[Any]] = {}
+        self.levels = torch.zeros(len(layout.tensors), dtype=layout.dtype, device=layout.device)
+        self.updates = 0
+
+    def remember(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("moments", "bases", "levels", "updates")}
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        self.levels, self.updates = memory["levels"].to(self.levels), memory["updates"]
+        for name in ("moments", "bases"):
+            for key, parts in memory[name].items():
+                getattr(self, name)[key] = [p if p is None else p.to(self.levels) for p in parts]
+
+    def update(self, tape: Tape, outputs: list[Tensor], noise: list[Tensor], ranks: Ranks) -> None:
+        """Take in one batch, by a backward pass of noise that has the loss's curvature."""
+        layout, count = self.layout, len(tape.uses)
+        live = [i for i, output in enumerate(outputs) if output.requires_grad]
+        found = tape.cotangents(
+            [outputs[i] for i in live], [noise[i] for i in live], layout.tensors
+        )
+        squares = layout.join(found[count:], layout.dtype).square().split_with_sizes(layout.sizes)
+        share = max(1 / (self.updates + 1), RECENCY)
+        levels = ranks.sum(torch.stack([part.mean() for part in squares]))
+        if not bool(levels.isfinite().all()):  # It would stay in the running means for good.
+            raise not_finite("The curvature")
+        self.levels = self.levels.lerp(levels, share)
+        moments = self._measure(tape, found[:count])
+        if not ranks.agree(list(moments), layout.device):
+            moments = {}
+        for key, factors in moments.items():
+            factors = [ranks.sum(factor) for factor in factors]
+            old = self.moments.get(key, factors)
+            moments[key] = [torch.lerp(a, b, share) for a, b in zip(old, factors, strict=True)]
+        renew = self.updates < 5 or self.updates % 3 == 0
+        if renew or moments.keys() != self.bases.keys():
+            self.bases = {key: self._decompose(*factors) for key, factors in moments.items()}
+        self.moments, self.updates = moments, self.updates + 1
+
+    def _measure(self, tape: Tape, cotangents: list[Any]) -> dict[tuple[int, int], list[Tensor]]:
+        biases: dict[int, int] = {}
+        for use in tape.uses:
+            if use.weight is not None and use.bias is not None and use.bias not in biases.values():
+                biases.setdefault(use.weight, use.bias)
+        moments: dict[tuple[int, int], list[Tensor]] = {}
+        for use, cotangent in zip(tape.uses, cotangents, strict=True):
+            if cotangent is None or use.weight is None:
+                continue
+            left, right = (part.to(self.levels) for part in use.factors(cotangent))
+            if use.weight in biases:  # A bias is one more column of the weight.
+                right = torch.nn.functional.pad(right, (0, 1), value=float(use.bias is not None))
+            # Each row counts on one side by its size on the other, so uses of any scale add up.
+            left_size, right_size = (part.square().sum(1, keepdim=True) for part in (left, right))
+            factors = [_moment(left, right_size), _moment(right, left_size)]
+            key = use.weight, biases.get(use.weight, -1)
+            old = moments.get(key)
+            moments[key] = factors if old is None else [old[0] + factors[0], old[1] + factors[1]]
+        return moments
+
+    def _decompose(self, *factors: Tensor) -> list[Any]:
+        """Return each factor's eigenvectors and eigenvalues, the latter as shares of the trace."""
+        found: list[Any] = []
+        for factor in factors:
+            trace = factor.diagonal().sum() if factor.ndim == 2 else factor.sum()
+            shares = (factor / trace).nan_to_num(0.0, 0.0, 0.0)
+            if factor.ndim == 2:
+                # The ridge spares LAPACK the exact zeros of dead units, which it can fail on.
+                shares.diagonal().add_(1e-6 / len(shares))
+            values, vectors = torch.linalg.eigh(shares) if factor.ndim == 2 else (shares, None)
+            found += [vectors, values.clamp_min(0)]
+        return [*found, trace.nan_to_num(0.0, 0.0, 0.0)]
+
+    def mean_curvature(self) -> float:
+        """Return an estimate of the matrix's mean diagonal entry."""
+        return float(self.levels @ self.levels.new_tensor(self.layout.sizes)) / self.layout.size
+
+    def damp(self, damping: float) -> None:
+        """Make `apply` invert the approximation plus `damping` times the identity."""
+        self.divisors = {}
+        for key, (_, left, _, right, trace) in self.bases.items():
+            # Damping each factor, rather than their product, also restrains the directions that
+            # are rare on one side alone, which a batch is most likely to have missed.
+            trace, left, right = (
+                trace / (len(left) * len(right)),
+                left * len(left),
+                right * len(right),
+            )
+            root, extra = trace.sqrt(), damping**0.5
+            self.divisors[key] = torch.outer(root * left + extra, root * right + extra)
+        self.scalars = (self.levels + damping).unbind()
+
+    def apply(self, vector: Tensor) -> Tensor:
+        parts: list[Any] = list(vector.split_with_sizes(self.layout.sizes))
+        done: set[int] = set()
+        for key, (left, values, right, _, _) in self.bases.items():
+            weight, bias = key
+            block = parts[weight].view(len(values), -1)
+            block = block if bias < 0 else torch.cat((block, parts[bias][:, None]), 1)
+            block = block if left is None else left.T @ block
+            block = (block if right is None else block @ right) / self.divisors[key]
+            block = block if left is None else left @ block
+            block = block if right is None else block @ right.T
+            if bias >= 0:
+                block, parts[bias] = block[:, :-1], block[:, -1]
+            parts[weight] = block.reshape(-1)
+            done.update(key)
+        return torch.cat([p if i in done else p / self.scalars[i] for i, p in enumerate(parts)])
+
+
+def _moment(rows: Tensor, weights: Tensor) -> Tensor:
+    weighted = rows * weights
+    return weighted.T @ rows if rows.shape[1] <= WIDEST else (weighted * rows).sum(0)

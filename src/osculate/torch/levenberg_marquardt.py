@@ -1,0 +1,66 @@
+"""Levenberg-Marquardt for networks, on the loop that `least_squares` runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from osculate.linalg.torch_layout import Layout
+from osculate.torch.descent import NetworkDescent
+from osculate.torch.losses import Batch
+from osculate.torch.optimizer import FlatOptimizer, require_number
+
+
+class LevenbergMarquardt(FlatOptimizer):
+    """Damped Gauss-Newton steps on a sum of squares, bent to follow the valley.
+
+    `damping` is the first λ, as a multiple of the mean diagonal entry of JᵀJ.
+
+    >>> line, x = torch.nn.Linear(1, 1), torch.linspace(0, 1, 9)[:, None]
+    >>> optimizer = LevenbergMarquardt(line.parameters())
+    >>> losses = [optimizer.step(lambda: line(x) - (3 * x - 1)) for _ in range(12)]
+    >>> round(line.weight.item(), 3), round(line.bias.item(), 3)
+    (3.0, -1.0)
+    """
+
+    def __init__(self, params: ParamsT, *, damping: float = 1.0, distributed: Any = None) -> None:
+        super().__init__(params, {"damping": damping}, distributed)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        require_number(group, "damping", 0)
+
+    def _forget(self) -> None:
+        self._damping: float | None = None
+
+    def _remember(self) -> dict[str, Any]:
+        return {"damping": self._damping}
+
+    def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
+        self._damping = memory["damping"]
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
+        """Take one step, and return the sum of squares before it.
+
+        `closure` returns the residuals, as a tensor or a tuple of them with the samples along the
+        first dimension, and does not call `backward`.
+        """
+        layout, ranks, replay = self._begin(closure)
+        if layout is None:
+            with torch.enable_grad():
+                return Batch("residuals", replay()).value().detach()
+        first = self._damping is None
+        damping = self.param_groups[0]["damping"] if self._damping is None else self._damping
+        descent = NetworkDescent(layout, ranks, replay, damping)
+        try:
+            if descent.linearize():
+                if first:
+                    descent.require_repeatable()
+                descent.advance()
+                self._damping = descent.damping
+            return descent.loss
+        finally:
+            layout.write(descent.x)
+            replay.finish()

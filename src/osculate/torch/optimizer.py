@@ -1,0 +1,169 @@
+"""What the optimizers share: the parameters as one vector, settings, and saved state."""
+
+import copy
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from osculate.linalg.torch_layout import Layout
+from osculate.torch.ranks import Ranks
+from osculate.torch.replay import Replay
+
+FORMAT_VERSION = 1
+# Keys of a group that may differ from one group to the next.
+PER_GROUP = ("lr", "bounds")
+
+
+class FlatOptimizer(Optimizer):
+    """Steps all groups together. What it has learnt lasts while the same parameters are trained."""
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], distributed: Any) -> None:
+        self._distributed = distributed
+        self._attach(None)
+        super().__init__(params, defaults)
+
+    def _attach(self, saved: dict[str, Any] | None) -> None:
+        """Start afresh, or from `saved`, at the next step."""
+        self._saved = saved
+        self._layout: Layout | None = None
+        self._signature: list[Any] = []
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop what was learnt."""
+        raise NotImplementedError
+
+    def _remember(self) -> dict[str, Any]:
+        """Return what was learnt, as tensors and plain Python values."""
+        raise NotImplementedError
+
+    def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
+        """Take back what `_remember` returned."""
+        raise NotImplementedError
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        """Refuse bad settings."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group, first, name = self.param_groups[-1], self.param_groups[0], type(self).__name__
+        try:
+            if group.get("bounds") is not None and "bounds" not in self.defaults:
+                raise ValueError(f"{name} takes no bounds: use LBFGS, BFGS or ConjugateGradient.")
+            for key in self.defaults:
+                if key not in PER_GROUP and group[key] != first.get(key, group[key]):
+                    raise ValueError(f"{name} steps all groups together, so `{key}` must agree.")
+            self._check_group(group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _trained(self) -> list[tuple[dict[str, Any], Tensor]]:
+        """Return each parameter that may move, once, with its group."""
+        found = {
+            parameter: group
+            for group in self.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad and parameter.numel() and group.get("lr", 1) != 0
+        }
+        return [(group, parameter) for parameter, group in found.items()]
+
+    def _begin(self, closure: Callable[[], Any] | None) -> tuple[Layout | None, Ranks, Replay]:
+        """Prepare a step. The layout is None if every parameter is frozen."""
+        if not callable(closure):
+            raise TypeError(
+                f"{type(self).__name__}.step needs a closure, which it calls several times. "
+                "Gradient scalers, such as Lightning's precision='16-mixed', pass none: train in "
+                "float32 or float64."
+            )
+        ranks, parameters = Ranks(self._distributed), [p for _, p in self._trained()]
+        if not parameters:
+            return None, ranks, Replay(closure, torch.device("cpu"))
+        signature = [(id(p), p.shape, p.dtype, p.device) for p in parameters]
+        if signature != self._signature:
+            layout, saved = Layout(parameters), self._saved
+            ranks.require_equal(layout.read(layout.dtype))
+            self._attach(None)
+            if saved is not None and saved["trained"] == self._places(layout):
+                self._recall(saved["memory"], layout)
+            self._layout, self._signature = layout, signature
+        assert self._layout is not None
+        return self._layout, ranks, Replay(closure, self._layout.device)
+
+    def _places(self, layout: Layout) -> list[int]:
+        trained = set(layout.tensors)
+        return [i for i, parameter in enumerate(self._parameters()) if parameter in trained]
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _snapshot(self) -> dict[str, Any] | None:
+        if self._layout is None:
+            return self._saved
+        return {"trained": self._places(self._layout), "memory": self._remember()}
+
+    def _identity(self) -> dict[str, Any]:
+        kind = next(c for c in type(self).__mro__ if c.__module__.startswith("osculate."))
+        shapes = [list(parameter.shape) for parameter in self._parameters()]
+        return {"version": FORMAT_VERSION, "optimizer": kind.__name__, "shapes": shapes}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state, which `torch.load` reads with `weights_only=True`."""
+        # Under a key of its own, since torch casts whatever it finds under a parameter's.
+        own = self._identity() | {"saved": copy.deepcopy(self._snapshot())}
+        return super().state_dict() | {"osculate": own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        own, name = state_dict.get("osculate"), type(self).__name__
+        if not isinstance(own, dict):
+            raise ValueError(f"This state was not saved by osculate's {name}.")
+        for key, expected in self._identity().items():
+            if own.get(key) != expected:
+                raise ValueError(
+                    f"The saved state has {key} {own.get(key)!r}, but {name} needs {expected!r}."
+                )
+        super().load_state_dict(state_dict)
+        self._attach(copy.deepcopy(own["saved"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        extras = {"_distributed": self._distributed, "_saved": self._snapshot()}
+        return super().__getstate__() | extras
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach(state.get("_saved"))
+
+
+def require_number(
+    group: dict[str, Any], name: str, least: float, whole: bool = False, optional: bool = False
+) -> None:
+    """Check a setting, and store it as a plain number. An `optional` one may be None."""
+    value = group[name]
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if value is None and optional:
+        return
+    if not (isinstance(value, numbers.Real) and value >= least and not (whole and value % 1)):  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number"
+        raise ValueError(f"`{name}` must be {kind} of at least {least:g}, not {value!r}.")
+    group[name] = int(value) if whole else float(value)  # type: ignore[call-overload]
+
+
+def not_finite(what: str) -> ValueError:
+    return ValueError(
+        f"{what} holds NaN or infinity at the current parameters, which were left as they are. "
+        "Check the data and the model."
+    )
+
+
+def require_graph(outputs: list[Tensor]) -> None:
+    if not any(output.requires_grad for output in outputs):
+        raise ValueError(
+            "What the closure returned does not depend on any parameter. Run the model inside the "
+            "closure, and do not detach its result or call `backward` on it."
+        )

@@ -1,0 +1,227 @@
+"""L-BFGS, BFGS and nonlinear conjugate gradients, with `torch.optim.LBFGS`'s interface."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from osculate.api.inputs import choice, require_memory
+from osculate.core.line_search import LineSearch
+from osculate.core.loop import Run
+from osculate.core.model import Model
+from osculate.core.problem import Point, Problem
+from osculate.core.reasons import Halt
+from osculate.core.stopping import Tolerances
+from osculate.curvature.conjugate import FORMULAS, Conjugate
+from osculate.linalg.torch_layout import Layout
+from osculate.torch.closure_problem import ClosureProblem, checked_bounds
+from osculate.torch.memory import recall, remember
+from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
+from osculate.torch.paced import PacedBroyden, PacedLbfgs
+
+# Iterations in a row that may gain less than the loss's rounding before a step ends.
+PATIENCE = 20
+
+
+class LineSearchOptimizer(FlatOptimizer):
+    """Runs a curvature model under the line search, for up to `max_iter` iterations a step."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float | None = None,
+        tolerance_change: float | None = None,
+        history_size: int | None = None,
+        line_search_fn: str | None = None,
+        *,
+        bounds: tuple[Any, Any] | None = None,
+        distributed: Any = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "max_iter": max_iter,
+            "max_eval": max_eval,
+            "tolerance_grad": tolerance_grad,
+            "tolerance_change": tolerance_change,
+            "history_size": history_size,
+            "line_search_fn": line_search_fn,
+            "bounds": bounds,
+        }
+        super().__init__(params, defaults | self._own_defaults(), distributed)
+
+    def _own_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def _model(self, problem: Problem) -> Model:
+        raise NotImplementedError
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        require_number(group, "lr", 0)
+        require_number(group, "max_iter", 0, whole=True)
+        require_number(group, "max_eval", 1, whole=True, optional=True)
+        require_number(group, "tolerance_grad", -math.inf, optional=True)
+        require_number(group, "tolerance_change", -math.inf, optional=True)
+        require_number(group, "history_size", 1, whole=True, optional=True)
+        if group["line_search_fn"] is not None:
+            choice(group["line_search_fn"], ("strong_wolfe",), "line_search_fn")
+        if group["bounds"] is not None:
+            group["bounds"] = checked_bounds(group["bounds"], group["params"])
+
+    def _forget(self) -> None:
+        self._run: Run | None = None
+        self._recalled: dict[str, Any] = {}
+
+    def _remember(self) -> dict[str, Any]:
+        return self._recalled if self._run is None else remember(self._run.model)
+
+    def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
+        self._recalled = memory
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Iterate on `closure`, which computes the loss, calls `backward` and returns the loss.
+
+        Return the loss before the step, as `torch.optim.LBFGS` does.
+        """
+        layout, ranks, replay = self._begin(closure)
+        if layout is None:
+            with torch.enable_grad():
+                return replay()
+        problem = ClosureProblem(layout) if self._run is None else self._run.problem
+        assert isinstance(problem, ClosureProblem)
+        problem.closure, problem.ranks = replay, ranks
+        problem.set_bounds(self._trained())
+        try:
+            loss, start = problem.begin()
+            if start is not None:
+                self._iterate(self._resume(problem, start), problem)
+            return loss
+        except Halt as halt:
+            raise ValueError(f"The loss has no minimum. {halt.message}") from None
+        finally:
+            replay.finish()
+            self._count("func_evals", problem.evaluations)
+            del problem.closure  # It may hold a batch, and the graph of its loss.
+
+    def _resume(self, problem: ClosureProblem, start: Point) -> Run:
+        """Move the run to a fresh evaluation, so that no pair ever spans two batches."""
+        if not math.isfinite(start.value):
+            raise not_finite("The loss")
+        if not problem.space.largest(start.gradient) < math.inf:
+            raise not_finite("The gradient")
+        problem.closure.keep()
+        if self._run is None:
+            model = self._model(problem)
+            # With tolerances given, though none is set, the run goes on by slopes where values tie.
+            run = Run(model, LineSearch(model), start, Tolerances())
+            recall(model, self._recalled, start.x)
+            self._run, self._recalled = run, {}
+        self._run.move_to(start)
+        self._run.idle = 0
+        return self._run
+
+    def _iterate(self, run: Run, problem: ClosureProblem) -> None:
+        settings = self.param_groups[0]
+        try:
+            for _ in range(settings["max_iter"]):
+                old = run.point
+                if self._is_flat(run) or not _advance(run):
+                    break
+                self._count("n_iter", 1)
+                if run.point is problem.latest:
+                    problem.closure.keep()
+                spent = problem.evaluations >= (settings["max_eval"] or math.inf)
+                if spent or run.idle > PATIENCE or self._is_still(run, old):
+                    break
+        finally:
+            if run.point is not problem.latest:
+                layout, point = problem.layout, run.point
+                layout.write(point.x)
+                gradients = layout.split(point.gradient.clone())
+                for parameter, gradient in zip(layout.tensors, gradients, strict=True):
+                    parameter.grad = gradient
+
+    def _count(self, name: str, more: int) -> None:
+        """Keep the totals where `torch.optim.LBFGS` does, since training loops read them."""
+        state = self.state[next(p for group in self.param_groups for p in group["params"])]
+        state.update({"n_iter": 0, "func_evals": 0} | state)
+        state[name] += more
+
+    def _is_flat(self, run: Run) -> bool:
+        limit = self.param_groups[0]["tolerance_grad"]
+        return bool(limit) and run.problem.space.largest(run.gradient) <= limit
+
+    def _is_still(self, run: Run, old: Point) -> bool:
+        limit, new = self.param_groups[0]["tolerance_change"], run.point
+        if not limit:
+            return False
+        return (
+            abs(old.value - new.value) < limit or run.problem.space.largest(new.x - old.x) <= limit
+        )
+
+
+def _advance(run: Run) -> bool:
+    """Take the model's step, or failing that one of gradient descent."""
+    if not run.model.informed:  # Its first guess may stem from another batch.
+        run.restart()
+    if run.advance():
+        return True
+    if not run.model.informed:
+        return False
+    run.restart()
+    return run.advance()
+
+
+class LBFGS(LineSearchOptimizer):
+    """Limited-memory BFGS, with the arguments of `torch.optim.LBFGS`; see docs/pytorch.md.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> def closure():
+    ...     loss = (weight.exp() - torch.tensor([2.0, 30.0]) * weight).sum()
+    ...     loss.backward()
+    ...     return loss
+    >>> _ = LBFGS([weight]).step(closure)
+    >>> weight.detach().exp().round(decimals=2)
+    tensor([ 2., 30.])
+    """
+
+    def _model(self, problem: Problem) -> Model:
+        # torch's 100 pairs, and up to 300 while they cost little beside a pass through the model.
+        affordable = min(max(2**19 // len(problem.lengths), 100), 300)
+        return PacedLbfgs(problem, self.param_groups[0]["history_size"] or affordable)
+
+
+class BFGS(LineSearchOptimizer):
+    """Self-scaled Broyden updates of a dense inverse Hessian, for some thousands of weights."""
+
+    def _model(self, problem: Problem) -> Model:
+        size = len(problem.lengths)
+        if problem.lengths.is_cpu:
+            require_memory(1.5 * size * size, f"BFGS on {size:,} parameters", "Use LBFGS.")
+        return PacedBroyden(problem)
+
+
+class ConjugateGradient(LineSearchOptimizer):
+    """Nonlinear conjugate gradients, which keep only a few vectors.
+
+    `formula` is "hager-zhang", "polak-ribiere" or "fletcher-reeves".
+    """
+
+    def __init__(
+        self, params: ParamsT, *args: Any, formula: str = FORMULAS[0], **keywords: Any
+    ) -> None:
+        self._formula = choice(formula, FORMULAS, "formula")
+        super().__init__(params, *args, **keywords)
+
+    def _own_defaults(self) -> dict[str, Any]:
+        return {"formula": self._formula}
+
+    def _model(self, problem: Problem) -> Model:
+        formula, period = self.param_groups[0]["formula"], 6 * len(problem.lengths)
+        return Conjugate(problem, formula, period, rescale=False)

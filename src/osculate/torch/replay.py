@@ -1,0 +1,87 @@
+"""Make a closure the same function at every call within a step, despite dropout and batch norm."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+
+class Randomness:
+    """The state of torch's default generators, on the CPU and on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.host_state = device, torch.get_rng_state()
+        if device.type != "cpu":
+            self.device_state = torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.host_state)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
+
+
+class Replay:
+    """Every call draws the random numbers of the first, and starts from the same statistics.
+
+    Running statistics take in only the calls that `keep` confirms, so a rejected trial, which
+    may be far off or NaN, leaves no trace in them.
+    """
+
+    def __init__(self, closure: Callable[[], Any], device: torch.device) -> None:
+        self.closure, self.randomness = closure, Randomness(device)
+        self.statistics: dict[Tensor, Tensor] = {}  # Each buffer, with its confirmed value.
+        self.calls = 0
+        self.afterward: Randomness | None = None
+
+    def __call__(self) -> Any:
+        if self.calls:
+            self.randomness.restore()
+            self.undo()
+        self.calls += 1
+        with self._watching() if self.calls == 1 else nullcontext():
+            return self.closure()
+
+    def aside(self, closure: Callable[[], Any]) -> Any:
+        """Call another closure, with random numbers of its own."""
+        with self._watching():
+            result = closure()
+        self.afterward = Randomness(self.randomness.device)
+        return result
+
+    def finish(self) -> None:
+        """End the step, with the generators past every number that was drawn."""
+        self.undo()
+        if self.afterward is not None:
+            self.afterward.restore()
+
+    @staticmethod
+    def require_repeatable(value: float, change: float) -> None:
+        """Refuse a closure whose second call changed its value by more than rounding could."""
+        if abs(change) > 1e-2 * abs(value):
+            raise ValueError(
+                f"The closure gave {value:.6g} and then {value - change:.6g} for the same "
+                "parameters. It is called several times in a step: choose the batch outside it, "
+                "and draw random numbers from torch's default generator, which is replayed."
+            )
+
+    def keep(self) -> None:
+        """Confirm what the last call did to the running statistics."""
+        for buffer, saved in self.statistics.items():
+            saved.copy_(buffer)
+
+    def undo(self) -> None:
+        for buffer, saved in self.statistics.items():
+            buffer.data.copy_(saved)  # Through `data`, so that a graph that is kept stays valid.
+
+    def _watching(self) -> Any:
+        # An optimizer is given parameters, not modules, so it meets them only as they run.
+        return register_module_forward_pre_hook(self._note)
+
+    def _note(self, module: nn.Module, inputs: Any) -> None:
+        if module.training and module.__dict__.get("track_running_stats"):
+            for buffer in module.buffers(recurse=False):
+                if buffer not in self.statistics:
+                    self.statistics[buffer] = buffer.clone()

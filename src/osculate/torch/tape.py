@@ -1,0 +1,194 @@
+"""Record where a closure multiplies by a weight matrix, since there the Jacobian has a known form.
+
+If a layer computes y = xWᵀ, one sample's gradient by W is the outer product of that sample's
+gradient by y with its x. So one backward pass to the layers' outputs serves every sample.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+LINEAR_ARGUMENTS = ("input", "weight", "bias")
+CONVOLUTION_ARGUMENTS = (*LINEAR_ARGUMENTS, "stride", "padding", "dilation", "groups")
+JOINS = (torch.cat, torch.concat, torch.concatenate)
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+@dataclass
+class Use:
+    """One product with a weight. `weight` and `bias` are places among the trained parameters."""
+
+    weight: int | None
+    bias: int | None
+    inputs: Tensor
+    output: GradientEdge  # Unlike the tensor, this outlives an in-place activation.
+    transposed: bool = False  # Whether it is xW, as in a backward pass, rather than xWᵀ.
+    window: dict[str, Any] | None = None  # A convolution's arguments for `unfold`.
+
+    def rows(self, cotangent: Tensor) -> Tensor:
+        """Return the gradient by the output, with a row for each vector that met the weight."""
+        return cotangent if self.window is None else cotangent.flatten(2).mT.flatten(0, 1)
+
+    def factors(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        """Return rows whose outer products sum to the weight's gradient."""
+        left, right = self.rows(cotangent), self.inputs
+        if self.window is not None:
+            images = right if right.ndim == 4 else right.unsqueeze(2)
+            right = functional.unfold(images, **self.window).mT.flatten(0, 1)
+        return (right, left) if self.transposed else (left, right)
+
+
+class Tape(TorchFunctionMode):
+    """Notes the linear and convolutional layers that run, and changes no result.
+
+    A use that it misses makes the factors wrong, so callers check them or only precondition by
+    them. It also picks the kernels that can be differentiated twice, which compiled ones cannot.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.places = {id(p): i for i, p in enumerate(parameters) if not p.is_complex()}
+        self.uses: list[Use] = []
+        self.hooks: list[Any] = []
+        self.joins: dict[Any, list[Tensor]] = {}  # What each concatenation's node was made of.
+
+    def record(self, closure: Callable[[], Any]) -> Any:
+        try:
+            eager = torch.compiler.set_stance("force_eager")
+            with eager, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), self:
+                return closure()
+        finally:
+            while self.hooks:  # They hold tensors that hold them, which no collector would free.
+                self.hooks.pop().remove()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in RECURRENT and torch.backends.cudnn.is_available():
+            with torch.backends.cudnn.flags(enabled=False):
+                return func(*args, **kwargs)
+        if func is functional.linear and torch.is_grad_enabled():
+            return self._linear(**dict(zip(LINEAR_ARGUMENTS, args, strict=False)), **kwargs)
+        output = func(*args, **kwargs)
+        if (func is functional.conv1d or func is functional.conv2d) and output.requires_grad:
+            self._convolution(output, dict(zip(CONVOLUTION_ARGUMENTS, args, strict=False)) | kwargs)
+        elif func in JOINS and args and output.requires_grad and self.places:
+            self._join(output, args[0])
+        return output
+
+    def _join(self, output: Tensor, parts: Sequence[Tensor]) -> None:
+        if _is_plain(output) and all(part.shape[1:] == output.shape[1:] for part in parts):
+            # Copies, since the closure may go on to overwrite the parts.
+            self.joins[output.grad_fn] = [
+                p.to(output.dtype, copy=True) for p in self.separate(parts)
+            ]
+
+    def separate(self, blocks: Sequence[Tensor]) -> list[Tensor]:
+        """Undo concatenations along the first dimension, whose parts may share their samples."""
+        found = []
+        for block in blocks:
+            parts = self.joins.get(block.grad_fn)
+            found += [block] if parts is None else parts
+        return found
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        places = self.places.get(id(weight)), self.places.get(id(bias))
+        if places == (None, None) or weight.ndim != 2 or not _is_plain(input):
+            return functional.linear(input, weight, bias)
+        # On a matrix the output is no view, whose node an in-place activation would bypass.
+        rows = input.reshape(-1, input.shape[-1])
+        output = functional.linear(rows, weight, bias)
+        self._note(*places, rows, output, False)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
+
+    def _note(
+        self, weight: int | None, bias: int | None, rows: Tensor, output: Tensor, transposed: bool
+    ) -> None:
+        """Note a product, and the transposed ones that `create_graph` makes of it.
+
+        `rows` must feed this product alone, so that its gradient is that transposed product.
+        """
+        self.uses.append(Use(weight, bias, rows.detach(), get_gradient_edge(output), transposed))
+        if weight is None or not rows.requires_grad:
+            return
+        arrived: list[Tensor] = []
+
+        def entering(gradient: Tensor | None) -> Tensor | None:
+            if gradient is None or not torch.is_grad_enabled():
+                return None
+            arrived[:] = [gradient.view_as(gradient)]
+            return arrived[0]
+
+        def leaving(gradient: Tensor | None) -> None:
+            if arrived and gradient is not None and gradient.requires_grad:
+                self._note(weight, None, arrived.pop(), gradient, not transposed)
+
+        self.hooks += [output.register_hook(entering), rows.register_hook(leaving)]
+
+    def _convolution(self, output: Tensor, given: dict[str, Any]) -> None:
+        input, weight = given["input"], given["weight"]
+        places = self.places.get(id(weight)), self.places.get(id(given.get("bias")))
+        if places == (None, None) or given.get("groups", 1) != 1:
+            return
+        if input.ndim != weight.ndim or not _is_plain(input):
+            return
+        axes = weight.ndim - 2
+        kernel, dilation = (
+            _pair(weight.shape[2:], axes, 1),
+            _pair(given.get("dilation", 1), axes, 1),
+        )
+        padding = given.get("padding", 0)
+        if isinstance(padding, str):
+            spans = [
+                (k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)
+            ]
+            if any(span % 2 for span in spans):  # `unfold` cannot pad one side more.
+                return
+            padding = [span // 2 for span in spans][-axes:]
+        window = {"kernel_size": kernel, "dilation": dilation, "padding": _pair(padding, axes, 0)}
+        window["stride"] = _pair(given.get("stride", 1), axes, 1)
+        self.uses.append(Use(*places, input.detach(), get_gradient_edge(output), False, window))
+
+    def restricted(self, cotangents: list[Any]) -> "Tape":
+        """Return the tape of the uses that a backward pass reached."""
+        tape = Tape([])
+        tape.uses = [use for use, c in zip(self.uses, cotangents, strict=True) if c is not None]
+        return tape
+
+    def cotangents(
+        self, outputs: Sequence[Tensor], weights: Sequence[Tensor], extra: Sequence[Tensor] = ()
+    ) -> list[Any]:
+        """Return the gradient of Σ weights·outputs by each use's output, then by `extra`."""
+        targets: list[Any] = [*(use.output for use in self.uses), *extra]
+        if not targets:
+            return []
+        return list(
+            torch.autograd.grad(outputs, targets, weights, retain_graph=True, allow_unused=True)
+        )
+
+
+def rerun(closure: Callable[[], Any]) -> Any:
+    """Call a closure on the kernels that a tape picks, since others may draw another dropout.
+
+    Gradients stay enabled, for a closure that differentiates by its inputs.
+    """
+    return Tape([]).record(closure)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Say whether this is an ordinary tensor with entries, and not one inside `torch.func`."""
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return False
+    return torch.func.debug_unwrap(tensor, recurse=False) is tensor
+
+
+def _pair(value: Any, axes: int, fill: int) -> tuple[int, ...]:
+    """Spell out a convolution's argument for two axes; a 1-D one gets a first axis of `fill`."""
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return (fill,) * (2 - axes) + (values * axes)[:axes]

@@ -1,0 +1,76 @@
+"""Training runs on a share of the data. As a script, it is one of two gloo processes."""
+
+import datetime
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from small_problems import LINE_SEARCH, OPTIMIZERS, data, flat, network, step
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from osculate.torch import LBFGS, HessianFree, LevenbergMarquardt
+
+
+def runs(share, wrap):
+    """Return the parameters after each run. `share(tensor, even)` picks this process's rows."""
+    found = {}
+    for kind, count in [*((kind, 48) for kind in OPTIMIZERS), (LevenbergMarquardt, 12)]:
+        model, even = wrap(network()), kind in LINE_SEARCH
+        optimizer = kind(model.parameters(), **({"max_iter": 3} if even else {}))
+        for _ in range(4):
+            step(optimizer, model, *(share(part, even) for part in data(count)))
+        found[f"{kind.__name__} on {count}"] = flat(model)
+
+    model, (x, y) = wrap(network(outputs=2)), (share(part, False) for part in data())
+    labels, chosen = (y[:, 0] > 0).long(), x[:, 0] > 0
+    optimizer = HessianFree(model.parameters(), "cross_entropy")
+    for _ in range(4):
+        optimizer.step(lambda: (model(x), labels), lambda: (model(x[chosen]), labels[chosen]))
+    return found | {"curvature batch": flat(model)}
+
+
+def with_batch_norm(share):
+    """Each rank normalizes by its own rows, so these runs have no match in one process."""
+    found = {}
+    for kind in (LBFGS, LevenbergMarquardt, HessianFree):
+        model = DistributedDataParallel(network(nn.BatchNorm1d(8), nn.Dropout(0.1)))
+        optimizer, (x, y) = kind(model.parameters()), (share(part, True) for part in data())
+        for _ in range(2):
+            step(optimizer, model, x, y)
+        found[kind.__name__] = flat(model)
+    return found
+
+
+def unequal_start(rank):
+    model = network()
+    nn.init.constant_(model[0].bias, rank)
+    try:
+        step(LBFGS(model.parameters()), model, *data())
+    except ValueError as error:
+        if rank == 0:  # Alone, which would hang if it waited for the other.
+            step(LBFGS(model.parameters(), distributed=False), model, *data())
+        return str(error)
+    return ""
+
+
+def main(rank, folder):
+    def share(tensor, even):
+        return tensor[rank::2] if even else tensor[(torch.arange(len(tensor)) % 3 == 0) == rank]
+
+    store, patience = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+    found = {
+        "plain": runs(share, lambda model: model),
+        "ddp": runs(share, DistributedDataParallel),
+        "batch norm": with_batch_norm(share),
+        "refusal": unequal_start(rank),
+    }
+    torch.save(found, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
