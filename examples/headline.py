@@ -35,4 +35,4 @@ axes["paths"].set_title("Rosenbrock's valley, with no gradient given", fontsize=
 path = sys.argv[1] if len(sys.argv) > 1 else "headline.png"
 figure.savefig(path, dpi=130)
 # A palette halves the size of the file.
-Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+Image.open(path).convert("RGB").quantize(256).save(path, optimize=True)

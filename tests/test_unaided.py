@@ -1,5 +1,7 @@
 """Common curves fit with no start, in any units."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy.optimize import OptimizeWarning
@@ -55,6 +57,18 @@ def test_large_data_with_a_model_that_looks_at_all_points():
     x = np.linspace(1000, 1010, 20_000)
     model = lambda x, a, tau: a * np.exp(-(x - x[0]) / tau)
     assert curve_fit(model, x, model(x, 3e4, 0.02)).x == pytest.approx([3e4, 0.02])
+
+
+def test_a_spot_in_an_image():
+    grid = np.mgrid[:120.0, :120.0]
+    spot = lambda p, a, row, column, s: a * np.exp(-((p[0] - row) ** 2 + (p[1] - column) ** 2) / s)
+    assert curve_fit(spot, grid, spot(grid, 7, 90, 25, 30)).x == pytest.approx([7, 90, 25, 30])
+
+
+def test_a_model_that_raises_at_wild_guesses():
+    x = np.linspace(0, 5e3, 12)
+    model = lambda x, a, tau: np.array([a * math.exp(-value / tau) for value in x])
+    assert curve_fit(model, x, model(x, 3, 2e3)).x == pytest.approx([3, 2e3])
 
 
 def test_outliers_and_counts():

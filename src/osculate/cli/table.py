@@ -1,7 +1,6 @@
 """Read a table's columns through DuckDB, and name the place of any cell that is no number."""
 
 import csv
-import io
 import math
 import re
 from argparse import ArgumentParser, Namespace
@@ -46,17 +45,17 @@ class Table:
         self.source, self.given, self.text = source, given, source.text
         self.database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self.database.execute("SET enable_progress_bar = false")
-        first = self.text.lstrip("\n").partition("\n")[0].strip(" ")
-        if not first:
+        top = [match[0] for match in islice(re.finditer(".+", self.text), 100)]
+        if not top:
             raise ValueError(f"{source.name} has no rows of data.")
         delimiter = DELIMITER_NAMES.get(given.delimiter, given.delimiter)
         if delimiter is not None and len(delimiter) != 1:
             raise ValueError("--delimiter needs one character, 'tab' or 'space'.")
-        if delimiter == " " or not (delimiter or set(first) & set(SEPARATORS)):
+        if delimiter == " " or not (delimiter or set(top[0]) & set(SEPARATORS)):
             delimiter, self.text = " ", _single_spaced(self.text)
         path = folder / "table.csv"
         path.write_text(self.text.lstrip("\n"), "utf-8", newline="")
-        self.delimiter = delimiter or self._sniff(folder / "sample.csv")
+        self.delimiter = delimiter or self._sniff(top, folder / "sample.csv")
         cells, *below = (cells for _, cells in islice(self._records(), 2))
         if below and not cells[0] and len(below[0]) == len(cells) - 1:
             del cells[0]  # A comment mark stood there, over no column.
@@ -70,9 +69,8 @@ class Table:
             "parallel": '"' not in self.text,  # A quoted line break needs a single reader.
         }
 
-    def _sniff(self, path: Path) -> str:
+    def _sniff(self, lines: list[str], path: Path) -> str:
         """Ask for the delimiter of the first lines. One open quote among them would hide it."""
-        lines = self.text.lstrip("\n").split("\n", 100)[:100]
         path.write_text("\n".join(one for one in lines if one.count('"') % 2 == 0), "utf-8")
         return self.database.execute(SNIFF, {"path": str(path)}).fetchone()[0]  # type: ignore[index]
 
@@ -127,7 +125,8 @@ class Table:
     def _records(self) -> Any:
         """Yield each row with the number of its line, which DuckDB does not give."""
         csv.field_size_limit(2**31 - 1)  # An open quote makes one cell of the rest of the file.
-        reader = csv.reader(io.StringIO(self.text), delimiter=self.delimiter, skipinitialspace=True)
+        lines = (match[0] for match in re.finditer(".*\n", self.text))
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         line = self.source.first_line
         for cells in reader:
             if cells:

@@ -1,6 +1,6 @@
 """The fitted curve at new points, with its confidence and prediction bands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ class Prediction:
     stderr: Any
     level: float
     confidence: tuple[Any, Any]  # Where the true curve lies.
-    _prediction: tuple[Any, Any] | None
+    _prediction: tuple[Any, Any] | None = field(repr=False)
 
     @property
     def prediction(self) -> tuple[Any, Any]:

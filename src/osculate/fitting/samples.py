@@ -87,9 +87,12 @@ def _standing_out(values: Array, count: int) -> Array:
 
 def _pointwise(curve: Any, kept: Array, trials: Array) -> Curve | None:
     """Return the curve on some of its points, unless its values depend on the others."""
-    if not isinstance(curve.x, np.ndarray) or curve.x.shape[-1:] != curve.shape or curve.is_complex:
+    if not isinstance(curve, Curve) or not isinstance(curve.x, np.ndarray) or curve.is_complex:
         return None
-    part = Curve(curve.model, curve.x[..., kept], np.empty(len(kept)))
+    leading = curve.x.shape[: -len(curve.shape)]
+    if curve.x.shape != leading + curve.shape:
+        return None
+    part = Curve(curve.model, curve.x.reshape(*leading, -1)[..., kept], np.empty(len(kept)))
     with suppress(Exception):  # The model may hold arrays as long as the data.
         for x in trials:
             values = part(x.copy())

@@ -15,6 +15,7 @@ from osculate.squares.outcome import Outcome
 from osculate.squares.search import (
     MOST_POINTS,
     Guesser,
+    exploring,
     linear_parameters,
     near,
     polished,
@@ -145,10 +146,10 @@ class Search:
 
     def run(self, sample: Sample, first: Outcome | None) -> tuple[Array, bool]:
         """Return the best parameters, and whether they converged. `first` is an earlier fit."""
-        task = sample.task.variant(observe=None, tolerances=None, evaluation_limit=None)
+        task = exploring(sample.task)
         best = first or task.variant(evaluation_limit=100).attempt(self.setup)
         small = sample.thinned(MOST_POINTS, None, self.trials).task
-        self.linear = linear_parameters(small, self.trials)
+        self.linear = linear_parameters(exploring(small), self.trials)
         self.drawn = np.flatnonzero(self.unknown & ~self.linear & (self.setup[1] < self.setup[2]))
         pool, idle = [best], 0
         for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
@@ -177,7 +178,7 @@ class Search:
             redrawn = self._guess(sample.rows, sample.y, left, count - count // 3)
             guesses[count // 3 :] = self._mutated(best.x, redrawn)
         small = sample.thinned(MOST_POINTS, left, self.trials).task
-        return polished(small.variant(observe=None, tolerances=None), guesses, self.linear)
+        return polished(exploring(small), guesses, self.linear)
 
     def _mutated(self, parent: Array, guesses: Array) -> Array:
         """Replace a few neighbours, such as one peak's place and width; some by another's value."""

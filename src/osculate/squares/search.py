@@ -89,6 +89,24 @@ def subset(task: Task, kept: Array, model: Any = None) -> Task:
     )
 
 
+def exploring(task: Task) -> Task:
+    """Return the task as a search runs it: unwatched, and with NaN where the function raises.
+
+    The caller's function was not written for wild guesses.
+    """
+    whole, points = task.residuals, task.points
+
+    def model(x: Array) -> Array:
+        try:
+            return whole.model(x)
+        except Exception:
+            return np.full(points, np.nan)
+
+    residuals = Residuals(model, whole.target, whole.weight)
+    residuals.count = points
+    return task.variant(residuals=residuals, observe=None, tolerances=None, evaluation_limit=None)
+
+
 def with_linear_solved(task: Task, points: Array, linear: Array) -> tuple[Array, Array]:
     """Return the costs and the points, after solving each for its linear parameters."""
     if not len(points):
@@ -127,7 +145,7 @@ def polished(task: Task, guesses: Array, linear: Array) -> Array:
 def promising_starts(task: Task, guess: Guesser, effort: int) -> Array:
     """Return a few starts, best first. `effort` is the number of guesses for each parameter."""
     random, setup = np.random.default_rng(0), task.setup
-    task = task.variant(observe=None, tolerances=None)
+    task = exploring(task)
     trials = np.vstack([setup[0], within_bounds(guess(random, 8), setup, random)])
     linear = linear_parameters(task, trials)
     count = effort * min(int(np.sum(~linear & (setup[1] < setup[2]))), 6)
