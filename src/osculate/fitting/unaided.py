@@ -1,5 +1,6 @@
 """Fit a model that came with no start, or whose start failed."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,10 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
     """Try SciPy's start, and search on unless its fit leaves nothing but noise."""
     whole, best = Sample(task, _rows(task)), None
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
-        best = _finished(task, task.setup[0])
-        if _is_final(whole, best) and best.evaluations < LONG_RUN and not whole.hides_wiggles(best):
+        with suppress(ArithmeticError, ValueError):  # A fault of the model's own shows again below.
+            best = _finished(task, task.setup[0])
+        quick = best is not None and best.evaluations < LONG_RUN
+        if best and quick and _is_final(whole, best) and not whole.hides_wiggles(best):
             negative = (best.x < 0) & unknown
             start = (
                 tidied(task, best.x, ~np.ones_like(unknown), unknown) if negative.any() else best.x
