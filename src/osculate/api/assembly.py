@@ -10,7 +10,6 @@ from osculate.core.damping import DampingRule
 from osculate.core.line_search import LineSearch
 from osculate.core.model import Control, Model
 from osculate.core.problem import Problem
-from osculate.core.scaling import T
 from osculate.core.trust import Damping, TrustRegion
 from osculate.curvature.bfgs import UPDATES, Bfgs
 from osculate.curvature.conjugate import FORMULAS, Conjugate
@@ -68,7 +67,7 @@ def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Mo
         kind = SelfScaled if rule == UPDATES[0] else Bfgs
         model = kind(problem, rule, _first_inverse(options, size))
     elif method == "cg":
-        period = options.get("restart", int(T("PERIOD", 6)) * size)
+        period = options.get("restart", 6 * size)
         model = Conjugate(problem, options.get("formula", FORMULAS[0]), period, automatic)
     elif method == "gradient-descent":
         model = Steepest(problem)
@@ -98,7 +97,7 @@ def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tup
     classic = options.get("damping_rule") == "classic" or {"decrease", "increase"} & options.keys()
     rule = DampingRule(not classic, options.get("decrease", 0.9), options.get("increase", 2.0))
     backtracks = 2 if method == "hessian-free" else 0
-    return model, Damping(model, rule, options.get("damping", T("DAMP", 1e-3)), backtracks)
+    return model, Damping(model, rule, options.get("damping", 1e-3), backtracks)
 
 
 def _first_inverse(options: dict[str, Any], size: int) -> Any:

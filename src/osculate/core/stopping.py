@@ -4,15 +4,14 @@ import math
 from typing import NamedTuple
 
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import T
 from osculate.linalg.space import Vector
 
 # The decrease that may be left, relative to the value or to the fall so far if that is less.
-VALUE_TOLERANCE = T("FTOL", 1e-11)
+VALUE_TOLERANCE = 1e-11
 # The move that may be left, relative to each variable.
-STEP_TOLERANCE = T("XTOL", 1e-5)
+STEP_TOLERANCE = 1e-5
 # A value that has shrunk by this factor, and would shrink further, has a minimum of zero.
-VANISHED = T("VANISH", 1e-14)
+VANISHED = 1e-14
 
 
 class Tolerances(NamedTuple):

@@ -9,13 +9,12 @@ import math
 
 from osculate.core.model import Model
 from osculate.core.problem import Point
-from osculate.core.scaling import T
 from osculate.core.stopping import Stopping
 from osculate.linalg.krylov import ConjugateSolver
 from osculate.linalg.space import Vector
 
 MOST_PROBES = 200
-RANDOM_PROBES = int(T("RANDOM", 6))
+RANDOM_PROBES = 6
 
 
 class Survey:
@@ -28,36 +27,35 @@ class Survey:
         self.problem, self.space = model.problem, model.space
         self.gradient, self.free = gradient, free
         self.size = len(gradient) if free is None else int(free.sum())
+        self.sizes = self.problem.sizes(point.x)
         self.noise = self.problem.noise(point.value)
         self.worth = max(self.noise, stopping.tolerance(point.value))
         self.step: Vector = None  # The Newton step.
         self.decrease = 0.0
         self.complete = True  # Whether nothing else is left of the gradient.
         self.downward: Vector = None  # A direction whose curvature is not positive.
-        self.curved = self.suspect = self.blocked = self.undefined = False
+        self.blocked = False  # Whether the solve ended with much of the slope unexplained.
+        self.curved = self.suspect = self.undefined = False
+        self.stiffness = 0.0  # The greatest curvature seen, in the variables' own sizes.
         self.expected = 0.0
 
     def find_newton_step(self) -> None:
         solver = ConjugateSolver(self.space, self.gradient, self._product, self._precondition)
-        sizes, first = self.problem.sizes(self.point.x), solver.remaining
+        first, precision = solver.remaining, self.problem.precision
         # To first order, no move within the variables' own sizes gains more than the leverage.
-        leverage = self.space.dot(abs(self.gradient), sizes)
-        least = 1e-2 * leverage
-        harmless = max(
-            T("HARM", 1e4) * self.stopping.negligible(self.point.value), T("LEV", 1e-6) * leverage
-        )
+        leverage = whole = self.space.dot(abs(self.gradient), self.sizes)
+        harmless = max(1e4 * self.stopping.negligible(self.point.value), 1e-6 * whole)
         for _ in range(min(self.size + self.size // 2 + 1, MOST_PROBES)):
-            if leverage <= harmless or not self._advance(solver):
+            if leverage <= max(harmless, precision * self.stiffness) or not self._advance(solver):
                 break
-            leverage = self.space.dot(abs(solver.residual), sizes)
+            leverage = self.space.dot(abs(solver.residual), self.sizes)
             if solver.decrease > 1e3 * self.worth and solver.remaining < 1e-4 * first:
                 break
         else:
             self.complete = self.size < MOST_PROBES // 2
-        # Curvature that is not positive stopped the solve, with much of the slope still unused.
-        self.blocked = self.downward is not None and leverage > max(
-            harmless, 1e4 * self.worth, least
-        )
+        # Even against the stiffest curvature, a larger leverage would gain more than the noise.
+        hidden = max(math.sqrt(self.noise * self.stiffness), 10 * precision * self.stiffness)
+        self.blocked = not leverage <= max(harmless, 1e-2 * whole, 10 * hidden)
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)
@@ -70,7 +68,7 @@ class Survey:
         solver = ConjugateSolver(self.space, start, self._product, self._precondition)
         first = solver.remaining
         for _ in range(min(self.size, RANDOM_PROBES)):
-            if not self._advance(solver) or solver.remaining < T("RSTOP", 0.01) * first / self.size:
+            if not self._advance(solver) or solver.remaining < 0.01 * first / self.size:
                 break
 
     def _precondition(self, vector: Vector) -> Vector:
@@ -95,13 +93,15 @@ class Survey:
         """Probe far enough to rise above the noise, and no further."""
         problem, point, largest = self.problem, self.point, self.space.largest
         shortest = 1 / largest(direction / problem.resolution(point.x))
-        longest = 1e-3 / largest(direction / problem.sizes(point.x))
-        length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), longest))
+        whole = 1 / largest(direction / self.sizes)
+        length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), 1e-3 * whole))
         trial, length, image = problem.probe(point, direction, length)
+        image = image if self.free is None else image * self.free
+        self.stiffness = max(self.stiffness, whole * self.space.dot(abs(image), self.sizes))
         if length and trial.gradient is not None:
             self._compare(trial)
             self.model.learn(point, trial, self.free)
-        return image if self.free is None else image * self.free
+        return image
 
     def _compare(self, trial: Point) -> None:
         """Check the rise in value against the trapezoid rule on the two slopes."""

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from osculate.core.damping import DampingRule, next_damping, next_radius
 from osculate.core.model import Control, Model
 from osculate.core.problem import Point
-from osculate.core.scaling import T
 from osculate.linalg.space import Vector
 
 REJECTIONS = 60
@@ -108,7 +107,7 @@ class TrustRegion(Restraint):
         model = self.model
         model.prepare(point, free)
         if not 0 < self.radius < math.inf:
-            self.radius = min(T("RADIUS", 1) * model.length(self.problem.lengths), self.largest)
+            self.radius = min(model.length(self.problem.lengths), self.largest)
         step = model.within(gradient, self.radius)
         return step, model.space.dot(step, gradient)
 
@@ -139,5 +138,5 @@ class Damping(Restraint):
             # Damping far below the curvature along the step would not shorten it.
             squared = self.model.length(step) ** 2
             if squared > 0:
-                damping = max(damping, T("JUMP", 0.25) * self.model.curvature(step) / squared)
+                damping = max(damping, 0.25 * self.model.curvature(step) / squared)
         self.damping = max(next_damping(self.rule, damping, gain, failures), 1e-30)

@@ -39,7 +39,6 @@ class Examiner:
         settled = settled or run.stopping.is_pinned(point, survey.step)
         settled = settled and not survey.blocked
         if not settled and self._follow(survey):
-            run.control.reset()
             return
         survey.find_way_down()
         if survey.downward is not None and self._escape(survey.downward, worth):
@@ -52,12 +51,16 @@ class Examiner:
             self._explain(survey, settled, problem.failures > failures)
 
     def _follow(self, survey: Survey) -> bool:
-        """Search along the Newton step, and along the direction that blocked its solve."""
+        """Search along the Newton step; if its solve was blocked, along other ways down too."""
         run = self.run
+        if survey.blocked and survey.downward is None and self._fall_back(survey):
+            return True
         moved = run.descend(survey.step, survey.noise)
-        if survey.blocked:
+        if survey.blocked and survey.downward is not None:
             reach = run.stopping.reach(run.point, survey.downward)
             moved |= run.descend(survey.downward * (1e-3 / reach), survey.noise)
+        if moved:
+            run.control.reset()
         return moved
 
     def _escape(self, direction: Vector, worth: float) -> bool:
@@ -105,7 +108,8 @@ class Examiner:
         if self.noise_measured_at is self.run.point.x:
             return False
         self.noise_measured_at = self.run.point.x
-        return update_noise(self.problem, self.run.point)
+        largest = max(abs(self.run.stopping.first), abs(self.run.point.value))
+        return update_noise(self.problem, self.run.point, largest)
 
     def _conclude(self, survey: Survey) -> None:
         """Take the last Newton step, which is known already and often doubles the digits."""

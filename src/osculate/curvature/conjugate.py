@@ -2,7 +2,7 @@
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import T, scale_corrections
+from osculate.core.scaling import scale_corrections
 from osculate.curvature.steepest import Steepest
 from osculate.linalg.space import Vector
 
@@ -12,7 +12,7 @@ FORMULAS = ("hager-zhang", "polak-ribiere", "fletcher-reeves")
 class Conjugate(Steepest):
     """Restarts every `period` steps, and when successive gradients are far from orthogonal."""
 
-    flatness = T("CGFLAT", 0.1)
+    flatness = 0.1
 
     def __init__(self, problem: Problem, formula: str, period: int, rescale: bool = True) -> None:
         super().__init__(problem)
@@ -49,7 +49,7 @@ class Conjugate(Steepest):
         # Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60).
         length = self.factor
         if self.curvature > 0 and squared > 0:
-            length = min(max(length, self.curvature / squared), T("CGCAP", 10) * length)
+            length = min(max(length, self.curvature / squared), 10 * length)
         self.next_stretch = length
         return length * direction, -length * squared
 
@@ -57,7 +57,7 @@ class Conjugate(Steepest):
         """Return the multiple of the last step to add to the descent direction; zero restarts."""
         dot = self.space.dot
         with_change = dot(scaled, self.change)
-        lost_orthogonality = abs(squared - with_change) > T("POWELL", 0.2) * squared  # Powell 1977
+        lost_orthogonality = abs(squared - with_change) > 0.2 * squared  # Powell 1977
         if self.age >= self.period or lost_orthogonality:
             return 0.0
         if self.formula == "hager-zhang":

@@ -2,10 +2,10 @@
 
 from osculate.core.model import Model, masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import T, scale_corrections
+from osculate.core.scaling import scale_corrections
 from osculate.linalg.space import Vector
 
-EVERY = int(T("EVERY", 20))
+RESCALE_PERIOD = 20
 
 
 class LimitedBfgs(Model):
@@ -45,7 +45,7 @@ class LimitedBfgs(Model):
         gradient = new.gradient if free is None else masked_gradient(old, new, free, self.problem)
         if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
             self.informed = True
-            if self.rescale and pairs.stored % EVERY == 0:
+            if self.rescale and pairs.stored % RESCALE_PERIOD == 0:
                 factors = scale_corrections(self.space, *pairs.squares())
                 self.scale = self.scale * factors
                 pairs.rescale(factors, self.scale)

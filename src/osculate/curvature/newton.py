@@ -6,7 +6,6 @@ import numpy as np
 
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt, Reason
-from osculate.core.scaling import T
 from osculate.core.trust import QuadraticModel
 from osculate.linalg.space import EPSILON, Array, Vector
 from osculate.linalg.subproblems import dogleg_step, exact_step
@@ -40,19 +39,11 @@ class Newton(QuadraticModel):
 
     def _metric(self) -> Array:
         """Weigh each variable by its curvature, which may only fade slowly."""
-        mode = T("METRIC", 0)
         diagonal = abs(self.matrix.diagonal())
-        if mode == 1:
-            if self.metric is not None:
-                return self.metric
-            return np.mean(diagonal * self.scale) / self.scale if diagonal.any() else 1 / self.scale
-        if mode == 2:
-            w = 1 / np.maximum(abs(self.point.x), self.problem.lengths) ** 2
-            return w * np.exp(np.mean(np.log(diagonal / w + 1e-300)))
         if self.metric is None:
             typical = np.mean(diagonal * self.scale)
-            return np.maximum(diagonal, T("MFLOOR", 1e-2) * (min(typical, 1.0) or 1.0) / self.scale)
-        return np.maximum(diagonal, T("FADE", 0.5) * self.metric)
+            return np.maximum(diagonal, 1e-2 * (min(typical, 1.0) or 1.0) / self.scale)
+        return np.maximum(diagonal, 0.5 * self.metric)
 
     def factor(self, shift: float) -> bool:
         if shift != self.shift:
@@ -78,12 +69,12 @@ class Newton(QuadraticModel):
         self.prepare(point, free)
         if self.make_definite(0.0) > 1e-12:
             mode, lowest = self.matrix.lowest_mode(self.metric, 6)
-            if (lowest < 0 and self.shift > -T("OVER", 3) * lowest) or self.shift < -1.2 * lowest:
-                self.make_definite(-T("MIRROR", 2) * lowest)
+            if (lowest < 0 and self.shift > -3 * lowest) or self.shift < -1.2 * lowest:
+                self.make_definite(-2 * lowest)
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
-                lacking = T("NEG", 0.5) * self.length(step) - abs(
+                lacking = 0.5 * self.length(step) - abs(
                     self.space.dot(mode * self.metric, step)
                 )
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
