@@ -133,6 +133,16 @@ def test_logistic_regression_reaches_its_minimum():
     assert model.weight.grad.abs().max() < 1e-7
 
 
+def test_an_operation_with_no_second_derivative_is_refused():
+    class Opaque(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, gradient: 2 * gradient.detach())
+
+    model, (x, y) = network(), data()
+    with pytest.raises(RuntimeError, match="use LBFGS"):
+        HessianFree(model.parameters()).step(lambda: (model[1:](Opaque.apply(model[0](x))), y))
+
+
 def test_bad_input_is_named():
     model, (x, y) = network(), data()
     with pytest.raises(ValueError, match="loss"):

@@ -38,6 +38,17 @@ class Recurrent(nn.GRU):
         return super().forward(x.view(-1, 4, 2))[0].flatten(1)
 
 
+class ByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        shapes = (8, 5), (1, 5), (8, 5), (8,)
+        self.parts = nn.ParameterList(torch.randn(shape) / 3 for shape in shapes)
+
+    def forward(self, x):
+        first, bias, second, other = self.parts
+        return torch.tanh(x @ first + bias) @ second.T + other
+
+
 def plain(model, x):
     return [model(x)]
 
@@ -55,6 +66,8 @@ CASES = {
     "stacked equations": (deep, lambda m, x: [torch.stack(derivatives(m, x), 1)], 0),
     "joined equations": (deep, lambda m, x: [torch.cat([*derivatives(m, x), m(x[:3])[:, 0]])], 0),
     "joined and scaled": (deep, lambda m, x: [2 * torch.cat([m(x), m(x[:3])])], 0),
+    "by hand": (lambda: network(ByHand(), outputs=2), plain, 0),
+    "derivatives by hand": (lambda: network(ByHand()), lambda m, x: [sum(derivatives(m, x))], 0),
     "layer norm": (lambda: network(nn.LayerNorm(8)), plain, 2),
     "recurrent": (lambda: network(Recurrent(2, 2, batch_first=True)), plain, 4),
     "weight used twice": (deep, lambda m, x: [m(x) + x @ m[0].weight[0, :, None]], 1),

@@ -172,6 +172,15 @@ def test_a_compiled_model(kind):
 
 
 @each
+def test_autocast_around_a_step(kind):
+    model, (x, y) = network(dtype=torch.float32), data(dtype=torch.float32)
+    before = error(model, x, y)
+    with torch.autocast("cpu", torch.bfloat16):
+        train(kind(model.parameters()), lambda x: model(x).float(), x, y, 3)
+    assert error(model, x, y) < 0.7 * before
+
+
+@each
 def test_no_closure_and_unequal_groups_are_named(kind):
     model = network()
     with pytest.raises(TypeError, match="needs a closure"):

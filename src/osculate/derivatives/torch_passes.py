@@ -42,14 +42,14 @@ class PushForward:
             for image, dummy in zip(images, self.dummies, strict=True)
         ]
 
-    def is_sound(self, outputs: Sequence[Tensor]) -> bool:
+    def is_sound(self, outputs: Sequence[Tensor], tolerance: float) -> bool:
         """Check uᵀ(Jv) against (Jᵀu)ᵀv: an operation with no second derivative may drop out."""
         layout, weights = self.layout, [noise_like(output) for output in outputs]
         backward = layout.join(pull_back(outputs, layout.tensors, weights), layout.dtype)
         vector = noise_like(backward, 1)
         images = zip(self(vector), weights, strict=True)
         forward, backward = torch.cat([(a * b).flatten() for a, b in images]), backward * vector
-        allowed = layout.epsilon ** (1 / 3) * (forward.norm() + backward.norm())
+        allowed = tolerance * (forward.norm() + backward.norm())
         return not bool(abs(forward.sum() - backward.sum()) > allowed)
 
 
@@ -82,7 +82,7 @@ def _fill_columns(matrix: Tensor, output: Tensor, layout: Layout) -> bool:
     """Take the shorter way, and say whether the function has the second derivatives for it."""
     try:
         push = PushForward([output], layout)
-        if not push.is_sound([output]):
+        if not push.is_sound([output], layout.epsilon ** (1 / 3)):
             return False
     except RuntimeError:
         return False

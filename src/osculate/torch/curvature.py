@@ -17,6 +17,11 @@ from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 from osculate.torch.tape import Tape, rerun
 
+TWICE = (
+    "HessianFree differentiates the model twice. If one of its operations cannot be, use LBFGS or "
+    "LevenbergMarquardt."
+)
+
 
 class Curvature:
     """JᵀHJ, with J the outputs' Jacobian and H the loss's Hessian by them; or the true Hessian.
@@ -46,12 +51,19 @@ class Curvature:
                 bent = self.outer.multiply(self.push(vector))
                 parts = pull_back(self.outputs, layout.tensors, bent)
         except RuntimeError as error:
-            error.add_note(
-                "HessianFree differentiates the model twice. If one of its operations cannot be, "
-                "use LBFGS or LevenbergMarquardt."
-            )
+            error.add_note(TWICE)
             raise
         return self.ranks.sum(layout.join(parts, vector.dtype))
+
+    def require_second_derivatives(self) -> None:
+        """A `backward` that leaves autograd would drop out of the products without a word."""
+        push = self.push or PushForward(self.outputs, self.layout)
+        try:
+            if not push.is_sound(self.outputs, 0.05):  # Loose enough for half precision.
+                raise RuntimeError("The model's forward and backward products disagree.")
+        except RuntimeError as error:
+            error.add_note(TWICE)
+            raise
 
     def damped(self, damping: float) -> Operator:
         return lambda vector: self.multiply(vector).add_(damping * vector)

@@ -94,6 +94,8 @@ class HessianFree(FlatOptimizer):
         try:
             operator = problem.begin(curvature, self.param_groups[0]["hessian"])
             if operator is not None:
+                if not self._steps:
+                    operator.require_second_derivatives()
                 candidates = self._solve(problem, operator, curvature is not None)
                 del operator  # Free its graph before the trials.
                 if not self._steps:

@@ -41,6 +41,7 @@ class Replay:
             self.randomness.restore()
             self.undo()
         self.calls += 1
+        torch.clear_autocast_cache()  # Around a whole step, autocast would keep the first weights.
         with self._watching() if self.calls == 1 else nullcontext():
             return self.closure()
 

@@ -5,44 +5,25 @@ gradient by y with its x. So one backward pass to the layers' outputs serves eve
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from osculate.torch.uses import Use, window_of
+
 LINEAR_ARGUMENTS = ("input", "weight", "bias")
 CONVOLUTION_ARGUMENTS = (*LINEAR_ARGUMENTS, "stride", "padding", "dilation", "groups")
+CONVOLUTIONS = (functional.conv1d, functional.conv2d)
+PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+TRANSPOSES = (torch.t, Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)
+SUMS = (torch.add, Tensor.add, Tensor.__add__)
 JOINS = (torch.cat, torch.concat, torch.concatenate)
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-
-
-@dataclass
-class Use:
-    """One product with a weight. `weight` and `bias` are places among the trained parameters."""
-
-    weight: int | None
-    bias: int | None
-    inputs: Tensor
-    output: GradientEdge  # Unlike the tensor, this outlives an in-place activation.
-    transposed: bool = False  # Whether it is xW, as in a backward pass, rather than xWᵀ.
-    window: dict[str, Any] | None = None  # A convolution's arguments for `unfold`.
-
-    def rows(self, cotangent: Tensor) -> Tensor:
-        """Return the gradient by the output, with a row for each vector that met the weight."""
-        return cotangent if self.window is None else cotangent.flatten(2).mT.flatten(0, 1)
-
-    def factors(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
-        """Return rows whose outer products sum to the weight's gradient."""
-        left, right = self.rows(cotangent), self.inputs
-        if self.window is not None:
-            images = right if right.ndim == 4 else right.unsqueeze(2)
-            right = functional.unfold(images, **self.window).mT.flatten(0, 1)
-        return (right, left) if self.transposed else (left, right)
 
 
 class Tape(TorchFunctionMode):
@@ -57,6 +38,7 @@ class Tape(TorchFunctionMode):
         self.places = {id(p): i for i, p in enumerate(parameters) if not p.is_complex()}
         self.uses: list[Use] = []
         self.hooks: list[Any] = []
+        self.transposes: dict[Tensor, Tensor] = {}  # The weight that each one is of.
         self.joins: dict[Any, list[Tensor]] = {}  # What each concatenation's node was made of.
 
     def record(self, closure: Callable[[], Any]) -> Any:
@@ -73,12 +55,21 @@ class Tape(TorchFunctionMode):
         if func in RECURRENT and torch.backends.cudnn.is_available():
             with torch.backends.cudnn.flags(enabled=False):
                 return func(*args, **kwargs)
-        if func is functional.linear and torch.is_grad_enabled():
+        if not (self.places and torch.is_grad_enabled()):
+            return func(*args, **kwargs)
+        if func is functional.linear:
             return self._linear(**dict(zip(LINEAR_ARGUMENTS, args, strict=False)), **kwargs)
+        binary = len(args) == 2 and not kwargs and all(isinstance(a, Tensor) for a in args)
+        if binary and func in PRODUCTS and (output := self._product(*args)) is not None:
+            return output
         output = func(*args, **kwargs)
-        if (func is functional.conv1d or func is functional.conv2d) and output.requires_grad:
+        if binary and func in SUMS:
+            self._sum(output, args[1])
+        elif func in TRANSPOSES and args and id(args[0]) in self.places:
+            self.transposes[output] = args[0]
+        elif func in CONVOLUTIONS and output.requires_grad:
             self._convolution(output, dict(zip(CONVOLUTION_ARGUMENTS, args, strict=False)) | kwargs)
-        elif func in JOINS and args and output.requires_grad and self.places:
+        elif func in JOINS and args and output.requires_grad:
             self._join(output, args[0])
         return output
 
@@ -131,29 +122,32 @@ class Tape(TorchFunctionMode):
 
         self.hooks += [output.register_hook(entering), rows.register_hook(leaving)]
 
+    def _product(self, input: Tensor, matrix: Tensor) -> Tensor | None:
+        """Compute and note `x @ W` or `x @ W.T`. Return None for any other product."""
+        if matrix.ndim != 2 or not input.ndim or not _is_plain(input):
+            return None
+        if matrix in self.transposes:
+            return self._linear(input, self.transposes[matrix])
+        if id(matrix) not in self.places:
+            return None
+        rows = input.reshape(-1, input.shape[-1])
+        output = rows @ matrix
+        self._note(self.places[id(matrix)], None, rows, output, True)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
+
+    def _sum(self, output: Tensor, bias: Any) -> None:
+        place = self.places.get(id(bias))
+        if place is None or output.ndim < 2 or not _is_plain(output):
+            return
+        if bias.shape[-1:] == output.shape[-1:] == (bias.numel(),):
+            rows = output.detach().flatten(0, -2)
+            self.uses.append(Use(None, place, rows, get_gradient_edge(output)))
+
     def _convolution(self, output: Tensor, given: dict[str, Any]) -> None:
-        input, weight = given["input"], given["weight"]
-        places = self.places.get(id(weight)), self.places.get(id(given.get("bias")))
-        if places == (None, None) or given.get("groups", 1) != 1:
-            return
-        if input.ndim != weight.ndim or not _is_plain(input):
-            return
-        axes = weight.ndim - 2
-        kernel, dilation = (
-            _pair(weight.shape[2:], axes, 1),
-            _pair(given.get("dilation", 1), axes, 1),
-        )
-        padding = given.get("padding", 0)
-        if isinstance(padding, str):
-            spans = [
-                (k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)
-            ]
-            if any(span % 2 for span in spans):  # `unfold` cannot pad one side more.
-                return
-            padding = [span // 2 for span in spans][-axes:]
-        window = {"kernel_size": kernel, "dilation": dilation, "padding": _pair(padding, axes, 0)}
-        window["stride"] = _pair(given.get("stride", 1), axes, 1)
-        self.uses.append(Use(*places, input.detach(), get_gradient_edge(output), False, window))
+        places = self.places.get(id(given["weight"])), self.places.get(id(given.get("bias")))
+        if places != (None, None) and _is_plain(given["input"]) and (window := window_of(given)):
+            inputs = given["input"].detach()
+            self.uses.append(Use(*places, inputs, get_gradient_edge(output), False, window))
 
     def restricted(self, cotangents: list[Any]) -> "Tape":
         """Return the tape of the uses that a backward pass reached."""
@@ -186,9 +180,3 @@ def _is_plain(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return False
     return torch.func.debug_unwrap(tensor, recurse=False) is tensor
-
-
-def _pair(value: Any, axes: int, fill: int) -> tuple[int, ...]:
-    """Spell out a convolution's argument for two axes; a 1-D one gets a first axis of `fill`."""
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return (fill,) * (2 - axes) + (values * axes)[:axes]
