@@ -177,6 +177,7 @@ def test_autocast_around_a_step(kind):
     before = error(model, x, y)
     with torch.autocast("cpu", torch.bfloat16):
         train(kind(model.parameters()), lambda x: model(x).float(), x, y, 3)
+        assert torch.is_autocast_enabled("cpu")
     assert error(model, x, y) < 0.7 * before
 
 

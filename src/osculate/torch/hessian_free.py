@@ -15,6 +15,7 @@ from osculate.torch.curvature import BatchProblem, Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss
 from osculate.torch.optimizer import FlatOptimizer, require_number
+from osculate.torch.tape import rerun
 from osculate.torch.truncation import Iterate, backtrack, iterates, shorten
 
 # The least damping with a curvature batch, as a share of the mean curvature.
@@ -88,7 +89,7 @@ class HessianFree(FlatOptimizer):
             raise TypeError("`curvature` must be a closure, such as `lambda: (model(xb), yb)`.")
         layout, ranks, replay = self._begin(closure)
         if layout is None:
-            return Batch(self._loss, replay()).value()
+            return Batch(self._loss, rerun(replay.closure)).value()
         problem = BatchProblem(self._loss, layout, ranks, replay)
         step = None
         try:

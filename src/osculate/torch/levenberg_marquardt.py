@@ -11,6 +11,7 @@ from osculate.linalg.torch_layout import Layout
 from osculate.torch.descent import NetworkDescent
 from osculate.torch.losses import Batch
 from osculate.torch.optimizer import FlatOptimizer, require_number
+from osculate.torch.tape import rerun
 
 
 class LevenbergMarquardt(FlatOptimizer):
@@ -49,8 +50,7 @@ class LevenbergMarquardt(FlatOptimizer):
         """
         layout, ranks, replay = self._begin(closure)
         if layout is None:
-            with torch.enable_grad():
-                return Batch("residuals", replay()).value().detach()
+            return Batch("residuals", rerun(replay.closure)).value()
         first = self._damping is None
         damping = self.param_groups[0]["damping"] if self._damping is None else self._damping
         descent = NetworkDescent(layout, ranks, replay, damping)

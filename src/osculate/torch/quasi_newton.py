@@ -92,7 +92,7 @@ class LineSearchOptimizer(FlatOptimizer):
         layout, ranks, replay = self._begin(closure)
         if layout is None:
             with torch.enable_grad():
-                return replay()
+                return replay.closure()
         problem = ClosureProblem(layout) if self._run is None else self._run.problem
         assert isinstance(problem, ClosureProblem)
         problem.closure, problem.ranks = replay, ranks

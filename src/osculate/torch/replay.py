@@ -33,7 +33,8 @@ class Replay:
     def __init__(self, closure: Callable[[], Any], device: torch.device) -> None:
         self.closure, self.randomness = closure, Randomness(device)
         self.statistics: dict[Tensor, Tensor] = {}  # Each buffer, with its confirmed value.
-        self.calls = 0
+        self.calls, self.kind = 0, device.type
+        self.autocast = torch.is_autocast_enabled(self.kind)
         self.afterward: Randomness | None = None
 
     def __call__(self) -> Any:
@@ -41,19 +42,30 @@ class Replay:
             self.randomness.restore()
             self.undo()
         self.calls += 1
-        torch.clear_autocast_cache()  # Around a whole step, autocast would keep the first weights.
         with self._watching() if self.calls == 1 else nullcontext():
-            return self.closure()
+            return self._run(self.closure)
 
     def aside(self, closure: Callable[[], Any]) -> Any:
         """Call another closure, with random numbers of its own."""
         with self._watching():
-            result = closure()
+            result = self._run(closure)
         self.afterward = Randomness(self.randomness.device)
         return result
 
+    def _run(self, closure: Callable[[], Any]) -> Any:
+        """Confine an autocast around the whole step to the closure, and to its current weights."""
+        if not self.autocast:
+            return closure()
+        torch.set_autocast_enabled(self.kind, True)
+        try:
+            return closure()
+        finally:
+            torch.set_autocast_enabled(self.kind, False)
+            torch.clear_autocast_cache()
+
     def finish(self) -> None:
         """End the step, with the generators past every number that was drawn."""
+        torch.set_autocast_enabled(self.kind, self.autocast)
         self.undo()
         if self.afterward is not None:
             self.afterward.restore()
