@@ -21,7 +21,7 @@ from osculate.core.bounds import NumpyBox
 from osculate.core.loop import Run
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason
-from osculate.core.scaling import typical_lengths
+from osculate.core.scaling import least_sizes, typical_lengths
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.linalg.space import NUMPY, Array
@@ -224,6 +224,7 @@ def _start(
         problem.lengths = space.from_host(lengths * np.ones(len(start.x)))
     else:
         problem.lengths = typical_lengths(space, start)
+        problem.least_sizes = least_sizes(space, problem.lengths, start.x)
     return Run(*assemble(method, options, problem), start, given_tolerances(options, spoken))
 
 

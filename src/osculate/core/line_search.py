@@ -69,13 +69,15 @@ def search(
     return found
 
 
-def check_runaway(problem: Problem, point: Point) -> None:
+def check_runaway(problem: Problem, point: Point, limit: float = RUNAWAY) -> float:
+    """Return the factor by which the variables have grown, unless it is beyond `limit`."""
     reach = problem.space.largest(point.x / problem.lengths)
-    if reach > RUNAWAY:
+    if reach > limit:
         raise Halt(
             Reason.UNBOUNDED,
             f"The value fell to {point.value:.3g} as a variable grew {reach:.0e}-fold.",
         )
+    return reach
 
 
 def minimizer(near: Sample, far: Sample, noise: float) -> float:

@@ -27,6 +27,7 @@ class Run:
         self.model, self.control, self.problem = model, control, model.problem
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
+        self.growth = math.inf
         self.move_to(start)
         self.restart()
 
@@ -114,7 +115,7 @@ class Run:
                     if observe is not None:
                         observe(self.point)
                     if self.iterations % 16 == 0:
-                        check_runaway(self.problem, self.point)
+                        self._watch_growth()
                 if examiner.verdict is not None:
                     return examiner.verdict
                 if self.stopping.given is not None and self.point.x is not old.x:
@@ -124,6 +125,13 @@ class Run:
         except KeyboardInterrupt:
             return Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
+
+    def _watch_growth(self) -> None:
+        """Rounding can slow a runaway to a crawl, so steady growth counts sooner in a long run."""
+        growth = check_runaway(self.problem, self.point)
+        if self.iterations >= 128 and self.iterations.bit_count() == 1:
+            check_runaway(self.problem, self.point, max(1e10, 1.5 * self.growth))
+            self.growth = growth
 
     def _test_given(self, old: Point | None) -> None:
         if self.stopping.given is None:

@@ -33,6 +33,7 @@ class Problem(ABC):
     measured_noise, measured_at = 0.0, 1.0
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
+    least_sizes: Vector = None  # By default, a hundredth of those.
 
     def __init__(self, space: Space, box: Box | None) -> None:
         self.space, self.box = space, box
@@ -70,7 +71,8 @@ class Problem(ABC):
 
     def sizes(self, x: Vector) -> Vector:
         """Return what a change in each variable is compared with."""
-        return self.space.xp.maximum(abs(x), 1e-2 * self.lengths)
+        least = 1e-2 * self.lengths if self.least_sizes is None else self.least_sizes
+        return self.space.xp.maximum(abs(x), least)
 
     def resolution(self, x: Vector) -> Vector:
         """Return the least move of each variable over which gradients can be compared."""

@@ -1,15 +1,12 @@
 """Estimates of each variable's unit, so that no method depends on the user's choice of them."""
 
 import math
-import os
 
 from osculate.core.problem import Point
 from osculate.linalg.space import Space, Vector
 
-T = lambda name, default: float(os.environ.get(name, default))
-SPREAD = T("SPREAD", 3)
-DEAD = T("DEAD", 4)
-GSPREAD = T("GSPREAD", 10)
+# Ratios of lengths, and of curvatures, that chance could explain.
+SPREAD, CURVATURE_SPREAD = 3.0, 4.0
 
 
 def typical_lengths(space: Space, point: Point) -> Vector:
@@ -30,7 +27,12 @@ def typical_lengths(space: Space, point: Point) -> Vector:
         by_size = xp.where(size > 0, by_size, xp.clip(by_slope, 1e-8, 1e8))
     # The middle one of the two guesses and 1.
     agreed = xp.clip(by_size, xp.clip(by_slope, None, 1.0), xp.clip(by_slope, 1.0, None))
-    return common * _discount(space, agreed, SPREAD)
+    return xp.maximum(common * _discount(space, agreed, SPREAD), 0.1 * size)
+
+
+def least_sizes(space: Space, lengths: Vector, x: Vector) -> Vector:
+    """Return the sizes below which variables count as zero. A small start may be in earnest."""
+    return space.xp.clip(abs(x) + lengths * (x == 0), 1e-6 * lengths, 1e-2 * lengths)
 
 
 def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
@@ -50,7 +52,8 @@ def _discount(space: Space, ratios: Vector, spread: float) -> Vector:
 
 def first_scale(space: Space, lengths: Vector, x: Vector, gradient: Vector) -> Vector:
     """Return the diagonal inverse Hessian whose first step moves some variable by its own size."""
-    peak = space.largest(lengths * gradient * (lengths / space.xp.maximum(lengths, abs(x))))
+    relative = lengths * gradient * (lengths / space.xp.maximum(lengths, abs(x)))
+    peak = space.largest(relative)
     return lengths * (lengths / peak) if 0 < peak < math.inf else lengths * lengths
 
 
@@ -61,4 +64,4 @@ def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:
     ratios = xp.where((ratios > 0) & (ratios < math.inf), ratios, 0.0)
     common, complete = _geometric_mean(space, ratios)
     ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    return xp.clip(_discount(space, ratios, DEAD), 1e-4, 1e4)
+    return xp.clip(_discount(space, ratios, CURVATURE_SPREAD), 1e-4, 1e4)

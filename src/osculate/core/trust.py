@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 
 from osculate.core.damping import DampingRule, next_damping, next_radius
+from osculate.core.line_search import search
 from osculate.core.model import Control, Model
 from osculate.core.problem import Point
 from osculate.linalg.space import Vector
@@ -63,12 +64,21 @@ class Restraint(Control):
                     break
                 trial, gain = self._test(point, step * 0.5**halvings)
             if gain > 0:
+                trial = self._extend(point, trial)
                 self.model.update(point, trial, free, 0.0)
                 return trial
             if -slope <= self.problem.noise(point.value) or not (trial.x != point.x).any():
                 break
             step, slope = self.propose(point, gradient, free)
         return None
+
+    def _extend(self, point: Point, trial: Point) -> Point:
+        """If the function curves down along the step, search on: no model says how far to go."""
+        dot, step = self.problem.space.dot, trial.x - point.x
+        end = dot(trial.gradient, step)
+        if not end < dot(point.gradient, step) < 0:
+            return trial
+        return search(self.problem, trial, step, end, 0.9)[0] or trial
 
     def _test(self, point: Point, step: Vector) -> tuple[Point, float]:
         """Return the point at the end of `step`, and the gain ratio there."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import T
 from osculate.core.trust import QuadraticModel
 from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
 from osculate.linalg.space import Vector
@@ -70,7 +69,7 @@ class HessianFree(QuadraticModel):
 
     def _solve(self, solver: ConjugateSolver, radius: float) -> tuple[Vector, float]:
         """Run CG; return the step and the model's decrease. It stops at `radius`, if finite."""
-        dot, target = self.space.dot, T("FORCE", 1e-6) * solver.remaining
+        dot, target = self.space.dot, 1e-6 * solver.remaining
         decreases = [solver.decrease]
         while len(decreases) <= self.limit and solver.remaining > 0:
             curvature, step, direction = solver.measure(), solver.step, solver.direction
