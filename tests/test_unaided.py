@@ -16,6 +16,7 @@ CURVES = {
     "saturation": ("top*x/(half + x)", lambda u, v, o: [v, 0.1 * u]),
     "hill": ("top*x^n/(k^n + x^n)", lambda u, v, o: [v, 2.5, 0.3 * u]),
     "dip": ("a*exp(-(x - m)^2/(2*s^2)) + c", lambda u, v, o: [-v, o + 0.6 * u, 0.03 * u, 9 * v]),
+    "bell": ("a*exp(-k*(x - m)^2)", lambda u, v, o: [v, 200 / u**2, o + 0.6 * u]),
     "lorentz": ("a*w/((x - m)^2 + w^2)", lambda u, v, o: [v * u, 0.05 * u, o + 0.3 * u]),
     "sigmoid": ("a/(1 + exp(-k*(x - m))) + c", lambda u, v, o: [v, 25 / u, o + 0.4 * u, v]),
     "two peaks": (
@@ -35,7 +36,7 @@ def measured(name, across, up, points=120):
     return model, x, y + 0.01 * np.ptp(y) * np.random.default_rng(1).normal(size=points), truth
 
 
-@pytest.mark.parametrize(("across", "up"), [(1, 1), (1e-7, 1e5), (1e6, 1e-9)])
+@pytest.mark.parametrize(("across", "up"), [(1, 1), (1e-7, 1e5), (1e9, 1e-9)])
 @pytest.mark.parametrize("name", CURVES)
 def test_the_search_finds_what_the_true_start_does(name, across, up):
     model, x, y, truth = measured(name, across, up)

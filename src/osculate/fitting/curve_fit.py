@@ -21,8 +21,8 @@ from osculate.api.values_only import SCHEMES
 from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.fit import Fit, FitError, covariance
+from osculate.fitting.guesses import guesser
 from osculate.fitting.parameters import Parameters, default_start
-from osculate.fitting.unaided import guesser, solve_unaided
 from osculate.linalg.space import Array
 from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
@@ -232,7 +232,12 @@ def fit_task(
     setup, points = task.setup, task.residuals.count
     size = setup.shape[1] if names is None else np.count_nonzero(setup[1] < setup[2])
     require_enough_points(size, points)
-    outcome = solve(task, guesser(task)) if unknown is None else solve_unaided(task, unknown)
+    if unknown is None:
+        outcome = solve(task, guesser(task))
+    else:
+        from osculate.fitting.unaided import solve_unaided
+
+        outcome = solve_unaided(task, unknown)
     if outcome.reason == Reason.INTERRUPTED:
         raise KeyboardInterrupt
     if not outcome.cost < math.inf:

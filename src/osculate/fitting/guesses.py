@@ -1,15 +1,32 @@
 """Starts for a model that came with none, drawn from the scales that its data show."""
 
+from typing import Any
+
 import numpy as np
 
 from osculate.linalg.space import Array
-from osculate.squares.search import Guesser
+from osculate.squares.search import Guesser, near
+from osculate.squares.task import Task
 
 MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
 
 
-def predictor_rows(x: object, points: int) -> Array:
+def guesser(task: Task) -> Guesser:
+    """Guess near a start that failed, and from the data."""
+
+    def guess(random: np.random.Generator, count: int) -> Array:
+        rows, y, start = rows_of(task), task.residuals.target, task.setup[0]
+        drawn = from_data(rows, y, y - np.median(y), strong_frequencies(rows, y), len(start))
+        nearby = random.random((count, 1)) < 0.6
+        return np.where(nearby, near(start)(random, count), drawn(random, count))
+
+    return guess
+
+
+def rows_of(task: Task) -> Array:
     """Return one row for each predictor. An x that is no set of numbers counts the points."""
+    curve: Any = task.residuals.model
+    x, points = curve.x, task.residuals.count
     try:
         values = np.asarray(list(x.values()) if isinstance(x, dict) else x, float)
     except (TypeError, ValueError):
@@ -47,7 +64,7 @@ def from_data(rows: Array, y: Array, unexplained: Array, frequencies: Array, siz
         sizes = [
             *(width, gap * decades(-2, 0.5), span * decades(-1.5, 0.5)),
             *(1 / width, decades(-0.5, 2) / gap, decades(-1, 1.3) / span),
-            width ** random.choice([2.0, -2.0], shape),
+            *(width**2, width**-2.0),
             *(decades(-1, 1), decades(-0.5, 0.7), decades(-4, 4)),
             height * decades(-1, 0.5),
             reach * decades(-1, 2),

@@ -11,7 +11,7 @@ from osculate.squares.losses import POISSON
 from osculate.squares.task import Task
 
 INK, ACCENT = "#30363d", "#0072b2"
-MOST_ERROR_BARS = 500
+MOST_ERROR_BARS, CLOUD = 500, 5000  # Points.
 
 
 def pyplot() -> Any:
@@ -40,11 +40,13 @@ def new_axes(rows: int = 1) -> Any:
 def draw_points(ax: Any, x: Array, y: Array, sigma: Any = None, **style: Any) -> None:
     """The more points there are, the smaller and fainter each is."""
     crowding = max(len(x) / 150, 1.0)
-    style = {"color": INK, "alpha": max(0.85 * crowding**-0.3, 0.1), "zorder": 2} | style
+    # A dense cloud is pale, and lies under the bands that it would hide.
+    ink, layer = (INK, 2) if len(x) <= CLOUD else ("#aab0b6", 0.5)
+    style = {"color": ink, "alpha": max(0.85 * crowding**-0.2, 0.3), "zorder": layer} | style
     if sigma is not None and len(x) <= MOST_ERROR_BARS:
         ax.errorbar(x, y, sigma, fmt="none", elinewidth=0.8, **style | {"label": None})
     size = max(4.5 * crowding**-0.25, 1.0)
-    ax.plot(x, y, "o", markersize=size, markeredgewidth=0, rasterized=len(x) > 5000, **style)
+    ax.plot(x, y, "o", markersize=size, markeredgewidth=0, rasterized=len(x) > CLOUD, **style)
 
 
 def grid_over(x: Array) -> Array:
@@ -84,7 +86,10 @@ def plot_fit(fit: Any, task: Task, ax: Any, level: float) -> Any:
         draw_points(bottom, x, (y - fitted) / (1.0 if sigma is None else sigma))
     label_axes(top, bottom, curve.model, along_x, sigma is not None)
     # Searching for the best place visits every point.
-    top.legend(frameon=False, loc="best" if len(y) <= 20_000 else "upper right")
+    legend = top.legend(frameon=False, loc="best" if len(y) <= 20_000 else "upper right")
+    for handle in legend.legend_handles:
+        if handle.get_label() == "data":
+            handle.set(markersize=4.5, alpha=0.85)
     return ax
 
 

@@ -47,7 +47,7 @@ def slower_aliases(x: Array, free: Array, spacing: float) -> Array:
     for j in free:
         for power, band in ((1, TURN / spacing), (1, 1 / spacing), (-1, 1 / spacing)):
             frequency = x[j] ** power
-            if 0.5 * band < abs(frequency) < np.inf:
+            if 0.5 * band < abs(frequency) < 1e12 * band:  # Beyond that, no digits are left.
                 folded = (frequency - band * np.round(frequency / band)) ** power
                 found.append(np.where(np.arange(len(x)) == j, folded, x))
     return np.array(found).reshape(-1, len(x))

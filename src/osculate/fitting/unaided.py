@@ -1,12 +1,11 @@
-"""Fit a model that came with no start, or whose start failed."""
+"""Fit a model that came with no start."""
 
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from osculate.core.reasons import Reason
-from osculate.fitting.guesses import from_data, predictor_rows, strong_frequencies
+from osculate.fitting.guesses import from_data, guesser, rows_of, strong_frequencies
 from osculate.fitting.runaways import has_run_away
 from osculate.fitting.samples import Sample
 from osculate.fitting.symmetries import TURN, slower_aliases, tidied
@@ -15,10 +14,8 @@ from osculate.squares.judge import at
 from osculate.squares.outcome import Outcome
 from osculate.squares.search import (
     MOST_POINTS,
-    Guesser,
     exploring,
     linear_parameters,
-    near,
     polished,
     with_linear_solved,
     within_bounds,
@@ -32,26 +29,9 @@ LONG_RUN = 100  # Evaluations. A run this long may have crept along a valley to 
 STAND_IN = 5000  # Points that stand in for larger data, until there is a good fit to them.
 
 
-def guesser(task: Task) -> Guesser:
-    """Guess near a start that failed, and from the data."""
-
-    def guess(random: np.random.Generator, count: int) -> Array:
-        rows, y, start = _rows(task), task.residuals.target, task.setup[0]
-        drawn = from_data(rows, y, y - np.median(y), strong_frequencies(rows, y), len(start))
-        nearby = random.random((count, 1)) < 0.6
-        return np.where(nearby, near(start)(random, count), drawn(random, count))
-
-    return guess
-
-
-def _rows(task: Task) -> Array:
-    curve: Any = task.residuals.model
-    return predictor_rows(curve.x, task.residuals.count)
-
-
 def solve_unaided(task: Task, unknown: Array) -> Outcome:
     """Try SciPy's start, and search on unless its fit leaves nothing but noise."""
-    whole, best = Sample(task, _rows(task)), None
+    whole, best = Sample(task, rows_of(task)), None
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
         with suppress(ArithmeticError, ValueError):  # A fault of the model's own shows again below.
             best = _finished(task, task.setup[0])
@@ -102,7 +82,8 @@ def _is_final(sample: Sample, outcome: Outcome) -> bool:
 
 def _ceiling(outcome: Outcome) -> float:
     """Huge parameters make rounding noise, and a low cost may owe something to that."""
-    return outcome.cost + outcome.noise if outcome.cost < np.inf else np.inf
+    ceiling = outcome.cost + outcome.noise
+    return ceiling if ceiling < np.inf else np.inf  # NaN would compare as no worse.
 
 
 def _ties(one: Outcome, best: Outcome) -> bool:
