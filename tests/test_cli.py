@@ -144,7 +144,7 @@ def test_compare_prints_a_row_for_each_method(capsys):
 
 @pytest.mark.parametrize("name", ["rosenbrock", "beale", "himmelblau", "powell", "wood"])
 def test_the_classic_functions_reach_zero(run, name):
-    assert run("compare", name, "--methods", "bfgs")["runs"][0]["value"] < 1e-9
+    assert run("compare", name, "--methods", "newton,lbfgs")["runs"][0]["value"] < 1e-9
 
 
 def test_compare_takes_a_formula_with_bounds(run):

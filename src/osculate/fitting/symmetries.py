@@ -29,7 +29,7 @@ def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
     for _ in range(len(x)):
         others = np.array(list(_reflections(x, free, phases))).reshape(-1, len(x))
         if linear.any():
-            others = with_linear_solved(task, others, linear)[1]
+            others = np.vstack([others, with_linear_solved(task, others, linear)[1]])
         better = (one for one in others if dislike @ (one < 0) < dislike @ (x < 0))
         if (found := next(filter(is_same, better), None)) is None:
             break
