@@ -12,6 +12,8 @@ from osculate.linalg.torch_space import TorchPairs
 
 # The weight of the last step in a running geometric mean of lengths.
 RECENCY = 0.2
+# BFGS grows its inverse Hessian until its steps have to be shortened to this share.
+PACE = 0.25
 
 
 def _adjustment(expected: float, curvature: float) -> float:
@@ -76,3 +78,9 @@ class PacedBroyden(Bfgs):
         self.last_step = step * curvature**-0.5 if curvature > 0 else None
         if informed and expected > 0 and curvature > 0:
             self.pace = min(self.pace * _adjustment(expected, curvature), 1.0)
+
+    def _parameters(self, stiffness: float, softness: float, size: int) -> tuple[float, float]:
+        growth, mix = super()._parameters(stiffness, softness, size)
+        if self.informed and stiffness > 0:
+            growth *= max(self.pace / PACE, 1.0) ** (RECENCY / 2)
+        return growth, mix
