@@ -126,6 +126,25 @@ def test_least_squares_agrees_with_numpy(dtype, noise):
     assert result.nfev < 30
 
 
+def test_least_squares_allows_for_residuals_that_are_coarser_than_x():
+    t = torch.linspace(0, 4, 40)
+    y = 3 * torch.exp(-t / 1.5) + 0.01 * torch.sin(40 * t)
+    result = osculate.least_squares(
+        lambda p: p[0] * torch.exp(-t / p[1]) - y, torch.ones(2).double()
+    )
+    assert result.success
+    assert result.x.tolist() == pytest.approx([3, 1.5], abs=0.02)
+
+
+def test_least_squares_claims_no_minimum_far_above_the_rounding_of_float32():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(1, 6), torch.nn.Tanh(), torch.nn.Linear(6, 1))
+    x = torch.linspace(-1, 1, 50)[:, None]
+    residuals = lambda p: torch.func.functional_call(model, p, x) - torch.sin(2 * x)
+    result = osculate.least_squares(residuals, dict(model.named_parameters()))
+    assert result.fun.abs().max() < 5e-5
+
+
 def test_least_squares_takes_bounds_a_loss_and_a_callback():
     data, seen = torch.tensor([1.0, 1.1, 0.9, 50.0]), []
     result = osculate.least_squares(

@@ -118,6 +118,11 @@ class ForeignResiduals:
             self.start = np.where(close, inside, self.start)
         self.given = _given(_with_arguments(jac, args, kwargs), "`jac`")
 
+    def precision(self) -> float:
+        """Return the rounding of the residuals, whose dtype shows only in a call."""
+        self.library.residuals(self.start)
+        return self.library.precision
+
     def jacobian(self, x: Array) -> Any:
         if self.given is None:
             return self.library.jacobian(x)

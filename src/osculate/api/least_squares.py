@@ -135,7 +135,7 @@ def least_squares(
         require_inside(setup)
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
     if foreign:
-        task.precision = foreign.library.precision
+        task.precision = foreign.precision()
     options = ftol, xtol, gtol, x_scale, diff_step, max_nfev, tr_solver, tr_options
     apply_options(task, None, method, loss, f_scale, *options)
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:

@@ -158,7 +158,8 @@ class Task:
         settings = self.settings(name if name != "dense" or differences else "exact")
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
         if self.precision > EPSILON:
-            descent.precision, descent.cutoff = self.precision, 4 * self.precision
+            # The margins on the noise, made for float64, would swallow half of float32's digits.
+            descent.precision, descent.cutoff = self.precision / 32, 4 * self.precision
         if differences is None:
             ending = self._drive(descent, descent.start(setup))
         else:
