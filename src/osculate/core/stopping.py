@@ -36,8 +36,10 @@ class Stopping:
 
     def tolerance(self, value: float) -> float:
         """Return a decrease that is small enough to leave, if its step is small too."""
-        vanished = abs(value) <= VANISHED * (self.first - value)
-        return 4 * abs(value) if vanished else self.negligible(value)
+        return 4 * abs(value) if self.has_vanished(value) else self.negligible(value)
+
+    def has_vanished(self, value: float) -> bool:
+        return abs(value) <= VANISHED * (self.first - value)
 
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""

@@ -121,10 +121,25 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
+        if survey.size and survey.stiffness <= 1e4 * survey.worth and self._is_level(survey):
+            raise Halt(Reason.PLATEAU, "The run ended on a plateau, where the function is flat.")
         self.verdict = Halt(
             Reason.CONVERGED,
             f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
             f"at a value of {run.point.value:.6g}.",
+        )
+
+    def _is_level(self, survey: Survey) -> bool:
+        """Say whether a long way off, the value is still the same, though it has not vanished."""
+        run, problem, point = self.run, self.problem, self.run.point
+        if run.stopping.has_vanished(point.value):
+            return False
+        lengths = problem.space.xp.maximum(abs(point.x), problem.lengths)
+        step = 0.3 * lengths * problem.space.random(len(lengths), 6)
+        trials = (self._visit(way) for way in (step, -step))
+        return any(
+            abs(trial.value - point.value) <= survey.worth and (trial.x != point.x).all()
+            for trial in trials
         )
 
     def _is_degenerate(self, old: Point, new: Point) -> bool:
