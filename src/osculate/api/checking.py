@@ -10,6 +10,7 @@ from osculate.api.inputs import bound_arrays, paired_bounds, require_finite, sta
 from osculate.api.objective import bind
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
+from osculate.derivatives.steps import central_offsets
 from osculate.linalg.space import EPSILON, NUMPY, Array
 
 MOST_SHOWN = 20
@@ -85,7 +86,7 @@ def check_derivatives(
             jobs.append(("hessian", jac, np.transpose(columns)))
         checked, wrong = 0, []
         for kind, function, given in jobs:
-            expected, error = _differences(function, x, limits or (None, None))
+            expected, error = _differences(function, x, limits)
             given = _as_matrix(given, expected.shape, kind)
             allowed = error + 1e-6 * np.maximum(abs(given), abs(expected))
             for i, j in np.argwhere(~(abs(given - expected) <= allowed) | np.isinf(given)).tolist():
@@ -116,15 +117,17 @@ def _differences(function: Callable[[Array], Any], x: Array, limits: Any) -> tup
 
     value = call(x.copy())
     require_finite(value, "fun(x)")
-    differences = Differences(lambda points: map(call, points), x, *limits)
+    differences = Differences(lambda points: map(call, points), x, limits)
     direction = NUMPY.random(len(x), 2) * np.where(x == 0, 1.0, x)
     size = float(np.linalg.norm(value))
-    noise = measure_noise(lambda t: call(np.clip(x + t * direction, *limits)), value)
+    noise = measure_noise(lambda t: call(np.clip(x + t * direction, *differences.bounds)), value)
     noise = max(noise, EPSILON * size)
     differences.central(x, value, noise, max(size, 1e6 * noise), 6)
     differences.adaptive = False
     slopes = differences.central(x, value, noise, size)
-    steps = abs(differences.central_offsets(x, *limits)[0])
+    offsets = np.empty((2, len(x)))
+    central_offsets(offsets, np.ones(len(x), bool), x, differences.steps, differences.bounds)
+    steps = abs(offsets[0])
     differences.steps = 0.37 * steps
     other = differences.central(x, value, noise, size)
     rounding = np.where(steps > 0, 10 * noise / steps, np.inf)

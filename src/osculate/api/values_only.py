@@ -25,8 +25,8 @@ class ValuesOnly(Objective):
         self, x: Array, scheme: str, mapper: Callable[..., Any], steps: Array | None
     ) -> Point:
         """Choose the derivatives and return the start. `scheme` may also be "autograd"."""
-        bounds = (None, None) if self.box is None else (self.box.lower, self.box.upper)
-        self.mapper, self.differences = mapper, Differences(self._call_each, x, *bounds)
+        bounds = None if self.box is None else (self.box.lower, self.box.upper)
+        self.mapper, self.differences = mapper, Differences(self._call_each, x, bounds)
         self.lengths, self.last_x = np.where(x == 0, 1.0, abs(x)), x
         self.derivatives = "2-point" if scheme == "autograd" else scheme
         self.first = self.value(x)
@@ -44,13 +44,14 @@ class ValuesOnly(Objective):
         return start
 
     def _call_each(self, points: Iterable[Array]) -> Iterable[Any]:
+        values = []
         for value in self.mapper(self.fun, points):
-            if self.evaluations + 1 >= self.evaluation_limit:
-                self.evaluations += 1
-                raise self.exhausted()
             self.evaluations += 1
+            if self.evaluations >= self.evaluation_limit:
+                raise self.exhausted()
             plain = isinstance(value, float) or self.derivatives == "cs"
-            yield value if plain else self.number(value)
+            values.append(value if plain else self.number(value))
+        return values
 
     def _adopt_autograd(self, start: Point) -> bool:
         """Use autograd if it gives the function's own value, and its slope at random."""

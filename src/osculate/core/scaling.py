@@ -17,6 +17,7 @@ def typical_lengths(space: Space, point: Point) -> Vector:
     """
     xp = space.xp
     size, steepness = abs(point.x), abs(point.gradient)
+    steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
     common, sized = _geometric_mean(space, size)
     mean_steepness, sloped = _geometric_mean(space, steepness)
     by_size = size / common
@@ -27,7 +28,12 @@ def typical_lengths(space: Space, point: Point) -> Vector:
         by_size = xp.where(size > 0, by_size, xp.clip(by_slope, 1e-8, 1e8))
     # The middle one of the two guesses and 1.
     agreed = xp.clip(by_size, xp.clip(by_slope, None, 1.0), xp.clip(by_slope, 1.0, None))
-    return xp.maximum(common * _discount(space, agreed, SPREAD), 0.1 * size)
+    # Derivatives that differ by chance alone have logarithms of variance 1.2, and the least of n
+    # is about n times below the rest. The wider they spread, the more they say about units.
+    logarithms = xp.log(agreed)
+    chance = min(2 * len(size) / max(space.dot(logarithms, logarithms), 1e-300), 1.0)
+    explained = xp.clip(agreed, 0.5**chance / SPREAD, len(size) ** chance * SPREAD)
+    return xp.maximum(common * agreed / explained, 0.1 * size)
 
 
 def least_sizes(space: Space, lengths: Vector, x: Vector) -> Vector:
@@ -45,11 +51,6 @@ def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
     return math.exp(total / max(int(nonzero.sum()), 1)), False
 
 
-def _discount(space: Space, ratios: Vector, spread: float) -> Vector:
-    """Move ratios toward one by a factor of up to `spread`, which chance could explain."""
-    return ratios / space.xp.clip(ratios, 1 / spread, spread)
-
-
 def first_scale(space: Space, lengths: Vector, x: Vector, gradient: Vector) -> Vector:
     """Return the diagonal inverse Hessian whose first step moves some variable by its own size."""
     relative = lengths * gradient * (lengths / space.xp.maximum(lengths, abs(x)))
@@ -64,4 +65,4 @@ def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:
     ratios = xp.where((ratios > 0) & (ratios < math.inf), ratios, 0.0)
     common, complete = _geometric_mean(space, ratios)
     ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    return xp.clip(_discount(space, ratios, CURVATURE_SPREAD), 1e-4, 1e4)
+    return xp.clip(ratios / xp.clip(ratios, 1 / CURVATURE_SPREAD, CURVATURE_SPREAD), 1e-4, 1e4)

@@ -32,10 +32,8 @@ def _colour(
 class ColouredDifferences(Differences):
     """Changes and derivatives are the entries of `pattern`, a CSC matrix, in its order."""
 
-    def __init__(
-        self, pattern: Any, call_each: Mapper, x: Array, lower: Array | None, upper: Array | None
-    ) -> None:
-        super().__init__(call_each, x, lower, upper)
+    def __init__(self, pattern: Any, call_each: Mapper, x: Array, bounds: Any) -> None:
+        super().__init__(call_each, x, bounds)
         self.pattern, by_row = pattern, pattern.tocsr()
         self.colours = np.empty(len(x), np.int64)
         structure = (pattern.indptr, pattern.indices, by_row.indptr, by_row.indices)
