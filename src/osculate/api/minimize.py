@@ -21,7 +21,7 @@ from osculate.core.bounds import NumpyBox
 from osculate.core.loop import Run
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason
-from osculate.core.scaling import least_sizes, typical_lengths
+from osculate.core.scaling import typical_lengths
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.linalg.space import NUMPY, Array
@@ -221,10 +221,9 @@ def _start(
         lengths = real_array(options["x_scale"], "x_scale").reshape(-1)
         if lengths.size not in (1, len(start.x)) or not ((lengths > 0) & (lengths < np.inf)).all():
             raise ValueError("`x_scale` must be one positive number, or one for each variable.")
-        problem.lengths = space.from_host(lengths * np.ones(len(start.x)))
+        problem.set_lengths(space.from_host(lengths * np.ones(len(start.x))), None)
     else:
-        problem.lengths = typical_lengths(space, start)
-        problem.least_sizes = least_sizes(space, problem.lengths, start.x)
+        problem.set_lengths(typical_lengths(space, start), start.x)
     return Run(*assemble(method, options, problem), start, given_tolerances(options, spoken))
 
 

@@ -19,7 +19,7 @@ class Box:
         self.space, self.lower, self.upper = space, lower, upper
 
     def clip(self, x: Vector) -> Vector:
-        return self.space.xp.clip(x, self.lower, self.upper)
+        return x.clip(self.lower, self.upper)
 
     def reduce(self, x: Vector, gradient: Vector) -> tuple[Vector, Vector | None]:
         """Return the gradient without its held entries, and the mask of free ones (None if all)."""

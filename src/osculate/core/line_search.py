@@ -66,6 +66,9 @@ def search(
             break
         else:
             length = interpolate(low, high, trial, noise)
+            if box is not None and not straight:  # Up to the first bound, the model still holds.
+                room = box.room(start.x, direction) * (1 + 1e-12)
+                length = room if length < room < 0.9 * high[0] else length
     return found
 
 

@@ -52,13 +52,14 @@ class Run:
             free, step, slope = self._respect_bounds(step, slope)
         if not -math.inf < slope < 0:
             return False
-        if self.model.informed and self.stopping.is_settled(point, step, -0.5 * slope):
-            return False
+        noise, stopping = self.problem.noise(point.value), self.stopping
+        if stopping.may_settle(point.value, -slope, noise) and self.model.informed:
+            if stopping.is_settled(point, step, -0.5 * slope):
+                return False
         trial = self.control.take(point, gradient, free, step, slope)
         if trial is None:
             return False
-        fall = point.value - trial.value
-        self.idle = 0 if fall > self.problem.noise(point.value) else self.idle + 1
+        self.idle = 0 if point.value - trial.value > noise else self.idle + 1
         self.move_to(trial)
         return True
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Problem(ABC):
     measured_noise, measured_at = 0.0, 1.0
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
-    least_sizes: Vector = None  # By default, a hundredth of those.
+    origin: Vector = None  # The start, if it says anything of the variables' sizes.
 
     def __init__(self, space: Space, box: Box | None) -> None:
         self.space, self.box = space, box
@@ -61,6 +62,10 @@ class Problem(ABC):
     def exhausted(self) -> Halt:
         return Halt(Reason.BUDGET, f"The limit of {self.evaluation_limit} evaluations is spent.")
 
+    def set_lengths(self, lengths: Vector, origin: Vector) -> None:
+        self.lengths, self.origin = lengths, origin
+        vars(self).pop("_least_sizes", None)
+
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""
         size = abs(value)
@@ -71,8 +76,14 @@ class Problem(ABC):
 
     def sizes(self, x: Vector) -> Vector:
         """Return what a change in each variable is compared with."""
-        least = 1e-2 * self.lengths if self.least_sizes is None else self.least_sizes
-        return self.space.xp.maximum(abs(x), least)
+        return self.space.xp.maximum(abs(x), self._least_sizes)
+
+    @cached_property
+    def _least_sizes(self) -> Vector:
+        least, origin = 1e-2 * self.lengths, self.origin
+        if origin is not None:  # A small start may be in earnest.
+            least = (abs(origin) + least * (origin == 0)).clip(1e-4 * least, least)
+        return least
 
     def resolution(self, x: Vector) -> Vector:
         """Return the least move of each variable over which gradients can be compared."""

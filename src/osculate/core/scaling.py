@@ -25,20 +25,15 @@ def typical_lengths(space: Space, point: Point) -> Vector:
     if not sloped:
         by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))
     if not sized:
-        by_size = xp.where(size > 0, by_size, xp.clip(by_slope, 1e-8, 1e8))
+        by_size = xp.where(size > 0, by_size, by_slope.clip(1e-8, 1e8))
     # The middle one of the two guesses and 1.
-    agreed = xp.clip(by_size, xp.clip(by_slope, None, 1.0), xp.clip(by_slope, 1.0, None))
+    agreed = by_size.clip(by_slope.clip(None, 1.0), by_slope.clip(1.0, None))
     # Derivatives that differ by chance alone have logarithms of variance 1.2, and the least of n
     # is about n times below the rest. The wider they spread, the more they say about units.
     logarithms = xp.log(agreed)
     chance = min(2 * len(size) / max(space.dot(logarithms, logarithms), 1e-300), 1.0)
-    explained = xp.clip(agreed, 0.5**chance / SPREAD, len(size) ** chance * SPREAD)
+    explained = agreed.clip(0.5**chance / SPREAD, len(size) ** chance * SPREAD)
     return xp.maximum(common * agreed / explained, 0.1 * size)
-
-
-def least_sizes(space: Space, lengths: Vector, x: Vector) -> Vector:
-    """Return the sizes below which variables count as zero. A small start may be in earnest."""
-    return space.xp.clip(abs(x) + lengths * (x == 0), 1e-6 * lengths, 1e-2 * lengths)
 
 
 def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
@@ -62,7 +57,8 @@ def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:
     """Return factors for a diagonal inverse Hessian D, from Σs² and Σ(Dy)² over recent steps."""
     xp = space.xp
     ratios = xp.sqrt(steps / changes)
-    ratios = xp.where((ratios > 0) & (ratios < math.inf), ratios, 0.0)
+    if not space.largest(ratios) < math.inf:
+        ratios = xp.where(ratios < math.inf, ratios, 0.0)
     common, complete = _geometric_mean(space, ratios)
     ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    return xp.clip(ratios / xp.clip(ratios, 1 / CURVATURE_SPREAD, CURVATURE_SPREAD), 1e-4, 1e4)
+    return (ratios / ratios.clip(1 / CURVATURE_SPREAD, CURVATURE_SPREAD)).clip(1e-4, 1e4)

@@ -37,9 +37,11 @@ class Examiner:
         survey.find_newton_step()
         settled = run.stopping.is_settled(point, survey.step, survey.decrease)
         settled = settled or run.stopping.is_pinned(point, survey.step)
-        settled = settled and not survey.blocked
-        if not settled and self._follow(survey):
+        if (survey.blocked or not settled) and self._follow(survey):
             return
+        # At a singular zero the curvature changes within a probe's length, which spoils the solve.
+        survey.blocked &= not run.stopping.has_vanished(point.value)
+        settled = settled and not survey.blocked
         survey.find_way_down()
         if survey.downward is not None and self._escape(survey.downward, worth):
             return
@@ -121,7 +123,12 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
-        if survey.size and survey.stiffness <= 1e4 * survey.worth and self._is_level(survey):
+        level = survey.size and survey.stiffness <= 1e4 * survey.worth and self._is_level(survey)
+        best = self.problem.best
+        if best and best.value < run.point.value - 100 * survey.worth:  # A probe was lucky.
+            if self._accept(self.problem.evaluate(best.x)):
+                return
+        if level:
             raise Halt(Reason.PLATEAU, "The run ended on a plateau, where the function is flat.")
         self.verdict = Halt(
             Reason.CONVERGED,

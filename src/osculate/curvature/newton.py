@@ -74,9 +74,7 @@ class Newton(QuadraticModel):
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
-                lacking = 0.5 * self.length(step) - abs(
-                    self.space.dot(mode * self.metric, step)
-                )
+                lacking = 0.5 * self.length(step) - abs(self.space.dot(mode * self.metric, step))
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
         else:
             step = -self.matrix.solve(gradient)

@@ -40,7 +40,9 @@ class DifferencedJacobian:
         self.function, self.scheme = function, scheme
         x, self.lower, self.upper = setup[:3]
         self.free = self.lower < self.upper
-        self.differences = self.new_differences(lambda points: mapper(function, points), x, setup[1:3])
+        self.differences = self.new_differences(
+            lambda points: mapper(function, points), x, setup[1:3]
+        )
         if relative_step is not None:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps, scheme == "3-point")

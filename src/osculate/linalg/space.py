@@ -70,6 +70,8 @@ class Space:
 
     def move(self, x: Vector, length: float, direction: Vector) -> Vector:
         """Return x + length * direction as a new vector."""
+        if length == 1:
+            return x + direction
         out = np.empty(len(x))
         _move(out, x, length, direction)
         return out
