@@ -138,6 +138,14 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
             self.fresh[: len(factor)] = np.triu(factor)
         return self.adopt(cost)
 
+    def is_negligible(self, predicted: float) -> bool:
+        """Differences are dear, so seven digits of every variable are enough too."""
+        if super().is_negligible(predicted):
+            return True
+        rate = min(max(predicted / self.promised, 1e-4), 1.0)
+        near = self.cutoff > 1e-8 and predicted * rate <= 1e4 * self.tolerance * self.cost
+        return near and self.iterations > 0 and self.reach() * math.sqrt(rate) <= 2.5e-8
+
     def needs_sharper_jacobian(self, error: float) -> bool:
         norms = self.vectors[NORMS]
         seen = norms > 0

@@ -237,7 +237,7 @@ def run_fits(
     settings: Settings,
 ) -> Array:
     """Return a report for each fit. `shared` is the tape, the loss and the loss's scale."""
-    if not fit_rows.signatures:  # type: ignore[attr-defined]
+    if not fit_rows.overloads:  # type: ignore[attr-defined]
         announce_compilation(fit_rows)
     size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
     out, numbers = np.empty((count, report_width(size))), np.array(settings[:-1], float)
