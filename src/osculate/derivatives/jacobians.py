@@ -47,10 +47,11 @@ class DifferencedJacobian:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps, scheme == "3-point")
         self.least_steps = 0.1 * self.differences.steps
-        self.size = 0.0  # The largest norm of the residuals, or of the data, so far.
+        self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.
+        self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.
         self.noise = 0.0  # As measured, if it was.
         self.precision = EPSILON  # The noise, relative to `size`.
-        self.calibrated = False
+        self.calibrated_for: Any = None  # The columns' norms when the steps were last fitted.
 
     def new_differences(self, *arguments: Any) -> Differences:
         return Differences(*arguments)
@@ -61,16 +62,16 @@ class DifferencedJacobian:
     def __call__(self, x: Array, residuals: Array) -> Any:
         """Return the Jacobian: CSC, or else dense with its columns contiguous."""
         differences = self.differences
-        self.size = max(self.size, math.sqrt(NUMPY.dot(residuals, residuals)))
+        self.size = max(self.size, self.data_size, math.sqrt(NUMPY.dot(residuals, residuals)))
         if self.scheme == "cs":
-            slopes = differences.complex_step(x)
-        elif self.scheme == "2-point" and (self.calibrated or not differences.adaptive):
-            slopes = differences.forward(x, residuals)
-        elif self.calibrated:
-            slopes = differences.central(x, residuals, self.precision * self.size, self.size)
-        elif self.scheme != "2-point" or (slopes := self.guess_steps(x, residuals)) is None:
-            slopes = self._calibrate(x, residuals)
-        return self.matrix(slopes)
+            return self.matrix(differences.complex_step(x))
+        if self.scheme == "2-point" and not differences.adaptive:
+            return self.matrix(differences.forward(x, residuals))
+        if self.calibrated_for is not None:
+            slopes = self._use_calibration(x, residuals)
+        else:
+            slopes = self.guess_steps(x, residuals) if self.scheme == "2-point" else None
+        return self.matrix(self._calibrate(x, residuals) if slopes is None else slopes)
 
     def guess_steps(self, x: Array, residuals: Array) -> Any:
         """Difference with steps that suit rounding as the only noise; None if they did not do."""
@@ -80,6 +81,17 @@ class DifferencedJacobian:
         suits = _suits(differences.norms(slopes), x, steps, self.free, self.size, self.precision)
         return slopes if suits else None
 
+    def _use_calibration(self, x: Array, residuals: Array) -> Any:
+        """Difference with the fitted steps; None if the columns have changed too much for them."""
+        differences = self.differences
+        if self.scheme == "2-point":
+            slopes = differences.forward(x, residuals)
+        else:
+            slopes = differences.central(x, residuals, self.precision * self.size, self.size)
+        norms, before = differences.norms(slopes), self.calibrated_for
+        stale = (norms > 100 * before) | (100 * norms < before)
+        return None if differences.adaptive and stale.mean() > 0.02 else slopes
+
     def _calibrate(self, x: Array, residuals: Array) -> Array:
         """Measure the noise, and fit the steps to it."""
         reach = np.where(x == 0, self.differences.steps * BEST_RATIO, abs(x))
@@ -87,14 +99,17 @@ class DifferencedJacobian:
         ahead = np.clip(x + 0.1 * direction, self.lower, self.upper) - x
         direction = 10 * ahead
         self.noise = measure_noise(lambda t: self.function(x + t * direction), residuals)
-        self.size = max(self.size, min(self.noise / EPSILON, 1e3 * self.size))
+        # Residuals that were large far from here say nothing of the rounding now.
+        norm = max(math.sqrt(NUMPY.dot(residuals, residuals)), self.data_size)
+        self.size = max(norm, min(self.noise / EPSILON, 1e3 * self.size)) or self.size
         self.precision = max(EPSILON, self.noise / self.size) if self.size else EPSILON
-        self.calibrated = True
-        return self.differences.central(x, residuals, self.precision * self.size, self.size, 5)
+        slopes = self.differences.central(x, residuals, self.precision * self.size, self.size, 5)
+        self.calibrated_for = self.differences.norms(slopes)
+        return slopes
 
-    def sharpen(self, recalibrate: bool) -> None:
-        """Use central differences from now on."""
-        self.scheme, self.calibrated = "3-point", not recalibrate
+    def sharpen(self) -> None:
+        """Use central differences from now on, with steps fitted afresh."""
+        self.scheme, self.calibrated_for = "3-point", None
 
     @property
     def error(self) -> float:

@@ -151,7 +151,7 @@ class Descent(ABC):
         affordable = self.evaluations < self.settings.evaluation_limit
         if affordable and predicted > 0 and self.confine(predicted) > 0:
             cost = self.evaluate()
-            if cost <= self.cost + noise:
+            if cost <= self.cost + min(noise, 1e-6 * self.cost):
                 self.move(cost, False)
         return CONVERGED
 

@@ -17,6 +17,8 @@ MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
 def solve(task: Task, guess: Guesser | None = None) -> Outcome:
     """Return the final outcome, with its residuals. `guess` supplies starts for a recovery."""
     outcome = reviewed(task, task.setup)
+    if outcome.cost < 1e-290 and not outcome.iterations and task.residuals(outcome.x.copy()).any():
+        raise ValueError("The residuals are below 1e-145, too small to square: change their units.")
     if _deserves_recovery(task, outcome):
         outcome = search(task, outcome, guess or near(task.setup[0]), RECOVERY_EFFORT)
     return confirmed(task, outcome, guess)

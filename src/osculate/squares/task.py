@@ -148,7 +148,7 @@ class Task:
                 else SparseJacobian(self.pattern, self.residuals, *plan)
             )
             data = self.residuals.whiten(self.residuals.target)
-            differences.size = math.sqrt(dot(data, data))
+            differences.data_size = math.sqrt(dot(data, data))
         differentiate = differences or (lambda x, residuals: self.residuals.whiten(given(x)))  # type: ignore[misc]
         residuals = self.residuals(x.copy())
         if not math.isfinite(dot(residuals, residuals)):
@@ -191,7 +191,7 @@ class Task:
         """Run on forward differences, and go on with central ones if they could do better."""
 
         def follow_accuracy() -> None:
-            descent.magnitude = differences.size * (self.residuals.target.size > 0)
+            descent.magnitude = differences.data_size
             descent.measured_noise = differences.noise
             descent.cutoff = 10 * differences.error
 
@@ -204,7 +204,7 @@ class Task:
             if not (stuck or (blurred and descent.needs_sharper_jacobian(differences.error))):
                 break
             before = differences.noise
-            differences.sharpen(recalibrate=stuck)
+            differences.sharpen()
             descent.relinearize()
             follow_accuracy()
             if not forward and differences.noise <= 2 * before:

@@ -174,7 +174,7 @@ class VectorDescent(Descent):
         self.radius = math.sqrt(scaled_dot(v, X, X))
         if not self.radius > 1e-3 * math.sqrt(2 * self.cost) * (self.fade > 0):
             self.radius = math.sqrt(2 * self.cost) if self.fade else 1.0
-        return self.cost < math.inf
+        return self.cost + self.rounding < math.inf
 
     def settle(self) -> None:
         terms = _survey(self.vectors, self.fade) + 2 * self.cost + self.magnitude**2
