@@ -29,7 +29,8 @@ from osculate.squares.outcome import Outcome
 from osculate.squares.solve import solve
 from osculate.squares.tall import taped_jacobian
 from osculate.squares.task import Residuals, Task
-from osculate.tape.trace import ParameterVector, trace
+from osculate.tape.trace import trace
+from osculate.tape.traced import ParameterVector
 
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
 

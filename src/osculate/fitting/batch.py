@@ -59,6 +59,7 @@ class Batch:
         self.errors, self.error = 0, Exception()
 
     def _call_with_stand_ins(self, tape: Recorder) -> Any:
+        tape.own_shape = (self.points,)
         own = [tape.emit(op.OWN_DATA, k, 0, 0) for k in range(len(self.inputs.predictors))]
         return self.plan.model(self._x_from(own), *tape.parameters)
 

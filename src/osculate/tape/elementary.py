@@ -1,4 +1,4 @@
-"""Elementary functions for the interpreter. `exp` and `log` are written out so that they vectorize."""
+"""Elementary functions for the interpreter. The commonest are written out, to vectorize."""
 
 import math
 from typing import Any
@@ -8,10 +8,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from osculate.linalg.compilation import kernel
+from osculate.linalg.compilation import jitable, kernel
 from osculate.linalg.space import Array
 
-# Functions that the C library evaluates. A larger number is the address of one of SciPy's.
+# Functions that `call_rows` knows. A larger number is the address of one of SciPy's.
 SCALAR_FUNCTIONS = (
     *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh"),
     *("arcsinh", "arccosh", "arctanh", "log1p", "expm1", "floor", "rint"),
@@ -20,8 +20,14 @@ SCALAR_FUNCTIONS = (
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
 LN2_LOW = 1.9082149292705877e-10
-EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, 0, -1))
+EXP_SERIES = tuple((1 / math.factorial(k), 1 / math.factorial(k - 1)) for k in range(13, 1, -2))
 LOG_SERIES = tuple(2 / k for k in range(21, 1, -2))
+# π/2 in three parts, of which the first two multiply exactly by any count up to MOST_QUARTERS.
+QUARTER_HIGH = math.floor(math.pi / 2 * 2**32) / 2**32
+QUARTER_MIDDLE, QUARTER_LOW = 6.077100506303966e-11, 2.0222662487959506e-21
+MOST_QUARTERS = 2.0**20
+SINE_SERIES = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(17, 1, -2))
+COSINE_SERIES = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(16, 0, -2))
 
 
 def _reinterpret(source: Any, target: Any) -> Any:
@@ -51,6 +57,12 @@ def _call_typing(context: Any, address: Any, value: Any) -> Any:
 _call_address: Any = intrinsic(_call_typing)
 
 
+@jitable
+def _low_bits(whole: float) -> int:
+    """Return an integer that ends in the bits of `whole`. AVX2 has no vector conversion."""
+    return _to_bits(whole + 1.5 * 2.0**52)
+
+
 def _exp_rows(rows: Array, out: int, source: int, count: int) -> None:
     for i in range(count):
         x = rows[source, i]
@@ -58,13 +70,13 @@ def _exp_rows(rows: Array, out: int, source: int, count: int) -> None:
         limited = limited if limited < 710.0 else 710.0
         power = np.rint(limited * (1 / math.log(2)))
         rest = (limited - power * LN2_HIGH) - power * LN2_LOW
-        series = 0.0
-        for coefficient in EXP_SERIES:
-            series = series * rest + coefficient
+        odd = even = 0.0  # Two short chains of products run side by side.
+        for first, second in EXP_SERIES:
+            odd, even = odd * (rest * rest) + first, even * (rest * rest) + second
         # 2**power is applied in halves, so that results near either end of the range are right.
-        half = np.int64(power) >> 1
-        value = (1 + rest * series) * _from_bits((half + 1023) << 52)
-        value *= _from_bits((np.int64(power) - half + 1023) << 52)
+        biased = _low_bits(power + 2046) & 4095
+        value = (1 + (rest + rest * rest * (even + rest * odd))) * _from_bits((biased >> 1) << 52)
+        value *= _from_bits((biased - (biased >> 1)) << 52)
         rows[out, i] = value if x == x else x
 
 
@@ -79,18 +91,40 @@ def _log_rows(rows: Array, out: int, source: int, count: int) -> None:
         series = 0.0
         for coefficient in LOG_SERIES:
             series = (series + coefficient) * (ratio * ratio)
-        exponent = power - (64.0 if tiny else 0.0)
+        exponent = np.int32(power) - (64.0 if tiny else 0.0)
         value = exponent * LN2_HIGH + (excess - ratio * (excess - series) + exponent * LN2_LOW)
         value = value if x < np.inf else x
         rows[out, i] = value if x > 0 else (-np.inf if x == 0 else np.nan)
 
 
+def _sine_rows(rows: Array, out: int, source: int, quarters: int, count: int) -> bool:
+    """Write sin(x + quarters·π/2), and say whether every x was small enough for this method."""
+    small = True
+    for i in range(count):
+        x = rows[source, i]
+        turns = np.rint(x * (2 / math.pi))
+        small &= abs(turns) < MOST_QUARTERS
+        rest = ((x - turns * QUARTER_HIGH) - turns * QUARTER_MIDDLE) - turns * QUARTER_LOW
+        sine = cosine = 0.0
+        for coefficient in SINE_SERIES:
+            sine = (sine + coefficient) * (rest * rest)
+        for coefficient in COSINE_SERIES:
+            cosine = (cosine + coefficient) * (rest * rest)
+        quadrant = _low_bits(turns) + quarters
+        value = 1 + cosine if quadrant & 1 else rest + rest * sine
+        rows[out, i] = -value if quadrant & 2 else value
+    return small
+
+
+sine_rows = kernel(_sine_rows, fastmath={"contract"})
 exp_rows = kernel(_exp_rows, fastmath={"contract"})
 log_rows = kernel(_log_rows, fastmath={"contract"})
 
 
 @kernel
 def call_rows(rows: Array, out: int, source: int, function: int, count: int) -> None:
+    if function < 2 and sine_rows(rows, out, source, function, count):
+        return
     for i in range(count):
         x = rows[source, i]
         if function >= len(SCALAR_FUNCTIONS):

@@ -10,44 +10,57 @@ import scipy.special as special
 from numba.extending import get_cython_function_address
 
 from osculate.tape import interpreter as op
+from osculate.tape import layout
 from osculate.tape.elementary import SCALAR_FUNCTIONS
-from osculate.tape.recorder import FUNCTIONS, UFUNCS, Recorder, Traced, Untraceable
+from osculate.tape.recorder import Recorder, Untraceable
+from osculate.tape.voigt import voigt_profile
 
 ROOT_PI = math.sqrt(math.pi)
+MOST_MULTIPLIED = (
+    16  # Whole powers up to this are products, which are fast for a negative base too.
+)
 
 
 def _power(tape: Recorder, base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float | np.integer):
         if exponent == 2:
             return base * base
+        if exponent == 1:
+            return base.copy()
         if exponent == 0.5:
             return _unary(op.SQRT, tape, base)
-        if exponent in (1, 3, 4):
-            return base if exponent == 1 else base * _power(tape, base, exponent - 1)
-        if exponent in (-0.5, -1, -2):
+        if exponent in range(3, MOST_MULTIPLIED + 1):
+            even = _power(tape, base * base, exponent // 2)
+            return even * base if exponent % 2 else even
+        if exponent == -0.5 or exponent in range(-MOST_MULTIPLIED, 0):
             return 1.0 / _power(tape, base, -exponent)
     return tape.apply(op.POWER, base, exponent)
 
 
-def _unary(operation: int, tape: Recorder, x: Traced) -> Traced:
+def _unary(operation: int, tape: Recorder, x: Any) -> Any:
     return tape.emit(operation, x.row, x.row, x.row)
 
 
-def _where(tape: Recorder, condition: Any, yes: Any, no: Any) -> Traced:
-    return tape.emit(op.SELECT, tape.row(yes), tape.row(no), tape.row(condition))
+def _clip(tape: Recorder, x: Any, a_min: Any = None, a_max: Any = None, **limits: Any) -> Any:
+    lower, upper = limits.pop("min", a_min), limits.pop("max", a_max)
+    if limits:
+        tape.refuse()
+    x = tape.node(x) if lower is None else np.maximum(tape.node(x), lower)
+    return x if upper is None else np.minimum(x, upper)
 
 
-def _maximum(tape: Recorder, a: Any, b: Any) -> Traced:
-    return _where(tape, a >= b, a, _where(tape, a < b, b, math.nan))
+def _select(tape: Recorder, condlist: Any, choicelist: Any, default: Any = 0.0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = tape.select(condition, choice, default)
+    return default
 
 
-def _minimum(tape: Recorder, a: Any, b: Any) -> Traced:
-    return _where(tape, a <= b, a, _where(tape, a > b, b, math.nan))
-
-
-def _clip(tape: Recorder, x: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    x = x if a_min is None else np.maximum(x, a_min)
-    return x if a_max is None else np.minimum(x, a_max)
+def _piecewise(tape: Recorder, x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
+    """Compute each piece at every point, where NumPy gives it only its own."""
+    conditions = condlist if isinstance(condlist, list | tuple) else [condlist]
+    pieces = [piece(tape.node(x), *args) if callable(piece) else piece for piece in funclist]
+    default = pieces.pop() if len(pieces) > len(conditions) else 0.0
+    return _select(tape, conditions[::-1], pieces[::-1], default)
 
 
 @cache
@@ -64,29 +77,39 @@ def _function_number(name: str) -> int:
     raise Untraceable
 
 
-def _call(name: str, x: Traced) -> Traced:
+def _call(name: str, x: Any) -> Any:
     return x.tape.emit(op.CALL, x.row, x.row, _function_number(name))
 
 
-def _chained(name: str, slope: Callable[..., Any], tape: Recorder, x: Traced) -> Traced:
+def _chained(name: str, slope: Callable[..., Any], tape: Recorder, x: Any) -> Any:
     value = _call(name, x)
     return tape.emit(op.CHAIN, x.row, value.row, tape.row(slope(x, value)))
 
 
-def _log_add_exp(tape: Recorder, a: Any, b: Any) -> Any:
-    return _where(tape, a >= b, a, b) + np.log1p(np.exp(_where(tape, a >= b, b - a, a - b)))
+def _log_add_exp(a: Any, b: Any) -> Any:
+    larger, gap = np.where(a >= b, a, b), np.where(a >= b, b - a, a - b)
+    return np.where(larger == -math.inf, larger, larger + np.log1p(np.exp(gap)))
 
 
-def _arctan2(tape: Recorder, y: Any, x: Any) -> Any:
+def _beta(a: Any, b: Any) -> Any:
+    direct = special.gamma(a) * special.gamma(b) / special.gamma(a + b)
+    return np.where((a > 0) & (b > 0) & (a + b > 100), np.exp(special.betaln(a, b)), direct)
+
+
+def _arctan2(y: Any, x: Any) -> Any:
     turn = np.where(y < 0, -math.pi, math.pi)
     shallow, steep = np.arctan(y / x) + (x < 0) * turn, 0.5 * turn - np.arctan(x / y)
     return np.where((x == 0) & (y == 0), 0.0, np.where(abs(y) <= abs(x), shallow, steep))
 
 
-def _sinc(tape: Recorder, x: Traced) -> Any:
+def _sinc(x: Any) -> Any:
     angle = math.pi * x
     series = 1 - angle**2 / 6 * (1 - angle**2 / 20 * (1 - angle**2 / 42))
     return np.where(abs(angle) < 0.02, series, np.sin(angle) / angle)
+
+
+def _truth(x: Any) -> Any:
+    return x if x.dtype == bool else x != 0
 
 
 def _bell(x: Any) -> Any:
@@ -142,8 +165,8 @@ SLOPES: dict[str, Callable[[Any, Any], Any]] = {
 # Functions that are written in terms of others.
 SPELLED: dict[str, Callable[..., Any]] = {
     "negative": lambda x: -x,
-    "positive": lambda x: x,
-    "conjugate": lambda x: x,
+    "positive": lambda x: +x,
+    "conjugate": lambda x: +x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
     "absolute": lambda x: np.where(x < 0, -x, x),
@@ -164,40 +187,49 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "rad2deg": lambda x: x * (180 / math.pi),
     "radians": np.deg2rad,
     "degrees": np.rad2deg,
+    "arctan2": _arctan2,
+    "logaddexp": _log_add_exp,
+    "maximum": lambda a, b: np.where((a >= b) | (a != a), a, b),
+    "minimum": lambda a, b: np.where((a <= b) | (a != a), a, b),
     "fmax": lambda a, b: np.where((a >= b) | (b != b), a, b),
     "fmin": lambda a, b: np.where((a <= b) | (b != b), a, b),
     "isnan": lambda x: x != x,
     "isfinite": lambda x: abs(x) < math.inf,
     "logical_not": lambda x: x == 0,
-    "logical_and": lambda a, b: (a != 0) * (b != 0),
-    "logical_or": lambda a, b: (a != 0) + (b != 0) > 0,
+    "logical_and": lambda a, b: _truth(a) * _truth(b),
+    "logical_or": lambda a, b: _truth(a) + _truth(b),
     "invert": np.logical_not,
     "bitwise_and": np.logical_and,
     "bitwise_or": np.logical_or,
     "expit": lambda x: 1 / (1 + np.exp(-x)),
     "log_expit": lambda x: -np.logaddexp(0.0, -x),
     "logit": lambda x: np.log(x / (1 - x)),
-    "xlogy": lambda x, y: np.where((x == 0) & (y == 0), 0.0, x * np.log(y)),
+    "xlogy": lambda x, y: np.where((x == 0) & (y <= 0), 0.0, x * np.log(y)),
     "betaln": lambda a, b: special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b),
-    "beta": lambda a, b: special.gamma(a) * special.gamma(b) / special.gamma(a + b),
+    "beta": _beta,
+    "voigt_profile": voigt_profile,
 }
 
 
-def _binary(operation: int, swap: bool = False) -> Callable[..., Traced]:
+def _binary(operation: int, swap: bool = False) -> Callable[..., Any]:
     if swap:
         return lambda tape, a, b: tape.apply(operation, b, a)
     return lambda tape, a, b: tape.apply(operation, a, b)
 
 
 def _spelled(spelling: Callable[..., Any], tape: Recorder, *inputs: Any) -> Any:
-    return spelling(*inputs)
+    return spelling(*(one if type(one) is tape.stand_in else np.asanyarray(one) for one in inputs))
 
 
 def _polyval(tape: Recorder, coefficients: Any, x: Any) -> Any:
+    x = tape.node(x)
     return reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
-UFUNCS.update({name: partial(_chained, name, slope) for name, slope in SLOPES.items()})
+# How NumPy's functions are recorded, by name. Each takes the recorder, then NumPy's arguments.
+UFUNCS: dict[str, Callable[..., Any]] = {
+    name: partial(_chained, name, slope) for name, slope in SLOPES.items()
+}
 UFUNCS.update({name: partial(_spelled, spelling) for name, spelling in SPELLED.items()})
 UFUNCS.update(
     add=_binary(op.ADD),
@@ -209,25 +241,22 @@ UFUNCS.update(
     greater=_binary(op.LESS, swap=True),
     greater_equal=_binary(op.LESS_EQUAL, swap=True),
     equal=_binary(op.EQUAL),
-    not_equal=lambda tape, a, b: 1.0 - tape.apply(op.EQUAL, a, b),
+    not_equal=lambda tape, a, b: tape.apply(op.EQUAL, a, b) == 0,
     exp=partial(_unary, op.EXP),
     log=partial(_unary, op.LOG),
     sqrt=partial(_unary, op.SQRT),
     power=_power,
     float_power=_power,
-    maximum=_maximum,
-    minimum=_minimum,
-    logaddexp=_log_add_exp,
-    arctan2=_arctan2,
-)
-FUNCTIONS.update(
-    where=_where,
+    matmul=layout.product,
     clip=_clip,
-    sinc=_sinc,
-    polyval=_polyval,
-    i0=UFUNCS["i0"],
-    real=lambda tape, x: x,
-    ravel=lambda tape, x: x.ravel(),
-    zeros_like=lambda tape, x, dtype=None: _where(tape, x == x, 0.0, 0.0),
-    ones_like=lambda tape, x, dtype=None: _where(tape, x == x, 1.0, 1.0),
 )
+FUNCTIONS: dict[str, Callable[..., Any]] = layout.FUNCTIONS | {
+    "where": Recorder.select,
+    "select": _select,
+    "piecewise": _piecewise,
+    "clip": _clip,
+    "sinc": partial(_spelled, _sinc),
+    "polyval": _polyval,
+    "i0": UFUNCS["i0"],
+    "real": lambda tape, x: x,
+}

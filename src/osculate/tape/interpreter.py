@@ -110,7 +110,7 @@ def forward(
 
 @jitable
 def _times(left: float, right: float) -> float:
-    """Zero wins over infinity and NaN: that makes 0**p, √0 and a branch not taken come out right."""
+    """Zero wins over infinity and NaN: so 0**p, √0 and a branch not taken come out right."""
     return 0.0 if (left == 0) | (right == 0) else left * right
 
 

@@ -1,144 +1,167 @@
-"""Stand-ins for parameters that write down each operation in place of doing it."""
+"""The record of a model's operations, and of the numbers and arrays that they use."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from osculate.linalg.space import Array
 from osculate.tape import interpreter as op
 
-LONGEST = 4000  # Operations. A longer model is called as a black box.
+if TYPE_CHECKING:
+    from osculate.tape.traced import Traced
 
-# How NumPy's functions are recorded, by name. `functions` fills both.
-UFUNCS: dict[str, Callable[..., Any]] = {}
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+LONGEST = 4000  # Operations. A longer model is called as a black box.
+MOST_STACKED = 32  # Separate expressions in one array. Each is computed at every point.
 
 
 class Untraceable(TypeError):
     """The model did something that a tape cannot hold."""
 
 
-class Recorder:
-    """The operations so far, and the numbers and arrays that they use."""
+def live_rows(code: Sequence[int], output: int) -> list[int]:
+    """Return, in order, the rows of flat `code` that row `output` is computed from."""
+    live = {output}
+    for k in range(output, -1, -1):
+        if k in live and (operation := code[4 * k]) > op.OWN_DATA:
+            live.update(code[4 * k + 1 : 4 * k + (3 if operation == op.CALL else 4)])
+    return sorted(live)
 
-    def __init__(self, size: int) -> None:
+
+class Recorder:
+    """Rows are numbers here. `stand_in` wraps one in the class that a model computes with."""
+
+    own_shape: tuple[int, ...] = ()  # Of the predictors that differ from fit to fit.
+    spoiled = False  # Set by a refusal, which the model might catch and carry on from.
+    overwritten: Callable[[], Any] | None = None  # An array that stayed stale after an `out=`.
+
+    def __init__(self, size: int, stand_in: type["Traced"]) -> None:
+        self.stand_in = stand_in
         self.code: list[int] = []
         self.constants = [0.0]
         self.arrays: list[Array] = []
         self.known: dict[float, int] = {}
-        self.array_rows: dict[int, int] = {}
-        self.reshaped = False
+        self.contents: list[tuple[tuple[Any, ...], int]] = []  # Of the model's arrays, with rows.
+        self.shapes: list[tuple[int, ...]] = []  # Of the rows so far, worked out on demand.
+        self.truths: set[int] = set()  # Rows that NumPy would hold as booleans.
+        self.viewed: set[int] = set()  # Rows whose memory NumPy would share between arrays.
         self.parameters = [self.emit(op.PARAMETER, j, 0, 0) for j in range(size)]
         self.known[0.0] = self.emit(op.CONSTANT, 0, 0, 0).row
 
+    def refuse(self) -> NoReturn:
+        self.spoiled = True
+        raise Untraceable
+
     def emit(self, operation: int, a: int, b: int, c: int) -> "Traced":
-        node = _new(Traced)
+        node = _new(self.stand_in)
         node.tape, node.row = self, len(self.code) >> 2
-        if node.row > LONGEST:
-            raise Untraceable
+        if node.row > LONGEST or (self.overwritten and self.overwritten() is not None):
+            self.refuse()
         self.code += (operation, a, b, c)
+        return node
+
+    def node(self, operand: Any) -> "Traced":
+        """Return a new stand-in for `operand`."""
+        return self.at(self.row(operand))
+
+    def at(self, row: int) -> "Traced":
+        node = _new(self.stand_in)
+        node.tape, node.row = self, row
+        return node
+
+    def apply(self, operation: int, a: Any, b: Any) -> "Traced":
+        a, b = self.row(a), self.row(b)
+        node = self.emit(operation, a, b, a)
+        if operation >= op.LESS:
+            self.truths.add(node.row)
+        elif self.truths and a in self.truths and b in self.truths:
+            if operation == op.ADD:  # True + True is True.
+                return self.apply(op.LESS, 0.0, node)
+            if operation == op.MULTIPLY:
+                self.truths.add(node.row)
+        return node
+
+    def select(self, condition: Any, yes: Any, no: Any) -> "Traced":
+        a, b = self.row(yes), self.row(no)
+        node = self.emit(op.SELECT, a, b, self.row(condition))
+        if a in self.truths and b in self.truths:
+            self.truths.add(node.row)
         return node
 
     def row(self, operand: Any) -> int:
         """Return the row that holds `operand`, adding one for a number or an array."""
         kind = type(operand)
-        if kind is Traced and operand.tape is self:
-            return operand.row
+        if kind is self.stand_in:
+            return operand.row if operand.tape is self else self.refuse()
         if kind is not float and kind is not int:
             array = np.asarray(operand)
-            if array.dtype.kind not in "fiub" or hasattr(operand, "filled"):  # A masked array.
-                raise Untraceable
+            if array.dtype.kind not in "fiubO" or hasattr(operand, "filled"):  # A masked array.
+                self.refuse()
+            if array.dtype.kind == "O":
+                return self._gathered(array)
             if array.ndim:
-                return self._array_row(array)
+                return self._snapshot(array)
         number = float(operand)
         if number not in self.known:
             self.known[number] = self.emit(op.CONSTANT, len(self.constants), 0, 0).row
             self.constants.append(number)
         return self.known[number]
 
-    def _array_row(self, array: Array) -> int:
-        if id(array) not in self.array_rows:
-            self.array_rows[id(array)] = self.emit(op.DATA, len(self.arrays), 0, 0).row
-            self.arrays.append(array)
-        return self.array_rows[id(array)]
+    def _snapshot(self, array: Array) -> int:
+        """Keep the array as it is now: the model may go on to change it."""
+        content = array.shape, array.dtype, array.tobytes()
+        for earlier, row in self.contents:
+            if earlier == content:
+                return row
+        row = self.leaf(np.ndarray(*content))
+        self.contents.append((content, row))
+        return row
 
-    def apply(self, operation: int, a: Any, b: Any) -> "Traced":
-        a, b = self.row(a), self.row(b)
-        return self.emit(operation, a, b, a)
+    def leaf(self, array: Array) -> int:
+        """Add a row for an array that nothing will change."""
+        row = self.emit(op.DATA, len(self.arrays), 0, 0).row
+        self.arrays.append(array)
+        if array.dtype.kind == "b":
+            self.truths.add(row)
+        return row
 
+    def _gathered(self, entries: Array) -> int:
+        """Return a row for an array of objects, each a number or a stand-in for one."""
+        if not all(
+            isinstance(one, self.stand_in | float | int | np.number) for one in entries.flat
+        ):
+            self.refuse()
+        rows = np.array([self.row(entry) for entry in entries.flat]).reshape(entries.shape)
+        if not rows.ndim:
+            return int(rows)
+        distinct = np.unique(rows).tolist()
+        if not 0 < len(distinct) <= MOST_STACKED or any(map(self.shape, distinct)):
+            self.refuse()
+        output = self.known[0.0]
+        for row in distinct:
+            output = self.emit(op.SELECT, row, output, self.leaf(rows == row)).row
+        return output
 
-def _binary(operation: int) -> tuple[Any, Any]:
-    def direct(self: "Traced", other: Any) -> "Traced":
-        return self.tape.emit(operation, self.row, self.tape.row(other), self.row)
+    def shape(self, row: int) -> tuple[int, ...]:
+        """Return the shape that NumPy would have given a row."""
+        shapes = self.shapes
+        for k in range(len(shapes), row + 1):
+            operation, a, b, c = self.code[4 * k : 4 * k + 4]
+            if operation > op.OWN_DATA:
+                seen = {shapes[a], shapes[b], shapes[a if operation == op.CALL else c]} - {()}
+                shapes.append(seen.pop() if len(seen) == 1 else np.broadcast_shapes(*seen))
+            elif operation == op.DATA:
+                shapes.append(self.arrays[a].shape)
+            else:
+                shapes.append(self.own_shape if operation == op.OWN_DATA else ())
+        return shapes[row]
 
-    def reflected(self: "Traced", other: Any) -> "Traced":
-        return self.tape.emit(operation, self.tape.row(other), self.row, self.row)
-
-    return direct, reflected
-
-
-def _ufunc(name: str) -> tuple[Any, Any]:
-    return (
-        lambda self, *others: UFUNCS[name](self.tape, self, *others),
-        lambda self, other: UFUNCS[name](self.tape, other, self),
-    )
-
-
-class Traced:
-    """A value that depends on the parameters. It has no number, so nothing can branch on it."""
-
-    __slots__ = ("row", "tape")
-    tape: Recorder
-    row: int
-    dtype = np.dtype(float)
-    __array_priority__ = 10_000  # Above pandas, so that a column times a parameter comes here.
-    __pandas_priority__ = 10_000
-
-    __add__, __radd__ = _binary(op.ADD)
-    __sub__, __rsub__ = _binary(op.SUBTRACT)
-    __mul__, __rmul__ = _binary(op.MULTIPLY)
-    __truediv__, __rtruediv__ = _binary(op.DIVIDE)
-    __lt__, __gt__ = _binary(op.LESS)
-    __le__, __ge__ = _binary(op.LESS_EQUAL)
-    __eq__, __ne__ = _binary(op.EQUAL)[0], _ufunc("not_equal")[0]
-    __pow__, __rpow__ = _ufunc("power")
-    __mod__, __rmod__ = _ufunc("remainder")
-    __and__, __rand__ = _ufunc("logical_and")
-    __or__, __ror__ = _ufunc("logical_or")
-    __abs__, __invert__ = _ufunc("absolute")[0], _ufunc("logical_not")[0]
-
-    def __neg__(self) -> "Traced":
-        return self.tape.apply(op.MULTIPLY, self, -1.0)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        # With `out`, as in `total += term`, Python rebinds the name to what is returned.
-        if method != "__call__" or len(options) > ("out" in options):
-            raise Untraceable
-        return UFUNCS[ufunc.__name__](self.tape, *inputs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return FUNCTIONS[function.__name__](self.tape, *args, **options)
-
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return FUNCTIONS["clip"](self.tape, self, min, max)
-
-    def copy(self) -> "Traced":
-        return self
-
-    def reshape(self, *shape: Any) -> "Traced":
-        self.tape.reshaped = True  # Points keep their order; `trace` checks that this is so.
-        return self
-
-    def ravel(self) -> "Traced":
-        return self.reshape()
-
-    flatten, __pos__ = ravel, copy
-
-    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
-        raise Untraceable
-
-    __bool__ = __float__ = __index__ = __complex__ = _refuse
+    def overwrite(self, array: Array) -> None:
+        """Allow `array += term` only if the array is gone by the next operation, unread."""
+        if array.base is not None:
+            self.refuse()
+        self.overwritten = weakref.ref(array)
 
 
 _new = object.__new__
