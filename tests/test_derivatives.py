@@ -1,0 +1,105 @@
+"""Derivatives of a function that came with none, and the check of those that were given."""
+
+import numpy as np
+import pytest
+from objectives import ROSENBROCK, bowl
+from scipy.optimize import rosen
+
+from osculate import check_derivatives, minimize
+from osculate.derivatives.noise import measure_noise
+
+TARGET = np.linspace(1, 2, 80)
+
+
+def assigning(x):
+    gaps = np.zeros(len(x))
+    gaps[:] = x - TARGET
+    return gaps @ gaps
+
+
+def aliasing(x):
+    gaps = x - 2 * TARGET
+    same = gaps
+    gaps += TARGET
+    return same @ same
+
+
+@pytest.mark.parametrize(
+    ("fun", "automatic"),
+    [
+        (lambda x: np.sum(np.cosh(x - TARGET)), True),
+        (lambda x: np.linalg.norm(x - TARGET) ** 2 + 1, True),
+        (lambda x: float(np.sum((x - TARGET) ** 2)), False),
+        (lambda x: np.sum((np.asarray(x) - TARGET) ** 2), False),
+        (assigning, False),
+        (aliasing, False),
+    ],
+)
+def test_autograd_is_used_only_where_it_follows_the_function(fun, automatic):
+    result = minimize(fun, np.zeros(80))
+    assert result.success
+    assert (result.derivatives == "autograd") == automatic
+    np.testing.assert_allclose(result.x, TARGET, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scheme", ["2-point", "3-point", "cs"])
+def test_each_scheme_can_be_chosen(scheme):
+    case = bowl()
+    result = minimize(case.fun, case.start, jac=scheme)
+    assert result.derivatives == ("cs" if scheme == "cs" else "3-point")
+    np.testing.assert_allclose(result.x, case.best, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "blur",
+    [
+        lambda f, x: np.float32(f(x)),
+        lambda f, x: float(f(x.astype(np.float32))),
+        lambda f, x: round(f(x), 6),
+        lambda f, x: f(x) + 1e-7 * np.sin(1e13 * np.sum(x)),
+    ],
+    ids=["float32 value", "float32 input", "rounded", "jitter"],
+)
+def test_a_noisy_function_is_solved_as_far_as_it_allows(blur):
+    case = bowl()
+    result = minimize(lambda x: blur(case.fun, x), case.start)
+    assert result.success
+    np.testing.assert_allclose(result.x, case.best, atol=1e-2)
+
+
+@pytest.mark.parametrize("deviation", [1e-11, 1e-4])
+def test_noise_is_measured(deviation):
+    random = np.random.default_rng(0)
+    along = lambda t: np.exp(t) + deviation * random.normal()
+    assert deviation / 5 < measure_noise(along, along(0)) < 5 * deviation
+
+
+def test_worker_processes_give_the_same_run():
+    alone, shared = (minimize(rosen, [-1.2, 1, 0.5], workers=count) for count in (1, 2))
+    np.testing.assert_array_equal(alone.x, shared.x)
+    assert shared.success
+
+
+def test_right_derivatives_pass_the_check_in_any_units():
+    case = bowl().rescaled(1e-9, np.array([1e-6, 1, 1e6, 1]))
+    check = check_derivatives(case.fun, case.start, case.jac, case.hess)
+    assert check.ok
+    assert check.checked == 20
+
+
+def test_the_check_names_each_wrong_entry():
+    x, hess = ROSENBROCK.start, lambda x: ROSENBROCK.hess(x) * [[1, 1.01], [1, 1]]
+    check = check_derivatives(rosen, x, lambda x: ROSENBROCK.jac(x) * [1, 1.001])
+    assert [(one.kind, one.index) for one in check.wrong] == [("gradient", (1,))]
+    check = check_derivatives(rosen, x, ROSENBROCK.jac, hess)
+    assert [(one.kind, one.index) for one in check.wrong] == [("hessian", (0, 1))]
+    check = check_derivatives(lambda x: x**3, [1, 2], lambda x: np.diag(3 * x))
+    assert [(one.kind, one.index) for one in check.wrong] == [("jacobian", (1, 1))]
+
+
+def test_the_check_stays_within_bounds():
+    def fun(x):
+        assert x[0] >= 0
+        return np.exp(x[0])
+
+    assert check_derivatives(fun, [0.0], np.exp, bounds=[(0, None)])

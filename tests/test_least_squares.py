@@ -1,0 +1,175 @@
+"""`least_squares` with a dense Jacobian, however that is obtained."""
+
+import tracemalloc
+from functools import reduce
+
+import numpy as np
+import pytest
+import scipy.optimize
+from scipy.sparse.linalg import aslinearoperator
+
+from osculate import Reason, curve_fit, least_squares
+
+T = np.linspace(0, 4, 40)
+Y = 2.5 * np.exp(-1.3 * T) + 0.5 + 0.02 * np.random.default_rng(0).normal(size=40)
+START = [1.0, 0.5, 0.0]
+TIGHT = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+every_method = pytest.mark.parametrize(
+    "method", ["trust-region", "levenberg-marquardt", "dogleg", "hessian-free"]
+)
+
+
+def decay(p, y=Y):
+    return p[0] * np.exp(-p[1] * T) + p[2] - y
+
+
+def decay_jacobian(p, y=Y):
+    return np.column_stack([np.exp(-p[1] * T), -p[0] * T * np.exp(-p[1] * T), np.ones(40)])
+
+
+JACOBIANS = {"tape": None, "given": decay_jacobian, "2-point": "2-point", "3-point": "3-point", "cs": "cs"}
+every_jacobian = pytest.mark.parametrize("jac", JACOBIANS.values(), ids=JACOBIANS)
+
+
+@every_method
+@pytest.mark.parametrize("source", JACOBIANS)
+def test_every_method_and_jacobian_agrees_with_scipy(method, source):
+    result = least_squares(decay, START, JACOBIANS[source], method=method)
+    assert (result.success, result.derivatives) == (True, source)
+    peer = scipy.optimize.least_squares(decay, START, decay_jacobian, **TIGHT)
+    np.testing.assert_allclose(result.x, peer.x, rtol=1e-6)
+    np.testing.assert_array_equal(result.fun, decay(result.x))
+    np.testing.assert_allclose(result.jac @ np.eye(3), peer.jac, atol=1e-3)
+
+
+def test_an_operator_serves_as_the_jacobian():
+    result = least_squares(decay, START, lambda p: aslinearoperator(decay_jacobian(p)))
+    np.testing.assert_allclose(result.x, least_squares(decay, START).x, rtol=1e-6)
+
+
+@every_method
+@every_jacobian
+def test_bounds_hold_and_agree_with_scipy(method, jac):
+    bounds = [1, 0, 0], [2, 5, 0.45]
+
+    def guarded(p):
+        if p.dtype == float:
+            assert ((p >= bounds[0]) & (p <= bounds[1])).all()
+        return decay(p)
+
+    result = least_squares(guarded, START, jac, bounds, method)
+    peer = scipy.optimize.least_squares(decay, START, decay_jacobian, bounds, "dogbox", **TIGHT)
+    assert result.success
+    np.testing.assert_allclose(result.x, peer.x, rtol=1e-5)
+    np.testing.assert_array_equal(result.active_mask, peer.active_mask)
+
+
+def cubic_root_loss(z):
+    return np.array([3 * (np.cbrt(1 + z) - 1), (1 + z) ** (-2 / 3), -2 / 3 * (1 + z) ** (-5 / 3)])
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan", cubic_root_loss])
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_robust_losses_agree_with_scipy(loss, jac):
+    given = {"loss": loss, "f_scale": 0.1, "args": (Y + 3 * (np.arange(40) % 9 == 4),)}
+    result = least_squares(decay, [2, 1, 0.4], jac, **given)
+    peer = scipy.optimize.least_squares(decay, [2, 1, 0.4], decay_jacobian, **given, **TIGHT)
+    np.testing.assert_allclose(result.x, peer.x, rtol=1e-6)
+    assert result.cost == pytest.approx(peer.cost, rel=1e-10)
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+@pytest.mark.parametrize("seed", range(6))
+def test_units_do_not_matter(jac, seed):
+    units, factor = 10.0 ** np.random.default_rng(seed).choice([-6, 0, 6], 3), 10.0 ** (12 * (-1) ** seed)
+    result = least_squares(lambda p: factor * decay(p / units), START * units, jac)
+    assert result.success
+    np.testing.assert_allclose(result.x / units, least_squares(decay, START).x, rtol=1e-6)
+
+
+def test_an_ill_conditioned_jacobian_keeps_its_digits():
+    design = np.vander(np.linspace(1, 2, 50), 9)  # Its condition number is about 1e10.
+    result = least_squares(lambda p: design @ p - design.sum(axis=1), np.zeros(9), lambda p: design)
+    np.testing.assert_allclose(result.x, 1, rtol=1e-4)
+
+
+@every_method
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_fewer_residuals_than_parameters_and_redundant_ones(method, jac):
+    result = least_squares(lambda p: [p[0] ** 2 + p[1] ** 2 + p[2] - 5], [1, 2, 3], jac, method=method)
+    assert result.success
+    assert result.cost < 1e-20
+    result = least_squares(lambda p: p[0] * p[1] * T - Y, [1, 2], jac, method=method)
+    assert result.success
+    assert result.x.prod() == pytest.approx(T @ Y / (T @ T), rel=1e-6)
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_stiff_model_is_solved_from_far_away(jac):
+    model = lambda x, a, b, c: a * np.exp(b / (x + c))
+    x, truth = np.arange(50.0, 130.0, 5), [0.006, 6200, 345]
+    y = model(x, *truth) + np.random.default_rng(1).normal(size=16)
+    near, far = (curve_fit(model, x, y, start, jac=jac) for start in (truth, [2, 4e5, 2.5e4]))
+    np.testing.assert_allclose(far.x, near.x, rtol=1e-5)
+    np.testing.assert_allclose(far.covariance, near.covariance, rtol=1e-2)
+
+
+@pytest.mark.parametrize("blur", [np.float32, lambda r: r.round(6)], ids=["float32", "rounded"])
+def test_noisy_residuals_are_solved_as_far_as_they_allow(blur):
+    result = least_squares(lambda p: blur(decay(np.array(p, float), 0)) - Y, START)
+    assert result.success
+    np.testing.assert_allclose(result.x, least_squares(decay, START).x, rtol=1e-3)
+
+
+def test_failures_are_named():
+    assert least_squares(decay, START, max_nfev=2).reason == Reason.BUDGET
+    wrong = lambda p: decay_jacobian(p) * [1, -1, 1]
+    assert not least_squares(decay, START, wrong).success
+    assert not least_squares(lambda p: [p[0] - 3 if p[0] < 2 else np.nan], [0.0]).success
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_injected_nans_never_give_a_false_success(seed):
+    random, best = np.random.default_rng(seed), least_squares(decay, START).x
+    spoilt = lambda p: decay(p) * (np.nan if p[1] != 0.5 and random.random() < 0.2 else 1)
+    result = least_squares(spoilt, START, decay_jacobian if seed % 2 else "2-point")
+    assert not result.success or np.allclose(result.x, best, rtol=1e-4)
+
+
+def test_a_callback_can_stop_the_run():
+    def stop(intermediate_result):
+        if intermediate_result.nit == 2:
+            raise StopIteration
+
+    result = least_squares(decay, START, callback=stop, history=True)
+    assert (result.status, result.nit, result.cost) == (-2, 2, pytest.approx(result.history[-1].cost))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"x0": [1, np.inf, 0]}, r"x0\[1\] is inf"),
+        ({"bounds": (2, 3)}, r"x\[0\] is 1, not within"),
+        ({"loss": "hubber"}, "Did you mean 'huber'"),
+        ({"jac": lambda p: np.eye(3)}, r"shape \(40, 3\)"),
+        ({"fun": lambda p: np.log(p)}, r"fun\(x0\)\[2\] is -inf"),
+        ({"fun": lambda p: 1e-170 * decay(p)}, "too small to square"),
+        ({"jac_sparsity": np.eye(3)}, r"shape \(40, 3\)"),
+    ],
+)
+def test_bad_input_gets_an_error_that_names_the_cause(given, message):
+    with pytest.raises(ValueError, match=message):
+        least_squares(**{"fun": decay, "x0": START} | given)
+
+
+def test_a_tall_fit_never_holds_its_jacobian():
+    x, truth = np.linspace(-1, 1, 400_000), np.linspace(1, 2, 16)
+    y = np.polyval(truth, x) + 1e-3 * np.cos(1e5 * x)
+    model = lambda x, *coefficients: reduce(lambda total, one: total * x + one, coefficients)
+    curve_fit(model, x[::4], y[::4], np.ones(16))  # Compiles the kernels.
+    tracemalloc.start()
+    fit = curve_fit(model, x, y, np.ones(16))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(fit.x, np.polyfit(x, y, 15), rtol=1e-7)
+    assert peak < 8 * x.nbytes

@@ -1,0 +1,133 @@
+"""Each way that a run can end is named, and none but a minimum is a success."""
+
+import numpy as np
+import pytest
+from objectives import ROSENBROCK, bowl, every_variant
+
+from osculate import Reason, minimize
+
+
+@every_variant
+@pytest.mark.parametrize(
+    "fun",
+    [lambda x: (x[0] - 2) ** 2 - 3 * x[1], lambda x: x[0] ** 2 - x[1] ** 2, lambda x: x[0] ** 2 + x[1] ** 3],
+    ids=["linear", "saddle", "cubic"],
+)
+def test_a_function_with_no_minimum_is_no_success(variant, fun):
+    assert not minimize(fun, [1.0, 1.0], **variant, maxiter=400).success
+
+
+def test_unbounded_is_named():
+    assert minimize(lambda x: x[0] ** 2 - x[1], [1, 1]).reason == Reason.UNBOUNDED
+    assert minimize(lambda x: np.log(x[0]), [1], bounds=[(0, 2)]).reason == Reason.UNBOUNDED
+
+
+@every_variant
+@pytest.mark.parametrize("wrong", [[1, -1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]], ids=str)
+def test_a_wrong_gradient_is_no_success(variant, wrong):
+    case = bowl()
+    assert not minimize(case.fun, case.start, jac=lambda x: case.jac(x) * wrong, **variant).success
+
+
+def test_a_wrong_gradient_is_named():
+    case = bowl()
+    result = minimize(case.fun, case.start, jac=lambda x: case.jac(x) + 0.3)
+    assert result.reason == Reason.BAD_GRADIENT
+    assert "check_derivatives" in result.message
+
+
+@every_variant
+@pytest.mark.parametrize("seed", range(4))
+def test_injected_nans_never_give_a_false_success(variant, seed):
+    case, random = bowl(), np.random.default_rng(seed)
+    spoil = lambda f: lambda x: f(x) * (np.nan if random.random() < 0.15 else 1.0)
+    jac = spoil(case.jac) if seed % 2 else None
+    result = minimize(spoil(case.fun), case.start, jac=jac, **variant, maxiter=300)
+    assert not result.success or np.allclose(result.x, case.best, rtol=1e-4)
+
+
+@every_variant
+@pytest.mark.parametrize("call", [1, 3, 9])
+@pytest.mark.parametrize("size", [4, 60])
+def test_an_exception_of_the_function_reaches_the_caller(variant, call, size):
+    case, calls = bowl(size), []
+
+    def fun(x):
+        calls.append(1)
+        if len(calls) >= call:
+            raise ZeroDivisionError
+        return case.fun(x)
+
+    with pytest.raises(ZeroDivisionError):
+        minimize(fun, case.start, **variant)
+
+
+@every_variant
+def test_a_wall_of_nan_before_the_minimum_is_no_success(variant):
+    fun = lambda x: np.sum((x - 3) ** 2) if x[0] < 2 else np.nan
+    result = minimize(fun, [0.0, 0.0], jac=lambda x: 2 * (x - 3), **variant, maxiter=300)
+    assert not result.success
+    assert result.fun < fun(np.zeros(2))
+
+
+def test_nan_at_the_start_is_named():
+    assert minimize(lambda x: np.nan, [1.0]).reason == Reason.NOT_FINITE
+
+
+@pytest.mark.parametrize("start", [[30.0, 30.0], [1e3, -1e3]])
+def test_a_flat_start_is_a_plateau(start):
+    assert minimize(lambda x: 1 - np.exp(-(x @ x)), start).reason == Reason.PLATEAU
+
+
+def test_a_slope_that_levels_off_for_ever_is_a_plateau():
+    both = lambda x: (1 + np.sum(np.exp(-x)), -np.exp(-x))
+    assert minimize(both, [0.0, 1.0], jac=True).reason == Reason.PLATEAU
+
+
+def test_a_long_first_step_does_not_jump_over_the_valley():
+    t = np.arange(8.0, 26.0)
+    fun = lambda p: np.sum((p[0] * t ** (p[1] + p[2] * np.log(t)) - 1.5 * t**0.8) ** 2)
+    result = minimize(fun, [100, 0, 0])
+    np.testing.assert_allclose(result.x, [1.5, 0.8, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("limit", [{"maxiter": 3}, {"maxfev": 11}])
+def test_a_spent_budget_returns_the_best_point(limit):
+    seen = []
+
+    def both(x):
+        seen.append(ROSENBROCK.fun(x))
+        return seen[-1], ROSENBROCK.jac(x)
+
+    result = minimize(both, ROSENBROCK.start, jac=True, **limit)
+    assert (result.reason, result.status) == (Reason.BUDGET, 1)
+    assert result.fun == min(seen) == ROSENBROCK.fun(result.x)
+    assert result.nfev == len(seen) <= limit.get("maxfev", 99)
+
+
+def test_ctrl_c_returns_the_progress_so_far():
+    seen = []
+
+    def both(x):
+        if len(seen) == 12:
+            raise KeyboardInterrupt
+        seen.append(ROSENBROCK.fun(x))
+        return seen[-1], ROSENBROCK.jac(x)
+
+    result = minimize(both, ROSENBROCK.start, jac=True)
+    assert (result.reason, result.fun) == (Reason.INTERRUPTED, min(seen))
+
+
+@every_variant
+def test_a_start_at_the_minimum_is_a_success(variant):
+    case = bowl()
+    result = minimize(case.fun, case.best, jac=case.jac, **variant)
+    assert result.success
+    np.testing.assert_allclose(result.x, case.best, rtol=1e-7)
+
+
+def test_a_huge_constant_does_not_hide_the_minimum_from_the_gradient():
+    case = bowl()
+    result = minimize(lambda x: 1e9 + case.fun(x), case.start, jac=case.jac)
+    assert result.success
+    np.testing.assert_allclose(result.x, case.best, atol=1e-2)
