@@ -28,7 +28,7 @@ def aliasing(x):
     ("fun", "automatic"),
     [
         (lambda x: np.sum(np.cosh(x - TARGET)), True),
-        (lambda x: np.linalg.norm(x - TARGET) ** 2 + 1, True),
+        (lambda x: np.linalg.norm(np.concatenate([x - TARGET, np.ones(1)])), True),
         (lambda x: float(np.sum((x - TARGET) ** 2)), False),
         (lambda x: np.sum((np.asarray(x) - TARGET) ** 2), False),
         (assigning, False),

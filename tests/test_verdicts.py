@@ -24,9 +24,11 @@ def test_unbounded_is_named():
 
 @every_variant
 @pytest.mark.parametrize("wrong", [[1, -1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]], ids=str)
-def test_a_wrong_gradient_is_no_success(variant, wrong):
+def test_a_wrong_gradient_is_soon_found_out(variant, wrong):
     case = bowl()
-    assert not minimize(case.fun, case.start, jac=lambda x: case.jac(x) * wrong, **variant).success
+    result = minimize(case.fun, case.start, jac=lambda x: case.jac(x) * wrong, **variant)
+    assert result.reason == Reason.BAD_GRADIENT
+    assert result.nit <= 128
 
 
 def test_a_wrong_gradient_is_named():

@@ -116,7 +116,7 @@ class Run:
                     if observe is not None:
                         observe(self.point)
                     if self.iterations % 16 == 0:
-                        self._watch_growth()
+                        self._watch(examiner)
                 if examiner.verdict is not None:
                     return examiner.verdict
                 if self.stopping.given is not None and self.point.x is not old.x:
@@ -127,10 +127,14 @@ class Run:
             return Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
 
-    def _watch_growth(self) -> None:
-        """Rounding can slow a runaway to a crawl, so steady growth counts sooner in a long run."""
+    def _watch(self, examiner: Examiner) -> None:
+        """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
         growth = check_runaway(self.problem, self.point)
-        if self.iterations >= 128 and self.iterations.bit_count() == 1:
+        if self.iterations.bit_count() > 1:
+            return
+        if self.problem.evaluations > 4 * self.iterations:
+            examiner.audit()
+        if self.iterations >= 128:  # Rounding can slow a runaway to a crawl.
             check_runaway(self.problem, self.point, max(1e10, 1.5 * self.growth))
             self.growth = growth
 

@@ -32,11 +32,13 @@ class Stopping:
 
     def negligible(self, value: float) -> float:
         """Return a decrease that is lost beside the value, and beside the fall so far."""
-        return max(VALUE_TOLERANCE * min(abs(value), self.first - value), self.problem.noise(value))
+        return VALUE_TOLERANCE * min(abs(value), self.first - value)
 
     def tolerance(self, value: float) -> float:
         """Return a decrease that is small enough to leave, if its step is small too."""
-        return 4 * abs(value) if self.has_vanished(value) else self.negligible(value)
+        if self.has_vanished(value):
+            return 4 * abs(value)
+        return max(self.negligible(value), self.problem.noise(value))
 
     def has_vanished(self, value: float) -> bool:
         return abs(value) <= VANISHED * (self.first - value)

@@ -52,6 +52,23 @@ class Examiner:
         elif not self._fall_back(survey) and not self._learn_noise():
             self._explain(survey, settled, problem.failures > failures)
 
+    def audit(self) -> None:
+        """Check the gradient of a run that struggles: a wrong one can creep on for very long."""
+        problem, point = self.problem, self.run.point
+        if not problem.exact_gradient:
+            return
+        direction = inward_direction(problem, point.x, 3)
+        ahead = slope_conflict(problem, point, direction)
+        behind = ahead and slope_conflict(problem, point, -direction)
+        # At a kink the two slopes would differ, and the run may well get past it.
+        if ahead and behind and math.isclose(ahead[1], -behind[1], rel_tol=1e-3):
+            self._reject_gradient(ahead, "it is wrong")
+
+    def _reject_gradient(self, slopes: tuple[float, float], cause: str) -> None:
+        if not self.problem.distrust_gradient():
+            claim = "The gradient gives a slope of {:.3g} where the values give {:.3g}"
+            raise Halt(Reason.BAD_GRADIENT, f"{claim.format(*slopes)}: {cause}.")
+
     def _follow(self, survey: Survey) -> bool:
         """Search along the Newton step; if its solve was blocked, along other ways down too."""
         run = self.run
@@ -167,13 +184,8 @@ class Examiner:
             steepest = -run.gradient * problem.sizes(point.x) ** 2
             for direction in (steepest, inward_direction(problem, point.x, 3)):
                 if conflict := slope_conflict(problem, point, direction):
-                    if problem.distrust_gradient():
-                        return
-                    raise Halt(
-                        Reason.BAD_GRADIENT,
-                        "The gradient gives a slope of {:.3g} where the values give {:.3g}: it is "
-                        "wrong, or the function has a kink here.".format(*conflict),
-                    )
+                    self._reject_gradient(conflict, "it is wrong, or the function has a kink here")
+                    return
         sloped = problem.space.dot(abs(run.gradient), problem.sizes(point.x)) > 1e4 * survey.worth
         if survey.undefined or (met_failures and (not settled or (sloped and not survey.curved))):
             raise Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinite values.")
