@@ -53,11 +53,16 @@ def test_both_forms_of_callback_can_stop_the_run():
 
 
 def test_our_methods_serve_scipy_and_its_clients():
-    result = scipy.optimize.minimize(rosen, START, method=osculate.methods.lbfgs, bounds=[(-2, 0.5)] * 2)
+    result = scipy.optimize.minimize(
+        rosen, START, method=osculate.methods.lbfgs, bounds=[(-2, 0.5)] * 2
+    )
     np.testing.assert_allclose(result.x, [0.5, 0.25], rtol=1e-6)
     wells = lambda x: (x[0] ** 2 - 1) ** 2 + 0.3 * x[0]
     local = {"method": osculate.methods.auto}
-    assert scipy.optimize.basinhopping(wells, [1], 10, stepsize=2, minimizer_kwargs=local, seed=0).x < -1
+    assert (
+        scipy.optimize.basinhopping(wells, [1], 10, stepsize=2, minimizer_kwargs=local, seed=0).x
+        < -1
+    )
 
 
 def test_a_matrix_keeps_its_shape_and_args_are_passed():

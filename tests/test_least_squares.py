@@ -27,7 +27,13 @@ def decay_jacobian(p, y=Y):
     return np.column_stack([np.exp(-p[1] * T), -p[0] * T * np.exp(-p[1] * T), np.ones(40)])
 
 
-JACOBIANS = {"tape": None, "given": decay_jacobian, "2-point": "2-point", "3-point": "3-point", "cs": "cs"}
+JACOBIANS = {
+    "tape": None,
+    "given": decay_jacobian,
+    "2-point": "2-point",
+    "3-point": "3-point",
+    "cs": "cs",
+}
 every_jacobian = pytest.mark.parametrize("jac", JACOBIANS.values(), ids=JACOBIANS)
 
 
@@ -81,7 +87,10 @@ def test_robust_losses_agree_with_scipy(loss, jac):
 @pytest.mark.parametrize("jac", [None, "2-point"])
 @pytest.mark.parametrize("seed", range(6))
 def test_units_do_not_matter(jac, seed):
-    units, factor = 10.0 ** np.random.default_rng(seed).choice([-6, 0, 6], 3), 10.0 ** (12 * (-1) ** seed)
+    units, factor = (
+        10.0 ** np.random.default_rng(seed).choice([-6, 0, 6], 3),
+        10.0 ** (12 * (-1) ** seed),
+    )
     result = least_squares(lambda p: factor * decay(p / units), START * units, jac)
     assert result.success
     np.testing.assert_allclose(result.x / units, least_squares(decay, START).x, rtol=1e-6)
@@ -96,7 +105,9 @@ def test_an_ill_conditioned_jacobian_keeps_its_digits():
 @every_method
 @pytest.mark.parametrize("jac", [None, "2-point"])
 def test_fewer_residuals_than_parameters_and_redundant_ones(method, jac):
-    result = least_squares(lambda p: [p[0] ** 2 + p[1] ** 2 + p[2] - 5], [1, 2, 3], jac, method=method)
+    result = least_squares(
+        lambda p: [p[0] ** 2 + p[1] ** 2 + p[2] - 5], [1, 2, 3], jac, method=method
+    )
     assert result.success
     assert result.cost < 1e-20
     result = least_squares(lambda p: p[0] * p[1] * T - Y, [1, 2], jac, method=method)
@@ -142,7 +153,11 @@ def test_a_callback_can_stop_the_run():
             raise StopIteration
 
     result = least_squares(decay, START, callback=stop, history=True)
-    assert (result.status, result.nit, result.cost) == (-2, 2, pytest.approx(result.history[-1].cost))
+    assert (result.status, result.nit, result.cost) == (
+        -2,
+        2,
+        pytest.approx(result.history[-1].cost),
+    )
 
 
 @pytest.mark.parametrize(

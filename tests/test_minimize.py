@@ -17,7 +17,9 @@ def assert_solved(result, best, rtol=1e-6):
 
 
 @every_variant
-@pytest.mark.parametrize("case", [bowl(), quadratic(5, 30), ROSENBROCK], ids=["bowl", "quad", "rosen"])
+@pytest.mark.parametrize(
+    "case", [bowl(), quadratic(5, 30), ROSENBROCK], ids=["bowl", "quad", "rosen"]
+)
 @pytest.mark.parametrize("given", [(), ("jac",), ("jac", "hess")], ids=len)
 def test_every_method_solves_with_whatever_derivatives_it_gets(variant, case, given):
     derivatives = {name: getattr(case, name) for name in given}
@@ -107,7 +109,10 @@ def test_a_singular_minimum_is_a_success(method):
 def test_a_large_sparse_hessian_stays_sparse(method):
     size = 30_000
     chain = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
-    both = lambda x: (0.5 * x @ (chain @ x) + np.sum((x * x - 1) ** 2), chain @ x + 4 * x * (x * x - 1))
+    both = lambda x: (
+        0.5 * x @ (chain @ x) + np.sum((x * x - 1) ** 2),
+        chain @ x + 4 * x * (x * x - 1),
+    )
     hess = lambda x: chain + scipy.sparse.diags_array(12 * x * x - 4)
     result = minimize(both, np.full(size, 0.1), (), method, True, hess)
     assert result.success
@@ -117,7 +122,9 @@ def test_a_large_sparse_hessian_stays_sparse(method):
 
 def test_a_start_of_zero_does_not_spoil_a_well_conditioned_problem():
     target = np.random.default_rng(0).normal(size=200)
-    result = minimize(lambda x: (np.sum(np.cosh(x - target)), np.sinh(x - target)), 0 * target, jac=True)
+    result = minimize(
+        lambda x: (np.sum(np.cosh(x - target)), np.sinh(x - target)), 0 * target, jac=True
+    )
     assert_solved(result, target, 1e-4)
     assert result.nfev < 50
 
@@ -146,7 +153,12 @@ def test_lbfgs_holds_no_more_than_2k_plus_8_vectors():
 
 @pytest.mark.parametrize(
     ("size", "given", "method"),
-    [(3, (), "bfgs"), (400, (), "lbfgs"), (3, ("hess",), "newton"), (3, ("hessp",), "hessian-free")],
+    [
+        (3, (), "bfgs"),
+        (400, (), "lbfgs"),
+        (3, ("hess",), "newton"),
+        (3, ("hessp",), "hessian-free"),
+    ],
 )
 def test_the_default_method_follows_the_size_and_the_derivatives(size, given, method):
     known = {"hess": lambda x: 2 * np.eye(size), "hessp": lambda x, v: 2 * v}

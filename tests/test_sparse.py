@@ -61,7 +61,13 @@ def survey(design, outliers=0.0):
 @pytest.mark.parametrize("by_pattern", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"bounds": (0.2, 0.8)}, {"loss": "soft_l1", "f_scale": 0.05}, {"method": "trust-region"}, {"method": "dogleg"}],
+    [
+        {},
+        {"bounds": (0.2, 0.8)},
+        {"loss": "soft_l1", "f_scale": 0.05},
+        {"method": "trust-region"},
+        {"method": "dogleg"},
+    ],
     ids=str,
 )
 def test_sparse_and_dense_reach_the_same_cost_despite_a_gauge_freedom(design, by_pattern, options):
@@ -89,7 +95,9 @@ def test_difference_steps_suit_any_start(start):
 
 def test_single_precision_residuals_work():
     fun, _ = survey(design := tangle(50))
-    result = least_squares(lambda x: fun(x.astype(np.float32)), np.full(50, 0.5), jac_sparsity=design)
+    result = least_squares(
+        lambda x: fun(x.astype(np.float32)), np.full(50, 0.5), jac_sparsity=design
+    )
     assert result.success
     assert result.cost == pytest.approx(least_squares(fun, np.full(50, 0.5)).cost, rel=1e-3)
 

@@ -10,7 +10,11 @@ from osculate import Reason, minimize
 @every_variant
 @pytest.mark.parametrize(
     "fun",
-    [lambda x: (x[0] - 2) ** 2 - 3 * x[1], lambda x: x[0] ** 2 - x[1] ** 2, lambda x: x[0] ** 2 + x[1] ** 3],
+    [
+        lambda x: (x[0] - 2) ** 2 - 3 * x[1],
+        lambda x: x[0] ** 2 - x[1] ** 2,
+        lambda x: x[0] ** 2 + x[1] ** 3,
+    ],
     ids=["linear", "saddle", "cubic"],
 )
 def test_a_function_with_no_minimum_is_no_success(variant, fun):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from osculate.linalg.space import EPSILON, NUMPY, Array
 MOST_SHOWN = 20
 
 
-class Mismatch(NamedTuple):
+@dataclass(frozen=True)
+class Mismatch:
     kind: str  # "gradient", "jacobian" or "hessian"
     index: tuple[int, ...]
     given: float
@@ -41,8 +42,9 @@ class DerivativeCheck:
         if self.ok:
             return f"All {self.checked} entries agree with differences."
         lines = [
-            f"  {kind}{list(index)} is {given:.8g}, but differences give {expected:.8g}"
-            for kind, index, given, expected in self.wrong[:MOST_SHOWN]
+            f"  {one.kind}{list(one.index)} is {one.given:.8g}, "
+            f"but differences give {one.expected:.8g}"
+            for one in self.wrong[:MOST_SHOWN]
         ]
         more = ["  ..."] * (len(self.wrong) > MOST_SHOWN)
         return "\n".join([f"{len(self.wrong)} of {self.checked} entries are wrong:", *lines, *more])

@@ -183,7 +183,7 @@ def _result(task: Task, outcome: Outcome) -> Result:
     result = SquaresResult(x=x, fun=residuals, **verdict_fields(task, outcome))
     jacobian = outcome.jacobian
     if task.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
-        vars(result)["tape"], gradient = task.tape, outcome.slopes()[0]
+        result.__dict__["tape"], gradient = task.tape, outcome.slopes()[0]
     else:
         jacobian = jacobian if task.tape is None else taped_jacobian(task.tape, x)
         gradient = jacobian.T @ (residuals if weights is None else local * weights)
@@ -205,5 +205,5 @@ class SquaresResult(Result):
     def __missing__(self, name: str) -> Any:
         if name != "jac" or "tape" not in vars(self):
             raise KeyError(name)
-        self["jac"] = taped_jacobian(vars(self).pop("tape"), self["x"])
+        self["jac"] = taped_jacobian(self.__dict__.pop("tape"), self["x"])
         return self["jac"]

@@ -89,7 +89,7 @@ def minimize(
         keywords["tol"] = tol
     if callable(method):
         given = {"jac": jac, "hess": hess, "hessp": hessp, "bounds": bounds, "callback": callback}
-        return method(fun, x0, args=args, **given, **(options or {}) | keywords)  # type: ignore[no-any-return]
+        return method(fun, x0, args=args, **given, **(options or {}) | keywords)
     options = checked_options(options, keywords)
     if library_of(x0):
         from osculate.api.foreign import minimize_foreign
@@ -265,7 +265,7 @@ def _add_extras(
             result["allvecs"] = [state.x for state in observer.history]
 
 
-class InverseHessian(LinearOperator):  # type: ignore[misc]
+class InverseHessian(LinearOperator):
     """L-BFGS's inverse Hessian. It holds the pairs but not the function, so it pickles."""
 
     def __init__(self, model: LimitedBfgs) -> None:

@@ -42,6 +42,7 @@ class Objective(Problem):
         super().__init__(NUMPY, box)
         self.fun, self.jac, self.hess, self.hessp, self.shape = fun, jac, hess, hessp, shape
         self.operator_at: Point | None = None
+        self.operator: Any = None
 
     def export(self, vector: Vector) -> Any:
         """Return a copy of `vector` in the form that x0 had."""

@@ -43,7 +43,7 @@ def split_bounds(bounds: Any) -> tuple[Any, Any]:
     """Split the bounds of a fit: a `Bounds`, or (lower, upper)."""
     if hasattr(bounds, "lb"):
         return bounds.lb, bounds.ub
-    if not np.iterable(bounds) or len(bounds) != 2:
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError("`bounds` must be (lower, upper), each a number or one for each variable.")
     return bounds[0], bounds[1]
 
@@ -61,7 +61,7 @@ def require_inside(setup: Array, names: Sequence[str] | None = None) -> None:
     """Put pinned variables at their value, and refuse a start outside the other bounds."""
     np.copyto(setup[0], setup[1], where=setup[1] == setup[2])
     start, lower, upper = setup[:3]
-    for j in np.flatnonzero((start < lower) | (start > upper)):
+    for j in np.flatnonzero((start < lower) | (start > upper)).tolist():
         raise ValueError(
             f"Initial guess is outside of provided bounds: {names[j] if names else f'x[{j}]'} "
             f"is {start[j]:g}, not within [{lower[j]:g}, {upper[j]:g}]."

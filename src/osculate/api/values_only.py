@@ -20,6 +20,7 @@ class ValuesOnly(Objective):
     """Starts with the cheapest derivatives that work, and turns to central differences at need."""
 
     exact_gradient = False
+    refined_at: Array | None = None
 
     def begin(
         self, x: Array, scheme: str, mapper: Callable[..., Any], steps: Array | None
@@ -121,13 +122,11 @@ class ValuesOnly(Objective):
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
-        if self.derivatives == "3-point" and point.x is self.refined_at:
-            if self.measured_noise <= 4 * self.calibrated_for:
-                return None
+        fresh = point.x is self.refined_at and self.measured_noise <= 4 * self.calibrated_for
+        if self.derivatives == "3-point" and fresh:
+            return None
         self.derivatives, self.refined_at = "3-point", point.x
         return Point(point.x, point.value, self._central(point.x, point.value, 4))
-
-    refined_at: Array | None = None
 
     def distrust_gradient(self) -> bool:
         was_automatic = self.derivatives == "autograd"

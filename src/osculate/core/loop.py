@@ -53,9 +53,9 @@ class Run:
         if not -math.inf < slope < 0:
             return False
         noise, stopping = self.problem.noise(point.value), self.stopping
-        if stopping.may_settle(point.value, -slope, noise) and self.model.informed:
-            if stopping.is_settled(point, step, -0.5 * slope):
-                return False
+        near = stopping.may_settle(point.value, -slope, noise) and self.model.informed
+        if near and stopping.is_settled(point, step, -0.5 * slope):
+            return False
         trial = self.control.take(point, gradient, free, step, slope)
         if trial is None:
             return False

@@ -142,9 +142,9 @@ class Examiner:
                     return
         level = survey.size and survey.stiffness <= 1e4 * survey.worth and self._is_level(survey)
         best = self.problem.best
-        if best and best.value < run.point.value - 100 * survey.worth:  # A probe was lucky.
-            if self._accept(self.problem.evaluate(best.x)):
-                return
+        lucky = best and best.value < run.point.value - 100 * survey.worth
+        if best and lucky and self._accept(self.problem.evaluate(best.x)):
+            return
         if level:
             raise Halt(Reason.PLATEAU, "The run ended on a plateau, where the function is flat.")
         self.verdict = Halt(

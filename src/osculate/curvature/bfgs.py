@@ -19,7 +19,7 @@ class Bfgs(Model):
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
-        self.matrix = None  # Free the old one first.
+        self.matrix: Any = None  # Free the old one first.
         self.matrix = self.space.diagonal_matrix(scale) if self.first is None else self.first
         self.factor, self.informed, self.first = 1.0, self.first is not None, None
 

@@ -20,6 +20,7 @@ class Newton(QuadraticModel):
         self.dogleg, self.given_metric = dogleg, metric
         self.matrix: Symmetric = None  # type: ignore[assignment]
         self.point: Point | None = None
+        self.free: Vector | None = None
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)

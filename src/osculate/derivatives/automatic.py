@@ -76,7 +76,7 @@ class StandIn(NDArrayOperatorsMixin):
         return self
 
     def dot(self, other: Any) -> Any:
-        return np.dot(self, other)  # type: ignore[call-overload]
+        return np.dot(self, other)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("autograd cannot follow this operation")

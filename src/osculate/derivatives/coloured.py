@@ -36,10 +36,11 @@ class ColouredDifferences(Differences):
         super().__init__(call_each, x, bounds)
         self.pattern, by_row = pattern, pattern.tocsr()
         self.colours = np.empty(len(x), np.int64)
-        structure = (pattern.indptr, pattern.indices, by_row.indptr, by_row.indices)
-        _colour(
-            *(part.astype(np.int64) for part in structure), self.colours, np.full(len(x) + 1, -1)
+        starts, rows, row_starts, columns = (
+            part.astype(np.int64)
+            for part in (pattern.indptr, pattern.indices, by_row.indptr, by_row.indices)
         )
+        _colour(starts, rows, row_starts, columns, self.colours, np.full(len(x) + 1, -1))
         self.owners = np.repeat(np.arange(len(x)), np.diff(pattern.indptr))
         entry_colours = self.colours[self.owners]
         ends = np.cumsum(np.bincount(entry_colours, minlength=self.colours.max() + 1))

@@ -230,7 +230,7 @@ def fit_task(
 ) -> Fit:
     """Solve a task whose model is a `Curve`. `unknown` marks the starts that were not given."""
     setup, points = task.setup, task.residuals.count
-    size = setup.shape[1] if names is None else np.count_nonzero(setup[1] < setup[2])
+    size = setup.shape[1] if names is None else int(np.sum(setup[1] < setup[2]))
     require_enough_points(size, points)
     if unknown is None:
         outcome = solve(task, guesser(task))
@@ -255,7 +255,7 @@ def fit_task(
         dof=points - size,
         absolute_sigma=absolute,
     )
-    vars(fit).update(
+    fit.__dict__.update(
         task=task, unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread)
     )
     if names is not None:

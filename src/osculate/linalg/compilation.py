@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,9 +69,15 @@ def announce_compilation(function: Any) -> None:
         )
 
 
+def constants(count: int) -> list[int]:
+    """Return 0, 1, ... as NumPy's integers: Numba compiles a kernel anew for each of Python's."""
+    return list(np.arange(count))
+
+
 def c_function(function: Callable[..., Any], signature: Any) -> Any:
     """Compile `function` now, to be called by its address."""
-    return _cached(partial(numba.cfunc, signature, error_model="numpy", _nrt=False), function)
+    options: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+    return _cached(partial(numba.cfunc, signature, **options), function)
 
 
 def vector_kernel(function: Function) -> Function:
@@ -80,4 +87,4 @@ def vector_kernel(function: Function) -> Function:
 
 def jitable(function: Function) -> Function:
     """Leave `function` as plain Python, and let kernels call it too."""
-    return cast(Function, register_jitable(**INNER_OPTIONS)(function))
+    return register_jitable(**INNER_OPTIONS)(function)

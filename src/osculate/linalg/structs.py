@@ -47,7 +47,7 @@ class _Model(models.PrimitiveModel):
 class _Fields(AttributeTemplate):
     key = Struct
 
-    def generic_resolve(self, struct: Struct, name: str) -> Any:
+    def generic_resolve(self, struct: Struct, name: str) -> Any:  # type: ignore[override]
         return struct.layout[struct.names.index(name)] if name in struct.names else None
 
 
@@ -82,10 +82,9 @@ class CompiledClass:
         self.separate = [getattr(source, name) for name in separate]
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
-                method = _through_table(separate.index(name), self._signature(method))
-            overload_method(Struct, name, strict=False, jit_options=INNER_OPTIONS)(
-                _returning(method)
-            )
+                _overload(name, _through_table(separate.index(name), self._signature(method)))
+            else:
+                _overload(name, method)
 
         def allocate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             pointer = cgutils.alloca_once(
@@ -127,5 +126,7 @@ def _through_table(index: int, declared: Any) -> Callable[..., Any]:
     return lambda self, *args: jump(self.table[index], self, args)
 
 
-def _returning(method: Callable[..., Any]) -> Callable[..., Any]:
-    return wraps(method)(lambda *types: method)  # Numba reads the signature from the wrapper.
+def _overload(name: str, method: Callable[..., Any]) -> None:
+    options: dict[str, Any] = {"strict": False, "jit_options": INNER_OPTIONS}
+    # Numba reads the signature from the wrapper.
+    overload_method(Struct, name, **options)(wraps(method)(lambda *types: method))

@@ -67,13 +67,13 @@ def exact_step(
 def dogleg_step(
     gradient: Array, newton: Array, curvature: float, metric: Array, radius: float
 ) -> Array:
-    """Follow Powell's path by way of the Cauchy point. `curvature` is that along gradient/metric."""
+    """Follow Powell's path by the Cauchy point. `curvature` is that along gradient/metric."""
     if (newton * metric * newton).sum() <= radius * radius:
         return newton
     descent = -gradient / metric
     squared = -(descent * gradient).sum()
     if curvature * radius <= squared * math.sqrt(squared):
-        return descent * (radius / math.sqrt(squared))  # type: ignore[no-any-return]
+        return descent * (radius / math.sqrt(squared))
     cauchy = descent * (squared / curvature)
     leg = newton - cauchy
     share = distance_to_sphere(
@@ -82,4 +82,4 @@ def dogleg_step(
         (leg * metric * leg).sum(),
         radius,
     )
-    return cauchy + share * leg  # type: ignore[no-any-return]
+    return cauchy + share * leg

@@ -156,12 +156,16 @@ class Judge:
             held.any()
         ):  # An amplitude that a bound holds at zero rightly hides its other parameters.
             return False
-        for j in np.flatnonzero(faint):
+        for j in np.flatnonzero(faint).tolist():
             step = sizes * (np.arange(len(x)) == j)
-            inside = [t for t in (0.5, -0.5) if self.lower[j] <= x[j] + t * step[j] <= self.upper[j]]
+            inside = [
+                t for t in (0.5, -0.5) if self.lower[j] <= x[j] + t * step[j] <= self.upper[j]
+            ]
             level = any(not self._rise(outcome, t * step) > 1e-9 * outcome.cost for t in inside)
             # A column too small for its square to be held looks faint, though the slope is real.
-            sloped = any(self._rise(outcome, 1e-3 * t * step) < -1e-9 * outcome.cost for t in inside)
+            sloped = any(
+                self._rise(outcome, 1e-3 * t * step) < -1e-9 * outcome.cost for t in inside
+            )
             if sloped or (level and self._has_effect(j)):
                 return True
         return False

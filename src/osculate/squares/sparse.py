@@ -25,6 +25,7 @@ class NormalDescent(CalledDescent):
     """Subclasses solve with JᵀJ + diag(shifts) on the variables that may move."""
 
     weighted: Any  # The Jacobian, with the loss's weights on its rows.
+    movable: Array
     shift = 0.0
 
     @abstractmethod

@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.core.damping import DampingRule
-from osculate.linalg.compilation import announce_compilation, jitable, kernel, vector_kernel
+from osculate.linalg.compilation import (
+    announce_compilation,
+    constants,
+    jitable,
+    kernel,
+    vector_kernel,
+)
 from osculate.linalg.space import EPSILON, Array, combine, dot
 from osculate.linalg.structs import CompiledClass
 from osculate.linalg.triangular import absorb, clear
@@ -18,7 +24,8 @@ from osculate.tape.interpreter import backward, forward, make_plan
 BLOCK = 256  # Points whose rows of the tape stay in cache together.
 
 # What a sweep does besides adding up the cost.
-COST, FACTOR, PULL_BACK, JACOBIAN = np.arange(4)
+COST, FACTOR, PULL_BACK, JACOBIAN = constants(4)
+(FIRST_POINT,) = constants(1)
 
 
 class Sample(NamedTuple):
@@ -129,7 +136,7 @@ class TapedDescent(DenseDescent):
     def sweep(self, job: int) -> float:
         """Do `job` for every point, into `fresh`."""
         clear(self.fresh)
-        begin, end = np.int64(0), self.sample.data.shape[1]
+        begin, end = FIRST_POINT, self.sample.data.shape[1]
         return sweep(
             self.sample, self.work, self.vectors, job, self.caution, self.fresh, begin, end
         )
@@ -209,11 +216,11 @@ def fit_rows(
     descent.work, descent.vectors = Workspace(*work), vectors
     descent.settings = unpack_settings(numbers)
     descent.divide(matrices)
-    code, constants, data, loss, loss_scale = shared
+    code, numerals, data, loss, loss_scale = shared
     for k in range(len(out)):
         own, target = owns[k % len(owns)], targets[k % len(targets)]
         weight = weights[k % len(weights)]
-        descent.configure(Sample(code, constants, data, own, target, weight, loss, loss_scale))
+        descent.configure(Sample(code, numerals, data, own, target, weight, loss, loss_scale))
         verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
         while verdict == RUNNING:
             verdict = descent.iterate()

@@ -37,7 +37,7 @@ NO_OWN_DATA = np.empty((1, 0, 0))
 
 
 class Residuals:
-    """(model(x) - target) * weight, or whitened by a Cholesky factor. It pickles if `model` does."""
+    """(model(x) - target) * weight, or whitened by a Cholesky factor. It can be pickled."""
 
     def __init__(
         self, model: Callable[[Array], Array], target: Array = EMPTY, weight: Array = EMPTY
@@ -133,7 +133,8 @@ class Task:
         return run_fits(shared, *given, self.settings("exact"))
 
     def _sample(self) -> Sample:
-        assert self.tape is not None and isinstance(self.loss.kind, int)
+        assert self.tape is not None
+        assert isinstance(self.loss.kind, int)
         data = NO_OWN_DATA[0], self.residuals.target, self.residuals.weight
         return Sample(*self.tape, *data, self.loss.kind, self.loss.scale)
 

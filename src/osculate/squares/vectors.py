@@ -6,17 +6,16 @@ from abc import abstractmethod
 import numpy as np
 
 from osculate.core.bounds import is_free
-from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.compilation import constants, kernel, vector_kernel
 from osculate.linalg.krylov import distance_to_sphere
 from osculate.linalg.space import EPSILON, Array, combine, dot
 from osculate.linalg.triangular import clear
 from osculate.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent
 
 # The rows of `VectorDescent.vectors`. Kernels take them all at once, which keeps calls cheap.
-# They are NumPy integers because Numba compiles a kernel anew for each Python constant.
-X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = np.arange(10)
-LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = np.arange(10, 17)
 ROWS = 17
+X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = constants(ROWS)[:10]
+LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = constants(ROWS)[10:]
 FADE = 0.7
 CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 
@@ -264,7 +263,7 @@ class VectorDescent(Descent):
         return -0.5 * (dot(v[GRADIENT], v[LAST_STEP]) + dot(v[LAST_GRADIENT], v[LAST_STEP]))
 
     def accelerate(self, predicted: float) -> float:
-        """Apply one BFGS update, from the last step, to the damped JᵀJ (Al-Baali, Fletcher 1985)."""
+        """Apply the last step's BFGS update to the damped JᵀJ (Al-Baali, Fletcher 1985)."""
         v = self.vectors
         if self.settings.control == DOGLEG or (self.bounded and dot(v[PRESSING], v[PRESSING])):
             return predicted
