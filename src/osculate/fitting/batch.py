@@ -1,20 +1,26 @@
-"""Many fits of one model, a chunk at a time."""
+"""Many fits of one model: all in compiled code, then those that need more, one by one."""
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.api.squares_options import apply_options
 from osculate.core.reasons import Reason
-from osculate.fitting.curve_fit import quiet_fit
+from osculate.fitting import data
+from osculate.fitting.chunks import Chunk, Inputs, entry
+from osculate.fitting.curve_fit import apply_fit_options, fit_task, quiet_fit
+from osculate.fitting.fit import Fit
 from osculate.linalg.space import Array
 from osculate.linalg.threads import map_in_threads
 from osculate.squares import vectors as report
 from osculate.squares.losses import POISSON
+from osculate.squares.outcome import Outcome
+from osculate.squares.solve import agrees
 from osculate.squares.taped import run_fits
-from osculate.squares.task import NO_OWN_DATA, Residuals, Task
+from osculate.squares.task import Residuals, Task
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
 from osculate.tape.trace import trace
@@ -24,17 +30,6 @@ CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
 REASON, CHI_SQUARED, FIRST = range(3)
 
 
-class Inputs(NamedTuple):
-    """Arrays whose leading axes broadcast to those of `ys`, and whose last axis is one fit's."""
-
-    ys: Any
-    sigma: Any  # Empty along its last axis if there is none.
-    start: Any  # NaN where it is to be searched for.
-    lower: Any
-    upper: Any
-    predictors: tuple[Any, ...]  # Empty if x is shared.
-
-
 class Plan(NamedTuple):
     """What all the fits share."""
 
@@ -42,21 +37,38 @@ class Plan(NamedTuple):
     x: Any  # If each fit has its own x: True if that stacks several predictors, else False.
     names: list[str]
     absolute_sigma: bool
-    omit: bool
+    nan_policy: str | None
+    jac: Any
     options: dict[str, Any]
 
 
+class _Begun(Task):
+    """A task whose first run is over already."""
+
+    first: Outcome | None = None
+
+    def attempt(self, setup: Array) -> Outcome:
+        first, self.first = self.first, None
+        return first or super().attempt(setup)
+
+
 class Batch:
+    """Only the calling thread ever calls the model."""
+
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.plan, self.inputs = plan, inputs
         self.shape, self.points = inputs.ys.shape[:-1], inputs.ys.shape[-1]
         self.count, self.size = math.prod(self.shape), inputs.start.shape[-1]
         # A task with no data, to check and hold the options.
         self.task = task = Task(Residuals(np.copy), np.zeros((4, self.size)))
-        apply_options(task, np.empty(0), **plan.options)
-        if not callable(task.loss.kind) and task.relative_step is None:
+        apply_fit_options(task, plan.options)
+        exact = plan.jac is None and task.relative_step is None and inputs.ys.dtype.kind != "c"
+        if exact and not callable(task.loss.kind):
             task.tape = trace(self._call_with_stand_ins, self.size, (self.points,))
-        self.errors, self.error = 0, Exception()
+        self.gaps = data.gaps_in(plan.x, (self.points,)) if plan.nan_policy == "omit" else None
+        self.pointwise = self.gaps is None or self._is_pointwise()
+        self.error: Exception | None = None
+        self.any_fitted = False
 
     def _call_with_stand_ins(self, tape: Recorder) -> Any:
         tape.own_shape = (self.points,)
@@ -68,134 +80,137 @@ class Batch:
 
     def run(self, threads: int, advance: Callable[[int], object]) -> Array:
         """Return a row of results for each fit, calling `advance` with each number finished."""
-        out = np.full((self.count, FIRST + 2 * self.size), np.nan)
-        out[:, REASON] = Reason.NOT_FINITE
-        if not self._run_compiled(out, threads, advance):
-            for k in range(self.count):
-                self._fit_alone(k, out[k])
-                advance(1)
-        if self.errors == self.count > 0:  # Then the fault is not one trace's.
+        out = np.empty((self.count, FIRST + 2 * self.size))
+        if not self._run(out, threads, advance):
+            self.task.tape, self.any_fitted = None, False
+            self._run(out, threads, advance)
+        if self.error and not self.any_fitted:  # Then the fault is not one trace's.
             raise self.error
         return out.reshape(*self.shape, out.shape[1])
 
-    def _chunks(self) -> Iterator[slice]:
-        step = max(CHUNK_NUMBERS // max(self.points, self.size**2), 1)
+    def _slices(self, threads: int) -> Iterator[slice]:
+        share = max(-(-self.count // threads), 64)
+        step = max(min(CHUNK_NUMBERS // max(self.points, self.size**2), share), 1)
         return (slice(k, min(k + step, self.count)) for k in range(0, self.count, step))
 
-    def _run_compiled(self, out: Array, threads: int, advance: Callable[[int], object]) -> bool:
-        """Say whether the tape served: there is one, and real calls of the model bore it out."""
-        if self.task.tape is None:
-            return False
+    def _run(self, out: Array, threads: int, advance: Callable[[int], object]) -> bool:
+        """Fill `out`, unless a real call of the model contradicts the tape."""
+        threads = threads if self.task.tape is not None and self.count > 64 else 1
         jobs = map_in_threads(
-            lambda rows: self._fit_chunk(rows, out[rows]), self._chunks(), threads
+            lambda rows: (rows, *self._fit_chunk(rows, out[rows])), self._slices(threads), threads
         )
-        for rows, (doubtful, noise) in zip(self._chunks(), jobs, strict=True):
-            plain = np.flatnonzero(out[rows, REASON] == Reason.CONVERGED)
-            if len(plain) and not self._agrees(rows.start + plain[0], out, noise[plain[0]]):
-                advance(-rows.start)
-                return False
-            advance(rows.stop - rows.start - len(doubtful))
-            for k in rows.start + doubtful:
-                self._fit_alone(k, out[k])
-                advance(1)
+        with closing(jobs):
+            for rows, chunk, reports, plain in jobs:
+                for k in np.flatnonzero(plain)[:1]:
+                    if not self._is_confirmed(chunk, k, reports[k]):
+                        advance(-rows.start)
+                        return False
+                    self.any_fitted = True
+                doubtful = np.flatnonzero(chunk.usable & ~plain)
+                advance(len(plain) - len(doubtful))
+                for k in doubtful.tolist():
+                    self._fit_alone(chunk, k, reports, out[rows.start + k])
+                    advance(1)
         return True
 
-    def _rows(self, array: Any, rows: slice) -> Array:
-        """Return a private copy of some fits' entries, or one row if all fits share it."""
-        if array.size == array.shape[-1]:
-            return np.array(array, float).reshape(1, array.shape[-1])
-        if array.shape[:-1] == self.shape and array.flags.c_contiguous:
-            return np.array(array.reshape(self.count, -1)[rows], float)
-        index = np.unravel_index(np.arange(rows.start, rows.stop), self.shape)
-        whole = np.broadcast_to(array, self.shape + array.shape[-1:], subok=True)
-        return np.ascontiguousarray(whole[index], float)
+    def _is_pointwise(self) -> bool:
+        """Say whether a weight of zero is the same as leaving a point out: not for x - x[0]."""
+        (model, x), whole = self.plan[:2], self.task.tape
+        if whole is None or self.inputs.predictors:
+            return True
 
-    def _data(self, rows: slice) -> tuple[Array, Array, Array]:
-        """Return the fits' own predictors, their targets, and their weights (0 where omitted)."""
-        inputs, owns = self.inputs, NO_OWN_DATA
-        ys, sigma = self._rows(inputs.ys, rows), self._rows(inputs.sigma, rows)
-        if np.ma.isMaskedArray(inputs.ys):
-            ys[self._rows(np.ma.getmaskarray(inputs.ys), rows) > 0] = np.nan
-        if inputs.predictors:
-            columns = (self._rows(predictor, rows) for predictor in inputs.predictors)
-            owns = np.stack(np.broadcast_arrays(ys, *columns)[1:], axis=1)
-        weights = np.where(sigma > 0, 1 / sigma, np.nan) * np.ones(self.points if sigma.size else 0)
-        if self.plan.omit:
-            missing = np.isnan(ys) | (
-                np.isnan(owns).any(axis=1) if owns.size else self._missing_x()
-            )
-            weights = np.where(missing, 0.0, weights if sigma.size else 1.0)
-        return owns, ys, weights
+        def holds_for(kept: Array) -> bool:
+            shape = (int(kept.sum()),)
+            part = trace(lambda t: model(data.kept_of(x, kept), *t.parameters), self.size, shape)
+            same = partial(np.array_equal, equal_nan=True)
+            # A model that holds an array of its own, such as a template, cannot take fewer points.
+            return part is None or all(map(same, part, (*whole[:2], whole.data[:, kept])))
 
-    def _missing_x(self) -> Any:
-        x = self.plan.x
-        matches = isinstance(x, np.ndarray) and x.shape[-1:] == (self.points,)
-        return matches and np.isnan(x).reshape(-1, self.points).any(axis=0)
+        odd = np.arange(self.points) % 2 == 1
+        return holds_for(odd) and holds_for(~odd)
 
-    def _setups(self, rows: slice) -> Array:
-        given = (self._rows(array, rows) for array in self.inputs[2:5])
-        setups = np.stack(np.broadcast_arrays(*given, self.task.setup[3]), axis=1)
-        np.copyto(setups[:, 0], setups[:, 1], where=setups[:, 1] == setups[:, 2])
-        return setups
-
-    def _fit_chunk(self, rows: slice, out: Array) -> tuple[Array, Array]:
-        """Fill the rows of the fits that end plainly. Return the others, and each fit's noise."""
-        task, size = self.task, self.size
-        assert task.tape is not None
+    def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Array, Array]:
+        """Fill the rows of the fits that end plainly. Return the reports, and which those are."""
+        task, size, loss = self.task, self.size, self.task.loss
+        out[:], out[:, REASON] = np.nan, Reason.NOT_FINITE
         with np.errstate(all="ignore"):
-            (owns, ys, weights), setups = self._data(rows), self._setups(rows)
-            start, lower, upper = setups[:, 0], setups[:, 1], setups[:, 2]
-            shared = (*task.tape, task.loss.kind, task.loss.scale)
-            reports = run_fits(shared, owns, ys, weights, setups, task.settings("exact"))
-            used = np.count_nonzero(weights, axis=1) if self.plan.omit else self.points
-            freedom = used - np.count_nonzero(lower < upper, axis=1)
+            chunk = Chunk(self.inputs, rows, task.setup[3], self.gaps)
+            if self.plan.nan_policy == "raise":
+                data.check_nan_policy("raise", chunk.owns, chunk.ys)
+            if loss.kind == POISSON:
+                chunk.usable &= ~((chunk.ys < 0) & ~chunk.missing).any(axis=1)
+            if task.tape is None:
+                return chunk, out[:0], np.zeros(len(out), bool)
+            arrays = chunk.owns, chunk.ys, chunk.weights, chunk.setups
+            reports = run_fits((*task.tape, loss.kind, loss.scale), *arrays, task.settings("exact"))
             plain = (reports[:, report.VERDICT] == 0) & (reports[:, report.REGULAR] > 0)
-            plain &= (freedom > 0) & ((lower <= start) & (start <= upper)).all(axis=1)
-            absolute = self.plan.absolute_sigma or task.loss.kind == POISSON
-            out[:, CHI_SQUARED] = 2 * reports[:, report.COST]
-            variance = 1.0 if absolute else (out[:, CHI_SQUARED] / freedom)[:, None]
-            body = reports[:, report.HEADER :]
-            out[:, FIRST : FIRST + size] = body[:, :size]
-            out[:, FIRST + size :] = np.sqrt(
-                body[:, size : size * (size + 1) : size + 1] * variance
+            plain &= chunk.usable & (chunk.freedom > 0)
+            if not self.pointwise:
+                plain &= ~chunk.missing.any(axis=1)
+            body, chi_squared = reports[:, report.HEADER :], 2 * reports[:, report.COST, None]
+            absolute = self.plan.absolute_sigma or loss.kind == POISSON
+            variances = body[:, size : size * (size + 1) : size + 1]
+            errors = np.sqrt(
+                variances * (1.0 if absolute else chi_squared / chunk.freedom[:, None])
             )
-        out[~plain] = np.nan
-        out[:, REASON] = np.where(plain, Reason.CONVERGED, Reason.NOT_FINITE)
-        doubtful = np.flatnonzero(~plain)
-        usable = np.isfinite(ys[doubtful])
-        usable = usable.any(axis=1) if self.plan.omit else usable.all(axis=1)
-        return doubtful[usable], reports[:, report.NOISE]
+            found = np.hstack(
+                [reports[:, report.VERDICT, None], chi_squared, body[:, :size], errors]
+            )
+            np.copyto(out, found, where=plain[:, None])
+        return chunk, reports, plain
 
-    def _agrees(self, k: int, out: Array, noise: float) -> bool:
-        """Say whether a real call of the model gives the cost that the tape gave for fit k."""
-        owns, ys, weights = self._data(slice(k, k + 1))
-        values = self.plan.model(self._x_from(owns[0]), *out[k, FIRST : FIRST + self.size])
-        kept = weights[0] != 0 if weights.size else slice(None)
-        residuals = ((values - ys[0]) * (weights[0] if weights.size else 1.0))[kept]
-        loss = self.task.loss
-        cost = type(loss)(loss.kind, loss.scale, ys[0][kept]).weigh(residuals, 1.0)[0]
-        return bool(abs(cost - 0.5 * out[k, CHI_SQUARED]) <= 1e-10 * cost + 1e3 * noise)
+    def _task_for(self, chunk: Chunk, k: int) -> _Begun:
+        """Return fit k as `curve_fit` would pose it, but with the model called on all of x."""
+        x, y, _ = self._data_for(chunk, k)
+        curve, weights = data.Curve(self.plan.model, x, y), entry(chunk.weights, k)
+        if (kept := ~entry(chunk.missing, k)).all():
+            residuals = Residuals(curve, y, weights if chunk.sigma.size else data.EMPTY)
+        else:
+            residuals = Residuals(lambda point: curve(point)[kept], y[kept], weights[kept])
+        task = _Begun(residuals, entry(chunk.setups, k).copy())
+        if self.plan.options:
+            apply_fit_options(task, self.plan.options)
+        return task
 
-    def _fit_alone(self, k: int, out: Array) -> None:
-        """Give fit k everything that `curve_fit` has: black boxes, searches and recovery."""
-        rows, plan = slice(k, k + 1), self.plan
-        (owns, ys, _), setup = self._data(rows), self._setups(rows)[0]
-        sigma = self._rows(self.inputs.sigma, rows)[0]
-        out[:], out[REASON] = np.nan, Reason.NOT_FINITE
+    def _data_for(self, chunk: Chunk, k: int) -> tuple[Any, Array, Array | None]:
+        sigma = entry(chunk.sigma, k) if chunk.sigma.size else None
+        return self._x_from(entry(chunk.owns, k)), chunk.ys[k], sigma
+
+    def _is_confirmed(self, chunk: Chunk, k: int, row: Array) -> bool:
+        outcome = Outcome(row, self.size)
         try:
-            fit = quiet_fit(
-                plan.model,
-                self._x_from(owns[0]),
-                ys[0],
-                setup,
-                sigma if sigma.size else None,
-                plan.absolute_sigma,
-                "omit" if plan.omit else None,
-                plan.options,
-                plan.names,
-            )
+            return agrees(self._task_for(chunk, k).cost(outcome.x), outcome)
+        except Exception:  # Then each fit meets the model's fault by itself.
+            return False
+
+    def _fit_alone(self, chunk: Chunk, k: int, reports: Array, out: Array) -> None:
+        """Give fit k everything that `curve_fit` has: black boxes, searches and recovery."""
+        try:
+            fit = self._resume(chunk, k, reports) or self._fit_afresh(chunk, k)
         except Exception as error:
-            self.errors, self.error = self.errors + 1, error
+            self.error = error
+            self._require_working_model(chunk, k)
             return
+        self.any_fitted = True
         out[REASON], out[CHI_SQUARED] = fit.reason, fit.chi_squared
         out[FIRST:] = *fit.x, *np.sqrt(fit.covariance.diagonal())
+
+    def _resume(self, chunk: Chunk, k: int, reports: Array) -> Fit | None:
+        """Go on from the compiled run, if it had the very tape and start that `curve_fit` would."""
+        own = self.inputs.predictors or entry(chunk.missing, k).any()
+        if self.task.tape is None or own or np.isnan(entry(chunk.setups, k)).any():
+            return None
+        task = self._task_for(chunk, k)
+        task.tape, task.first = self.task.tape, Outcome(reports[k], self.size)
+        return fit_task(task, self.plan.absolute_sigma, None, self.plan.names)
+
+    def _fit_afresh(self, chunk: Chunk, k: int) -> Fit:
+        plan, (x, y, sigma) = self.plan, self._data_for(chunk, k)
+        given = plan.absolute_sigma, plan.nan_policy, plan.options, plan.names, plan.jac
+        return quiet_fit(plan.model, x, y, entry(chunk.setups, k).copy(), sigma, *given)
+
+    def _require_working_model(self, chunk: Chunk, k: int) -> None:
+        """Raise now, not a million fits later, if the model fails where every fit starts."""
+        start = self.inputs.start
+        if not self.inputs.predictors and start.ndim == 1 and np.isfinite(start).all():
+            data.Curve(self.plan.model, self.plan.x, chunk.ys[k])(entry(chunk.setups, k)[0])

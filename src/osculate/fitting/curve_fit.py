@@ -156,7 +156,7 @@ def quiet_fit(
         y = np.full(np.shape(f(x, *setup[0])), y)
     task = Task(Residuals(data.Curve(f, x, y), data.flat(y), data.weights_from(sigma, y)), setup)
     if options:
-        _apply_options(task, options)
+        apply_fit_options(task, options)
     if callable(jac):
         layout = np.transpose if options.get("col_deriv") else np.asarray
         task.jacobian = checked_jacobian(lambda parameters: layout(jac(x, *parameters)), task)
@@ -189,7 +189,7 @@ def _data(
     return x, y, sigma
 
 
-def _apply_options(task: Task, given: dict[str, Any]) -> None:
+def apply_fit_options(task: Task, given: dict[str, Any]) -> None:
     """Take `least_squares`' options, and those of `leastsq` that SciPy's default passes on."""
     if "args" in given:
         raise ValueError(
@@ -242,7 +242,8 @@ def fit_task(
         raise KeyboardInterrupt
     if not outcome.cost < math.inf:
         outcome.message = (
-            "The model, or its derivative, is not finite at the start; give another `p0`."
+            "The model, or its derivative, is not finite at the start; give another `p0`, "
+            "or look for NaN in `xdata`."
         )
     absolute = absolute or task.loss.kind == POISSON
     x, spread = outcome.x.copy(), covariance(task, outcome, points - size, absolute)

@@ -1,6 +1,6 @@
 """The data of a fit, checked and made flat, and the model as a function of its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ def numeric(values: Any, name: str) -> Array:
     if type(values) is np.ndarray and values.dtype == float:
         return values
     if np.ma.isMaskedArray(values):
-        values = values.astype(np.result_type(values.dtype, float)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values.dtype, float)), np.nan)
     return np.asarray(values, complex) if np.iscomplexobj(values) else real_array(values, name)
 
 
@@ -47,30 +47,75 @@ def check_nan_policy(policy: Any, x: Any, y: Any) -> None:
         raise ValueError("`nan_policy='propagate'` is not supported by this function.")
     if policy not in ("raise", "omit", None):
         raise ValueError("nan_policy must be one of {'raise', 'omit', None}.")
-    if policy == "raise" and (np.isnan(y).any() or (hasattr(x, "dtype") and np.isnan(x).any())):
+    if policy == "raise" and (np.isnan(y).any() or any(_nan_in(part).any() for part in _parts(x))):
         raise ValueError(f"The input contains nan values.{OMIT_ADVICE}")
+
+
+def _parts(x: Any) -> Iterator[Any]:
+    """Yield x, or else each predictor of a dict or of a tuple that makes no single array."""
+    if isinstance(x, dict | tuple | list):
+        yield from map(predictors, x.values() if isinstance(x, dict) else x)
+    else:
+        yield x
+
+
+def _nan_in(x: Any) -> Array:
+    if hasattr(x, "isna"):
+        return np.asarray(x.isna())
+    return np.asarray(x != x if isinstance(x, np.ndarray) else False)
+
+
+def _points_come(x: Any, shape: tuple[int, ...]) -> str | None:
+    """Say whether x has its points "last", "first" (as a table does), or nowhere to be seen."""
+    if isinstance(x, np.ndarray) and x.shape[x.ndim - len(shape) :] == shape:
+        return "last"
+    return "first" if getattr(x, "shape", ())[: len(shape)] == shape else None
+
+
+def gaps_in(x: Any, shape: tuple[int, ...]) -> Array:
+    """Mark the points, laid out in this shape, at which some predictor is NaN."""
+    gaps = np.zeros(shape, bool)
+    for part in _parts(x):
+        order, nan = _points_come(part, shape), _nan_in(part)
+        if order == "last":
+            gaps |= nan.reshape(-1, *shape).any(axis=0)
+        elif order and nan.any():
+            gaps |= nan.reshape(*shape, -1).any(axis=-1)
+    return gaps
+
+
+def kept_of(x: Any, kept: Array) -> Any:
+    """Return x at some of its points. Of a dict or a tuple, parts of other sizes stay whole."""
+
+    def cut(part: Any) -> Any:
+        order = _points_come(predictors(part), kept.shape)
+        return predictors(part)[(..., kept) if order == "last" else kept] if order else part
+
+    if isinstance(x, dict):
+        return {name: cut(part) for name, part in x.items()}
+    if isinstance(x, tuple | list):
+        return tuple(map(cut, x))
+    if not _points_come(x, kept.shape):
+        raise ValueError(
+            f"Cannot omit points: `xdata` does not match the shape of `ydata`, {kept.shape}."
+        )
+    return cut(x)
 
 
 def without_nan(x: Any, y: Array, sigma: Array | None) -> tuple[Any, Array, Array | None]:
     """Leave out each point where x or y is NaN, and its sigma."""
-    missing = np.isnan(y)
-    if hasattr(x, "dropna"):  # A table, with one row a point.
-        missing = missing | x.isna().any(axis=1).to_numpy()
-        x = x[~missing]
-    elif isinstance(x, np.ndarray) and x.shape[x.ndim - y.ndim :] == y.shape:
-        missing = missing | np.isnan(x).reshape(-1, *y.shape).any(axis=0)
-        x = x[..., ~missing]
-    elif isinstance(x, np.ndarray) and x.shape[: y.ndim] == y.shape:
-        missing = missing | np.isnan(x).reshape(*y.shape, -1).any(axis=-1)
-        x = x[~missing]
-    elif missing.any():
-        raise ValueError(
-            f"Cannot omit points: `xdata` does not match the shape of `ydata`, {y.shape}."
-        )
+    missing = np.isnan(y) | gaps_in(x, y.shape)
+    if not missing.any():
+        return x, y, sigma
+    if missing.all():
+        raise ValueError("Every point has a NaN, so none is left to fit.")
+    x = kept_of(x, ~missing)
     if sigma is not None and sigma.shape == y.shape:
         sigma = sigma[~missing]
     elif sigma is not None and sigma.shape == (y.size, y.size):
         sigma = sigma[np.ix_(~missing.ravel(), ~missing.ravel())]
+    elif sigma is not None and sigma.size != 1:
+        raise _wrong_shape(sigma, y)
     return x, y[~missing], sigma
 
 
@@ -85,6 +130,10 @@ def check_sigma(sigma: Array) -> None:
         )
 
 
+def _wrong_shape(sigma: Array, y: Array) -> ValueError:
+    return ValueError(f"`sigma` has shape {sigma.shape}, but `ydata` has shape {y.shape}.")
+
+
 def weights_from(sigma: Array | None, y: Array) -> Array:
     """Return 1/sigma for each real number in y, or the Cholesky factor of their covariance."""
     if sigma is None:
@@ -92,9 +141,14 @@ def weights_from(sigma: Array | None, y: Array) -> Array:
     parts = 1 + (y.dtype.kind == "c")
     if sigma.size == 1 or sigma.shape == y.shape:
         check_sigma(sigma)
-        return np.tile(np.broadcast_to(1 / sigma, y.shape).ravel(), parts)
+        return np.tile(
+            np.broadcast_to(1 / (sigma if sigma.size > 1 else sigma.item()), y.shape).ravel(), parts
+        )
     if sigma.shape != (y.size, y.size):
-        raise ValueError(f"`sigma` has shape {sigma.shape}, but `ydata` has shape {y.shape}.")
+        raise _wrong_shape(sigma, y)
+    require_finite(sigma, "sigma")
+    if abs(sigma - sigma.T).max() > 1e-6 * abs(sigma).max():
+        raise ValueError("`sigma`, as a covariance matrix, must be symmetric.")
     try:
         return np.kron(np.eye(parts), cholesky(sigma, lower=True))
     except LinAlgError:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import bound_arrays, real_array
+from osculate.api.inputs import bound_arrays, require_finite
 from osculate.api.squares_options import require_inside
 from osculate.core.reasons import Reason
 from osculate.fitting import data
-from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Inputs, Plan
+from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
+from osculate.fitting.chunks import Inputs
 from osculate.fitting.curve_fit import check_counts, require_enough_points
 from osculate.fitting.parameters import Parameters
 from osculate.linalg.threads import core_count
@@ -39,9 +40,9 @@ class Fits:
 
     def compute(self, **options: Any) -> "Fits":
         """Run lazy fits on Dask, once for all the arrays."""
-        import dask
+        from dask.base import compute
 
-        arrays = dask.compute(self.x, self.stderr, self.chi_squared, self.reason, **options)
+        arrays = compute(self.x, self.stderr, self.chi_squared, self.reason, **options)
         return Fits(self.names, *arrays)
 
     def __repr__(self) -> str:
@@ -63,6 +64,7 @@ def fit_many(
     *,
     fixed: Any = None,
     nan_policy: str | None = None,
+    jac: Any = None,
     workers: int | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -103,7 +105,7 @@ def fit_many(
     sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
     inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
-    plan = Plan(model, x, given.names, absolute_sigma, nan_policy == "omit", options)
+    plan = Plan(model, x, given.names, absolute_sigma, nan_policy, jac, options)
     if _is_lazy(ys):
         rows = _lazily(plan, inputs)
     else:
@@ -121,9 +123,9 @@ def _is_lazy(array: Any) -> bool:
 def _array(values: Any, name: str) -> Any:
     """Leave large arrays where and as they are."""
     if not (isinstance(values, np.ndarray) or _is_lazy(values)):
-        return real_array(values, name)
-    if values.dtype.kind not in "fiub":
-        raise ValueError(f"`{name}` must hold real numbers, not {values.dtype}.")
+        values = data.numeric(values, name)
+    if values.dtype.kind not in ("fiubc" if name == "ys" else "fiub"):
+        raise ValueError(f"`{name}` cannot be an array of {values.dtype}.")
     return values
 
 
@@ -131,9 +133,15 @@ def _split_predictors(
     model: Any, x: Any, ys: Any, given: Parameters
 ) -> tuple[Any, tuple[Any, ...]]:
     """Return `Plan.x`, and the predictors that differ from fit to fit."""
-    extra = getattr(x, "ndim", None) or np.ndim(data.predictors(x))
-    x = x if extra > 1 and hasattr(x, "dtype") else data.predictors(x)
-    extra -= ys.ndim
+    if isinstance(x, tuple) and any(getattr(part, "ndim", 0) == ys.ndim > 1 for part in x):
+        parts = tuple(_array(part if np.ndim(part) else [part], "x") for part in x)
+        if all(_broadcasts(part.shape, ys.shape) for part in parts):
+            return True, parts
+    if not (_is_lazy(x) or (isinstance(x, np.ndarray) and x.ndim > 1)):
+        x = data.predictors(x)
+    if not (_is_lazy(x) or isinstance(x, np.ndarray)):
+        return x, ()
+    extra = x.ndim - ys.ndim
     if ys.ndim == 1 or extra not in (0, 1) or not _broadcasts(x.shape[extra:], ys.shape):
         return data.predictors(np.asarray(x) if _is_lazy(x) else x), ()
     if x.ndim == 2 and len(x) <= 16:  # A row for each fit, or for each predictor? The model knows.
@@ -141,7 +149,7 @@ def _split_predictors(
         with np.errstate(all="ignore"), suppress(Exception):
             if np.shape(model(shared, *np.ones(len(given.names)))) == ys.shape[-1:]:
                 return shared, ()
-    return bool(extra), tuple(x) if extra else (x,)
+    return bool(extra), tuple(_array(x, "x")) if extra else (_array(x, "x"),)
 
 
 def _broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
@@ -161,11 +169,13 @@ def _check(
                 f"`{name}` has shape {array.shape}; it must be shared, {(last,)}, "
                 f"or given for each fit, {(*ys.shape[:-1], last)}."
             )
-    data.check_nan_policy(nan_policy, x, ys if nan_policy == "raise" else None)
+    data.check_nan_policy(nan_policy, x, np.empty(0))
     if nan_policy != "omit":
         data.check_finite_data(x, "x")
         if sigma.ndim == 1 and not _is_lazy(sigma):
             data.check_sigma(sigma)
+    if given.start.ndim == 1 and np.isinf(given.start).any():
+        require_finite(given.start, "p0")
     if options.get("loss") == "poisson":
         check_counts(np.empty(0), sigma.size > 0)
     if given.lower.ndim == given.upper.ndim == 1:
@@ -189,7 +199,7 @@ def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:
 
 def _fit_block(plan: Plan, *blocks: Any) -> Any:
     with np.errstate(all="ignore"):  # Dask runs one block on each core already.
-        return Batch(plan, Inputs(*blocks[:5], blocks[5:])).run(1, lambda count: None)  # type: ignore[call-arg]
+        return Batch(plan, Inputs._make((*blocks[:5], blocks[5:]))).run(1, lambda count: None)
 
 
 def _lazily(plan: Plan, inputs: Inputs) -> Any:

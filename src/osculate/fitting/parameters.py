@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,40 @@ from osculate.api.squares_options import split_bounds
 from osculate.linalg.space import Array
 
 
+def _takes_a_number(argument: inspect.Parameter) -> bool:
+    """A default such as `shape="gauss"` or `normalize=True` marks a setting, not a parameter."""
+    return not isinstance(argument.default, str | bool) and (
+        argument.default is argument.empty or not callable(argument.default)
+    )
+
+
 def parameter_names(model: Callable[..., Any], count: int | None) -> list[str]:
     """Name `count` parameters after the model's arguments; all of them if `count` is None."""
     try:
         arguments = list(inspect.signature(model).parameters.values())
     except ValueError:  # A built-in function or a ufunc.
         arguments = []
-    names = [one.name for one in arguments if one.kind <= one.POSITIONAL_OR_KEYWORD][1:]
+    positional = [one for one in arguments if one.kind <= one.POSITIONAL_OR_KEYWORD][1:]
+    names = [one.name for one in positional]
     if count is None:
+        names = names[: len(list(takewhile(_takes_a_number, positional)))]
         if not names:
             raise ValueError("Unable to determine the number of fit parameters: give `p0`.")
         return names
     rest = next((one.name for one in arguments if one.kind == one.VAR_POSITIONAL), "p")
     return names[:count] + [f"{rest}{k}" for k in range(count - len(names))]
+
+
+def _require_enough_starts(model: Callable[..., Any], count: int) -> None:
+    with suppress(ValueError):  # A built-in function has no signature.
+        signature = inspect.signature(model)
+        try:
+            signature.bind(*range(count + 1))
+        except TypeError as error:
+            raise TypeError(
+                f"`p0` has {count} entries, which the model {signature} cannot take: {error}. "
+                "Give one for each parameter, fixed ones too, or else a dict."
+            ) from None
 
 
 def _known(keys: Any, names: Sequence[str], what: str) -> None:
@@ -47,6 +70,7 @@ class Parameters:
         else:
             self.start = np.atleast_1d(real_array(p0, "p0"))
             self.names = names = parameter_names(model, self.start.shape[-1])
+            _require_enough_starts(model, len(names))
         self.lower, self.upper = self._bounds(bounds)
         if isinstance(fixed, Mapping):
             values = self._by_name(fixed, np.nan, "fixed")
@@ -57,6 +81,9 @@ class Parameters:
             held = np.isin(names, fixed)
             for name in np.array(names)[held & np.isnan(self.start).reshape(-1, len(names)).all(0)]:
                 raise ValueError(f"{name} is fixed but has no value: give it in `fixed` or `p0`.")
+            outside = held & ((self.start < self.lower) | (self.start > self.upper))
+            for name in np.array(names)[outside.reshape(-1, len(names)).all(0)]:
+                raise ValueError(f"{name} is fixed outside its bounds.")
             self.lower = np.where(held, self.start, self.lower)
             self.upper = np.where(held, self.start, self.upper)
 
@@ -70,7 +97,10 @@ class Parameters:
     def _by_name(self, given: Mapping[str, Any], default: float, what: str) -> Array:
         _known(given, self.names, what)
         values = (given.get(name) for name in self.names)
-        columns = (real_array(default if value is None else value, what) for value in values)
+        columns = [real_array(default if value is None else value, what) for value in values]
+        for name, column in zip(self.names, columns, strict=True):
+            if what != "bounds" and not column.ndim and np.isinf(column):
+                raise ValueError(f"`{what}` must be finite, but {name} is {column}.")
         return np.stack(np.broadcast_arrays(*columns), axis=-1)
 
     def _bounds(self, bounds: Any) -> tuple[Array, Array]:
@@ -78,7 +108,7 @@ class Parameters:
             bounds = {}
         if not isinstance(bounds, Mapping):
             lower, upper = split_bounds(bounds)
-        elif all(np.iterable(pair) and len(pair) == 2 for pair in bounds.values()):
+        elif all(hasattr(pair, "__len__") and len(pair) == 2 for pair in bounds.values()):
             lower, upper = ({name: pair[side] for name, pair in bounds.items()} for side in (0, 1))
         else:
             raise ValueError(
@@ -89,6 +119,8 @@ class Parameters:
     def _side(self, side: Any, default: float) -> Array:
         if isinstance(side, Mapping):
             return self._by_name(side, default, "bounds")
+        if isinstance(side, list | tuple):
+            side = [default if limit is None else limit for limit in side]
         array = real_array(default if side is None else side, "bounds")
         if array.shape[-1:] not in ((), (1,), (len(self.names),)):
             raise ValueError(

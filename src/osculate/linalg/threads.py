@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ def core_count() -> int:
 
 def map_in_threads(
     work: Callable[[Job], Outcome], jobs: Iterable[Job], threads: int
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     """Yield the outcomes in order. Few jobs run ahead, so memory stays flat and Ctrl-C is prompt.
 
     The pool lasts for one call, which keeps it safe after a fork.

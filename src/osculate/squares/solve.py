@@ -31,14 +31,18 @@ def confirmed(task: Task, outcome: Outcome, guess: Guesser | None) -> Outcome:
     if outcome.residuals is None:
         outcome.residuals = task.residuals(outcome.x.copy())
     cost = task.loss.weigh(outcome.residuals, 1.0)[0]
-    agrees = abs(cost - outcome.cost) <= 1e-10 * cost + 1e3 * outcome.noise
     # Differences get past an infinite derivative, such as that of √x at a bound of zero.
     singular = outcome.reason in (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
-    if agrees and not singular:
+    if agrees(cost, outcome) and not singular:
         outcome.cost = cost
         return outcome
     task.tape = None
     return solve(task, guess)
+
+
+def agrees(cost: float, outcome: Outcome) -> bool:
+    """Say whether the cost from a real call of the model bears out a taped run."""
+    return cost < math.inf and abs(cost - outcome.cost) <= 1e-10 * cost + 1e3 * outcome.noise
 
 
 def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
