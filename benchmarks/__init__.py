@@ -1,0 +1,1 @@
+"""Osculate beside the fastest peers, through every interface: `make bench`."""

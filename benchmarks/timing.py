@@ -1,0 +1,89 @@
+"""Time to the same accuracy, and peak memory."""
+
+import ctypes
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Run = Callable[[], Any]
+
+HEADER = """\
+| problem | Osculate | fastest peer | its time | ratio | MB, ours / peer's |
+|---|--:|---|--:|--:|--:|"""
+TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
+# A peer that has missed the target for this many times our time is given up on.
+PATIENCE = 30
+
+
+class Race(NamedTuple):
+    """Osculate runs with its defaults. Each peer has runs at ever tighter tolerances."""
+
+    name: str
+    ours: Run
+    peers: dict[str, Sequence[Run]]
+    is_accurate: Callable[[Any], bool]
+
+
+def ladder(run: Callable[[float], Any]) -> list[Run]:
+    return [lambda tolerance=tolerance: run(tolerance) for tolerance in TOLERANCES]
+
+
+def timed(run: Run) -> tuple[float, Any]:
+    begun = time.perf_counter()
+    answer = run()
+    return time.perf_counter() - begun, answer
+
+
+def least_time(run: Run, first: float) -> float:
+    times = [first]
+    while len(times) < 100 and (sum(times[1:]) < 0.3 if len(times) > 1 else first < 5):
+        times.append(timed(run)[0])
+    return min(times)
+
+
+def first_accurate(race: Race, runs: Sequence[Run], ours: float) -> tuple[float, Run | None]:
+    for run in runs:
+        try:
+            elapsed, answer = timed(run)
+        except RuntimeError:
+            continue
+        if race.is_accurate(answer):
+            return least_time(run, elapsed), run
+        if elapsed > max(PATIENCE * ours, 3.0):
+            break
+    return math.inf, None
+
+
+def peak_megabytes(run: Run) -> str:
+    """Return the rise in resident memory during a run. Only Linux can tell."""
+    if sys.platform != "linux":
+        return "?"
+    peak = lambda: int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    run()
+    return f"{(peak() - before) / 1024:.0f}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+
+
+def compare(race: Race) -> str:
+    """Return the race's row of a Markdown table."""
+    race.ours()  # Kernels are compiled or loaded.
+    ours = first_accurate(race, [race.ours], math.inf)[0]
+    if ours == math.inf:
+        return f"| {race.name} | **missed the target** | | | | |"
+    results = {name: first_accurate(race, runs, ours) for name, runs in race.peers.items()}
+    name, (peer, run) = min(results.items(), key=lambda result: result[1][0])
+    memory = peak_megabytes(race.ours)
+    if run is None:
+        return f"| {race.name} | {duration(ours)} | none reached the target | | | {memory} |"
+    memory += " / " + peak_megabytes(run)
+    return f"| {race.name} | {duration(ours)} | {name} | {duration(peer)} | {peer / ours:.2f}× | {memory} |"
