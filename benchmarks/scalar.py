@@ -20,8 +20,8 @@ ENTRIES = (
     (None, "", QUASI_NEWTON),
     ("bfgs", "gradient", QUASI_NEWTON),
     ("lbfgs", "gradient", ("L-BFGS-B", "NLopt")),
-    ("cg", "gradient", ("CG", "TNC")),
-    ("gradient-descent", "gradient", ("CG", "TNC")),
+    ("cg", "gradient", ("CG",)),
+    ("gradient-descent", "gradient", ("CG",)),
     ("newton", "hess", SECOND_ORDER),
     ("trust-region", "hess", SECOND_ORDER),
     ("levenberg-marquardt", "hess", SECOND_ORDER),
@@ -70,7 +70,7 @@ def by_peer(name: str, problem: Problem, call: dict[str, Any], tolerance: float)
         return by_nlopt(call, tolerance)
     if name == "Minuit":
         return by_minuit(problem, call, tolerance)
-    # These tolerances bound the gradient or the step, which the value's error goes as the square of.
+    # The others' tolerances bound the gradient or the step, not the value.
     loose = name not in ("L-BFGS-B", "SLSQP", "TNC")
     return scipy.optimize.minimize(**call, method=name, tol=tolerance * (1e3 if loose else 1)).x
 
@@ -87,8 +87,9 @@ def races() -> Iterator[Race]:
             for method, given, kind in ENTRIES:
                 peers = set(kind) & TAKE_BOUNDS if bounds else set(kind)
                 peers -= (DENSE if large else set()) | (set() if given else {"NLopt"})
-                if large and (method in DENSE or not given):
-                    continue  # No peer can difference this many variables.
+                if large and (method in DENSE or method == "gradient-descent" or not given):
+                    continue  # Too slow for every library.
+                peers = peers or {"L-BFGS-B"}  # Nothing of this kind takes bounds.
                 call = arguments(problem, given, bounds)
                 runs = {name: ladder(partial(by_peer, name, problem, call)) for name in peers}
                 name = f"{method or 'no gradient'}: {problem.name}{', bounded' if bounds else ''}"

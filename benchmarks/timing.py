@@ -86,4 +86,5 @@ def compare(race: Race) -> str:
     if run is None:
         return f"| {race.name} | {duration(ours)} | none reached the target | | | {memory} |"
     memory += " / " + peak_megabytes(run)
-    return f"| {race.name} | {duration(ours)} | {name} | {duration(peer)} | {peer / ours:.2f}× | {memory} |"
+    cells = race.name, duration(ours), name, duration(peer), f"{peer / ours:.2f}×", memory
+    return f"| {' | '.join(cells)} |"
