@@ -76,14 +76,20 @@ def _factor(
 def _solve(
     vectors: Array, triangle: Array, factor: Array, columns: Array, shift: float, cutoff: float
 ) -> None:
-    size, regular = len(triangle), True
+    size, regular, free = len(triangle), True, True
     for j in range(size):
         vectors[SPARE, j] = vectors[FREE, j] * (1 - vectors[PINNED, j])
+        free &= vectors[SPARE, j] > 0
         regular &= abs(triangle[j, j]) > cutoff * vectors[NORMS, j]
     if not regular and shift < cutoff:
         # Rounding would send the step far along a dependent column, so hold those still.
         _factor(vectors, triangle, factor, columns, 0.0, cutoff)
-    _factor(vectors, triangle, factor, columns, shift, 0.0)
+    if regular and free and shift == 0:  # As for most steps: the triangle is its own factor.
+        for j in range(size):
+            for k in range(size + 1):
+                factor[j, k] = triangle[j, k]
+    else:
+        _factor(vectors, triangle, factor, columns, shift, 0.0)
     for j in range(size):
         vectors[SPARE, j] = -factor[j, size]
     back_substitute(factor, vectors[SPARE])
