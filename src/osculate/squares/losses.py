@@ -11,6 +11,9 @@ from osculate.linalg.space import EPSILON, Array, dot
 
 LOSSES = ("linear", "soft_l1", "huber", "cauchy", "arctan", "poisson")
 LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
+# The likelihood pulls the mean of an empty bin down to zero, and often ends there. Below this mean
+# the cost is a steep parabola, which a fit can rest on, where a wall of NaN would stop it short.
+LEAST_MEAN = 1e-10
 
 
 @jitable
@@ -52,13 +55,16 @@ def weigh(
             residuals[i] = 0.0
         elif loss == POISSON:  # Half the deviance, with Fisher's weights.
             excess = residual - counts[i]
-            if counts[i] == 0:
-                total += residual if residual >= 0 else np.nan
+            variance = max(residual, LEAST_MEAN) if counts[i] == 0 else residual
+            if counts[i] == 0 and residual < LEAST_MEAN:
+                total += 0.5 * residual * residual / LEAST_MEAN
+            elif counts[i] == 0:
+                total += residual - 0.5 * LEAST_MEAN
             elif residual < 0.5 * counts[i]:
                 total += excess - counts[i] * np.log(residual / counts[i])
             else:
                 total += excess - counts[i] * np.log1p(excess / counts[i])
-            weights[i] = 1 / np.sqrt(residual) if residual > 0 else 0.0
+            weights[i] = 1 / np.sqrt(variance) if variance > 0 else 0.0
             residuals[i] = excess * weights[i]
         else:
             z = (residual / scale) ** 2
