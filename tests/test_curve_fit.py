@@ -56,6 +56,31 @@ def test_poisson_fit_solves_the_likelihood_equations(jac):
     np.testing.assert_allclose(covariance, np.linalg.inv(slopes / mean @ slopes.T), rtol=1e-5)
 
 
+@BOTH_WAYS
+def test_poisson_fit_rests_where_the_mean_of_an_empty_bin_reaches_zero(jac):
+    x, counts = np.arange(6.0), np.array([9, 6, 4, 1, 0, 0])
+    fit = curve_fit(lambda x, a, b: a + b * x, x, counts, [8, -1], loss="poisson", jac=jac)
+    slope = counts.sum() / (5 - x).sum()  # The best line through zero at the last bin.
+    np.testing.assert_allclose(fit.x, [5 * slope, -slope], rtol=1e-7)
+
+
+def test_a_model_that_writes_to_x_gets_a_copy():
+    def shifted(t, start, tau):
+        t -= start
+        return decay(t, 100, tau)
+
+    def rescaled(t, a, tau):
+        t *= 2
+        return decay(t, a, 2 * tau)
+
+    for model in (shifted, rescaled):
+        x, start = X.copy(), [0.5 if model is shifted else 90, 8]
+        fit = curve_fit(model, x, Y, start)
+        assert_same(fit, curve_fit(lambda t, *p, model=model: model(t.copy(), *p), X, Y, start))
+        assert fit.names[1] == "tau"
+        np.testing.assert_array_equal(x, X)
+
+
 def read_only(values):
     return np.frombuffer(values.tobytes())
 

@@ -99,7 +99,7 @@ def test_leading_axes_broadcast():
     assert fit_many(peak, X, ys[:0], START).x.shape == (0, 4, 4)
 
 
-@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("count", [2, 5, 20])
 def test_several_predictors(count):
     plane = lambda x, a, b: a * x[0] + b * x[1]
     own = np.random.default_rng(2).normal(size=(count, 48))
@@ -109,6 +109,8 @@ def test_several_predictors(count):
         (np.array([own, own**2]), 2 * own + 3 * own**2),
     ]:
         np.testing.assert_allclose(fit_many(plane, x, ys, [1, 1]).x, [[2, 3]] * count)
+    rows = fit_many(lambda x, a: a * x[-1], own, np.tile(3 * own[-1], (count, 1)), [1])
+    np.testing.assert_allclose(rows.x, 3)
     ragged = fit_many(lambda x, a: a * x[0] ** x[1], (X, 2), [3 * X**2] * count, [1])
     np.testing.assert_allclose(ragged.x, 3)
 
@@ -133,6 +135,15 @@ def test_missing_points_under_a_template():
     np.testing.assert_allclose(fits.x, [[2], [3]])
 
 
+def test_photon_counts_with_no_background():
+    counts = np.random.default_rng(5).poisson(peak(X, 7, 0, 1, 0.01), (100, 48))
+    fits = fit_many(peak, X, counts, START, loss="poisson")
+    bounded = fit_many(peak, X, counts, START, loss="poisson", bounds={"b": (0, None)})
+    assert fits.success.all()
+    assert (fits.chi_squared <= bounded.chi_squared + 1e-6).all()
+    assert peak(X, *fits.x.T[..., None]).min() > -1e-7
+
+
 def test_traces_of_pure_noise():
     ys = 1 + 0.2 * np.random.default_rng(4).normal(size=(60, 48))
     fits = fit_many(peak, X, ys, START)
@@ -154,12 +165,13 @@ def test_a_bad_trace_fails_alone(model):
     starts, levels = np.tile(START, (COUNT, 1)), np.ones(COUNT)
     ys[0, 3], ys[1, 4], xs[2, 5], sigma[3, 6], sigma[4, 7] = np.nan, np.inf, np.nan, 0, -1
     starts[5, 2], starts[6, 0], ys[7] = -1, np.inf, 1e200
-    options = {"bounds": {"w": (0, None)}, "fixed": {"b": levels}}
+    levels[8:10] = np.nan, -1
+    options = {"bounds": {"w": (0, None), "b": (0, None)}, "fixed": {"b": levels}}
     fits = fit_many(model, xs, ys, starts, sigma, **options)
-    assert fits.success.tolist() == [False] * 8 + [True] * 4
+    assert fits.success.tolist() == [False] * 10 + [True] * 2
     assert (fits.reason[:7] == Reason.NOT_FINITE).all()
     assert np.isnan(fits.x[:7]).all()
-    assert "4 converged" in repr(fits)
+    assert "2 converged" in repr(fits)
     nothing = np.full((3, 48), np.nan)
     nothing[0, :3] = 1
     for options in ({}, {"nan_policy": "omit"}):

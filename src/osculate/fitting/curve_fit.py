@@ -154,7 +154,8 @@ def quiet_fit(
     x, y, sigma = _data(xdata, ydata, sigma, check_finite, nan_policy)
     if y.ndim == 0:  # One target for however many values the model gives.
         y = np.full(np.shape(f(x, *setup[0])), y)
-    task = Task(Residuals(data.Curve(f, x, y), data.flat(y), data.weights_from(sigma, y)), setup)
+    curve = data.Curve(f, x, y)
+    task = Task(Residuals(curve, data.flat(y), data.weights_from(sigma, y)), setup)
     if options:
         apply_fit_options(task, options)
     if callable(jac):
@@ -163,7 +164,7 @@ def quiet_fit(
     elif jac is not None:
         task.scheme = choice(jac, SCHEMES, "`jac`")
     elif y.dtype.kind != "c" and task.relative_step is None:
-        task.tape = trace(lambda tape: f(x, *tape.parameters), setup.shape[1], y.shape)
+        task.tape = trace(lambda tape: f(curve.x, *tape.parameters), setup.shape[1], y.shape)
     observer = watch(task, progress)
     try:
         return fit_task(task, absolute_sigma, unknown, names, full_output)

@@ -1,6 +1,8 @@
 """The data of a fit, checked and made flat, and the model as a function of its parameters."""
 
+import re
 from collections.abc import Callable, Iterator
+from functools import update_wrapper
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,14 @@ def predictors(xdata: Any) -> Any:
         except ValueError:
             return xdata
     return xdata
+
+
+def protected(x: Any) -> Any:
+    """Return a view that a model cannot change, as `x -= centre` would for every later call."""
+    if isinstance(x, np.ndarray):
+        x = x.view()
+        x.setflags(write=False)
+    return x
 
 
 def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
@@ -163,14 +173,32 @@ def flat(values: Array) -> Array:
     return values if values.flags.writeable else values.copy()
 
 
+class _OnCopy:
+    """A model that writes to its x, and so gets a new one at every call."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        update_wrapper(self, model)
+        self.model = model
+
+    def __call__(self, x: Any, *parameters: Any) -> Any:
+        return self.model(x.copy(), *parameters)
+
+
 class Curve:
     """The model at the data's x, as a function of a vector of parameters."""
 
     def __init__(self, model: Callable[..., Any], x: Any, y: Array) -> None:
-        self.model, self.x, self.shape, self.is_complex = model, x, y.shape, y.dtype.kind == "c"
+        self.model, self.x = model, protected(x)
+        self.shape, self.is_complex = y.shape, y.dtype.kind == "c"
 
     def __call__(self, parameters: Array) -> Array:
-        values = self.model(self.x, *parameters)
+        try:
+            values = self.model(self.x, *parameters)
+        except (ValueError, TypeError) as error:
+            if not (isinstance(self.x, np.ndarray) and re.search("read-?only", str(error))):
+                raise
+            self.model = self.model if type(self.model) is _OnCopy else _OnCopy(self.model)
+            values = self.model(self.x, *parameters)
         plain = type(values) is np.ndarray and values.dtype == float and not self.is_complex
         if plain and values.shape == self.shape:
             return values.ravel()

@@ -18,6 +18,7 @@ from osculate.fitting.chunks import Inputs
 from osculate.fitting.curve_fit import check_counts, require_enough_points
 from osculate.fitting.parameters import Parameters
 from osculate.linalg.threads import core_count
+from osculate.tape.trace import MOST_PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def fit_many(
     sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
     inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
-    plan = Plan(model, x, given.names, absolute_sigma, nan_policy, jac, options)
+    plan = Plan(model, data.protected(x), given.names, absolute_sigma, nan_policy, jac, options)
     if _is_lazy(ys):
         rows = _lazily(plan, inputs)
     else:
@@ -144,8 +145,9 @@ def _split_predictors(
     extra = x.ndim - ys.ndim
     if ys.ndim == 1 or extra not in (0, 1) or not _broadcasts(x.shape[extra:], ys.shape):
         return data.predictors(np.asarray(x) if _is_lazy(x) else x), ()
-    if x.ndim == 2 and len(x) <= 16:  # A row for each fit, or for each predictor? The model knows.
-        shared = data.predictors(np.asarray(x))
+    if x.ndim == 2 and (len(x) <= MOST_PARAMETERS or x.shape[1] == 1):
+        # A row for each fit, or for each predictor? The model knows.
+        shared = data.protected(data.predictors(np.asarray(x)))
         with np.errstate(all="ignore"), suppress(Exception):
             if np.shape(model(shared, *np.ones(len(given.names)))) == ys.shape[-1:]:
                 return shared, ()

@@ -74,7 +74,7 @@ class Parameters:
         self.lower, self.upper = self._bounds(bounds)
         if isinstance(fixed, Mapping):
             values = self._by_name(fixed, np.nan, "fixed")
-            self.start = np.where(np.isnan(values), self.start, values)
+            self.start = np.where([fixed.get(name) is None for name in names], self.start, values)
         if fixed is not None:
             fixed = [fixed] if isinstance(fixed, str) else list(fixed)
             _known(fixed, names, "fixed")
@@ -84,7 +84,8 @@ class Parameters:
             outside = held & ((self.start < self.lower) | (self.start > self.upper))
             for name in np.array(names)[outside.reshape(-1, len(names)).all(0)]:
                 raise ValueError(f"{name} is fixed outside its bounds.")
-            self.lower = np.where(held, self.start, self.lower)
+            # Of many fits, one whose bound is NaN fails alone.
+            self.lower = np.where(outside, np.nan, np.where(held, self.start, self.lower))
             self.upper = np.where(held, self.start, self.upper)
 
     @staticmethod

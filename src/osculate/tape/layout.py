@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from osculate.tape.traced import Traced
 
 Move = Callable[[Array], Any]
+# Each joined block is computed at the points of all. Past this total, differences are cheaper.
+MOST_REPEATED = 10**6
 
 
 def spread(node: "Traced", shape: tuple[int, ...]) -> "Traced":
@@ -102,6 +104,8 @@ def joined(join: Callable[..., Array], tape: Recorder, parts: Any, *args: Any, *
         tape.refuse()
     parts = [tape.node(part) for part in parts]
     owners = join([np.full(part.shape, k) for k, part in enumerate(parts)], *args, **axis)
+    if len(parts) > 4 and len(parts) * owners.size > MOST_REPEATED:
+        tape.refuse()
     positions = join([_positions(part.shape) for part in parts], *args, **axis)
     result = tape.node(0.0)
     for k, part in enumerate(parts):
