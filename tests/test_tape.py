@@ -77,7 +77,8 @@ def test_random_expressions_match_numpy_and_complex_steps():
 
 
 LOGICAL = {"invert", "bitwise_and", "bitwise_or"}  # NumPy takes no floats for these.
-NAMES = {*SLOPES, *SPELLED, "exp", "log", "sqrt", "power", "float_power", "divide"} - LOGICAL
+NAMES = {*SLOPES, *SPELLED, "exp", "log", "sqrt", "power", "float_power", "divide", "voigt_profile"}
+NAMES -= LOGICAL
 
 
 @pytest.mark.parametrize("name", sorted(NAMES))

@@ -13,7 +13,7 @@ from osculate.tape import interpreter as op
 from osculate.tape import layout
 from osculate.tape.elementary import SCALAR_FUNCTIONS
 from osculate.tape.recorder import Recorder, Untraceable
-from osculate.tape.voigt import voigt_profile
+from osculate.tape.voigt import VOIGT
 
 ROOT_PI = math.sqrt(math.pi)
 MOST_MULTIPLIED = (
@@ -207,7 +207,6 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "xlogy": lambda x, y: np.where((x == 0) & (y <= 0), 0.0, x * np.log(y)),
     "betaln": lambda a, b: special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b),
     "beta": _beta,
-    "voigt_profile": voigt_profile,
 }
 
 
@@ -249,6 +248,7 @@ UFUNCS.update(
     float_power=_power,
     matmul=layout.product,
     clip=_clip,
+    voigt_profile=lambda tape, *inputs: tape.emit(VOIGT, *map(tape.row, inputs)),
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = layout.FUNCTIONS | {
     "where": Recorder.select,

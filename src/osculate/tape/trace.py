@@ -11,6 +11,7 @@ from osculate.tape import interpreter as op
 from osculate.tape.layout import joined
 from osculate.tape.recorder import Recorder, live_rows
 from osculate.tape.traced import Traced
+from osculate.tape.voigt import VOIGT, voigt_profile
 
 MOST_PARAMETERS = 200
 
@@ -44,12 +45,12 @@ def _finish(recorder: Recorder, output: Any, size: int, shape: tuple[int, ...] |
     last = output.row == len(recorder.code) // 4 - 1
     if not last or recorder.code[-4] <= op.OWN_DATA or recorder.overwritten:
         output = recorder.apply(op.ADD, output, 0.0)
-    code, arrays = recorder.code, recorder.arrays
-    if recorder.shapes or {array.shape for array in arrays} != {shape}:
-        code, arrays = _pruned(code, arrays, size)
-        shape = _layout(recorder, output.shape, shape)
     if recorder.spoiled:
         recorder.refuse()
+    uneven = recorder.shapes or {array.shape for array in recorder.arrays} != {shape}
+    if uneven or VOIGT in recorder.code[::4]:
+        shape, recorder = _layout(recorder, output.shape, shape), _replayed(recorder, size)
+    code, arrays = recorder.code, recorder.arrays
     data = np.empty((len(arrays), *(shape or ())))
     for k, array in enumerate(arrays):
         data[k] = array
@@ -80,18 +81,21 @@ def _layout(
     return wanted if np.broadcast_shapes(found, wanted) == wanted else recorder.refuse()
 
 
-def _pruned(code: list[int], arrays: list[Array], size: int) -> tuple[list[int], list[Array]]:
-    """Drop the rows and arrays that the output does not need, such as those of other shapes."""
-    rows = sorted({*range(size + 1), *live_rows(code, len(code) // 4 - 1)})
-    places = {row: place for place, row in enumerate(rows)}
-    kept: list[int] = []
-    used: list[Array] = []
-    for row in rows:
-        operation, a, b, c = code[4 * row : 4 * row + 4]
-        if operation == op.DATA:
-            used.append(arrays[a])
-            a = len(used) - 1
-        elif operation > op.OWN_DATA:
-            a, b, c = places[a], places[b], c if operation == op.CALL else places[c]
-        kept += (operation, a, b, c)
-    return kept, used
+def _replayed(recorder: Recorder, size: int) -> Recorder:
+    """Record again only what the last row needs, with each Voigt profile written out."""
+    fresh, rows = Recorder(size, Traced), list(range(len(recorder.code) // 4))
+    fresh.parameters.clear()
+    for k in live_rows(recorder.code, rows[-1]):
+        operation, a, b, c = recorder.code[4 * k : 4 * k + 4]
+        if operation == op.CONSTANT:
+            rows[k] = fresh.row(recorder.constants[a])
+        elif operation == op.DATA:
+            rows[k] = fresh.leaf(recorder.arrays[a])
+        elif operation == op.OWN_DATA:
+            rows[k] = fresh.emit(operation, a, b, c).row
+        elif operation == VOIGT:
+            rows[k] = voigt_profile(*(fresh.at(rows[operand]) for operand in (a, b, c))).row
+        elif operation != op.PARAMETER:
+            c = c if operation == op.CALL else rows[c]
+            rows[k] = fresh.emit(operation, rows[a], rows[b], c).row
+    return fresh

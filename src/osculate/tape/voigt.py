@@ -10,6 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from osculate.tape.interpreter import CALL
+
+# An operation that the interpreter never sees. The profile takes long to record, so it is written
+# out only once the whole model has proved traceable.
+VOIGT = CALL + 1
 TERMS = 38  # Enough for 14 digits of the peak's height.
 REACH = math.sqrt(TERMS / math.sqrt(2))  # L
 
