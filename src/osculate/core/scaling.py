@@ -6,7 +6,9 @@ from osculate.core.problem import Point
 from osculate.linalg.space import Space, Vector
 
 # Ratios of lengths, and of curvatures, that chance could explain.
-SPREAD, CURVATURE_SPREAD = 3.0, 4.0
+SPREAD, CURVATURE_SPREAD = 3.0, 1.3
+# The gain in conditioning that a new scale must show; smooth modes alone can fake a smaller one.
+LEAST_GAIN = 6.0
 
 
 def typical_lengths(space: Space, point: Point) -> Vector:
@@ -53,12 +55,41 @@ def first_scale(space: Space, lengths: Vector, x: Vector, gradient: Vector) -> V
     return lengths * (lengths / peak) if 0 < peak < math.inf else lengths * lengths
 
 
-def scale_corrections(space: Space, steps: Vector, changes: Vector) -> Vector:
-    """Return factors for a diagonal inverse Hessian D, from Σs² and Σ(Dy)² over recent steps."""
-    xp = space.xp
+def scale_corrections(space: Space, scale: Vector, steps: Vector, changes: Vector) -> Vector | None:
+    """Return factors for a diagonal inverse Hessian D, from Σs² and Σ(Dy)² over recent steps.
+
+    None means that they would do too little for (sᵀD⁻¹s)(yᵀDy), a measure of the condition number.
+    """
+    xp, dot = space.xp, space.dot
     ratios = xp.sqrt(steps / changes)
     if not space.largest(ratios) < math.inf:
         ratios = xp.where(ratios < math.inf, ratios, 0.0)
     common, complete = _geometric_mean(space, ratios)
     ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    return (ratios / ratios.clip(1 / CURVATURE_SPREAD, CURVATURE_SPREAD)).clip(1e-4, 1e4)
+    factors = (ratios / ratios.clip(1 / CURVATURE_SPREAD, CURVATURE_SPREAD)).clip(1e-4, 1e4)
+    weights = 1 / scale
+    gain = dot(steps, weights) / dot(steps, weights / factors)
+    gain *= dot(changes, weights) / dot(changes, weights * factors)
+    return factors if gain > LEAST_GAIN else None
+
+
+class ScaleEvidence:
+    """Gathers what `scale_corrections` needs, for a model that keeps no steps."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.count = space, 0
+        self.steps: Vector = 0.0
+        self.changes: Vector = 0.0
+
+    def add(self, scale: Vector, step: Vector, change: Vector, curvature: float) -> None:
+        self.steps += step * (step / curvature)
+        self.changes += (scale * change) ** 2 / curvature
+        self.count += 1
+
+    def revised(self, scale: Vector) -> Vector:
+        """Return a better scale if there is evidence enough for one, else `scale` itself."""
+        if self.count < 10:
+            return scale
+        factors = scale_corrections(self.space, scale, self.steps, self.changes)
+        self.steps, self.changes, self.count = 0.0, 0.0, 0
+        return scale if factors is None else scale * factors

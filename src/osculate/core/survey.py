@@ -44,7 +44,9 @@ class Survey:
         first, precision = solver.remaining, self.problem.precision
         # To first order, no move within the variables' own sizes gains more than the leverage.
         leverage = whole = self.space.dot(abs(self.gradient), self.sizes)
-        harmless = max(1e4 * self.stopping.negligible(self.point.value), self.noise, 1e-6 * whole)
+        # Among many variables, a move gains only about 1/√n of that.
+        small = 1e4 * min(math.sqrt(self.size), 30) * self.stopping.negligible(self.point.value)
+        harmless = max(small, self.noise, 1e-6 * whole)
         for _ in range(min(self.size + self.size // 2 + 1, MOST_PROBES)):
             if leverage <= max(harmless, precision * self.stiffness) or not self._advance(solver):
                 break

@@ -2,7 +2,7 @@
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import scale_corrections
+from osculate.core.scaling import ScaleEvidence
 from osculate.curvature.steepest import Steepest
 from osculate.linalg.space import Vector
 
@@ -20,9 +20,7 @@ class Conjugate(Steepest):
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
-        self.age = self.samples = 0
-        self.step_squares: Vector = 0.0
-        self.change_squares: Vector = 0.0
+        self.age, self.evidence = 0, ScaleEvidence(self.space)
         # The last step taken, its change in gradient, and the gradient that it set out from.
         self.step: Vector = None
         self.change: Vector = None
@@ -81,16 +79,7 @@ class Conjugate(Steepest):
     def _revise_scale(self) -> bool:
         """Gather evidence on the variables' units, and act on it where it is strong."""
         curvature = self.space.dot(self.step, self.change)
-        if not curvature > 0:
-            return False
-        self.step_squares = self.step_squares + self.step * self.step / curvature
-        self.change_squares = self.change_squares + (self.scale * self.change) ** 2 / curvature
-        self.samples += 1
-        if self.samples < 10:
-            return False
-        factors = scale_corrections(self.space, self.step_squares, self.change_squares)
-        self.step_squares, self.change_squares, self.samples = 0.0, 0.0, 0
-        if self.space.largest(self.space.xp.log(factors)) < 1:
-            return False
-        self.scale = self.scale * factors
-        return True
+        if curvature > 0:
+            self.evidence.add(self.scale, self.step, self.change, curvature)
+        old, self.scale = self.scale, self.evidence.revised(self.scale)
+        return self.scale is not old

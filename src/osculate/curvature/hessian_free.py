@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
+from osculate.core.scaling import ScaleEvidence
 from osculate.core.trust import QuadraticModel
 from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
 from osculate.linalg.space import Vector
 
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
+# The share of the squared residual that a solve may leave.
+TIGHTEST, LOOSEST = 1e-6, 1e-2
 
 
 class HessianFree(QuadraticModel):
@@ -27,9 +30,11 @@ class HessianFree(QuadraticModel):
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale if self.metric is None else 1 / self.metric)
-        self.informed = True
+        self.informed, self.forcing = True, LOOSEST
+        automatic = self.preconditioner is None and self.metric is None
+        self.evidence = ScaleEvidence(self.space) if automatic else None
         self.previous: Vector = None
-        self.factor, self.first_norm = 1.0, 0.0
+        self.factor = 1.0
         # The last step solved for, and the curvature along it, which CG gives for free.
         self.solved: Vector = None
         self.solved_curvature = 0.0
@@ -54,11 +59,16 @@ class HessianFree(QuadraticModel):
         return image if self.free is None else image * self.free
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
-        change = masked_gradient(old, new, free, self.problem) - old.gradient
-        curvature = self.space.dot(new.x - old.x, change)
-        squared = self.space.dot(change, self.scale * change)
+        dot, change = self.space.dot, masked_gradient(old, new, free, self.problem) - old.gradient
+        if self.evidence is not None:
+            self.scale = self.evidence.revised(self.scale)
+        curvature, squared = dot(new.x - old.x, change), dot(change, self.scale * change)
         if curvature > 0 and squared > 0:
             self.factor = curvature / squared
+        # Solve as closely as the gradient has just fallen (Eisenstat and Walker 1996).
+        gradient = old.gradient if free is None else old.gradient * free
+        before, after = (dot(one, self.scale * one) for one in (gradient, gradient + change))
+        self.forcing = min(max(after / before, TIGHTEST), LOOSEST) if before > 0 else LOOSEST
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
@@ -69,7 +79,7 @@ class HessianFree(QuadraticModel):
 
     def _solve(self, solver: ConjugateSolver, radius: float) -> tuple[Vector, float]:
         """Run CG; return the step and the model's decrease. It stops at `radius`, if finite."""
-        dot, target = self.space.dot, 1e-6 * solver.remaining
+        dot, target = self.space.dot, self.forcing * solver.remaining
         decreases = [solver.decrease]
         while len(decreases) <= self.limit and solver.remaining > 0:
             curvature, step, direction = solver.measure(), solver.step, solver.direction
@@ -82,6 +92,8 @@ class HessianFree(QuadraticModel):
                     return self.space.move(step, edge, direction), solver.decrease + gain
             if not 0 < curvature < math.inf:
                 break
+            if self.evidence is not None and self.evidence.count < 30:
+                self.evidence.add(self.scale, direction, solver.image, curvature)
             solver.advance()
             decreases.append(solver.decrease)
             if solver.remaining <= target or has_levelled(decreases):

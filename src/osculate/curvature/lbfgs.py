@@ -46,6 +46,7 @@ class LimitedBfgs(Model):
         if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
             self.informed = True
             if self.rescale and pairs.stored % RESCALE_PERIOD == 0:
-                factors = scale_corrections(self.space, *pairs.squares())
-                self.scale = self.scale * factors
-                pairs.rescale(factors, self.scale)
+                factors = scale_corrections(self.space, self.scale, *pairs.squares())
+                if factors is not None:
+                    self.scale = self.scale * factors
+                    pairs.rescale(factors, self.scale)
