@@ -6,13 +6,13 @@ import scipy.sparse
 from objectives import ROSENBROCK, bowl, definite, quadratic
 
 from osculate import minimize
-from osculate.api.objective import Objective
 from osculate.core.damping import DampingRule, next_damping
 from osculate.core.line_search import search
 from osculate.linalg.krylov import solve_definite
 from osculate.linalg.pairs import Pairs
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric
+from osculate.problems.objective import Objective
 
 
 def textbook_update(inverse, step, change):

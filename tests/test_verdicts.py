@@ -97,6 +97,20 @@ def test_a_long_first_step_does_not_jump_over_the_valley():
     np.testing.assert_allclose(result.x, [1.5, 0.8, 0], atol=1e-3)
 
 
+@every_variant
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rate_that_runs_off_and_loses_its_effect_is_no_success(variant, seed):
+    t, start = np.arange(1.0, 16.0), np.random.default_rng(seed).uniform(0.5, 1.5, 2)
+    curve = lambda p: p[0] * (1 - np.exp(-p[1] * t))
+    fun = lambda p: 1 + np.sum((curve(p) - curve([200, 0.5])) ** 2)
+    result = minimize(fun, start, jac="cs", **variant, maxiter=500)
+    assert not result.success or np.allclose(result.x, [200, 0.5])
+
+
+def test_a_variable_that_is_never_used_is_no_failure():
+    assert minimize(lambda x: 1 + (x[0] - 2) ** 2, [0.0, 1.0]).success
+
+
 @pytest.mark.parametrize("limit", [{"maxiter": 3}, {"maxfev": 11}])
 def test_a_spent_budget_returns_the_best_point(limit):
     seen = []

@@ -1,13 +1,16 @@
 """Choose a method, and put it together from a curvature model and a step control."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
+from scipy.optimize import OptimizeWarning
 
 from osculate.api.inputs import choice, real_array, require_memory
+from osculate.api.options import resolve_method
 from osculate.core.damping import DampingRule
-from osculate.core.line_search import LineSearch
+from osculate.core.line_search import LONGEST_GUESS, LineSearch
 from osculate.core.model import Control, Model
 from osculate.core.problem import Problem
 from osculate.core.trust import Damping, TrustRegion
@@ -27,9 +30,35 @@ CHOICES = {
     "subproblem": ("exact", "dogleg", "steihaug"),
     "damping_rule": ("gain-ratio", "classic"),
 }
+DAMPED, MATRIX_FREE = ("levenberg-marquardt", "hessian-free"), ("hessian-free", "trust-region")
+# The methods that each special option applies to.
+APPLIES = {
+    **dict.fromkeys(("update", "hess_inv0"), ("bfgs",)),
+    **dict.fromkeys(("formula", "restart"), ("cg",)),
+    **dict.fromkeys(("subproblem", "initial_trust_radius", "max_trust_radius"), ("trust-region",)),
+    **dict.fromkeys(("damping", "damping_rule", "decrease", "increase"), DAMPED),
+    **dict.fromkeys(("preconditioner", "cg_maxiter"), MATRIX_FREE),
+    "maxcor": ("lbfgs",),
+}
 
 
-def default_method(size: int, has_hessian: bool, has_products: bool) -> str:
+def choose_method(
+    method: Any, options: dict[str, Any], size: int, bounds: Any, hess: Any, hessp: Any
+) -> tuple[str, str]:
+    """Return our name for the method, and SciPy's, which decides what a tolerance means."""
+    spoken = str(method).lower() if method else "bfgs" if bounds is None else "l-bfgs-b"
+    if method is None:
+        method = _default_method(size, hess is not None, hessp is not None)
+        method = "lbfgs" if method == "bfgs" and "maxcor" in options else method
+    else:
+        method, subproblem = resolve_method(method)
+        if subproblem:
+            options.setdefault("subproblem", subproblem)
+    _check_method(method, options, size, hess is not None)
+    return method, spoken
+
+
+def _default_method(size: int, has_hessian: bool, has_products: bool) -> str:
     if has_hessian:
         return "newton"
     if has_products:
@@ -37,11 +66,15 @@ def default_method(size: int, has_hessian: bool, has_products: bool) -> str:
     return "bfgs" if size <= DENSE_SIZE else "lbfgs"
 
 
-def check_method(method: str, options: dict[str, Any], size: int, has_hessian: bool) -> None:
+def _check_method(method: str, options: dict[str, Any], size: int, has_hessian: bool) -> None:
     """Refuse what cannot work, before the function is ever called."""
-    for name, allowed in CHOICES.items():
-        if name in options:
-            options[name] = choice(options[name], allowed, name)
+    for name in options.keys() & APPLIES.keys():
+        if name in CHOICES:
+            options[name] = choice(options[name], CHOICES[name], name)
+        if method not in APPLIES[name]:
+            warnings.warn(f"`{name}` has no effect on {method!r}.", OptimizeWarning, stacklevel=4)
+    if options.get("c2", 0) >= 1 or options.get("maxcor") == math.inf:
+        raise ValueError("`c2` must be below 1, and `maxcor` finite.")
     if method == "trust-region":
         options.setdefault("subproblem", "exact" if has_hessian else "steihaug")
     if method == "bfgs" or (uses_matrix(method, options) and not has_hessian):
@@ -75,7 +108,7 @@ def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Mo
         return _second_order(method, options, problem)
     if "c2" in options:
         model.flatness = options["c2"]
-    return model, LineSearch(model)
+    return model, LineSearch(model, LONGEST_GUESS)
 
 
 def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from osculate.api.inputs import bound_arrays, paired_bounds, require_finite, starting_point
-from osculate.api.objective import bind
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.derivatives.steps import central_offsets
 from osculate.linalg.space import EPSILON, NUMPY, Array
+from osculate.problems.objective import bind
 
 MOST_SHOWN = 20
 
@@ -74,7 +74,7 @@ def check_derivatives(
         raise ValueError("Give `jac`: a function, or True if `fun` returns its derivative too.")
     x = starting_point(x, "x")
     shape, x, args = x.shape, x.ravel(), args if isinstance(args, tuple) else (args,)
-    limits = None if bounds is None else bound_arrays(*paired_bounds(bounds, shape), shape)
+    limits = None if bounds is None else bound_arrays(*paired_bounds(bounds), shape)
     both, jac, hess, hessp = (bind(function, args, shape) for function in (fun, jac, hess, hessp))
     fun = (lambda x: both(x)[0]) if jac is True else both
     jac = (lambda x: both(x)[1]) if jac is True else jac

@@ -52,7 +52,14 @@ def suggestion(value: Any, allowed: Collection[str]) -> str:
     return f"{guess} Choose from: {', '.join(allowed)}."
 
 
-def paired_bounds(bounds: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+def checked_scale(x_scale: Any, size: int) -> Array:
+    scale = real_array(x_scale, "x_scale").reshape(-1)
+    if scale.size not in (1, size) or not ((scale > 0) & (scale < np.inf)).all():
+        raise ValueError("`x_scale` must be one positive number, or one for each variable.")
+    return scale * np.ones(size)
+
+
+def paired_bounds(bounds: Any) -> tuple[Any, Any]:
     """Split `minimize`'s bounds: a `Bounds`, or (low, high) pairs with None for no limit."""
     if hasattr(bounds, "lb"):
         return bounds.lb, bounds.ub

@@ -8,9 +8,8 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import aslinearoperator
 
-from osculate.api.foreign import ForeignResiduals
+from osculate.api.foreign_squares import ForeignResiduals
 from osculate.api.inputs import choice, require_finite, require_memory, starting_point
-from osculate.api.libraries import library_of
 from osculate.api.observers import watch
 from osculate.api.results import Result
 from osculate.api.squares_options import (
@@ -21,12 +20,13 @@ from osculate.api.squares_options import (
     require_inside,
     verdict_fields,
 )
-from osculate.api.values_only import SCHEMES
 from osculate.api.workers import worker_map
 from osculate.core.bounds import is_free
+from osculate.derivatives.differences import SCHEMES
 from osculate.linalg.space import EPSILON, Array
-from osculate.squares.outcome import Outcome
-from osculate.squares.solve import solve
+from osculate.problems.libraries import library_of
+from osculate.squares.outcome import Interrupted, Outcome
+from osculate.squares.solve import confirmed, solve
 from osculate.squares.tall import taped_jacobian
 from osculate.squares.task import Residuals, Task
 from osculate.tape.trace import trace
@@ -137,8 +137,11 @@ def least_squares(
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
     if foreign:
         task.precision = foreign.precision()
-    options = ftol, xtol, gtol, x_scale, diff_step, max_nfev, tr_solver, tr_options
-    apply_options(task, None, method, loss, f_scale, *options)
+    tolerances = {"ftol": ftol, "xtol": xtol, "gtol": gtol}
+    steps = {"x_scale": x_scale, "diff_step": diff_step, "max_nfev": max_nfev}
+    solver = {"method": method, "tr_solver": tr_solver, "tr_options": tr_options}
+    options: dict[str, Any] = {**tolerances, **steps, **solver}
+    apply_options(task, None, loss=loss, f_scale=f_scale, **options)
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
         if callable(jac):
             task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)
@@ -155,6 +158,8 @@ def least_squares(
         observer = watch(task, "table" if verbose == 2 else progress, callback, history, translate)
         try:
             outcome = solve(task)
+        except Interrupted as interrupted:
+            outcome = confirmed(task, interrupted.outcome, None)
         finally:
             if observer:
                 observer.close()
@@ -201,6 +206,16 @@ def _weighted(jacobian: Any, weights: Array) -> Any:
 
 class SquaresResult(Result):
     """A result whose `jac`, if it is very large, is computed from the tape at first use."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name == "jac" else super().get(name, default)
+
+    def __contains__(self, name: object) -> bool:
+        return name == "jac" or super().__contains__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tape holds addresses that mean nothing to another process.
+        return Result, ({"jac": self["jac"], **self},)
 
     def __missing__(self, name: str) -> Any:
         if name != "jac" or "tape" not in vars(self):

@@ -11,10 +11,10 @@ import numpy as np
 import scipy.sparse
 
 from osculate.api.inputs import require_memory
-from osculate.api.objective import Objective
 from osculate.api.results import Result
 from osculate.core.problem import Point
 from osculate.linalg.space import Array
+from osculate.problems.objective import Objective
 
 RISE = 1e-5  # The second difference to aim for: a step of 0.003 standard errors.
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from osculate.api.inputs import bound_arrays, choice, real_array, suggestion
+from osculate.api.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
 from osculate.api.results import with_advice
 from osculate.core.reasons import Reason
 from osculate.linalg.space import EPSILON, Array
@@ -80,6 +80,7 @@ def checked_loss(loss: Any, f_scale: float, counts: Array | None) -> Loss:
 def apply_options(
     task: Task,
     counts: Array | None,
+    *,
     method: str | None = None,
     loss: Any = "linear",
     f_scale: float = 1.0,
@@ -100,10 +101,7 @@ def apply_options(
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
         task.tolerances = _tolerances(ftol, xtol, gtol)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
-        scale = real_array(x_scale, "x_scale")
-        if scale.size not in (1, task.setup.shape[1]) or not ((scale > 0) & (scale < np.inf)).all():
-            raise ValueError("`x_scale` must be 'jac', or positive: one number, or one a variable.")
-        task.setup[3] = 1 / scale
+        task.setup[3] = 1 / checked_scale(x_scale, task.setup.shape[1])
     if max_nfev is not None and not max_nfev >= 1:
         raise ValueError(f"`max_nfev` must be None or at least 1, not {max_nfev!r}.")
     if tr_solver is not None:
@@ -156,7 +154,7 @@ def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:
         "reason": reason,
         "status": known.get(reason, -1 - reason),
         "message": with_advice(reason, message),
-        "method": "hessian-free" if task.matrix_free else METHOD_NAMES[control],
+        "method": "hessian-free" if outcome.matrix_free else METHOD_NAMES[control],
         "derivatives": outcome.derivatives,
         "cost": outcome.cost,
         "nit": outcome.iterations,

@@ -12,10 +12,12 @@ from osculate.linalg.space import Vector
 
 SUFFICIENT = 1e-4
 TRIALS = 40
+# In the variables' own sizes. A longer step on a mere guess tends to land on a plateau.
+LONGEST_GUESS = float(__import__("os").environ.get("K", 4))
 # A variable that has grown by this factor, with the value still falling, is not coming back.
 RUNAWAY = 1e30
 
-Sample = tuple[float, float, float]  # length, value, slope
+Trial = tuple[float, float, float]  # length, value, slope
 
 
 def search(
@@ -28,8 +30,8 @@ def search(
     space, box, first = problem.space, problem.box, start.value
     noise = problem.noise(first)
     length, along, goal = 1.0, direction, -flatness * slope
-    low: Sample = (0.0, first, slope)
-    high: Sample | None = None
+    low: Trial = (0.0, first, slope)
+    high: Trial | None = None
     found: tuple[Point | None, float] = (None, 0.0)
     for trial in range(TRIALS):
         if box is None:
@@ -83,7 +85,7 @@ def check_runaway(problem: Problem, point: Point, limit: float = RUNAWAY) -> flo
     return reach
 
 
-def minimizer(near: Sample, far: Sample, noise: float) -> float:
+def minimizer(near: Trial, far: Trial, noise: float) -> float:
     """Return where the curve through two samples is least, as a share of the way between them.
 
     NaN means that it has no minimum. The slope at `near` points downhill toward `far`.
@@ -106,7 +108,7 @@ def minimizer(near: Sample, far: Sample, noise: float) -> float:
     return 1 / bottom if bottom > 0 else math.nan
 
 
-def interpolate(low: Sample, high: Sample, trial: int, noise: float) -> float:
+def interpolate(low: Trial, high: Trial, trial: int, noise: float) -> float:
     """Choose the next length inside a bracket."""
     if not high[1] < math.inf:
         share = 0.5 if low[0] else max(0.3 ** (trial + 1), 1e-6)
@@ -117,7 +119,7 @@ def interpolate(low: Sample, high: Sample, trial: int, noise: float) -> float:
     return low[0] + share * (high[0] - low[0])
 
 
-def extrapolate(previous: Sample, low: Sample, trial: int, noise: float) -> float:
+def extrapolate(previous: Trial, low: Trial, trial: int, noise: float) -> float:
     """Choose a longer step. The limit grows quickly, since the first may be in the wrong units."""
     most = 10.0 ** min(trial + 1, 4)
     share = minimizer(previous, low, noise)
@@ -128,8 +130,9 @@ def extrapolate(previous: Sample, low: Sample, trial: int, noise: float) -> floa
 class LineSearch(Control):
     """Follow the model's direction as far as it pays."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.problem = model, model.problem
+    def __init__(self, model: Model, longest: float = math.inf) -> None:
+        """`longest` limits the first trial, in the variables' own sizes."""
+        self.model, self.problem, self.longest = model, model.problem, longest
 
     def propose(self, point: Point, gradient: Vector, free: Vector | None) -> tuple[Vector, float]:
         return self.model.direction(point, gradient, free)
@@ -137,8 +140,16 @@ class LineSearch(Control):
     def take(
         self, point: Point, gradient: Vector, free: Vector | None, step: Vector, slope: float
     ) -> Point | None:
-        model = self.model
-        found, length = search(self.problem, point, step, slope, model.flatness)
+        model, problem, share = self.model, self.problem, 1.0
+        if self.longest < math.inf:
+            reach = problem.space.reach(step, point.x, problem.lengths)
+            if reach > self.longest and problem.box is not None:
+                moved = problem.box.clip(point.x + step) - point.x
+                reach = problem.space.reach(moved, point.x, problem.lengths)
+            if reach > self.longest:
+                share = self.longest / reach
+                step, slope = step * share, slope * share
+        found, length = search(problem, point, step, slope, model.flatness)
         if found is not None:
-            model.update(point, found, free, -slope * length * length)
+            model.update(point, found, free, -slope * length * length * share)
         return found

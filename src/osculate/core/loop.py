@@ -6,7 +6,7 @@ from collections.abc import Callable
 from osculate.core.line_search import check_runaway, search
 from osculate.core.model import Control, Model
 from osculate.core.problem import Point
-from osculate.core.reasons import Halt, Reason
+from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import first_scale
 from osculate.core.stopping import Stopping, Tolerances
 from osculate.core.verdict import Examiner
@@ -28,6 +28,7 @@ class Run:
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
         self.growth = math.inf
+        self.had_effect = start.gradient != 0
         self.move_to(start)
         self.restart()
 
@@ -96,7 +97,7 @@ class Run:
         self.move_to(trial)
         return True
 
-    def finish(self, limit: float, observe: Callable[[Point], None] | None = None) -> Halt:
+    def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
         examiner = Examiner(self)
         try:
@@ -114,7 +115,7 @@ class Run:
                 if self.point.x is not old.x:
                     self.iterations += 1
                     if observe is not None:
-                        observe(self.point)
+                        observe()
                     if self.iterations % 16 == 0:
                         self._watch(examiner)
                 if examiner.verdict is not None:
@@ -124,7 +125,7 @@ class Run:
         except Halt as halt:
             return halt.with_traceback(None)
         except KeyboardInterrupt:
-            return Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")
+            return interruption()
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
 
     def _watch(self, examiner: Examiner) -> None:

@@ -59,8 +59,12 @@ class Problem(ABC):
     def value(self, x: Vector) -> float:
         return self.evaluate(x, -math.inf).value
 
-    def exhausted(self) -> Halt:
-        return Halt(Reason.BUDGET, f"The limit of {self.evaluation_limit} evaluations is spent.")
+    def spend(self) -> None:
+        """Count a call of the function, unless the limit is reached."""
+        if self.evaluations >= self.evaluation_limit:
+            limit = self.evaluation_limit
+            raise Halt(Reason.BUDGET, f"The limit of {limit} evaluations is spent.")
+        self.evaluations += 1
 
     def set_lengths(self, lengths: Vector, origin: Vector) -> None:
         self.lengths, self.origin = lengths, origin

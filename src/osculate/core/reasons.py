@@ -2,8 +2,6 @@
 
 from enum import IntEnum
 
-from osculate.linalg.compilation import jitable
-
 
 class Reason(IntEnum):
     """Why a run ended. Only `CONVERGED` is a success."""
@@ -36,6 +34,5 @@ class Halt(Exception):
         self.reason, self.message = reason, message
 
 
-@jitable
-def is_finite(value: float) -> bool:
-    return value - value == 0.0
+def interruption() -> Halt:
+    return Halt(Reason.INTERRUPTED, "Interrupted from the keyboard.")

@@ -1,4 +1,4 @@
-"""The one stopping rule: when a predicted decrease is too small to matter, in any units."""
+"""The stopping rule of `minimize`: when a decrease is too small to matter, in any units."""
 
 import math
 from typing import NamedTuple

@@ -37,6 +37,8 @@ class Survey:
         self.blocked = False  # Whether the solve ended with much of the slope unexplained.
         self.curved = self.suspect = self.undefined = False
         self.stiffness = 0.0  # The greatest curvature seen, in the variables' own sizes.
+        # Each variable's part in the curvatures seen. Among very many, a few may well be idle.
+        self.effects: Vector = 0 * self.sizes if self.size <= MOST_PROBES else None
         self.expected = 0.0
 
     def find_newton_step(self) -> None:
@@ -99,7 +101,10 @@ class Survey:
         length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), 1e-3 * whole))
         trial, length, image = problem.probe(point, direction, length)
         image = image if self.free is None else image * self.free
-        self.stiffness = max(self.stiffness, whole * self.space.dot(abs(image), self.sizes))
+        effects = abs(image) * self.sizes
+        if self.effects is not None:
+            self.effects = self.space.move(self.effects, whole, effects)
+        self.stiffness = max(self.stiffness, whole * float(effects.sum()))
         if length and trial.gradient is not None:
             self._compare(trial)
             self.model.learn(point, trial, self.free)

@@ -140,31 +140,39 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
-        level = survey.size and survey.stiffness <= 1e4 * survey.worth and self._is_level(survey)
-        best = self.problem.best
+        idle, best = self._idle_variables(survey), self.problem.best
         lucky = best and best.value < run.point.value - 100 * survey.worth
         if best and lucky and self._accept(self.problem.evaluate(best.x)):
             return
-        if level:
-            raise Halt(Reason.PLATEAU, "The run ended on a plateau, where the function is flat.")
+        if idle:
+            raise Halt(
+                Reason.PLATEAU,
+                f"The run ended on a plateau, where {idle} of the variables have no effect.",
+            )
         self.verdict = Halt(
             Reason.CONVERGED,
             f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
             f"at a value of {run.point.value:.6g}.",
         )
 
-    def _is_level(self, survey: Survey) -> bool:
-        """Say whether a long way off, the value is still the same, though it has not vanished."""
+    def _idle_variables(self, survey: Survey) -> int:
+        """Count the variables that have lost their effect: far off, the value is the same."""
         run, problem, point = self.run, self.problem, self.run.point
-        if run.stopping.has_vanished(point.value):
-            return False
+        effects = survey.stiffness + 0 * survey.sizes if survey.effects is None else survey.effects
+        idle = effects <= 1e4 * survey.worth
+        # A variable that a bound holds at zero may rightly hide others.
+        if survey.free is not None or not idle.any() or run.stopping.has_vanished(point.value):
+            return 0
+        if int(idle.sum()) < survey.size:  # One that never had an effect is no sign of trouble.
+            idle = idle & run.had_effect
         lengths = problem.space.xp.maximum(abs(point.x), problem.lengths)
-        step = 0.3 * lengths * problem.space.random(len(lengths), 6)
-        trials = (self._visit(way) for way in (step, -step))
-        return any(
-            abs(trial.value - point.value) <= survey.worth and (trial.x != point.x).all()
-            for trial in trials
-        )
+        step = 0.3 * lengths * problem.space.random(len(lengths), 6) * idle
+        for way in (step, -step) if idle.any() else ():
+            trial = self._visit(way)
+            moved = (trial.x != point.x) | ~idle
+            if abs(trial.value - point.value) <= 10 * survey.noise and moved.all():
+                return int(idle.sum())
+        return 0
 
     def _is_degenerate(self, old: Point, new: Point) -> bool:
         """Say whether a Newton step left much of the slope, as it does where curvature fades."""

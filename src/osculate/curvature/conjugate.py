@@ -55,8 +55,9 @@ class Conjugate(Steepest):
         """Return the multiple of the last step to add to the descent direction; zero restarts."""
         dot = self.space.dot
         with_change = dot(scaled, self.change)
-        lost_orthogonality = abs(squared - with_change) > 0.2 * squared  # Powell 1977
-        if self.age >= self.period or lost_orthogonality:
+        # Powell's (1977) test of orthogonality. Hager and Zhang's formula needs it less.
+        allowed = 4.0 if self.formula == "hager-zhang" else 0.2
+        if self.age >= self.period or abs(squared - with_change) > allowed * squared:
             return 0.0
         if self.formula == "hager-zhang":
             return (with_change - dot(gradient, self.step) / self.factor) / self.curvature

@@ -1,15 +1,26 @@
 """The Hessian itself, dense or sparse, with every solve done by Cholesky factors."""
 
 import math
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
+from osculate.core.line_search import LONGEST_GUESS
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt, Reason
 from osculate.core.trust import QuadraticModel
 from osculate.linalg.space import EPSILON, Array, Vector
 from osculate.linalg.subproblems import dogleg_step, exact_step
-from osculate.linalg.symmetric import Symmetric, symmetric_like
+from osculate.linalg.symmetric import DenseSymmetric, Symmetric
+
+
+def _solver_for(matrix: Any) -> Symmetric:
+    if not scipy.sparse.issparse(matrix):
+        return DenseSymmetric()
+    from osculate.linalg.sparse import SparseSymmetric  # It is slow to import.
+
+    return SparseSymmetric()
 
 
 class Newton(QuadraticModel):
@@ -33,7 +44,7 @@ class Newton(QuadraticModel):
         if point is not self.point:
             self.hessian = self.problem.hessian(point)
         self.point, self.free = point, free
-        self.matrix = self.matrix or symmetric_like(self.hessian)
+        self.matrix = self.matrix or _solver_for(self.hessian)
         self.matrix.load(self.hessian, free)
         self.shift = math.nan  # The shift of the factor at hand.
         self.metric = self._metric() if self.given_metric is None else self.given_metric
@@ -77,6 +88,8 @@ class Newton(QuadraticModel):
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
                 lacking = 0.5 * self.length(step) - abs(self.space.dot(mode * self.metric, step))
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
+                reach = self.space.reach(step, point.x, self.problem.lengths)
+                step /= max(reach / LONGEST_GUESS, 1.0)
         else:
             step = -self.matrix.solve(gradient)
         return step if free is None else step * free, self.space.dot(step, gradient)

@@ -7,9 +7,6 @@ from osculate.core.problem import Point
 from osculate.curvature.bfgs import Bfgs
 from osculate.linalg.space import Vector
 
-# The longest first trial, in the variables' own sizes. Longer ones tend to land on plateaus.
-LONGEST = 4.0
-
 
 class SelfScaled(Bfgs):
     """BFGS mends too large an inverse Hessian quickly and too small a one slowly.
@@ -22,19 +19,9 @@ class SelfScaled(Bfgs):
         self.guesses_left = 0 if self.first is not None else len(scale)
         super().reset(scale)
         self.unexplored: Any = self.space.diagonal_matrix(scale) if self.guesses_left else None
-        self.cut = 1.0  # The share of the model's step that was last proposed.
         self.share = 1.0  # Its weight in the inverse Hessian.
 
-    def direction(
-        self, point: Point, gradient: Vector, free: Vector | None
-    ) -> tuple[Vector, float]:
-        step, slope = super().direction(point, gradient, free)
-        reach = self.space.largest(step / (abs(point.x) + self.problem.lengths))
-        self.cut = LONGEST / reach if reach > LONGEST else 1.0
-        return step if self.cut == 1 else step * self.cut, slope * self.cut
-
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
-        expected *= self.cut
         dot, step = self.space.dot, new.x - old.x
         change = masked_gradient(old, new, free, self.problem) - old.gradient
         curvature = dot(step, change)

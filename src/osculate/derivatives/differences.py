@@ -11,6 +11,7 @@ from osculate.linalg.space import EPSILON, Array
 
 Mapper = Callable[[Iterable[Array]], Iterable[Any]]  # Calls the function at each point.
 
+SCHEMES = ("2-point", "3-point", "cs")
 BEST_RATIO = EPSILON ** (-1 / 3)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.chunks import Chunk, Inputs, entry
-from osculate.fitting.curve_fit import apply_fit_options, fit_task, quiet_fit
 from osculate.fitting.fit import Fit
+from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
 from osculate.linalg.space import Array
 from osculate.linalg.threads import map_in_threads
 from osculate.squares import vectors as report
@@ -84,8 +84,6 @@ class Batch:
         if not self._run(out, threads, advance):
             self.task.tape, self.any_fitted = None, False
             self._run(out, threads, advance)
-        if self.error and not self.any_fitted:  # Then the fault is not one trace's.
-            raise self.error
         return out.reshape(*self.shape, out.shape[1])
 
     def _slices(self, threads: int) -> Iterator[slice]:
@@ -206,8 +204,18 @@ class Batch:
 
     def _fit_afresh(self, chunk: Chunk, k: int) -> Fit:
         plan, (x, y, sigma) = self.plan, self._data_for(chunk, k)
-        given = plan.absolute_sigma, plan.nan_policy, plan.options, plan.names, plan.jac
-        return quiet_fit(plan.model, x, y, entry(chunk.setups, k).copy(), sigma, *given)
+        return quiet_fit(
+            plan.model,
+            x,
+            y,
+            entry(chunk.setups, k).copy(),
+            plan.names,
+            sigma=sigma,
+            absolute_sigma=plan.absolute_sigma,
+            nan_policy=plan.nan_policy,
+            options=plan.options,
+            jac=plan.jac,
+        )
 
     def _require_working_model(self, chunk: Chunk, k: int) -> None:
         """Raise now, not a million fits later, if the model fails where every fit starts."""

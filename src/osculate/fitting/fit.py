@@ -85,6 +85,12 @@ class Fit(Result):
     def __getitem__(self, key: Any) -> Any:
         return dict.__getitem__(self, key) if isinstance(key, str) else self.unpacked[key]
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in DERIVED else super().get(key, default)
+
+    def __contains__(self, key: object) -> bool:
+        return key in DERIVED or super().__contains__(key)
+
     def __missing__(self, key: str) -> Any:
         if key not in DERIVED:
             raise KeyError(key)
@@ -151,7 +157,7 @@ class FitError(RuntimeError):
 
     def __init__(self, message: str, fit: Fit) -> None:
         super().__init__(message, fit)
-        self.fit = self.result = fit
+        self.fit = fit
         self.x, self.reason = fit.x, fit.reason
 
     def __str__(self) -> str:

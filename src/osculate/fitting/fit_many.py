@@ -15,8 +15,8 @@ from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
 from osculate.fitting.chunks import Inputs
-from osculate.fitting.curve_fit import check_counts, require_enough_points
 from osculate.fitting.parameters import Parameters
+from osculate.fitting.single import check_counts, require_enough_points
 from osculate.linalg.threads import core_count
 from osculate.tape.trace import MOST_PARAMETERS
 
@@ -191,12 +191,16 @@ def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:
     if progress is None:
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     with np.errstate(all="ignore"):
-        if not progress:
-            return batch.run(threads, lambda count: None)
-        from tqdm import tqdm
+        if progress:
+            from tqdm import tqdm
 
-        with tqdm(total=batch.count, unit=" fits", delay=1.0, leave=False) as bar:
-            return batch.run(threads, bar.update)
+            with tqdm(total=batch.count, unit=" fits", delay=1.0, leave=False) as bar:
+                rows = batch.run(threads, bar.update)
+        else:
+            rows = batch.run(threads, lambda count: None)
+    if batch.error and not batch.any_fitted:  # Then the fault is not one trace's.
+        raise batch.error
+    return rows
 
 
 def _fit_block(plan: Plan, *blocks: Any) -> Any:

@@ -67,10 +67,7 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
 
 
 def _finished(task: Task, start: Array) -> Outcome:
-    outcome = reviewed(task, at(task.setup, start))
-    if outcome.reason == Reason.INTERRUPTED:
-        raise KeyboardInterrupt
-    return confirmed(task, outcome, guesser(task))
+    return confirmed(task, reviewed(task, at(task.setup, start)), guesser(task))
 
 
 def _is_final(sample: Sample, outcome: Outcome) -> bool:
@@ -92,8 +89,6 @@ def _ties(one: Outcome, best: Outcome) -> bool:
 
 def _better(old: Outcome, new: Outcome) -> Outcome:
     """Of two that fit equally well, a sound one wins, and then the later."""
-    if Reason.INTERRUPTED in (old.reason, new.reason):
-        raise KeyboardInterrupt
     if _ties(new, old):
         worse = (new.reason == Reason.CONVERGED) < (old.reason == Reason.CONVERGED)
     else:

@@ -57,6 +57,16 @@ def _largest(vector: Array) -> float:
     return peak
 
 
+@kernel
+def _reach(step: Array, x: Array, lengths: Array) -> float:
+    peak = 0.0
+    for i in range(x.size):
+        size = abs(x[i]) + lengths[i]
+        if abs(step[i]) > peak * size:
+            peak = abs(step[i]) / size
+    return peak
+
+
 class Space:
     """Flat float64 NumPy vectors. Another array library overrides these members."""
 
@@ -67,6 +77,7 @@ class Space:
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
     dot = staticmethod(dot)
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
+    reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
 
     def move(self, x: Vector, length: float, direction: Vector) -> Vector:
         """Return x + length * direction as a new vector."""

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from scipy.linalg import lapack
 
 from osculate.linalg.space import NUMPY, Array
@@ -68,12 +67,3 @@ class DenseSymmetric(Symmetric):
 
     def solve(self, vector: Array) -> Array:
         return np.asarray(lapack.dpotrs(self.triangle, vector, lower=True)[0])
-
-
-def symmetric_like(matrix: Any) -> Symmetric:
-    """Return an empty solver for matrices of this kind."""
-    if scipy.sparse.issparse(matrix):
-        from osculate.linalg.sparse import SparseSymmetric
-
-        return SparseSymmetric()
-    return DenseSymmetric()

@@ -34,6 +34,10 @@ class TorchSpace(Space):
     def largest(vector: Vector) -> float:
         return float(vector.abs().max())
 
+    @staticmethod
+    def reach(step: Vector, x: Vector, lengths: Vector) -> float:
+        return float((step.abs() / (x.abs() + lengths)).max())
+
     def move(self, x: Vector, length: float, direction: Vector) -> Vector:
         if abs(length) > torch.finfo(x.dtype).max:  # `alpha` refuses to overflow.
             return x + length * direction

@@ -24,6 +24,7 @@ class CalledDescent(VectorDescent):
     """Subclasses do the linear algebra for one kind of Jacobian."""
 
     measured_noise = 0.0
+    matrix_free = False
     precision = EPSILON
 
     def __init__(

@@ -12,6 +12,7 @@ from osculate.squares.search import near, within_bounds
 from osculate.squares.task import Task
 
 RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
+MOST_PROBED = 10  # Variables that are tested one at a time.
 
 
 def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
@@ -53,6 +54,16 @@ class Judge:
         if outcome.reason == Reason.CONVERGED and not outcome.passed and self._on_plateau(outcome):
             outcome.reason = Reason.PLATEAU
         return outcome
+
+    def beside_saddle(self, outcome: Outcome) -> Array | None:
+        """Return a lower point, if symmetry has held a variable at its start on a ridge."""
+        x, sizes = outcome.x, self.sizes(outcome.x)
+        unmoved = (x == self.start) & (self.lower < x) & (x < self.upper)
+        for j in np.flatnonzero(unmoved & (not self.is_exact(outcome)))[:MOST_PROBED]:
+            step = 1e-3 * sizes * (np.arange(len(x)) == j)
+            if self._rise(outcome, step) < -max(1e-10 * outcome.cost, 100 * outcome.noise):
+                return np.clip(x + step, self.lower, self.upper)
+        return None
 
     def is_exact(self, outcome: Outcome) -> bool:
         return bool(outcome.cost <= 100 * outcome.noise)
@@ -144,19 +155,18 @@ class Judge:
             return False
         x, sizes = outcome.x, self.sizes(outcome.x)
         faint = self.movable & (outcome.slopes()[1] * sizes <= 1e-6 * math.sqrt(outcome.cost))
-        if outcome.triangle is None:
-            return bool(faint[self.movable].all() and faint.any() and outcome.iterations == 0)
-        lost = undetermined(outcome, self.movable)[0] & ~faint
-        if (
-            lost & (abs(x) > RUNAWAY * np.maximum(abs(self.start), 1e-300)) & (self.start != 0)
-        ).any():
-            return not self.is_always_singular()
+        if outcome.triangle is not None:
+            lost = undetermined(outcome, self.movable)[0] & ~faint & (self.start != 0)
+            if (lost & (abs(x) > RUNAWAY * abs(self.start))).any():
+                return not self.is_always_singular()
+        elif self.task.pattern is not None:
+            faint &= np.diff(self.task.pattern.indptr) > 0
         held = self.movable & ~faint & ((x == self.lower) | (x == self.upper))
         if (
             held.any()
         ):  # An amplitude that a bound holds at zero rightly hides its other parameters.
             return False
-        for j in np.flatnonzero(faint).tolist():
+        for j in np.flatnonzero(faint)[:MOST_PROBED].tolist():
             step = sizes * (np.arange(len(x)) == j)
             inside = [
                 t for t in (0.5, -0.5) if self.lower[j] <= x[j] + t * step[j] <= self.upper[j]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.core.reasons import Reason
+from osculate.core.reasons import Reason, interruption
 from osculate.linalg.space import Array
 from osculate.squares.vectors import CUTOFF, HEADER
 
@@ -21,6 +21,8 @@ class Outcome:
     derivatives = "tape"
     cutoff = CUTOFF  # The relative error of the Jacobian, with a margin.
     message = ""
+    matrix_free = False
+    known_slopes: tuple[Array, Array]
 
     def __init__(self, report: Array, size: int) -> None:
         verdict, self.cost, *counts, regular, self.noise = report[:HEADER].tolist()
@@ -38,9 +40,20 @@ class Outcome:
         factor = self.triangle[:, :-1]
         return factor.T @ self.triangle[:, -1], np.sqrt(np.sum(factor**2, axis=0))
 
-    known_slopes: tuple[Array, Array]
+    @property
+    def is_plain(self) -> bool:
+        """Whether it converged with full rank, or by the caller's own test."""
+        return self.reason == Reason.CONVERGED and bool(self.regular or self.passed)
 
     def add_work(self, other: "Outcome") -> None:
         self.iterations += other.iterations
         self.evaluations += other.evaluations
         self.jacobians += other.jacobians
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the best outcome so far."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        halt = interruption()
+        self.outcome, outcome.reason, outcome.message = outcome, halt.reason, halt.message

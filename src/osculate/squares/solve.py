@@ -2,15 +2,18 @@
 
 import math
 
+import numpy as np
+
 from osculate.core.reasons import Reason
 from osculate.linalg.space import Array
 from osculate.squares.judge import Judge, at
-from osculate.squares.outcome import Outcome
+from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.search import Guesser, near, promising_starts
 from osculate.squares.task import Task
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
 RECOVERY_EFFORT = 64
+RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for a search.
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
 
 
@@ -20,7 +23,10 @@ def solve(task: Task, guess: Guesser | None = None) -> Outcome:
     if outcome.cost < 1e-290 and not outcome.iterations and task.residuals(outcome.x.copy()).any():
         raise ValueError("The residuals are below 1e-145, too small to square: change their units.")
     if _deserves_recovery(task, outcome):
-        outcome = search(task, outcome, guess or near(task.setup[0]), RECOVERY_EFFORT)
+        try:
+            outcome = search(task, outcome, guess or near(task.setup[0]), RECOVERY_EFFORT)
+        except KeyboardInterrupt:
+            raise Interrupted(outcome) from None
     return confirmed(task, outcome, guess)
 
 
@@ -46,9 +52,9 @@ def agrees(cost: float, outcome: Outcome) -> bool:
 
 
 def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
-    if outcome.reason == Reason.CONVERGED and (outcome.regular or outcome.passed):
+    if outcome.is_plain:
         return False
-    limited = task.evaluation_limit is not None and outcome.evaluations >= task.evaluation_limit
+    limited = task.evaluation_limit is not None and task.evaluation_limit < RECOVERY_BUDGET
     small = outcome.triangle is not None and len(outcome.x) <= MOST_RECOVERED
     if limited or not small or not outcome.cost < math.inf:
         return False
@@ -66,17 +72,24 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
 def reviewed(task: Task, setup: Array) -> Outcome:
     """Run from one setup and judge the end, with no recovery."""
     outcome = task.attempt(setup)
-    plain = outcome.reason == Reason.CONVERGED and (outcome.regular or outcome.passed)
-    if plain or not outcome.cost < math.inf:
+    if outcome.is_plain:
+        if outcome.passed or not np.count_nonzero(outcome.x == setup[0]):
+            return outcome
+        lower = Judge(task.variant(setup=setup)).beside_saddle(outcome)
+        if lower is None:
+            return outcome
+        outcome, first = reviewed(task, at(setup, lower)), outcome
+        outcome.add_work(first)
+        return outcome
+    if not outcome.cost < math.inf:
         return outcome
     return Judge(task.variant(setup=setup)).review(outcome)
 
 
 def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
-    quiet = task.variant(observe=None)
     for start in promising_starts(task, guess, effort if task.is_compiled else effort // 4):
-        outcome = reviewed(quiet, at(task.setup, start))
+        outcome = reviewed(task, at(task.setup, start))
         margin = 1e-8 * best.cost + best.noise if best.cost < math.inf else 0.0
         lower = outcome.cost < best.cost - margin or not best.cost < math.inf
         sound = outcome.reason == Reason.CONVERGED and outcome.regular
@@ -85,6 +98,8 @@ def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
         ):
             best, outcome = outcome, best
         best.add_work(outcome)
-        if sound and best.reason == Reason.CONVERGED:
+        if outcome.reason == Reason.STOPPED:
+            best.reason, best.message = outcome.reason, outcome.message
+        if best.reason == Reason.STOPPED or (sound and best.reason == Reason.CONVERGED):
             break
     return best

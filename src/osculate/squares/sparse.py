@@ -174,6 +174,8 @@ class SparseDescent(NormalDescent):
 class OperatorDescent(NormalDescent):
     """Hessian-free Gauss-Newton: conjugate gradients on products with J and its transpose."""
 
+    matrix_free = True
+
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
         if scipy.sparse.issparse(jacobian) or isinstance(jacobian, np.ndarray):
             squares = jacobian * jacobian

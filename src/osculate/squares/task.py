@@ -25,11 +25,11 @@ from osculate.squares.descent import (
     Settings,
 )
 from osculate.squares.losses import LINEAR, Loss
-from osculate.squares.outcome import Outcome
+from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.tall import CHUNK, TallDescent, taped_jacobian
 from osculate.squares.taped import Sample, run_fits
 from osculate.squares.tuning import tuned
-from osculate.squares.vectors import GRADIENT, HEADER, NORMS, VectorDescent
+from osculate.squares.vectors import COST, GRADIENT, HEADER, NORMS, VectorDescent
 from osculate.tape.trace import Tape
 
 EMPTY = np.empty(0)
@@ -99,8 +99,12 @@ class Task:
 
     def attempt(self, setup: Array) -> Outcome:
         """Run from one setup to the solver's own verdict."""
-        if not self.is_compiled:
-            return self._attempt_called(setup)
+        outcome = self._attempt_taped(setup) if self.is_compiled else self._attempt_called(setup)
+        if outcome.reason == Reason.INTERRUPTED:
+            raise Interrupted(outcome)
+        return outcome
+
+    def _attempt_taped(self, setup: Array) -> Outcome:
         assert self.tape is not None
         if self.observe is None and self.tape.data.shape[1] <= CHUNK:
             return Outcome(self._run_compiled(setup[None])[0], setup.shape[1])
@@ -111,12 +115,8 @@ class Task:
         """Return the costs and the points that many setups lead to."""
         if self.is_compiled:
             reports = self._run_compiled(setups)
-            return reports[:, 1], reports[:, HEADER : HEADER + setups.shape[2]]
-        outcomes = []
-        for setup in setups:
-            outcomes.append(self.attempt(setup))
-            if outcomes[-1].reason == Reason.INTERRUPTED:
-                raise KeyboardInterrupt
+            return reports[:, COST], reports[:, HEADER : HEADER + setups.shape[2]]
+        outcomes = [self.attempt(setup) for setup in setups]
         return np.array([one.cost for one in outcomes]), np.array([one.x for one in outcomes])
 
     def settings(self, kind: str) -> Settings:
@@ -156,7 +156,7 @@ class Task:
             return _not_finite(x, residuals)
         first = residuals, differentiate(x, residuals)
         kind, name = self._descent_for(first[1])
-        settings = self.settings(name if name != "dense" or differences else "exact")
+        settings = self.settings(name if name != "forward" or differences else "exact")
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
         if self.precision > EPSILON:
             # The margins on the noise, made for float64, would swallow half of float32's digits.
@@ -167,6 +167,7 @@ class Task:
             ending = self._drive_differenced(descent, differences, setup)
         outcome = self._conclude(descent, *ending)
         outcome.residuals, outcome.jacobian = descent.residuals, descent.jacobian
+        outcome.matrix_free = descent.matrix_free
         outcome.derivatives = (
             differences.scheme if differences else "tape" if self.tape else "given"
         )
@@ -174,7 +175,7 @@ class Task:
 
     def _descent_for(self, jacobian: Any) -> tuple[type[CalledDescent], str]:
         if isinstance(jacobian, np.ndarray) and not self.matrix_free:
-            return CalledDenseDescent, "dense"
+            return CalledDenseDescent, "forward"
         if self.dense_only and not isinstance(jacobian, np.ndarray):
             raise ValueError("tr_solver='exact' needs a dense Jacobian: leave `tr_solver` out.")
         from osculate.squares.sparse import OperatorDescent, SparseDescent
@@ -227,7 +228,7 @@ class Task:
         except Halt as halt:
             return halt.reason, halt.message
         except KeyboardInterrupt:
-            return Reason.INTERRUPTED, "Interrupted from the keyboard."
+            return Reason.INTERRUPTED, ""
         return verdict, ""
 
     def _conclude(self, descent: Any, verdict: int, message: str) -> Outcome:

@@ -10,7 +10,7 @@ SPARSE_TOLERANCE = 1e-9
 TOLERANCES = {
     "exact": 1e-19,
     "central": 1e-17,
-    "dense": 1e-14,
+    "forward": 1e-14,
     "sparse": SPARSE_TOLERANCE,
 }
 

@@ -1,19 +1,17 @@
 """A function that came with no gradient: differentiate it with autograd or by differences."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from osculate.api.objective import Objective
 from osculate.core.diagnosis import inward_direction, slope_conflict
 from osculate.core.problem import Point
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.linalg.space import Array, Vector
-
-SCHEMES = ("2-point", "3-point", "cs")
+from osculate.problems.objective import Objective
 
 
 class ValuesOnly(Objective):
@@ -46,13 +44,15 @@ class ValuesOnly(Objective):
 
     def _call_each(self, points: Iterable[Array]) -> Iterable[Any]:
         values = []
-        for value in self.mapper(self.fun, points):
-            self.evaluations += 1
-            if self.evaluations >= self.evaluation_limit:
-                raise self.exhausted()
+        for value in self.mapper(self.fun, self._counted(points)):
             plain = isinstance(value, float) or self.derivatives == "cs"
             values.append(value if plain else self.number(value))
         return values
+
+    def _counted(self, points: Iterable[Array]) -> Iterator[Array]:
+        for point in points:
+            self.spend()
+            yield point
 
     def _adopt_autograd(self, start: Point) -> bool:
         """Use autograd if it gives the function's own value, and its slope at random."""
@@ -67,7 +67,7 @@ class ValuesOnly(Objective):
     def _autograd(self, x: Array) -> Point | None:
         from osculate.derivatives.automatic import value_and_gradient
 
-        self.evaluations += 1
+        self.spend()
         self.gradient_evaluations += 1
         found = value_and_gradient(self.fun, x)
         if found is None or (math.isfinite(found[0]) and not np.isfinite(found[1]).all()):
@@ -80,16 +80,12 @@ class ValuesOnly(Objective):
         self.measured_noise, self.measured_at = 4 * deviation, abs(point.value)
 
     def _call(self, x: Array) -> float:
-        if self.evaluations >= self.evaluation_limit:
-            raise self.exhausted()
-        self.evaluations += 1
+        self.spend()
         value = self.fun(x.copy())
         return float(value) if isinstance(value, float) else self.number(value)
 
     def compute(self, x: Vector, ceiling: float) -> Point:
         if self.derivatives == "autograd" and ceiling > -math.inf:
-            if self.evaluations >= self.evaluation_limit:
-                raise self.exhausted()
             if traced := self._autograd(x):
                 return traced
             self.derivatives, self.exact_gradient = "3-point", False

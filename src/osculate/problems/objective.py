@@ -49,9 +49,7 @@ class Objective(Problem):
         return vector.reshape(self.shape).copy()
 
     def compute(self, x: Vector, ceiling: float) -> Point:
-        if self.evaluations >= self.evaluation_limit:
-            raise self.exhausted()
-        self.evaluations += 1
+        self.spend()
         value = self.fun(x.copy())
         if self.jac is True:
             try:

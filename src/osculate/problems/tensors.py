@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from osculate.api.libraries import Library, leaves, not_a_number
 from osculate.derivatives.torch_passes import dense_jacobian, pull_back
 from osculate.linalg.space import NUMPY, Array, Vector
 from osculate.linalg.torch_layout import Layout
 from osculate.linalg.torch_space import TorchSpace, widest_float
+from osculate.problems.libraries import Library, leaves, not_a_number
 
 # Devices whose memory NumPy shares, so that the compiled kernels can serve them.
 HOST_DEVICES: tuple[str, ...] = ("cpu",)

@@ -3,7 +3,7 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -89,21 +89,6 @@ def library_of(x0: Any) -> str | None:
     if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x0)):
         return "jax"
     return None
-
-
-def open_library(x0: Any, function: Callable[[Any], Any]) -> Library:
-    library: Library
-    if library_of(x0) == "torch":
-        from osculate.api.tensors import Tensors
-
-        library = Tensors(x0, function)
-    else:
-        from osculate.api.pytrees import Pytree
-
-        library = Pytree(x0, function)
-    if not library.size:
-        raise ValueError("`x0` is empty.")
-    return library
 
 
 def not_a_number(what: Any) -> ValueError:

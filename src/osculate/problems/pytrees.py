@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from osculate.api.libraries import Library, not_a_number
 from osculate.linalg.space import Array, Vector
+from osculate.problems.libraries import Library, not_a_number
 
 UNTRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
 

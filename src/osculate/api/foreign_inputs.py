@@ -1,0 +1,78 @@
+"""Starts, bounds and functions that are made of tensors or pytrees, read into flat form."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array
+from osculate.api.squares_options import split_bounds
+from osculate.derivatives.differences import SCHEMES
+from osculate.linalg.space import Array, Vector
+from osculate.problems.libraries import Library, library_of
+
+
+def open_library(x0: Any, function: Callable[[Any], Any]) -> Library:
+    library: Library
+    if library_of(x0) == "torch":
+        from osculate.problems.tensors import Tensors
+
+        library = Tensors(x0, function)
+    else:
+        from osculate.problems.pytrees import Pytree
+
+        library = Pytree(x0, function)
+    if not library.size:
+        raise ValueError("`x0` is empty.")
+    return library
+
+
+def with_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return (lambda *x: function(*x, *args, **kwargs)) if callable(function) else function
+
+
+def given_derivative(derivative: Any, name: str) -> Any:
+    """Return the caller's function, if any. A scheme of differences yields to exact derivatives."""
+    if isinstance(derivative, str):
+        choice(derivative, SCHEMES, name)
+    return derivative if callable(derivative) else None
+
+
+def flat_start(library: Library, x0: Any) -> Vector:
+    x = library.flatten(x0)
+    if not library.space.largest(x) < math.inf:
+        raise ValueError("`x0` must be finite, but it holds NaN or infinity.")
+    return x
+
+
+def flat_limits(library: Library, x0: Any, bounds: Any, paired: bool) -> tuple[Any, Any] | None:
+    """Read bounds in the front door's own form, or as a dict of (lower, upper) by x0's keys."""
+    if bounds is None:
+        return None
+    shape = library.shapes[0] if len(library.shapes) == 1 else (library.size,)
+    if isinstance(bounds, Mapping):
+        if not (isinstance(x0, Mapping) and bounds.keys() <= x0.keys()):
+            raise ValueError(f"`bounds` has the keys {list(bounds)}, which `x0` must have too.")
+        pairs = {key: split_bounds(bounds.get(key, (None, None))) for key in x0}
+        low, high = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
+    else:
+        low, high = paired_bounds(library.to_host(bounds)) if paired else split_bounds(bounds)
+    sides = flat_side(library, low, -math.inf), flat_side(library, high, math.inf)
+    limits = bound_arrays(*sides, shape or (1,))
+    return limits and library.round_inward(*limits)
+
+
+def flat_side(library: Library, side: Any, missing: float) -> Array:
+    """Flatten a tree like x; leave a number or an array for the usual checks."""
+
+    def array(value: Any) -> Array:
+        return real_array(missing if value is None else library.to_host(value), "bounds")
+
+    whole = side is None or np.isscalar(side) or hasattr(side, "shape") or len(library.shapes) == 1
+    if whole and not isinstance(side, Mapping):
+        return array(side)
+    if isinstance(side, list) and len(side) == library.size and all(map(np.isscalar, side)):
+        return array(side)
+    parts = zip(library.spread(side), library.shapes, strict=True)
+    return np.concatenate([np.broadcast_to(array(part), shape).ravel() for part, shape in parts])

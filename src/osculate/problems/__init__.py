@@ -1,0 +1,1 @@
+"""The caller's function, in any array library, as a problem for the solvers."""
