@@ -67,6 +67,8 @@ def paired_bounds(bounds: Any) -> tuple[Any, Any]:
         pairs = np.asarray(bounds)
     else:
         pairs = np.array(list(bounds) if np.iterable(bounds) else bounds, dtype=object)
+    if pairs.shape[-2:] == (2, 1):  # Each limit is an array of one number.
+        pairs = pairs[..., 0]
     if pairs.ndim < 2 or pairs.shape[-1] != 2:
         raise ValueError("`bounds` must be a `Bounds`, or a (low, high) pair for each variable.")
     low, high = pairs[..., 0], pairs[..., 1]

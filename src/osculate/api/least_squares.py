@@ -136,7 +136,7 @@ def least_squares(
         require_inside(setup)
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
     if foreign:
-        task.precision = foreign.precision()
+        task.precision, task.automatic = foreign.precision(), foreign.given is None
     tolerances = {"ftol": ftol, "xtol": xtol, "gtol": gtol}
     steps = {"x_scale": x_scale, "diff_step": diff_step, "max_nfev": max_nfev}
     solver = {"method": method, "tr_solver": tr_solver, "tr_options": tr_options}

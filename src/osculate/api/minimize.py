@@ -111,7 +111,11 @@ def minimize(
     scheme, steps = _difference_plan(jac, x, options, wants_hessian)
     with worker_map(options.get("workers")) as mapper:
         begin = lambda: plain.begin(x, scheme, mapper, steps)  # noqa: E731
-        return solve(plain, begin, x, method, spoken, options, callback)
+        result = solve(plain, begin, x, method, spoken, options, callback)
+    if result.derivatives == "autograd" and result.success:
+        fun(result.x.flatten())  # A function that keeps its argument must not keep a stand-in.
+        result["nfev"] += 1
+    return result
 
 
 def _flat(function: Callable[..., Any]) -> Callable[..., Array]:

@@ -72,7 +72,14 @@ def watch(
     observer = Observer(callback, keep, display)
 
     def observe(descent: VectorDescent) -> None:
-        observer.notify(lambda: translate(_state(descent)), lambda: optimality(descent.vectors))
+        observer.notify(lambda: describe(descent), lambda: optimality(descent.vectors))
+
+    def describe(descent: VectorDescent) -> Result:
+        state = _state(descent)
+        if observer.parameters == ["intermediate_result"]:
+            known = getattr(descent, "residuals", None)  # A taped run holds none.
+            state["fun"] = task.residuals(state.x.copy()) if known is None else known.copy()
+        return translate(state)
 
     task.observe = observe
     return observer

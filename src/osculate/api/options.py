@@ -81,7 +81,7 @@ def checked_options(options: dict[str, Any] | None, keywords: dict[str, Any]) ->
     for name, value in ((options or {}) | keywords).items():
         if name not in KNOWN and name not in WITHOUT_EFFECT:
             warnings.warn(f"Unknown solver options: {name}", OptimizeWarning, stacklevel=3)
-        elif value is not None:
+        elif value is not None and not (name in AMOUNTS and value == -1):  # TNC's "default".
             merged[name] = value if name in OTHERS or name not in KNOWN else _number(name, value)
     return merged
 
@@ -103,4 +103,5 @@ def given_tolerances(options: dict[str, Any], method: str) -> Tolerances | None:
         options = dict.fromkeys(TOL_MEANS.get(method, ("gtol",)), options["tol"]) | options
     euclidean = method.startswith(("trust-", "dogleg")) and method != "trust-constr"
     norm = options.get("norm", 2 if euclidean else math.inf)
-    return Tolerances(options.get("gtol"), norm, *map(options.get, ("ftol", "xtol", "xrtol")))
+    value, step, share = map(options.get, ("ftol", "xtol", "xrtol"))
+    return Tolerances(options.get("gtol"), norm, value, step, share, method in ("slsqp", "tnc"))

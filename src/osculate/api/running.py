@@ -21,6 +21,7 @@ from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import typical_lengths
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
+from osculate.curvature.newton import Newton
 from osculate.linalg.space import Array
 from osculate.problems.objective import Objective
 
@@ -119,16 +120,28 @@ def _add_extras(
     result: Result, run: Run, observer: Observer | None, options: dict[str, Any]
 ) -> None:
     if isinstance(run.model, Bfgs):
-        result["hess_inv"] = run.model.inverse_hessian()
+        inverse = run.model.inverse_hessian()
+        bounded = run.problem.box is not None and isinstance(inverse, np.ndarray)
+        result["hess_inv"] = inverse.view(DenseInverse) if bounded else inverse
     elif isinstance(run.model, LimitedBfgs):
         result["hess_inv"] = InverseHessian(run.model)
-    elif getattr(run.model, "point", None) is run.point and hasattr(run.model, "hessian"):
-        result["hess"] = run.model.hessian.copy()
+    elif isinstance(run.model, Newton) and result.success and run.model.point is not None:
+        result["hess"] = run.model.hessian.copy()  # From the last iteration, a tiny step before x.
     if observer and observer.history is not None:
         if options.get("history"):
             result["history"] = observer.history
         if options.get("return_all"):
             result["allvecs"] = [state.x for state in observer.history]
+
+
+class DenseInverse(np.ndarray):
+    """An array that can also be read as SciPy's operator, which a bounded run returns there."""
+
+    def todense(self) -> Array:
+        return np.asarray(self)
+
+    def matvec(self, vector: Array) -> Array:
+        return self.todense() @ vector
 
 
 class InverseHessian(LinearOperator):

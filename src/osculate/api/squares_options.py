@@ -33,7 +33,7 @@ MESSAGES = {
     Reason.BUDGET: "The maximum number of function evaluations is exceeded.",
     Reason.STALLED: "No step lowers the cost, though the gradient is not zero.",
     Reason.NOT_FINITE: "Every way down leads to NaN or infinite residuals.",
-    Reason.BAD_GRADIENT: "The Jacobian disagrees with the residuals.",
+    Reason.BAD_GRADIENT: "The Jacobian, or its pattern, disagrees with the residuals.",
     Reason.PLATEAU: "The fit ran off to a plateau, where some parameters have no effect.",
 }
 PASSED = {1: "`gtol`", 2: "`ftol`", 3: "`xtol`", 4: "Both `ftol` and `xtol`"}

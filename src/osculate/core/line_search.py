@@ -13,7 +13,7 @@ from osculate.linalg.space import Vector
 SUFFICIENT = 1e-4
 TRIALS = 40
 # In the variables' own sizes. A longer step on a mere guess tends to land on a plateau.
-LONGEST_GUESS = float(__import__("os").environ.get("K", 4))
+LONGEST_GUESS = 2.0
 # A variable that has grown by this factor, with the value still falling, is not coming back.
 RUNAWAY = 1e30
 

@@ -27,7 +27,7 @@ class Run:
         self.model, self.control, self.problem = model, control, model.problem
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
-        self.growth = math.inf
+        self.growth = self.recent_growth = math.inf
         self.had_effect = start.gradient != 0
         self.move_to(start)
         self.restart()
@@ -131,6 +131,10 @@ class Run:
     def _watch(self, examiner: Examiner) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
         growth = check_runaway(self.problem, self.point)
+        faded = abs(self.point.value) < 1e-60 * (self.stopping.first - self.point.value)
+        if faded and growth > 1.05 * self.recent_growth:
+            raise Halt(Reason.PLATEAU, "The value fades toward zero as the variables keep growing.")
+        self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
             return
         if self.problem.evaluations > 4 * self.iterations:

@@ -89,9 +89,9 @@ class Problem(ABC):
             least = (abs(origin) + least * (origin == 0)).clip(1e-4 * least, least)
         return least
 
-    def resolution(self, x: Vector) -> Vector:
-        """Return the least move of each variable over which gradients can be compared."""
-        return math.sqrt(self.precision) * self.sizes(x)
+    def resolutions(self, x: Vector, direction: Vector) -> float:
+        """Return the length of `direction`, in least moves over which gradients can be compared."""
+        return self.space.largest(direction / self.sizes(x)) / math.sqrt(self.precision)
 
     def refine(self, point: Point) -> Point | None:
         """Return the point with a more accurate gradient, if there is one to be had."""
@@ -111,7 +111,7 @@ class Problem(ABC):
 
     def hessian_product(self, point: Point, vector: Vector) -> Vector:
         """Return the Hessian times `vector`; here, by a difference of gradients."""
-        reach = self.space.largest(vector / self.resolution(point.x))
+        reach = self.resolutions(point.x, vector)
         if not reach > 0:
             return vector * 0.0
         return self.probe(point, vector, 1.0 / reach)[2]

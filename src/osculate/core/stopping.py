@@ -22,6 +22,7 @@ class Tolerances(NamedTuple):
     value: float | None = None
     step: float | None = None
     relative_step: float | None = None
+    absolute: bool = False  # Whether `value` limits the decrease itself, not its share.
 
 
 class Stopping:
@@ -75,9 +76,10 @@ class Stopping:
                 return f"The gradient's norm is {norm:.3g}, within gtol = {given.gradient:g}."
         if old is None:
             return None
-        fall = (old.value - point.value) / max(abs(old.value), abs(point.value), 1.0)
+        size = 1.0 if given.absolute else max(abs(old.value), abs(point.value), 1.0)
+        fall = (old.value - point.value) / size
         if given.value is not None and 0 < fall <= given.value:
-            return f"The last relative decrease was {fall:.3g}, within ftol = {given.value:g}."
+            return f"The last decrease was {fall:.3g}, within ftol = {given.value:g}."
         step = point.x - old.x
         if given.step is not None and (mean := float(abs(step).mean())) <= given.step:
             return f"The last step averaged {mean:.3g}, within xtol = {given.step:g}."

@@ -96,7 +96,7 @@ class Survey:
     def _product(self, direction: Vector) -> Vector:
         """Probe far enough to rise above the noise, and no further."""
         problem, point, largest = self.problem, self.point, self.space.largest
-        shortest = 1 / largest(direction / problem.resolution(point.x))
+        shortest = 1 / problem.resolutions(point.x, direction)
         whole = 1 / largest(direction / self.sizes)
         length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), 1e-3 * whole))
         trial, length, image = problem.probe(point, direction, length)

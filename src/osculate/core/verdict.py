@@ -200,7 +200,10 @@ class Examiner:
         if survey.size and not survey.curved and not point.value < run.stopping.first:
             raise Halt(Reason.PLATEAU, "The function is flat around the start.")
         unfinished = survey.blocked or (sloped and not survey.curved)
-        if unfinished or not (settled or survey.decrease <= 100 * survey.noise):
+        zero = abs(point.value) <= problem.precision**2 * (run.stopping.first - point.value)
+        if unfinished and not zero:
+            raise Halt(Reason.STALLED, "No step lowers the value, though the gradient is not zero.")
+        if not (zero or settled or survey.decrease <= 100 * survey.noise):
             raise Halt(
                 Reason.STALLED,
                 f"No step lowers the value, though the derivatives promise {survey.decrease:.1e} "

@@ -1,6 +1,5 @@
 """Finite differences whose steps suit each variable's scale and the function's noise."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,9 +24,9 @@ class Differences:
         self.steps = (abs(x) + (x == 0)) / BEST_RATIO  # Of central differences.
         self.adaptive = True
 
-    def fix_steps(self, steps: Array, central: bool) -> None:
-        """Use the caller's own steps, for central or for forward differences."""
-        self.steps, self.adaptive = steps * (1 if central else math.sqrt(self.ratio)), False
+    def fix_steps(self, steps: Array) -> None:
+        """Use the caller's own steps, for forward and central differences alike."""
+        self.steps, self.ratio, self.adaptive = steps, 1.0, False
 
     def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
         """Return the change in the function as each variable moves; zero if not in `which`."""
@@ -68,7 +67,6 @@ class Differences:
             self.ratio = min(max(size / noise, 1e3) ** (1 / 3), BEST_RATIO)
         bounds, offsets, which = self.bounds, np.empty((2, len(x))), np.ones(len(x), bool)
         slopes: Any = None
-        right = self.ratio**2 * noise, self.ratio * noise
         for attempt in range(1, max(attempts, 8) + 1):
             if not central_offsets(offsets, which, x, self.steps, bounds):
                 return self.changes(x, value, 0 * x) if slopes is None else slopes
@@ -79,7 +77,8 @@ class Differences:
             if np.count_nonzero(which) < len(x):
                 fresh = np.where(self.spread(which, far), fresh, 0.0 if slopes is None else slopes)
             slopes, rises, bends = fresh, self.norms(near), self.norms(bent)
-            if not revise_steps(self.steps, which, a, rises, bends, *right, attempt >= attempts):
+            last = attempt >= attempts
+            if not revise_steps(self.steps, which, x, a, rises, bends, noise, self.ratio, last):
                 break
             if (failed := which & ~np.isfinite(bends)).any():
                 bounds = self._avoid(x, failed, rises, self.norms(far), bounds)

@@ -45,7 +45,7 @@ class DifferencedJacobian:
         )
         if relative_step is not None:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
-            self.differences.fix_steps(steps, scheme == "3-point")
+            self.differences.fix_steps(steps)
         self.least_steps = 0.1 * self.differences.steps
         self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.
         self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.

@@ -49,11 +49,12 @@ def central_offsets(out: Array, which: Array, x: Array, steps: Array, bounds: Ar
 def revise_steps(
     steps: Array,
     which: Array,
+    x: Array,
     offsets: Array,
     rises: Array,
     bends: Array,
-    right_rise: float,
-    right_bend: float,
+    noise: float,
+    ratio: float,
     last: bool,
 ) -> bool:
     """Rescale the steps in `which`; leave marked those to try again, and say if there are any."""
@@ -61,10 +62,11 @@ def revise_steps(
     for j in range(len(steps)):
         if which[j] and bends[j] < np.inf:
             which[j] = False
-            excess = max(np.sqrt(bends[j] / right_bend), rises[j] / right_rise)
-            # A variable with no effect would otherwise be stepped ever further.
-            if right_rise > 0 and (excess > 0 or not last):
-                steps[j] = abs(offsets[j]) / min(max(excess, 1 / limit), limit)
-                which[j] = not (last or 0.03 <= excess <= 10)
+            excess = max(np.sqrt(bends[j] / (ratio * noise)), rises[j] / (ratio * ratio * noise))
+            step = abs(offsets[j]) / min(max(excess, 1 / limit), limit)
+            # A variable with no effect must not be stepped ever further: its function may hang.
+            deaf = max(rises[j], bends[j]) <= 10 * noise
+            if noise > 0 and not (deaf and (last or step > max(abs(x[j]), 1.0))):
+                steps[j], which[j] = step, not (last or 0.03 <= excess <= 10)
         left |= which[j]
     return left

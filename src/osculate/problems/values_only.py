@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from osculate.core.diagnosis import inward_direction, slope_conflict
+from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.core.problem import Point
+from osculate.core.stopping import VANISHED
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
+from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.linalg.space import Array, Vector
 from osculate.problems.objective import Objective
+
+MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
 
 
 class ValuesOnly(Objective):
     """Starts with the cheapest derivatives that work, and turns to central differences at need."""
 
     exact_gradient = False
+    rotated: RotatedDifferences | None = None
+    rotated_at = math.inf  # The value when the axes were last chosen.
     refined_at: Array | None = None
 
     def begin(
@@ -37,7 +43,7 @@ class ValuesOnly(Objective):
             start.gradient, self.exact_gradient = self.differences.complex_step(x), True
         elif scheme != "autograd" or not self._adopt_autograd(start):
             if steps is not None:
-                self.differences.fix_steps(steps, scheme == "3-point")
+                self.differences.fix_steps(steps)
             self._measure_noise(start)
             start.gradient = self._central(x, start.value, 6)
         return start
@@ -113,14 +119,50 @@ class ValuesOnly(Objective):
         if attempts > 1:
             self.calibrated_for = self.measured_noise
         size = max(abs(value), self.first - value)
+        if self.rotated is not None and self._has_room(x):
+            return self.rotated.gradient(x, value, self.noise(value) / 4, size, attempts)
         return self.differences.central(x, value, self.noise(value) / 4, size, attempts)
+
+    def _has_room(self, x: Array) -> bool:
+        if self.box is None:
+            return True
+        margin = LONGEST * (self.sizes(x) if self.rotated is None else self.rotated.sizes)
+        return bool(((x - margin > self.box.lower) & (x + margin < self.box.upper)).all())
+
+    def _is_blurred(self, point: Point) -> bool:
+        """Say whether the gradient's error could hide a slope that matters."""
+        x, size = point.x, abs(point.value)
+        if not 1 < len(x) <= MOST_ROTATED or size <= VANISHED * (self.first - point.value):
+            return False
+        shares = self.differences.steps / self.sizes(x)
+        blurred = self.differences.adaptive and self.noise(size) > 1e-6 * size * shares.min()
+        return bool(blurred) and self._has_room(x)
+
+    def _rotate(self, point: Point) -> Point:
+        """Turn to the Hessian's axes. A second turn, measured along those, makes them exact."""
+        x, value = point.x, point.value
+        self.rotated_at = value
+        update_noise(self, point, max(abs(value), abs(self.first)))
+        for _ in range(2):
+            point = Point(x, value, self._central(x, value, 4))
+            axes = np.eye(len(x)) if self.rotated is None else self.rotated.axes
+            sizes = self.sizes(x) if self.rotated is None else self.rotated.sizes
+            images = np.array([self.hessian_product(point, sizes * axis) for axis in axes.T])
+            curvatures = np.nan_to_num((images * sizes) @ axes, posinf=0.0, neginf=0.0)
+            # An entry is known best from the longer probe, which is that along the flatter axis.
+            diagonal = abs(curvatures.diagonal())
+            flatter = diagonal[:, None] < diagonal
+            turn = np.linalg.eigh(np.where(flatter, curvatures, curvatures.T))[1]
+            self.rotated = RotatedDifferences(self._call_each, axes @ turn, sizes)
+        return Point(x, value, self._central(x, value, 6))
 
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
         fresh = point.x is self.refined_at and self.measured_noise <= 4 * self.calibrated_for
         if self.derivatives == "3-point" and fresh:
-            return None
+            moved_on = abs(point.value - self.rotated_at) > 0.1 * abs(point.value)
+            return self._rotate(point) if moved_on and self._is_blurred(point) else None
         self.derivatives, self.refined_at = "3-point", point.x
         return Point(point.x, point.value, self._central(point.x, point.value, 4))
 
@@ -130,7 +172,10 @@ class ValuesOnly(Objective):
             self.derivatives, self.exact_gradient = "3-point", False
         return was_automatic
 
-    def resolution(self, x: Vector) -> Vector:
+    def resolutions(self, x: Vector, direction: Vector) -> float:
         if self.exact_gradient:
-            return super().resolution(x)
-        return np.maximum(10 * self.differences.steps, 1e-11 * abs(x))
+            return super().resolutions(x, direction)
+        if self.rotated is not None and self._has_room(x):
+            return self.rotated.count_steps(direction) / 10
+        least = np.maximum(10 * self.differences.steps, 1e-11 * abs(x))
+        return self.space.largest(direction / least)

@@ -12,6 +12,7 @@ from osculate.squares.search import near, within_bounds
 from osculate.squares.task import Task
 
 RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
+UNMOVED = 1e-7  # A variable that ends this close to its start may have been held by symmetry.
 MOST_PROBED = 10  # Variables that are tested one at a time.
 
 
@@ -55,15 +56,22 @@ class Judge:
             outcome.reason = Reason.PLATEAU
         return outcome
 
-    def beside_saddle(self, outcome: Outcome) -> Array | None:
-        """Return a lower point, if symmetry has held a variable at its start on a ridge."""
-        x, sizes = outcome.x, self.sizes(outcome.x)
-        unmoved = (x == self.start) & (self.lower < x) & (x < self.upper)
-        for j in np.flatnonzero(unmoved & (not self.is_exact(outcome)))[:MOST_PROBED]:
-            step = 1e-3 * sizes * (np.arange(len(x)) == j)
-            if self._rise(outcome, step) < -max(1e-10 * outcome.cost, 100 * outcome.noise):
-                return np.clip(x + step, self.lower, self.upper)
-        return None
+    def off_saddle(self, outcome: Outcome) -> Outcome:
+        """Symmetry can hold variables at their start on a ridge. Nudge those, and run again."""
+        x, norms = outcome.x, outcome.slopes()[1]
+        # A move by its width changes the residuals by their own size.
+        widths = np.where(norms > 0, math.sqrt(2 * outcome.cost) / norms, 0.0)
+        inside = (self.lower < self.start) & (self.start < self.upper)
+        still = (abs(x - self.start) <= 1e-5 * widths) & inside
+        if outcome.passed or self.is_exact(outcome) or not still.any():
+            return outcome
+        nudge = 1e-3 * np.minimum(widths, self.sizes(self.start)) * still * NUMPY.random(len(x), 7)
+        start = np.clip(x + nudge, self.lower, self.upper)
+        other = self.task.variant(observe=None).attempt(at(self.task.setup, start))
+        if not other.cost < outcome.cost * (1 - 1e-8) - 100 * outcome.noise:
+            return outcome
+        other.add_work(outcome)
+        return other if other.is_plain else self.review(other)
 
     def is_exact(self, outcome: Outcome) -> bool:
         return bool(outcome.cost <= 100 * outcome.noise)
@@ -83,9 +91,6 @@ class Judge:
         return bool((by_curvature | by_reach | ~free).all())
 
     def _review_stall(self, outcome: Outcome) -> Outcome:
-        if outcome.derivatives == "given" and self._contradicts(outcome):
-            outcome.reason = Reason.BAD_GRADIENT
-            return outcome
         for _ in range(20):
             if outcome.reason != Reason.STALLED:
                 break
@@ -128,23 +133,31 @@ class Judge:
     def _rise(self, outcome: Outcome, step: Array) -> float:
         return self.task.cost(np.clip(outcome.x + step, self.lower, self.upper)) - outcome.cost
 
-    def _contradicts(self, outcome: Outcome) -> bool:
-        """Say whether the caller's Jacobian differs from the residuals' slope on both sides."""
-        x, residuals = outcome.x, self.task.residuals
-        for length in (1e-5, -1e-5, 1e-7, -1e-7):
-            moved = np.clip(
-                x + length * self.sizes(x) * NUMPY.random(len(x), 5), self.lower, self.upper
-            )
-            claimed, seen = outcome.jacobian @ (moved - x), residuals(moved) - outcome.residuals
-            if not np.linalg.norm(claimed - seen) > 0.01 * np.linalg.norm(seen) + self._rounding(
-                outcome
-            ):
-                return False
-        return not self._is_stationary(outcome) or not self._is_lowest_nearby(outcome)
+    def contradicts(self, outcome: Outcome) -> bool:
+        """Say whether the Jacobian differs from the residuals' slope, beyond noise and kinks."""
+        x, sizes, norms = outcome.x, self.sizes(outcome.x), outcome.slopes()[1]
+        if self.is_exact(outcome):
+            return False
+        # Every variable should change the residuals alike, so that none hides another's error.
+        effects = (norms * sizes)[self.movable & (norms > 0)]
+        alike = np.median(effects) / norms if effects.size else sizes
+        step = np.minimum(sizes, alike) * NUMPY.random(len(x), 5) * self.movable
+        step *= max(1e-5, 10 * math.sqrt(self.task.precision))
+        step = np.where((x + step < self.lower) | (x + step > self.upper), -step, step)
+        step = np.clip(x + step, self.lower, self.upper) - x
+        seen = self._change(outcome, step)
+        miss = np.linalg.norm(seen - outcome.jacobian @ step)
+        if not miss > 0.03 * np.linalg.norm(seen) + self._rounding(outcome):
+            return False
+        # The residuals must change in proportion to the step, on both sides if there is room.
+        room = ((x - step >= self.lower) & (x - step <= self.upper)).all()
+        shares = (0.3, -1.0) if room else (0.3,)
+        gaps = (self._change(outcome, share * step) / share - seen for share in shares)
+        return all(np.linalg.norm(gap) < 0.1 * miss for gap in gaps)
 
-    def _is_lowest_nearby(self, outcome: Outcome) -> bool:
-        step = 1e-5 * self.sizes(outcome.x) * NUMPY.random(len(outcome.x), 5)
-        return min(self._rise(outcome, step), self._rise(outcome, -step)) >= -10 * outcome.noise
+    def _change(self, outcome: Outcome, step: Array) -> Array:
+        moved = np.clip(outcome.x + step, self.lower, self.upper)
+        return self.task.residuals(moved) - outcome.residuals
 
     def _rounding(self, outcome: Outcome) -> float:
         return 10 * outcome.noise / math.sqrt(2 * outcome.cost + outcome.noise + 1e-300)

@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from osculate.core.reasons import Reason
 from osculate.linalg.space import Array
-from osculate.squares.judge import Judge, at
+from osculate.squares.judge import UNMOVED, Judge, at
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.search import Guesser, near, promising_starts
 from osculate.squares.task import Task
@@ -72,15 +70,15 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
 def reviewed(task: Task, setup: Array) -> Outcome:
     """Run from one setup and judge the end, with no recovery."""
     outcome = task.attempt(setup)
-    if outcome.is_plain:
-        if outcome.passed or not np.count_nonzero(outcome.x == setup[0]):
-            return outcome
-        lower = Judge(task.variant(setup=setup)).beside_saddle(outcome)
-        if lower is None:
-            return outcome
-        outcome, first = reviewed(task, at(setup, lower)), outcome
-        outcome.add_work(first)
+    claimed = (outcome.derivatives == "given" and not task.automatic) or task.pattern is not None
+    ended = outcome.reason in (Reason.CONVERGED, Reason.STALLED)
+    if claimed and ended and Judge(task.variant(setup=setup)).contradicts(outcome):
+        outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
         return outcome
+    if outcome.is_plain:
+        moves = zip(outcome.x.tolist(), setup[0].tolist(), strict=True)
+        still = any(abs(x - start) <= UNMOVED * (abs(start) or 1.0) for x, start in moves)
+        return Judge(task.variant(setup=setup)).off_saddle(outcome) if still else outcome
     if not outcome.cost < math.inf:
         return outcome
     return Judge(task.variant(setup=setup)).review(outcome)

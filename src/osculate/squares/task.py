@@ -64,6 +64,7 @@ class Task:
 
     tape: Tape | None = None
     jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
+    automatic = False  # Whether that Jacobian is an array library's, and so beyond doubt.
     precision = EPSILON  # The rounding of the residuals and of that Jacobian.
     scheme = "2-point"
     pattern: Any = None
