@@ -5,7 +5,7 @@ import pytest
 from objectives import ROSENBROCK, bowl
 from scipy.optimize import rosen
 
-from osculate import check_derivatives, minimize
+from osculate import check_derivatives, least_squares, minimize
 from osculate.derivatives.noise import measure_noise
 
 TARGET = np.linspace(1, 2, 80)
@@ -65,6 +65,37 @@ def test_a_noisy_function_is_solved_as_far_as_it_allows(blur):
     result = minimize(lambda x: blur(case.fun, x), case.start)
     assert result.success
     np.testing.assert_allclose(result.x, case.best, atol=1e-2)
+
+
+@pytest.mark.parametrize(("origin", "span"), [(1.7e9, 6000), (1.7e9, 21600), (2.46e6, 10)])
+@pytest.mark.parametrize("seed", [0, 5, 9])
+def test_a_valley_too_narrow_for_the_coordinates_is_followed_to_its_end(origin, span, seed):
+    elapsed = np.linspace(0, span, 100)
+    y = 20 + 6 * elapsed / span + 0.1 * np.random.default_rng(seed).normal(size=100)
+    result = minimize(lambda w: np.sum((w[0] * (origin + elapsed) + w[1] - y) ** 2), [0, 0])
+    assert result.success
+    assert result.x[0] == pytest.approx(np.polyfit(elapsed, y, 1)[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", [minimize, least_squares])
+def test_a_variable_with_no_effect_is_not_probed_far_away(solver):
+    def residuals(k):
+        assert abs(k).max() < 100
+        return np.array([k[0] - 1, k[0] * (k[1] - 2), 0.1])
+
+    fun = residuals if solver is least_squares else lambda k: np.sum(residuals(k) ** 2)
+    np.testing.assert_allclose(solver(fun, [0.0, 0.0], jac="2-point").x, [1, 2], rtol=1e-5)
+
+
+def test_the_callers_own_step_serves_to_the_end():
+    np.testing.assert_allclose(minimize(rosen, [-1.2, 1], eps=1e-5).x, 1, rtol=1e-6)
+
+
+def test_a_function_that_keeps_its_argument_ends_with_numbers():
+    kept = []
+    result = minimize(lambda x: kept.append(x) or np.sum((x - TARGET) ** 2), np.zeros(80))
+    assert result.derivatives == "autograd"
+    assert type(kept[-1]) is np.ndarray
 
 
 @pytest.mark.parametrize("deviation", [1e-11, 1e-4])

@@ -36,6 +36,16 @@ def test_a_given_tolerance_means_what_it_does_in_scipy(gtol):
     assert slopes[-1] <= gtol < min(slopes[:-1])
 
 
+def test_slsqps_ftol_is_absolute():
+    result = minimize(lambda x: rosen(x) + 1e5, START, method="SLSQP", ftol=1e-6)
+    np.testing.assert_allclose(result.x, 1, rtol=1e-2)
+
+
+def test_a_bounded_run_offers_scipys_operator():
+    inverse = minimize(rosen, START, bounds=[(np.array([-2]), np.array([2]))] * 2).hess_inv
+    np.testing.assert_allclose(inverse.todense(), np.linalg.inv(rosen_hess(np.ones(2))), rtol=0.1)
+
+
 def test_both_forms_of_callback_can_stop_the_run():
     seen = []
 
@@ -120,6 +130,8 @@ def test_bad_input_gets_an_error_that_names_the_cause(given, message):
 def test_unknown_options_are_not_ignored():
     with pytest.warns(scipy.optimize.OptimizeWarning, match="maxitr"):
         minimize(rosen, START, options={"maxitr": 3})
+    with pytest.warns(scipy.optimize.OptimizeWarning, match="`formula` has no effect on 'lbfgs'"):
+        minimize(rosen, START, method="lbfgs", formula="polak-ribiere")
     with pytest.raises(TypeError, match="Did you mean 'maxiter'"):
         minimize(rosen, START, maxitr=3)
 

@@ -1,12 +1,16 @@
 """`least_squares` with a dense Jacobian, however that is obtained."""
 
+import itertools
+import pickle
 import tracemalloc
 from functools import reduce
 
 import numpy as np
 import pytest
 import scipy.optimize
+from scipy.integrate import solve_ivp
 from scipy.sparse.linalg import aslinearoperator
+from scipy.special import erf
 
 from osculate import Reason, curve_fit, least_squares
 
@@ -135,8 +139,84 @@ def test_noisy_residuals_are_solved_as_far_as_they_allow(blur):
 def test_failures_are_named():
     assert least_squares(decay, START, max_nfev=2).reason == Reason.BUDGET
     wrong = lambda p: decay_jacobian(p) * [1, -1, 1]
-    assert not least_squares(decay, START, wrong).success
+    assert least_squares(decay, START, wrong).reason == Reason.BAD_GRADIENT
     assert not least_squares(lambda p: [p[0] - 3 if p[0] < 2 else np.nan], [0.0]).success
+
+
+def test_a_wrong_jacobian_or_pattern_is_found_out_though_the_run_converges():
+    assert least_squares(decay, START, lambda p: decay_jacobian(p) * [1, 0.3, 1]).status == -6
+    fun, wrong = lambda x: np.array([x[0] + x[1] - 3, x[1] - 1, x[0] - 5]), [[1, 0], [0, 1], [1, 0]]
+    assert least_squares(fun, [0, 0], lambda x: wrong).reason == Reason.BAD_GRADIENT
+    assert least_squares(fun, [0, 0], jac_sparsity=wrong).reason == Reason.BAD_GRADIENT
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_start_on_a_ridge_is_left(jac):
+    angle = np.linspace(0, 2 * np.pi, 50, endpoint=False)
+    fit = curve_fit(lambda t, phase: np.sin(t + phase), angle, -np.sin(angle), [0.0], jac=jac)
+    assert abs(fit.x[0]) == pytest.approx(np.pi)
+    result = least_squares(lambda p: np.append(p[0] * p[1] * T - 2 * T, 0.1 * p), [0, 0], jac)
+    assert result.x.prod() == pytest.approx(2, rel=1e-3)
+
+
+def on_a_plateau(p):
+    return np.append(p[0] * np.exp(-(T + 1) / p[1]) - Y, p[2] - 1)
+
+
+@pytest.mark.parametrize("given", [{"method": "hessian-free"}, {"jac_sparsity": np.ones((41, 3))}])
+def test_a_plateau_is_no_success_without_a_dense_factor(given):
+    assert least_squares(on_a_plateau, [1, 1e-4, 5], **given).reason == Reason.PLATEAU
+
+
+def test_a_recovery_is_watched_and_keeps_to_a_small_budget():
+    result = least_squares(on_a_plateau, [1, 1e-2, 5], history=True)
+    assert result.success
+    assert result.history[-1].cost == pytest.approx(result.cost)
+    assert least_squares(on_a_plateau, [1, 1e-4, 5], max_nfev=10).nfev <= 10
+
+
+@pytest.mark.parametrize("call", [30, 90, 200])
+def test_ctrl_c_returns_the_best_point_even_during_a_recovery(call):
+    calls = itertools.count()
+
+    def fun(p):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return decay(p) if call < 50 else on_a_plateau(p)
+
+    start = [1, 0.1, 3] if call < 50 else [1, 1e-4, 5]
+    assert least_squares(fun, start, "2-point").reason == Reason.INTERRUPTED
+
+
+def test_a_rough_function_does_not_hold_the_run_for_long():
+    def rates(_, n, a, b, c, d):
+        return a * n[0] - b * n[0] * n[1], c * n[0] * n[1] - d * n[1]
+
+    model = lambda p: solve_ivp(rates, (0, 10), [10, 5], t_eval=2.5 * T, args=tuple(p)).y.ravel()
+    for seed in range(3):
+        seen = model([1.1, 0.4, 0.1, 0.4]) + 0.2 * np.random.default_rng(seed).normal(size=80)
+        fun, start = lambda p, seen=seen: model(p) - seen, [1, 0.5, 0.12, 0.5]
+        result = least_squares(fun, start, "2-point")
+        assert result.success
+        assert result.nit < 60
+        assert result.cost <= scipy.optimize.least_squares(fun, start).cost * (1 + 1e-4)
+
+
+def test_a_large_result_pickles_with_its_jacobian_and_without_its_tape():
+    t = np.linspace(0, 3, 1_100_000)
+    result = least_squares(lambda p: p[0] * erf(t / p[1]) - erf(t), [2, 2])
+    copy = pickle.loads(pickle.dumps(result))
+    assert not vars(copy)
+    np.testing.assert_allclose(copy["jac"][:, 0], erf(t), atol=1e-9)
+
+
+def test_curve_fit_takes_or_names_every_option():
+    model, seen = lambda t, a, k, c: a * np.exp(-k * t) + c, []
+    fit = curve_fit(model, T, Y, START, epsfcn=1e-12, tr_solver="exact", callback=seen.append)
+    np.testing.assert_allclose(seen[-1], least_squares(decay, START).x, rtol=1e-4)
+    assert fit.get("params") == fit.params
+    with pytest.raises(TypeError, match="Did you mean 'loss'"):
+        curve_fit(model, T, Y, START, los="huber")
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -85,9 +85,21 @@ def test_a_flat_start_is_a_plateau(start):
     assert minimize(lambda x: 1 - np.exp(-(x @ x)), start).reason == Reason.PLATEAU
 
 
-def test_a_slope_that_levels_off_for_ever_is_a_plateau():
-    both = lambda x: (1 + np.sum(np.exp(-x)), -np.exp(-x))
-    assert minimize(both, [0.0, 1.0], jac=True).reason == Reason.PLATEAU
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: 1 + np.sum(np.exp(-x)),
+        lambda x: np.sum(np.exp(-x)),
+        lambda x: 1 + np.exp(-x[0]) + (x[1] - 2) ** 2,
+    ],
+)
+@pytest.mark.parametrize("jac", [None, "cs"])
+def test_a_minimum_at_infinity_is_a_plateau(fun, jac):
+    assert minimize(fun, [0.0, 1.0], jac=jac).reason == Reason.PLATEAU
+
+
+def test_a_flat_region_at_zero_is_a_minimum():
+    assert minimize(lambda x: np.sum(np.maximum(1 - x, 0) ** 2), np.zeros(3)).success
 
 
 def test_a_long_first_step_does_not_jump_over_the_valley():

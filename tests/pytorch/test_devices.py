@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import osculate
-from osculate.api import tensors
+from osculate.problems import tensors
 from osculate.torch import BFGS, LBFGS, ConjugateGradient, HessianFree, LevenbergMarquardt
 from osculate.torch.curvature import Curvature
 

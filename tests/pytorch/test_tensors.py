@@ -9,8 +9,8 @@ import torch
 from scipy.optimize import Bounds
 
 import osculate
-from osculate.api import tensors
 from osculate.api.options import METHODS
+from osculate.problems import tensors
 
 DTYPES = [torch.float32, torch.float64]
 

@@ -32,6 +32,7 @@ from osculate.squares.task import Residuals, Task
 from osculate.tape.trace import trace
 from osculate.tape.traced import ParameterVector
 
+STATE = ("x", "cost", "optimality", "nit", "nfev")
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
 
 
@@ -167,7 +168,9 @@ def least_squares(
             require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
         result = translate(_result(task, outcome))
     if observer and history:
-        result["history"] = observer.history
+        states = result["history"] = observer.history or []
+        if not states or states[-1].cost > (1 + 1e-6) * result.cost:  # A search made the last gain.
+            states.append(Result({key: result[key] for key in STATE}))
     if verbose:
         print(result)
     return result

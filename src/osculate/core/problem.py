@@ -93,6 +93,10 @@ class Problem(ABC):
         """Return the length of `direction`, in least moves over which gradients can be compared."""
         return self.space.largest(direction / self.sizes(x)) / math.sqrt(self.precision)
 
+    def faint_variables(self, x: Vector) -> Vector:
+        """Mark the variables that are known to have hardly any effect."""
+        return False
+
     def refine(self, point: Point) -> Point | None:
         """Return the point with a more accurate gradient, if there is one to be had."""
         return None
@@ -131,7 +135,9 @@ class Problem(ABC):
             ahead = self.space.move(x, signed, direction)
             trial = self.evaluate(ahead if box is None else box.clip(ahead))
             if trial.gradient is not None and math.isfinite(trial.value):
-                return trial, signed, (trial.gradient - point.gradient) / signed
+                change = trial.gradient - point.gradient
+                change /= signed
+                return trial, signed, change
         return trial, length, direction * math.nan
 
     def _probe_in_two(

@@ -67,13 +67,15 @@ class Survey:
     def find_way_down(self) -> None:
         if self.downward is not None:
             return
-        start = self.space.random(len(self.gradient), 1) / self.problem.lengths
-        start = start if self.free is None else start * self.free
-        solver = ConjugateSolver(self.space, start, self._product, self._precondition)
+        solver = ConjugateSolver(self.space, self._random(), self._product, self._precondition)
         first = solver.remaining
         for _ in range(min(self.size, RANDOM_PROBES)):
             if not self._advance(solver) or solver.remaining < 0.01 * first / self.size:
                 break
+
+    def _random(self) -> Vector:
+        vector = self.space.random(len(self.gradient), 1) / self.problem.lengths
+        return vector if self.free is None else vector * self.free
 
     def _precondition(self, vector: Vector) -> Vector:
         image = self.model.precondition(vector)
@@ -101,10 +103,9 @@ class Survey:
         length = max(shortest, min(math.sqrt(1e4 * self.noise / self.expected), 1e-3 * whole))
         trial, length, image = problem.probe(point, direction, length)
         image = image if self.free is None else image * self.free
-        effects = abs(image) * self.sizes
         if self.effects is not None:
-            self.effects = self.space.move(self.effects, whole, effects)
-        self.stiffness = max(self.stiffness, whole * float(effects.sum()))
+            self.effects += whole * abs(image) * self.sizes
+        self.stiffness = max(self.stiffness, whole * self.space.dot(abs(image), self.sizes))
         if length and trial.gradient is not None:
             self._compare(trial)
             self.model.learn(point, trial, self.free)

@@ -159,7 +159,7 @@ class Examiner:
         """Count the variables that have lost their effect: far off, the value is the same."""
         run, problem, point = self.run, self.problem, self.run.point
         effects = survey.stiffness + 0 * survey.sizes if survey.effects is None else survey.effects
-        idle = effects <= 1e4 * survey.worth
+        idle = (effects <= 1e4 * survey.worth) | problem.faint_variables(point.x)
         # A variable that a bound holds at zero may rightly hide others.
         if survey.free is not None or not idle.any() or run.stopping.has_vanished(point.value):
             return 0
@@ -203,7 +203,7 @@ class Examiner:
         zero = abs(point.value) <= problem.precision**2 * (run.stopping.first - point.value)
         if unfinished and not zero:
             raise Halt(Reason.STALLED, "No step lowers the value, though the gradient is not zero.")
-        if not (zero or settled or survey.decrease <= 100 * survey.noise):
+        if not (zero or settled or survey.decrease <= 30 * survey.noise):
             raise Halt(
                 Reason.STALLED,
                 f"No step lowers the value, though the derivatives promise {survey.decrease:.1e} "

@@ -1,6 +1,7 @@
-"""Numba compilation, with a disk cache that cannot go stale."""
+"""Numba compilation, with a disk cache that follows the source."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,19 +11,13 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.extending import register_jitable
+from numba.misc.appdirs import AppDirs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = Path(__file__).resolve().parent.parent
-# Every file whose code or constants are used by a kernel in another file.
-COMPILED_SOURCE = (
-    *(f"linalg/{name}.py" for name in ("compilation", "krylov", "pairs", "space", "structs")),
-    *(f"linalg/{name}.py" for name in ("subproblems", "triangular")),
-    "tape/interpreter.py",
-    "tape/elementary.py",
-    *(f"core/{name}.py" for name in ("bounds", "damping", "reasons")),
-    *(f"squares/{name}.py" for name in ("descent", "vectors", "dense", "losses", "taped")),
-)
+# The packages that hold kernels, or code and constants that kernels use.
+COMPILED_PACKAGES = ("linalg", "core", "derivatives", "tape", "squares")
 # Kernels allocate nothing, so they need not count references, which would dominate short calls.
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True}
@@ -33,10 +28,13 @@ REORDER = {"reassoc", "contract", "nsz"}
 def _cache_folder() -> str:
     """Name a folder after all compiled source: Numba misses edits to a callee in another file."""
     digest = hashlib.sha256()
-    for pattern in COMPILED_SOURCE:
-        for path in sorted(PACKAGE.glob(pattern)):
+    for package in COMPILED_PACKAGES:
+        for path in sorted((PACKAGE / package).glob("*.py")):
             digest.update(path.read_bytes())
-    root = Path(numba.config.CACHE_DIR or PACKAGE / "__pycache__")  # type: ignore[attr-defined]
+    root = Path(cast(Any, numba.config).CACHE_DIR or PACKAGE / "__pycache__")
+    if not os.access(root if root.exists() else root.parent, os.W_OK):
+        # Numba would fall back on this folder too, but without the name that keeps it fresh.
+        root = Path(AppDirs("numba", appauthor=False).user_cache_dir)
     return str(root / f"osculate-{digest.hexdigest()[:16]}")
 
 

@@ -64,22 +64,30 @@ def exact_step(
     return best
 
 
+@jitable
+def dogleg_weights(
+    squared: float, curvature: float, cross: float, newton: float, radius: float
+) -> tuple[float, float]:
+    """Return the weights of the descent direction d and the Newton step n on Powell's path.
+
+    The arguments are dᵀMd, dᵀAd, dᵀMn and nᵀMn, for a Newton step that is beyond `radius`.
+    """
+    if curvature * radius <= squared * math.sqrt(squared):
+        return radius / math.sqrt(squared), 0.0
+    cauchy = squared / curvature
+    corner, toward = cauchy * cauchy * squared, cauchy * cross
+    share = distance_to_sphere(corner, toward - corner, newton - 2 * toward + corner, radius)
+    return cauchy * (1 - share), share
+
+
 def dogleg_step(
     gradient: Array, newton: Array, curvature: float, metric: Array, radius: float
 ) -> Array:
     """Follow Powell's path by the Cauchy point. `curvature` is that along gradient/metric."""
-    if (newton * metric * newton).sum() <= radius * radius:
+    dot, descent = NUMPY.dot, -gradient / metric
+    squared = dot(newton, metric * newton)
+    if squared <= radius * radius:
         return newton
-    descent = -gradient / metric
-    squared = -(descent * gradient).sum()
-    if curvature * radius <= squared * math.sqrt(squared):
-        return descent * (radius / math.sqrt(squared))
-    cauchy = descent * (squared / curvature)
-    leg = newton - cauchy
-    share = distance_to_sphere(
-        (cauchy * metric * cauchy).sum(),
-        (cauchy * metric * leg).sum(),
-        (leg * metric * leg).sum(),
-        radius,
-    )
-    return cauchy + share * leg
+    slopes = -dot(descent, gradient), -dot(newton, gradient)
+    weights = dogleg_weights(slopes[0], curvature, slopes[1], squared, radius)
+    return weights[0] * descent + weights[1] * newton

@@ -166,6 +166,9 @@ class ValuesOnly(Objective):
         self.derivatives, self.refined_at = "3-point", point.x
         return Point(point.x, point.value, self._central(point.x, point.value, 4))
 
+    def faint_variables(self, x: Vector) -> Vector:
+        return not self.exact_gradient and self.differences.steps > 0.02 * self.sizes(x)
+
     def distrust_gradient(self) -> bool:
         was_automatic = self.derivatives == "autograd"
         if was_automatic:

@@ -12,12 +12,13 @@ from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, Array, dot
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices
-from osculate.squares.descent import Settings
+from osculate.squares.descent import CONVERGED, STALLED, Settings
 from osculate.squares.losses import Loss, next_caution
 from osculate.squares.vectors import CUTOFF, NORMS, ROWS, TRIAL, WORK, VectorDescent, X
 
 # From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
 BLOCKED_SIZE = 48
+REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
 
 
 class CalledDescent(VectorDescent):
@@ -127,6 +128,19 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         size = self.vectors.shape[1]
         self.divide(new_matrices(size))
         self.block = np.empty((size + 1, 264))
+        self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
+
+    def advance(self) -> int:
+        """A rough function, such as an adaptive integrator's, lets steps gain nothing for ever."""
+        iterations, evaluations, cost = self.mark
+        if self.cutoff > CUTOFF and self.iterations >= iterations + REVIEW:
+            self.mark = self.iterations, self.evaluations, self.cost
+            variance = 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
+            struggles = self.evaluations - evaluations > 3 * REVIEW
+            if struggles and cost - self.cost < 1e-3 * variance:
+                # What is left is within a third of a standard error, or else out of reach.
+                return CONVERGED if self.solve(0.0) < 0.05 * variance else STALLED
+        return super().advance()
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
         columns = np.ascontiguousarray(jacobian.T if weights is None else jacobian.T * weights)

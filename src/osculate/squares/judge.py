@@ -94,7 +94,7 @@ class Judge:
         for _ in range(20):
             if outcome.reason != Reason.STALLED:
                 break
-            if self._is_stationary(outcome) or self.is_exact(outcome):
+            if self._is_stationary(outcome) or self.is_exact(outcome) or self._is_rough(outcome):
                 outcome.reason = Reason.CONVERGED
             elif outcome.triangle is None or len(outcome.x) > 50:
                 break
@@ -118,10 +118,19 @@ class Judge:
                 return quiet.attempt(at(self.task.setup, held.x))
         return None
 
+    def _refused_step(self, outcome: Outcome) -> float:
+        """Return the length of the Gauss-Newton step, in standard errors."""
+        variance = 2 * outcome.cost / max(self.task.points - len(outcome.x), 1)
+        return math.sqrt(np.sum(outcome.triangle[:, -1] ** 2) / variance)
+
+    def _is_rough(self, outcome: Outcome) -> bool:
+        """Say whether a black box has come as close as its jumps let it, and that is close."""
+        differenced = outcome.triangle is not None and outcome.derivatives == "3-point"
+        return differenced and self._refused_step(outcome) < 0.3
+
     def _is_corner(self, outcome: Outcome) -> bool:
         """Say whether the cost rises all around, and the step it refuses is within the errors."""
-        promised = float(np.sum(outcome.triangle[:, -1] ** 2))
-        if promised > 10 * outcome.cost / max(self.task.points - len(outcome.x), 1):
+        if self._refused_step(outcome) > 2.2:
             return False
         random, size = np.random.default_rng(0), len(outcome.x)
         steps = (

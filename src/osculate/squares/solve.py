@@ -70,6 +70,13 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
 def reviewed(task: Task, setup: Array) -> Outcome:
     """Run from one setup and judge the end, with no recovery."""
     outcome = task.attempt(setup)
+    try:
+        return _judged(task, setup, outcome)
+    except KeyboardInterrupt:
+        raise Interrupted(outcome) from None
+
+
+def _judged(task: Task, setup: Array, outcome: Outcome) -> Outcome:
     claimed = (outcome.derivatives == "given" and not task.automatic) or task.pattern is not None
     ended = outcome.reason in (Reason.CONVERGED, Reason.STALLED)
     if claimed and ended and Judge(task.variant(setup=setup)).contradicts(outcome):
@@ -88,7 +95,9 @@ def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
     for start in promising_starts(task, guess, effort if task.is_compiled else effort // 4):
         outcome = reviewed(task, at(task.setup, start))
-        margin = 1e-8 * best.cost + best.noise if best.cost < math.inf else 0.0
+        margin = (
+            1e-8 * best.cost + min(best.noise, 1e-6 * best.cost) if best.cost < math.inf else 0.0
+        )
         lower = outcome.cost < best.cost - margin or not best.cost < math.inf
         sound = outcome.reason == Reason.CONVERGED and outcome.regular
         if lower or (

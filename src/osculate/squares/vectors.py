@@ -7,8 +7,8 @@ import numpy as np
 
 from osculate.core.bounds import is_free
 from osculate.linalg.compilation import constants, kernel, vector_kernel
-from osculate.linalg.krylov import distance_to_sphere
 from osculate.linalg.space import EPSILON, Array, combine, dot
+from osculate.linalg.subproblems import dogleg_weights
 from osculate.linalg.triangular import clear
 from osculate.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent
 
@@ -302,12 +302,7 @@ class VectorDescent(Descent):
         squared, curvature = scaled_dot(v, WORK, WORK), self.curvature(WORK)
         if not squared > 0:
             return 0.0
-        if curvature * self.radius <= squared * math.sqrt(squared):
-            combine(v, STEP, self.radius / math.sqrt(squared), WORK, 0.0, WORK)
-            return self.predict()
-        combine(v, WORK, squared / curvature, WORK, 0.0, WORK)  # The Cauchy point.
-        combine(v, STEP, 1.0, STEP, -1.0, WORK)
-        corner, cross = scaled_dot(v, WORK, WORK), scaled_dot(v, WORK, STEP)
-        share = distance_to_sphere(corner, cross, scaled_dot(v, STEP, STEP), self.radius)
-        combine(v, STEP, 1.0, WORK, share, STEP)
+        cross = scaled_dot(v, WORK, STEP)
+        down, newton = dogleg_weights(squared, curvature, cross, self.length**2, self.radius)
+        combine(v, STEP, down, WORK, newton, STEP)
         return self.predict()

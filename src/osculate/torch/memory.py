@@ -37,7 +37,7 @@ def recall(part: Model | TorchPairs | UpdatedMatrix, memory: dict[str, Any], lik
         part.stored, part.fresh = memory["stored"], memory["fresh"]
         part.least_gamma = memory["least_gamma"]
         return
-    if missing := remember(part).keys() - memory.keys():
+    if memory and (missing := remember(part).keys() - memory.keys()):
         raise ValueError(f"The saved state lacks {', '.join(sorted(missing))}.")
     for name in memory.keys() & vars(part).keys():  # Another release may have saved others.
         value = memory[name]
