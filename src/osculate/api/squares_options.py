@@ -36,6 +36,10 @@ MESSAGES = {
     Reason.BAD_GRADIENT: "The Jacobian, or its pattern, disagrees with the residuals.",
     Reason.PLATEAU: "The fit ran off to a plateau, where some parameters have no effect.",
 }
+# SciPy's numbers where it has one, and negative ones for the other failures.
+STATUS = [
+    {Reason.CONVERGED: 2, Reason.BUDGET: 0, Reason.STOPPED: -2}.get(r, -1 - r) for r in Reason
+]
 PASSED = {1: "`gtol`", 2: "`ftol`", 3: "`xtol`", 4: "Both `ftol` and `xtol`"}
 
 
@@ -146,14 +150,12 @@ def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:
     reason, message = outcome.reason, outcome.message or MESSAGES.get(outcome.reason, "")
     if outcome.passed:
         message = f"{PASSED[outcome.passed]} termination condition is satisfied."
-    # SciPy's numbers where it has one, and negative ones for the other failures.
-    known = {Reason.CONVERGED: outcome.passed or 2, Reason.BUDGET: 0, Reason.STOPPED: -2}
     control = task.settings("exact" if outcome.triangle is not None else "sparse").control
     return {
         "success": reason == Reason.CONVERGED,
         "reason": reason,
-        "status": known.get(reason, -1 - reason),
-        "message": with_advice(reason, message),
+        "status": outcome.passed or STATUS[reason],
+        "message": with_advice(reason, message) if reason else message,
         "method": "hessian-free" if outcome.matrix_free else METHOD_NAMES[control],
         "derivatives": outcome.derivatives,
         "cost": outcome.cost,

@@ -11,7 +11,7 @@ from osculate.core.reasons import Halt, Reason
 from osculate.linalg.space import Vector
 
 SUFFICIENT = 1e-4
-TRIALS = 40
+TRIALS = range(40)
 # In the variables' own sizes. A longer step on a mere guess tends to land on a plateau.
 LONGEST_GUESS = 2.0
 # A variable that has grown by this factor, with the value still falling, is not coming back.
@@ -29,13 +29,13 @@ def search(
     """
     space, box, first = problem.space, problem.box, start.value
     noise = problem.noise(first)
-    length, along, goal = 1.0, direction, -flatness * slope
+    length, along = 1.0, direction
     low: Trial = (0.0, first, slope)
     high: Trial | None = None
     found: tuple[Point | None, float] = (None, 0.0)
-    for trial in range(TRIALS):
+    for trial in TRIALS:
         if box is None:
-            x = space.move(start.x, length, direction)
+            x = space.move(start.x, length, direction) if trial else start.x + direction
         else:
             x, along = box.move(start.x, length, direction)
         if high is not None and not (x != start.x).any():
@@ -51,7 +51,7 @@ def search(
         if value - first > 0.1 * due and abs(rate) * length < 1e-8 * abs(value) < first - value:
             enough = enough and (trial > 5 or not straight)
         if enough and value <= low[1] + noise and rate - rate == 0:
-            if abs(rate) <= goal or (rate > 0 and not straight):
+            if abs(rate) <= -flatness * slope or (rate > 0 and not straight):
                 return point, length * straight
             if value < first - noise:
                 found = point, length * straight
@@ -133,9 +133,7 @@ class LineSearch(Control):
     def __init__(self, model: Model, longest: float = math.inf) -> None:
         """`longest` limits the first trial, in the variables' own sizes."""
         self.model, self.problem, self.longest = model, model.problem, longest
-
-    def propose(self, point: Point, gradient: Vector, free: Vector | None) -> tuple[Vector, float]:
-        return self.model.direction(point, gradient, free)
+        self.propose = model.direction
 
     def take(
         self, point: Point, gradient: Vector, free: Vector | None, step: Vector, slope: float

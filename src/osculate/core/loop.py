@@ -8,7 +8,7 @@ from osculate.core.model import Control, Model
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import first_scale
-from osculate.core.stopping import Stopping, Tolerances
+from osculate.core.stopping import VALUE_TOLERANCE, Stopping, Tolerances
 from osculate.core.verdict import Examiner
 from osculate.linalg.space import Vector
 
@@ -54,8 +54,8 @@ class Run:
         if not -math.inf < slope < 0:
             return False
         noise, stopping = self.problem.noise(point.value), self.stopping
-        near = stopping.may_settle(point.value, -slope, noise) and self.model.informed
-        if near and stopping.is_settled(point, step, -0.5 * slope):
+        near = -slope <= 2 * (noise + VALUE_TOLERANCE * abs(stopping.first - point.value))
+        if near and self.model.informed and stopping.is_settled(point, step, -0.5 * slope):
             return False
         trial = self.control.take(point, gradient, free, step, slope)
         if trial is None:

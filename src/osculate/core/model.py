@@ -1,6 +1,7 @@
 """The two halves of a method: a curvature model (which way) and a step control (how far)."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from osculate.core.problem import Point, Problem
 from osculate.linalg.space import Vector
@@ -47,9 +48,8 @@ class Model(ABC):
 class Control(ABC):
     """Turns a model into the next point."""
 
-    @abstractmethod
-    def propose(self, point: Point, gradient: Vector, free: Vector | None) -> tuple[Vector, float]:
-        """Return a step, and its product with `gradient`."""
+    # Returns a step from a point, given its gradient and free mask, and the step's slope.
+    propose: Callable[[Point, Vector, Vector | None], tuple[Vector, float]]
 
     @abstractmethod
     def take(

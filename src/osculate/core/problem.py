@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,21 +23,21 @@ class Point:
 class Problem(ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
-    evaluations = 0
-    evaluation_limit = math.inf
-    failures = 0  # Evaluations that were not finite.
-    best: Point | None = None
-    lowest = math.inf
     exact_gradient = True
-    # The noise that was measured, and the size of the value where it was.
-    measured_noise, measured_at = 0.0, 1.0
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
+    least_sizes: Vector = None
     origin: Vector = None  # The start, if it says anything of the variables' sizes.
 
     def __init__(self, space: Space, box: Box | None) -> None:
         self.space, self.box = space, box
         self.precision = space.epsilon
+        self.evaluations, self.evaluation_limit = 0, math.inf
+        self.failures = 0  # Evaluations that were not finite.
+        self.best: Point | None = None
+        self.lowest = math.inf
+        # The noise that was measured, and the size of the value where it was.
+        self.measured_noise, self.measured_at = 0.0, 1.0
 
     @abstractmethod
     def compute(self, x: Vector, ceiling: float) -> Point:
@@ -67,27 +66,24 @@ class Problem(ABC):
         self.evaluations += 1
 
     def set_lengths(self, lengths: Vector, origin: Vector) -> None:
-        self.lengths, self.origin = lengths, origin
-        vars(self).pop("_least_sizes", None)
+        self.lengths, self.origin, self.least_sizes = lengths, origin, None
 
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""
+        if not self.measured_noise:
+            return 4 * self.precision * abs(value)
         size = abs(value)
-        if self.measured_noise:
-            shrink = min(1.0, size / self.measured_at) if self.measured_at else 1.0
-            return max(4 * self.precision * size, self.measured_noise * shrink)
-        return 4 * self.precision * size
+        shrink = min(1.0, size / self.measured_at) if self.measured_at else 1.0
+        return max(4 * self.precision * size, self.measured_noise * shrink)
 
     def sizes(self, x: Vector) -> Vector:
         """Return what a change in each variable is compared with."""
-        return self.space.xp.maximum(abs(x), self._least_sizes)
-
-    @cached_property
-    def _least_sizes(self) -> Vector:
-        least, origin = 1e-2 * self.lengths, self.origin
-        if origin is not None:  # A small start may be in earnest.
-            least = (abs(origin) + least * (origin == 0)).clip(1e-4 * least, least)
-        return least
+        if self.least_sizes is None:
+            least, origin = 1e-2 * self.lengths, self.origin
+            if origin is not None:  # A small start may be in earnest.
+                least = (abs(origin) + least * (origin == 0)).clip(1e-4 * least, least)
+            self.least_sizes = least
+        return self.space.xp.maximum(abs(x), self.least_sizes)
 
     def resolutions(self, x: Vector, direction: Vector) -> float:
         """Return the length of `direction`, in least moves over which gradients can be compared."""

@@ -18,18 +18,23 @@ def typical_lengths(space: Space, point: Point) -> Vector:
     by accident has an ordinary derivative. So lengths differ only as far as both signs agree.
     """
     xp = space.xp
-    size, steepness = abs(point.x), abs(point.gradient)
-    steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
+    size = abs(point.x)
     common, sized = _geometric_mean(space, size)
-    mean_steepness, sloped = _geometric_mean(space, steepness)
     by_size = size / common
+    if sized and space.largest(xp.log(by_size)) <= math.log(SPREAD):  # No sizes differ by much.
+        return xp.full_like(size, common)
+    steepness = abs(point.gradient)
+    steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
+    mean_steepness, sloped = _geometric_mean(space, steepness)
     by_slope = mean_steepness / steepness
     if not sloped:
         by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))
     if not sized:
         by_size = xp.where(size > 0, by_size, by_slope.clip(1e-8, 1e8))
     # The middle one of the two guesses and 1.
-    agreed = by_size.clip(by_slope.clip(None, 1.0), by_slope.clip(1.0, None))
+    agreed = xp.maximum(
+        xp.minimum(by_size, by_slope), xp.maximum(by_size, by_slope).clip(None, 1.0)
+    )
     # Derivatives that differ by chance alone have logarithms of variance 1.2, and the least of n
     # is about n times below the rest. The wider they spread, the more they say about units.
     logarithms = xp.log(agreed)
@@ -40,7 +45,7 @@ def typical_lengths(space: Space, point: Point) -> Vector:
 
 def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
     """Return the mean of the entries that are not zero, and whether that is all of them."""
-    count, total = len(magnitudes), float(space.xp.log(magnitudes).sum())
+    count, total = len(magnitudes), space.total(space.xp.log(magnitudes))
     if math.isfinite(total):
         return math.exp(total / count), True
     nonzero = magnitudes > 0

@@ -44,10 +44,6 @@ class Stopping:
     def has_vanished(self, value: float) -> bool:
         return abs(value) <= VANISHED * (self.first - value)
 
-    def may_settle(self, value: float, decrease: float, noise: float) -> bool:
-        """A quick test that every step passes if `is_settled` would say so of half its decrease."""
-        return decrease <= 2 * (noise + VALUE_TOLERANCE * abs(self.first - value))
-
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""
         problem = self.problem

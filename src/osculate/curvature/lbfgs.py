@@ -5,7 +5,7 @@ from osculate.core.problem import Point, Problem
 from osculate.core.scaling import scale_corrections
 from osculate.linalg.space import Vector
 
-RESCALE_PERIOD = 20
+RESCALE_PERIOD = 32  # Steps. A new scale costs as much as several of them.
 
 
 class LimitedBfgs(Model):
@@ -31,9 +31,10 @@ class LimitedBfgs(Model):
         if not self.informed:
             step = -self.scale * gradient
             return step, self.space.dot(step, gradient)
+        if free is None:
+            return self.pairs.descend(self.scale, gradient)
         step, slope = self.pairs.descend(self.scale, gradient)
-        if free is not None:
-            step *= free
+        step *= free
         return step, slope
 
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:

@@ -6,12 +6,27 @@ from typing import Any
 import numpy as np
 
 from osculate.derivatives.steps import central_offsets, forward_offsets, revise_steps
-from osculate.linalg.space import EPSILON, Array
+from osculate.linalg.compilation import kernel
+from osculate.linalg.space import EPSILON, Array, dot
 
 Mapper = Callable[[Iterable[Array]], Iterable[Any]]  # Calls the function at each point.
 
 SCHEMES = ("2-point", "3-point", "cs")
 BEST_RATIO = EPSILON ** (-1 / 3)
+
+
+@kernel
+def _divide_rows(rows: Array, divisors: Array) -> None:
+    for j in range(len(rows)):
+        inverse = 1 / divisors[j]
+        for i in range(rows.shape[1]):
+            rows[j, i] *= inverse
+
+
+@kernel
+def _row_norms(out: Array, rows: Array) -> None:
+    for j in range(len(rows)):
+        out[j] = np.sqrt(dot(rows[j], rows[j]))
 
 
 class Differences:
@@ -31,8 +46,14 @@ class Differences:
     def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
         """Return the change in the function as each variable moves; zero if not in `which`."""
         moving = range(len(x)) if which is None else which.nonzero()[0].tolist()
-        changes = np.array(list(self.call_each(_displaced(x, x + offsets, moving))))
-        changes -= value
+        values = self.call_each(_displaced(x, x + offsets, moving))
+        if type(value) is np.ndarray:  # Each row is written once, and no list of them is held.
+            changes = np.empty((len(moving), len(value)), x.dtype)
+            for row, one in zip(changes, values, strict=True):
+                np.subtract(one, value, row)
+        else:
+            changes = np.array(list(values))
+            changes -= value
         if len(moving) == len(x):
             return changes
         every = np.zeros(x.shape + np.shape(value))
@@ -45,7 +66,10 @@ class Differences:
 
     def norms(self, changes: Array) -> Array:
         """Return the size of each variable's changes."""
-        return abs(changes) if changes.ndim == 1 else np.sqrt(np.vecdot(changes, changes))
+        if changes.ndim == 1:
+            return abs(changes)
+        _row_norms(norms := np.empty(len(changes)), changes)
+        return norms
 
     def forward(self, x: Array, value: Any) -> Array:
         offsets = np.empty(len(x))
@@ -54,7 +78,14 @@ class Differences:
         else:
             changes = self.changes(x, value, offsets, offsets != 0 if offsets.any() else None)
             offsets += offsets == 0
-        changes /= self.spread(offsets, changes)
+        return self.quotients(changes, offsets)
+
+    def quotients(self, changes: Array, offsets: Array) -> Array:
+        """Divide each variable's changes by its offset, in place."""
+        if changes.ndim == 2:
+            _divide_rows(changes, offsets)
+        else:
+            changes /= self.spread(offsets, changes)
         return changes
 
     def central(self, x: Array, value: Any, noise: float, size: float, attempts: int = 1) -> Array:

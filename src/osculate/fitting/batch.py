@@ -13,7 +13,7 @@ from osculate.fitting import data
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
 from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
-from osculate.linalg.space import Array
+from osculate.linalg.space import EMPTY, Array
 from osculate.linalg.threads import map_in_threads
 from osculate.squares import vectors as report
 from osculate.squares.judge import UNMOVED
@@ -168,7 +168,7 @@ class Batch:
         x, y, _ = self._data_for(chunk, k)
         curve, weights = data.Curve(self.plan.model, x, y), entry(chunk.weights, k)
         if (kept := ~entry(chunk.missing, k)).all():
-            residuals = Residuals(curve, y, weights if chunk.sigma.size else data.EMPTY)
+            residuals = Residuals(curve, y, weights if chunk.sigma.size else EMPTY)
         else:
             residuals = Residuals(lambda point: curve(point)[kept], y[kept], weights[kept])
         task = _Begun(residuals, entry(chunk.setups, k).copy())

@@ -9,15 +9,14 @@ import numpy as np
 from scipy.linalg import LinAlgError, cholesky
 
 from osculate.api.inputs import real_array, require_finite
-from osculate.linalg.space import Array, dot
+from osculate.linalg.space import EMPTY, FLOAT, Array
 
-EMPTY = np.empty(0)
 OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
 
 
 def numeric(values: Any, name: str) -> Array:
     """Return float64, or complex if the values are, without a copy where that is possible."""
-    if type(values) is np.ndarray and values.dtype == float:
+    if type(values) is np.ndarray and values.dtype is FLOAT:
         return values
     if np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(np.result_type(values.dtype, float)), np.nan)
@@ -47,8 +46,7 @@ def protected(x: Any) -> Any:
 def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "fc":
         return
-    quick = values.ndim == 1 and values.dtype == float and values.flags.carray
-    if not (quick and dot(values, values) < np.inf):
+    if not (values.ndim == 1 and values.dtype is FLOAT and values.dot(values) < np.inf):
         require_finite(values, name, advice)
 
 
@@ -199,7 +197,7 @@ class Curve:
                 raise
             self.model = self.model if type(self.model) is _OnCopy else _OnCopy(self.model)
             values = self.model(self.x, *parameters)
-        plain = type(values) is np.ndarray and values.dtype == float and not self.is_complex
+        plain = type(values) is np.ndarray and values.dtype is FLOAT and not self.is_complex
         if plain and values.shape == self.shape:
             return values.ravel()
         values = self._shaped(np.asarray(values))

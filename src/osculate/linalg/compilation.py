@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,6 +14,8 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 from numba.misc.appdirs import AppDirs
+
+from osculate.linalg.threads import core_count
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,14 +61,21 @@ def kernel(function: Function, **options: Any) -> Function:
     return cast(Function, _cached(partial(numba.njit, nogil=True, **OPTIONS, **options), function))
 
 
-def announce_compilation(function: Any) -> None:
-    """Say why the first call of a large kernel will take a while, unless it is on disk."""
+def is_cached(function: Any) -> bool:
     folder = function.stats.cache_path
-    if not (folder and any(Path(folder).glob(f"*.{function.__name__}-*.nbi"))):
-        print(
-            "osculate: compiling the fitting kernels; this takes some seconds, once.",
-            file=sys.stderr,
-        )
+    return bool(folder and any(Path(folder).glob(f"*.{function.__name__}-*.nbi")))
+
+
+@contextmanager
+def in_another_process(statement: str) -> Iterator[None]:
+    """Fill the cache from a second interpreter meanwhile. If that fails, this one does the work."""
+    if core_count() == 1 or not Path(sys.executable).name.lower().startswith("python"):
+        yield
+        return
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statement}"]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen([*command, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet):
+        yield
 
 
 def constants(count: int) -> list[int]:

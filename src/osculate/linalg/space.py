@@ -14,6 +14,7 @@ Vector: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 
 EPSILON = float(np.finfo(float).eps)
+FLOAT, EMPTY = np.dtype(float), np.empty(0)
 
 
 @vector_kernel
@@ -21,6 +22,14 @@ def dot(left: Array, right: Array) -> float:
     total = 0.0
     for i in range(left.size):
         total += left[i] * right[i]
+    return total
+
+
+@vector_kernel
+def _total(vector: Array) -> float:
+    total = 0.0
+    for i in range(vector.size):
+        total += vector[i]
     return total
 
 
@@ -76,13 +85,12 @@ class Space:
 
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
     dot = staticmethod(dot)
+    total = staticmethod(_total)
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
 
     def move(self, x: Vector, length: float, direction: Vector) -> Vector:
         """Return x + length * direction as a new vector."""
-        if length == 1:
-            return x + direction
         out = np.empty(len(x))
         _move(out, x, length, direction)
         return out

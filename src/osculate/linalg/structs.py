@@ -79,7 +79,8 @@ class CompiledClass:
             for name, kind in inspect.get_annotations(owner).items()
         }
         self.struct = struct = Struct(source.__name__, fields)
-        self.separate = [getattr(source, name) for name in separate]
+        self.separate = {name: getattr(source, name) for name in separate}
+        self.functions: dict[str, Any] = {}
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
                 _overload(name, _through_table(separate.index(name), self._signature(method)))
@@ -102,11 +103,16 @@ class CompiledClass:
         )
         return result(self.struct, *arguments)
 
+    def compile(self, name: str) -> int:
+        """Compile or load a separate method, and return its address."""
+        if name not in self.functions:
+            method = self.separate[name]
+            self.functions[name] = c_function(method, self._signature(method))
+        return self.functions[name].address
+
     @cached_property
     def table(self) -> Any:
-        """The addresses of the separate methods, which are compiled or loaded now."""
-        self.functions = [c_function(method, self._signature(method)) for method in self.separate]
-        return np.array([function.address for function in self.functions], np.int64)
+        return np.array([self.compile(name) for name in self.separate], np.int64)
 
 
 def _through_table(index: int, declared: Any) -> Callable[..., Any]:

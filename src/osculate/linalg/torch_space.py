@@ -31,6 +31,10 @@ class TorchSpace(Space):
         return float(torch.dot(left, right))
 
     @staticmethod
+    def total(vector: Vector) -> float:
+        return float(vector.sum())
+
+    @staticmethod
     def largest(vector: Vector) -> float:
         return float(vector.abs().max())
 

@@ -10,9 +10,7 @@ import scipy.sparse
 from osculate.core.bounds import Box
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt, Reason
-from osculate.linalg.space import NUMPY, Array, Vector
-
-FLOAT = np.dtype(float)
+from osculate.linalg.space import FLOAT, NUMPY, Array, Vector
 
 
 class Bound:
@@ -41,6 +39,7 @@ class Objective(Problem):
     ) -> None:
         super().__init__(NUMPY, box)
         self.fun, self.jac, self.hess, self.hessp, self.shape = fun, jac, hess, hessp, shape
+        self.flat = (math.prod(shape),)
         self.operator_at: Point | None = None
         self.operator: Any = None
 
@@ -56,13 +55,14 @@ class Objective(Problem):
                 value, gradient = value
             except (TypeError, ValueError):
                 raise ValueError("With jac=True, `fun` must return (value, gradient).") from None
-        value = float(value) if isinstance(value, float) else self.number(value)
+        if type(value) is not float:
+            value = float(value) if isinstance(value, float) else self.number(value)
         if self.jac is not True:
             if not value <= ceiling:
                 return Point(x, value, None)
             gradient = self.jac(x.copy())
         self.gradient_evaluations += 1
-        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == x.shape:
+        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == self.flat:
             return Point(x, value, gradient.copy())
         return Point(x, value, self.vector(gradient, "The gradient"))
 

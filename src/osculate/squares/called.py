@@ -128,6 +128,7 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         size = self.vectors.shape[1]
         self.divide(new_matrices(size))
         self.block = np.empty((size + 1, 264))
+        self.ill_conditioned = False
         self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
 
     def advance(self) -> int:
@@ -143,15 +144,28 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         return super().advance()
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
-        columns = np.ascontiguousarray(jacobian.T if weights is None else jacobian.T * weights)
+        columns = jacobian.T if weights is None else jacobian.T * weights
         size = len(columns)
         if size < BLOCKED_SIZE:
-            _fold(self.fresh, columns, residuals, self.block)
-        else:
+            _fold(self.fresh, np.ascontiguousarray(columns), residuals, self.block)
+        elif not self._factor_gram(columns, residuals):
             stacked = np.vstack([columns, residuals]).T
             factor = lapack.dgeqrt(min(32, *stacked.shape), stacked, overwrite_a=True)[0][:size]
             self.fresh[: len(factor)] = np.triu(factor)
         return self.adopt(cost)
+
+    def _factor_gram(self, columns: Array, residuals: Array) -> bool:
+        """Get the factor from JᵀJ, several times sooner, unless that would lose half the digits."""
+        if self.ill_conditioned:
+            return False
+        gram = columns @ columns.T
+        norms = np.sqrt(gram.diagonal())
+        factor, failure = lapack.dpotrf(gram / np.outer(norms, norms))
+        self.ill_conditioned = bool(failure or not lapack.dtrcon(factor)[0] > 1e-4)
+        if not self.ill_conditioned:
+            self.fresh[:, :-1] = factor * norms
+            self.fresh[:, -1] = lapack.dtrtrs(factor, columns @ residuals / norms, trans=1)[0]
+        return not self.ill_conditioned
 
     def is_negligible(self, predicted: float) -> bool:
         """Differences are dear, so seven digits of every variable are enough too."""
@@ -162,9 +176,10 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         return near and self.iterations > 0 and self.reach() * math.sqrt(rate) <= 2.5e-8
 
     def needs_sharper_jacobian(self, error: float) -> bool:
-        norms = self.vectors[NORMS]
-        seen = norms > 0
-        condition = (norms[seen] / abs(self.triangle.diagonal()[seen])).max(initial=1.0)
+        columns = zip(*(self.vectors[row].tolist() for row in (NORMS, X)), strict=True)
+        pivots = self.triangle.diagonal().tolist()
+        seen = [(n, x, pivot) for (n, x), pivot in zip(columns, pivots, strict=True) if n > 0]
+        condition = max((n / (abs(pivot) + 1e-300) for n, _, pivot in seen), default=1.0)
         spread = condition * math.sqrt(dot(self.residuals, self.residuals))
-        least = max(abs(norms * self.vectors[X])[seen].min(initial=math.inf), spread)
-        return bool(error * condition > 1e-5 or error * condition * spread > 1e-7 * least)
+        least = max(min((abs(n * x) for n, x, _ in seen), default=math.inf), spread)
+        return error * condition > 1e-5 or error * condition * spread > 1e-7 * least

@@ -1,13 +1,16 @@
 """Least squares on a tape, a block of points at a time, with the whole loop compiled."""
 
+import sys
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.core.damping import DampingRule
 from osculate.linalg.compilation import (
-    announce_compilation,
     constants,
+    in_another_process,
+    is_cached,
     jitable,
     kernel,
     vector_kernel,
@@ -176,6 +179,10 @@ def _magnitude(target: Array, weight: Array, counts: bool) -> float:
 
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
+SEPARATE = (
+    *("sweep", "solve_free", "apply_inverse", "predict", "confine", "accelerate", "dogleg"),
+    *("evaluate", "correct", "linearize", "move", "advance"),
+)
 COMPILED = CompiledClass(
     TapedDescent,
     {
@@ -186,10 +193,7 @@ COMPILED = CompiledClass(
         ),
         Workspace: Workspace(_MATRIX.astype(bool), _MATRIX, _MATRIX),
     },
-    separate=(
-        *("sweep", "solve_free", "apply_inverse", "predict", "confine", "accelerate", "dogleg"),
-        *("evaluate", "correct", "linearize", "move", "advance"),
-    ),
+    SEPARATE,
 )
 _new_descent = COMPILED.new
 
@@ -228,11 +232,28 @@ def fit_rows(
         descent.report(verdict, out[k])
 
 
+@lru_cache(maxsize=64)
+def _packed(settings: Settings) -> Array:
+    return np.array(settings[:-1], float)
+
+
 @jitable
 def unpack_settings(numbers: Array) -> Settings:
     rule = DampingRule(True, 0.9, 2.0)  # The default, which is all that compiled fits offer.
     n = numbers
     return Settings(int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], rule)
+
+
+def _prepare() -> None:
+    """On the first fit after installing, say why it waits, and compile on two cores."""
+    if is_cached(fit_rows):
+        return
+    print(
+        "osculate: compiling the fitting kernels; this takes some seconds, once.", file=sys.stderr
+    )
+    with in_another_process(f"from {__name__} import COMPILED; COMPILED.compile('sweep')"):
+        for name in SEPARATE[1:]:
+            COMPILED.compile(name)
 
 
 def run_fits(
@@ -245,9 +266,9 @@ def run_fits(
 ) -> Array:
     """Return a report for each fit. `shared` is the tape, the loss and the loss's scale."""
     if not fit_rows.overloads:  # type: ignore[attr-defined]
-        announce_compilation(fit_rows)
+        _prepare()
     size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
-    out, numbers = np.empty((count, report_width(size))), np.array(settings[:-1], float)
+    out, numbers = np.empty((count, report_width(size))), _packed(settings)
     memory = workspace(shared[0], shared[2].shape[1]), np.zeros((ROWS, size)), new_matrices(size)
     fit_rows(COMPILED.table, shared, owns, targets, weights, setups, numbers, *memory, out)
     return out

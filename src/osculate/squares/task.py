@@ -13,7 +13,7 @@ from scipy.linalg import solve_triangular
 from osculate.core.reasons import Halt, Reason
 from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
-from osculate.linalg.space import EPSILON, Array, dot
+from osculate.linalg.space import EMPTY, EPSILON, Array, dot
 from osculate.squares.called import CalledDenseDescent, CalledDescent
 from osculate.squares.dense import DenseDescent, report_width
 from osculate.squares.descent import (
@@ -32,7 +32,6 @@ from osculate.squares.tuning import tuned
 from osculate.squares.vectors import COST, GRADIENT, HEADER, NORMS, VectorDescent
 from osculate.tape.trace import Tape
 
-EMPTY = np.empty(0)
 NO_OWN_DATA = np.empty((1, 0, 0))
 
 
@@ -51,7 +50,9 @@ class Residuals:
             if self.count:
                 raise ValueError(f"The function gave {len(values)} values, not {self.count}.")
             self.count = len(values)
-        return self.whiten(values - self.target if self.target.size else values)
+        if self.target.size:
+            values = values - self.target
+        return self.whiten(values) if self.weight.size else values
 
     def whiten(self, rows: Array) -> Array:
         if self.weight.ndim == 2:
