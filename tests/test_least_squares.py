@@ -268,3 +268,20 @@ def test_a_tall_fit_never_holds_its_jacobian():
     tracemalloc.stop()
     np.testing.assert_allclose(fit.x, np.polyfit(x, y, 15), rtol=1e-7)
     assert peak < 8 * x.nbytes
+
+
+@pytest.mark.parametrize("condition", [10, 1e9])
+def test_many_variables_keep_their_digits_with_either_factorization(condition):
+    random = np.random.default_rng(0)
+    left, right = (np.linalg.qr(random.normal(size=(rows, 60)))[0] for rows in (200, 60))
+    design, truth = (left * np.geomspace(1, condition, 60)) @ right, random.normal(size=60)
+    result = least_squares(lambda x: design @ x - design @ truth, np.zeros(60), lambda x: design)
+    assert result.success
+    np.testing.assert_allclose(result.x, truth, atol=1e-13 * condition)
+
+
+def test_an_extrapolated_jacobian_never_reaches_the_covariance():
+    model = lambda t, a, k, c: a * np.exp(-k * t) + c
+    y, start = model(T, 2.5, 1.3, 0.5), [1, 1.3, 0.5]
+    exact, boxed = (curve_fit(model, T, y, start, 1.0, True, jac=jac) for jac in (None, "2-point"))
+    np.testing.assert_allclose(boxed.covariance, exact.covariance, rtol=1e-4)

@@ -15,6 +15,7 @@ from osculate.squares.descent import DOGLEG, LEVENBERG_MARQUARDT, TRUST_REGION
 from osculate.squares.losses import LOSSES, POISSON, Loss
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
+from osculate.squares.tuning import chosen_control
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "automatic"})()
 CONTROLS = {
@@ -150,7 +151,7 @@ def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:
     reason, message = outcome.reason, outcome.message or MESSAGES.get(outcome.reason, "")
     if outcome.passed:
         message = f"{PASSED[outcome.passed]} termination condition is satisfied."
-    control = task.settings("exact" if outcome.triangle is not None else "sparse").control
+    control = chosen_control(task.control, len(outcome.x), not outcome.matrices.size)
     return {
         "success": reason == Reason.CONVERGED,
         "reason": reason,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,12 @@ from osculate.derivatives.differences import BEST_RATIO, Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, NUMPY, Array
+
+
+@kernel
+def _follow(steps: Array, x: Array, least: Array) -> None:
+    for j in range(x.size):
+        steps[j] = max(abs(x[j]) / BEST_RATIO, least[j])
 
 
 @kernel
@@ -40,9 +47,7 @@ class DifferencedJacobian:
         self.function, self.scheme = function, scheme
         x, self.lower, self.upper = setup[:3]
         self.free = self.lower < self.upper
-        self.differences = self.new_differences(
-            lambda points: mapper(function, points), x, setup[1:3]
-        )
+        self.differences = self.new_differences(partial(mapper, function), x, setup[1:3])
         if relative_step is not None:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps)
@@ -76,7 +81,7 @@ class DifferencedJacobian:
     def guess_steps(self, x: Array, residuals: Array) -> Any:
         """Difference with steps that suit rounding as the only noise; None if they did not do."""
         differences = self.differences
-        differences.steps = steps = np.maximum(abs(x) / BEST_RATIO, self.least_steps)
+        _follow(steps := differences.steps, x, self.least_steps)
         slopes = differences.forward(x, residuals)
         suits = _suits(differences.norms(slopes), x, steps, self.free, self.size, self.precision)
         return slopes if suits else None

@@ -16,7 +16,6 @@ from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
 from osculate.linalg.space import EMPTY, Array
 from osculate.linalg.threads import map_in_threads
 from osculate.squares import vectors as report
-from osculate.squares.judge import UNMOVED
 from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
 from osculate.squares.solve import agrees
@@ -145,13 +144,10 @@ class Batch:
             plain = (reports[:, report.VERDICT] == Reason.CONVERGED) & (
                 reports[:, report.REGULAR] > 0
             )
-            plain &= chunk.usable & (chunk.freedom > 0)
+            plain &= chunk.usable & (chunk.freedom > 0) & (reports[:, report.STILL] == 0)
             if not self.pointwise:
                 plain &= ~chunk.missing.any(axis=1)
             body, chi_squared = reports[:, report.HEADER :], 2 * reports[:, report.COST, None]
-            start, lower, upper = chunk.setups[:, 0], chunk.setups[:, 1], chunk.setups[:, 2]
-            still = abs(body[:, :size] - start) <= UNMOVED * (abs(start) + (start == 0))
-            plain &= ~(still & (lower < start) & (start < upper)).any(axis=1)
             absolute = self.plan.absolute_sigma or loss.kind == POISSON
             variances = body[:, size : size * (size + 1) : size + 1]
             errors = np.sqrt(

@@ -9,16 +9,15 @@ import numpy as np
 from scipy.linalg import lapack
 
 from osculate.linalg.compilation import kernel
-from osculate.linalg.space import EPSILON, Array, dot
+from osculate.linalg.space import EPSILON, Array
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices
-from osculate.squares.descent import CONVERGED, STALLED, Settings
+from osculate.squares.descent import Settings
 from osculate.squares.losses import Loss, next_caution
-from osculate.squares.vectors import CUTOFF, NORMS, ROWS, TRIAL, WORK, VectorDescent, X
+from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, VectorDescent, X
 
 # From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
 BLOCKED_SIZE = 48
-REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
 
 
 class CalledDescent(VectorDescent):
@@ -129,19 +128,6 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         self.divide(new_matrices(size))
         self.block = np.empty((size + 1, 264))
         self.ill_conditioned = False
-        self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
-
-    def advance(self) -> int:
-        """A rough function, such as an adaptive integrator's, lets steps gain nothing for ever."""
-        iterations, evaluations, cost = self.mark
-        if self.cutoff > CUTOFF and self.iterations >= iterations + REVIEW:
-            self.mark = self.iterations, self.evaluations, self.cost
-            variance = 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
-            struggles = self.evaluations - evaluations > 3 * REVIEW
-            if struggles and cost - self.cost < 1e-3 * variance:
-                # What is left is within a third of a standard error, or else out of reach.
-                return CONVERGED if self.solve(0.0) < 0.05 * variance else STALLED
-        return super().advance()
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
         columns = jacobian.T if weights is None else jacobian.T * weights
@@ -166,20 +152,3 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
             self.fresh[:, :-1] = factor * norms
             self.fresh[:, -1] = lapack.dtrtrs(factor, columns @ residuals / norms, trans=1)[0]
         return not self.ill_conditioned
-
-    def is_negligible(self, predicted: float) -> bool:
-        """Differences are dear, so seven digits of every variable are enough too."""
-        if super().is_negligible(predicted):
-            return True
-        rate = min(max(predicted / self.promised, 1e-4), 1.0)
-        near = self.cutoff > 1e-8 and predicted * rate <= 1e4 * self.tolerance * self.cost
-        return near and self.iterations > 0 and self.reach() * math.sqrt(rate) <= 2.5e-8
-
-    def needs_sharper_jacobian(self, error: float) -> bool:
-        columns = zip(*(self.vectors[row].tolist() for row in (NORMS, X)), strict=True)
-        pivots = self.triangle.diagonal().tolist()
-        seen = [(n, x, pivot) for (n, x), pivot in zip(columns, pivots, strict=True) if n > 0]
-        condition = max((n / (abs(pivot) + 1e-300) for n, _, pivot in seen), default=1.0)
-        spread = condition * math.sqrt(dot(self.residuals, self.residuals))
-        least = max(min((abs(n * x) for n, x, _ in seen), default=math.inf), spread)
-        return error * condition > 1e-5 or error * condition * spread > 1e-7 * least

@@ -12,7 +12,6 @@ from osculate.squares.search import near, within_bounds
 from osculate.squares.task import Task
 
 RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
-UNMOVED = 1e-7  # A variable that ends this close to its start may have been held by symmetry.
 MOST_PROBED = 10  # Variables that are tested one at a time.
 
 

@@ -8,14 +8,12 @@ from osculate.core.reasons import Reason, interruption
 from osculate.linalg.space import Array
 from osculate.squares.vectors import CUTOFF, HEADER
 
-REASONS = tuple(Reason)
+REASONS, CONVERGED = tuple(Reason), Reason.CONVERGED
 
 
 class Outcome:
     """Read from a report. A sparse run has no triangle, and gives its gradient and norms itself."""
 
-    triangle: Any = None
-    inverse: Any = None  # (JᵀJ)⁻¹, if J is `regular`.
     residuals: Any = None  # At x, before any loss, if they are known.
     jacobian: Any = None
     derivatives = "tape"
@@ -25,13 +23,23 @@ class Outcome:
     known_slopes: tuple[Array, Array]
 
     def __init__(self, report: Array, size: int) -> None:
-        verdict, self.cost, *counts, regular, self.noise = report[:HEADER].tolist()
-        self.iterations, self.evaluations, self.jacobians, self.passed = map(int, counts)
-        self.reason, self.regular = REASONS[int(verdict)], bool(regular)
-        self.x, middle = report[HEADER : HEADER + size], HEADER + size * (size + 1)
-        if len(report) > HEADER + size:
-            self.inverse = report[HEADER + size : middle].reshape(size, size)
-            self.triangle = report[middle:].reshape(size, size + 1)
+        head = report[:HEADER].tolist()
+        verdict, self.cost, iterations, calls, jacobians, passed, regular, still, self.noise = head
+        self.iterations, self.evaluations = int(iterations), int(calls)
+        self.jacobians, self.passed = int(jacobians), int(passed)
+        self.reason, self.regular, self.still = REASONS[int(verdict)], regular > 0, still > 0
+        self.x, self.matrices = report[HEADER : HEADER + size], report[HEADER + size :]
+
+    @property
+    def inverse(self) -> Array:
+        """(JᵀJ)⁻¹, if J is `regular`."""
+        size = len(self.x)
+        return self.matrices[: size * size].reshape(size, size)
+
+    @property
+    def triangle(self) -> Any:
+        size = len(self.x)
+        return self.matrices[size * size :].reshape(size, size + 1) if self.matrices.size else None
 
     def slopes(self) -> tuple[Array, Array]:
         """Return the gradient, and the norms of the Jacobian's columns."""
@@ -43,7 +51,7 @@ class Outcome:
     @property
     def is_plain(self) -> bool:
         """Whether it converged with full rank, or by the caller's own test."""
-        return self.reason == Reason.CONVERGED and bool(self.regular or self.passed)
+        return self.reason is CONVERGED and (self.regular or self.passed > 0)
 
     def add_work(self, other: "Outcome") -> None:
         self.iterations += other.iterations

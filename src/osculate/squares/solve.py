@@ -4,7 +4,7 @@ import math
 
 from osculate.core.reasons import Reason
 from osculate.linalg.space import Array
-from osculate.squares.judge import UNMOVED, Judge, at
+from osculate.squares.judge import Judge, at
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.search import Guesser, near, promising_starts
 from osculate.squares.task import Task
@@ -70,6 +70,8 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
 def reviewed(task: Task, setup: Array) -> Outcome:
     """Run from one setup and judge the end, with no recovery."""
     outcome = task.attempt(setup)
+    if outcome.is_plain and outcome.jacobian is None and not outcome.still:
+        return outcome
     try:
         return _judged(task, setup, outcome)
     except KeyboardInterrupt:
@@ -83,9 +85,7 @@ def _judged(task: Task, setup: Array, outcome: Outcome) -> Outcome:
         outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
         return outcome
     if outcome.is_plain:
-        moves = zip(outcome.x.tolist(), setup[0].tolist(), strict=True)
-        still = any(abs(x - start) <= UNMOVED * (abs(start) or 1.0) for x, start in moves)
-        return Judge(task.variant(setup=setup)).off_saddle(outcome) if still else outcome
+        return Judge(task.variant(setup=setup)).off_saddle(outcome) if outcome.still else outcome
     if not outcome.cost < math.inf:
         return outcome
     return Judge(task.variant(setup=setup)).review(outcome)

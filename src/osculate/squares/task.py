@@ -24,12 +24,22 @@ from osculate.squares.descent import (
     STALLED,
     Settings,
 )
+from osculate.squares.differenced import DifferencedDescent
 from osculate.squares.losses import LINEAR, Loss
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.tall import CHUNK, TallDescent, taped_jacobian
 from osculate.squares.taped import Sample, run_fits
 from osculate.squares.tuning import tuned
-from osculate.squares.vectors import COST, GRADIENT, HEADER, NORMS, VectorDescent
+from osculate.squares.vectors import (
+    COST,
+    EVALUATIONS,
+    GRADIENT,
+    HEADER,
+    NOISE,
+    NORMS,
+    VERDICT,
+    VectorDescent,
+)
 from osculate.tape.trace import Tape
 
 NO_OWN_DATA = np.empty((1, 0, 0))
@@ -124,9 +134,9 @@ class Task:
     def settings(self, kind: str) -> Settings:
         size = self.setup.shape[1]
         settings = tuned(kind, size, self.control, self.evaluation_limit, self.tolerances)
-        return (
-            settings._replace(control=LEVENBERG_MARQUARDT, damping=1e-30) if self.bold else settings
-        )
+        if self.bold:
+            return settings._replace(control=LEVENBERG_MARQUARDT, damping=1e-30)
+        return settings
 
     def _run_compiled(self, setups: Array) -> Array:
         assert self.tape is not None
@@ -157,8 +167,8 @@ class Task:
         if not math.isfinite(dot(residuals, residuals)):
             return _not_finite(x, residuals)
         first = residuals, differentiate(x, residuals)
-        kind, name = self._descent_for(first[1])
-        settings = self.settings(name if name != "forward" or differences else "exact")
+        kind, name = self._descent_for(first[1], differences is not None)
+        settings = self.settings(name)
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
         if self.precision > EPSILON:
             # The margins on the noise, made for float64, would swallow half of float32's digits.
@@ -175,9 +185,9 @@ class Task:
         )
         return outcome
 
-    def _descent_for(self, jacobian: Any) -> tuple[type[CalledDescent], str]:
+    def _descent_for(self, jacobian: Any, differenced: bool) -> tuple[type[CalledDescent], str]:
         if isinstance(jacobian, np.ndarray) and not self.matrix_free:
-            return CalledDenseDescent, "forward"
+            return (DifferencedDescent, "forward") if differenced else (CalledDenseDescent, "exact")
         if self.dense_only and not isinstance(jacobian, np.ndarray):
             raise ValueError("tr_solver='exact' needs a dense Jacobian: leave `tr_solver` out.")
         from osculate.squares.sparse import OperatorDescent, SparseDescent
@@ -247,7 +257,8 @@ class Task:
 
 
 def _not_finite(x: Array, residuals: Array) -> Outcome:
-    report = np.concatenate([[NOT_FINITE, math.nan, 0, 1, 0, 0, 0, EPSILON], x])
+    report = np.append(np.zeros(HEADER), x)
+    report[[VERDICT, COST, EVALUATIONS, NOISE]] = NOT_FINITE, math.nan, 1, EPSILON
     outcome = Outcome(report, len(x))
     outcome.residuals, outcome.known_slopes = residuals, (x * math.nan, x * math.nan)
     return outcome

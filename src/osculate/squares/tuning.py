@@ -15,6 +15,12 @@ TOLERANCES = {
 }
 
 
+def chosen_control(asked: int | None, size: int, sparse: bool) -> int:
+    # Finding the damping for a radius takes several factorizations, so large problems steer by λ.
+    default = LEVENBERG_MARQUARDT if sparse or size > 200 else TRUST_REGION
+    return default if asked is None else asked
+
+
 @lru_cache(maxsize=64)
 def tuned(
     kind: str,
@@ -23,10 +29,8 @@ def tuned(
     evaluation_limit: float | None,
     tolerances: tuple[float, float, float] | None,
 ) -> Settings:
-    # Finding the damping for a radius takes several factorizations, so large problems steer by λ.
-    default = LEVENBERG_MARQUARDT if kind == "sparse" or size > 200 else TRUST_REGION
     settings = Settings(
-        control=default if control is None else control,
+        control=chosen_control(control, size, kind == "sparse"),
         evaluation_limit=float(evaluation_limit or min(1000 + 500 * size, 5000)),
         tolerance=TOLERANCES[kind],
         damping=1e-10 if kind == "sparse" else 1e-4,

@@ -20,7 +20,7 @@ FADE = 0.7
 CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 
 # The report of a run is one flat row, which starts with these numbers.
-VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, REGULAR, NOISE, HEADER = range(9)
+VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, REGULAR, STILL, NOISE, HEADER = range(10)
 
 
 @vector_kernel
@@ -96,6 +96,16 @@ def _reach(vectors: Array) -> float:
         if v[STEP, j]:
             reach = max(reach, abs(v[STEP, j]) / max(abs(v[X, j]), abs(v[START, j])))
     return reach
+
+
+@kernel
+def _is_any_still(vectors: Array) -> bool:
+    """Say whether some variable is where it started, though no bound held it there."""
+    v, still = vectors, False
+    for j in range(v.shape[1]):
+        unmoved = abs(v[X, j] - v[START, j]) <= 1e-7 * (abs(v[START, j]) if v[START, j] else 1.0)
+        still |= unmoved and v[LOWER, j] < v[START, j] < v[UPPER, j]
+    return still
 
 
 @kernel
@@ -199,7 +209,7 @@ class VectorDescent(Descent):
         out[VERDICT], out[COST], out[PASSED] = verdict, self.cost, self.passed
         out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
         out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
-        out[REGULAR] = self.describe(out[HEADER:])
+        out[REGULAR], out[STILL] = self.describe(out[HEADER:]), _is_any_still(self.vectors)
 
     def describe(self, out: Array) -> bool:
         """Write x and what is known of J, and say whether J is known to have full rank."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -29,6 +30,12 @@ def live_rows(code: Sequence[int], output: int) -> list[int]:
     return sorted(live)
 
 
+@cache
+def _opening(size: int) -> tuple[int, ...]:
+    """Return the rows that every tape starts with: the parameters, and a zero."""
+    return (*(n for j in range(size) for n in (op.PARAMETER, j, 0, 0)), op.CONSTANT, 0, 0, 0)
+
+
 class Recorder:
     """Rows are numbers here. `stand_in` wraps one in the class that a model computes with."""
 
@@ -38,16 +45,15 @@ class Recorder:
 
     def __init__(self, size: int, stand_in: type["Traced"]) -> None:
         self.stand_in = stand_in
-        self.code: list[int] = []
+        self.code = list(_opening(size))
         self.constants = [0.0]
         self.arrays: list[Array] = []
-        self.known: dict[float, int] = {}
+        self.known = {0.0: size}
         self.contents: list[tuple[tuple[Any, ...], int]] = []  # Of the model's arrays, with rows.
         self.shapes: list[tuple[int, ...]] = []  # Of the rows so far, worked out on demand.
         self.truths: set[int] = set()  # Rows that NumPy would hold as booleans.
         self.viewed: set[int] = set()  # Rows whose memory NumPy would share between arrays.
-        self.parameters = [self.emit(op.PARAMETER, j, 0, 0) for j in range(size)]
-        self.known[0.0] = self.emit(op.CONSTANT, 0, 0, 0).row
+        self.parameters = list(map(self.at, range(size)))
 
     def refuse(self) -> NoReturn:
         self.spoiled = True

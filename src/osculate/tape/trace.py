@@ -47,14 +47,13 @@ def _finish(recorder: Recorder, output: Any, size: int, shape: tuple[int, ...] |
         output = recorder.apply(op.ADD, output, 0.0)
     if recorder.spoiled:
         recorder.refuse()
-    uneven = recorder.shapes or {array.shape for array in recorder.arrays} != {shape}
-    if uneven or VOIGT in recorder.code[::4]:
+    uneven: Any = recorder.shapes or {array.shape for array in recorder.arrays} != {shape}
+    if uneven := uneven or VOIGT in recorder.code[::4]:
         shape, recorder = _layout(recorder, output.shape, shape), _replayed(recorder, size)
     code, arrays = recorder.code, recorder.arrays
-    data = np.empty((len(arrays), *(shape or ())))
-    for k, array in enumerate(arrays):
-        data[k] = array
-    data = data.reshape(len(arrays), math.prod(shape or ()))
+    if uneven:
+        arrays = [np.broadcast_to(array, shape or ()) for array in arrays]
+    data = np.array(arrays, float).reshape(len(arrays), math.prod(shape or ()))
     return Tape(np.array(code, np.int64).reshape(-1, 4), np.array(recorder.constants), data)
 
 

@@ -1,0 +1,102 @@
+"""Dense least squares on a black box, where each Jacobian costs a call for every variable."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.space import Array, dot
+from osculate.squares.called import CalledDenseDescent
+from osculate.squares.descent import CONVERGED, RUNNING, STALLED
+from osculate.squares.vectors import NORMS, SCALE, TRIAL, X
+
+REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
+
+
+@vector_kernel
+def _extrapolate(out: Array, columns: Array, vectors: Array, change: Array) -> bool:
+    """Carry the Jacobian to the end of a step, as a parabola through its ends says, if it is mild.
+
+    This is twice Broyden's update. `change` is that of the residuals, and is overwritten.
+    """
+    v, whole, squared = vectors, dot(change, change), 0.0
+    for j in range(len(columns)):
+        step = v[TRIAL, j] - v[X, j]
+        squared += (step * v[SCALE, j]) ** 2
+        for i in range(change.size):
+            change[i] -= step * columns[j, i]
+    for j in range(len(columns)):
+        weight = 2 * (v[TRIAL, j] - v[X, j]) * v[SCALE, j] * (v[SCALE, j] / squared)
+        for i in range(change.size):
+            out[j, i] = columns[j, i] + weight * change[i]
+    return dot(change, change) < 0.1 * whole
+
+
+@kernel
+def _condition(vectors: Array, triangle: Array) -> float:
+    """Estimate the condition number of the scaled Jacobian, by its least pivot."""
+    worst = 1.0
+    for j in range(len(triangle)):
+        if vectors[NORMS, j] > 0:
+            worst = max(worst, vectors[NORMS, j] / abs(triangle[j, j]))
+    return worst
+
+
+class DifferencedDescent(CalledDenseDescent):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
+        self.carried = False  # Whether the Jacobian is only extrapolated from the last point.
+
+    def advance(self) -> int:
+        verdict = self._review()
+        verdict = super().advance() if verdict == RUNNING else verdict
+        if verdict == RUNNING or not self.carried:
+            return verdict
+        self.carried = False
+        self.relinearize()
+        self.resume(self.settings)
+        return RUNNING
+
+    def move(self, cost: float, linearize: bool) -> bool:
+        """While the cost falls fast, every other Jacobian can do without differences."""
+        if linearize:
+            fast = cost < 0.5 * self.cost and len(self.triangle) > 2 and self.loss.is_linear
+            steady = fast and not self.carried and _condition(self.vectors, self.triangle) < 30
+            self.carried = steady and self._carry()
+        return super().move(cost, linearize)
+
+    def _carry(self) -> bool:
+        columns = self.jacobian.T
+        out, change = np.empty_like(columns), self.measured - self.residuals
+        mild = _extrapolate(out, columns, self.vectors, change)
+        self.pending = out.T if mild else None
+        return mild
+
+    def _review(self) -> int:
+        """A rough function, such as an adaptive integrator's, lets steps gain nothing for ever."""
+        iterations, evaluations, cost = self.mark
+        if self.iterations >= iterations + REVIEW:
+            self.mark = self.iterations, self.evaluations, self.cost
+            variance = 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
+            struggles = self.evaluations - evaluations > 3 * REVIEW
+            if struggles and cost - self.cost < 1e-3 * variance:
+                # What is left is within a third of a standard error, or else out of reach.
+                return CONVERGED if self.solve(0.0) < 0.05 * variance else STALLED
+        return RUNNING
+
+    def is_negligible(self, predicted: float) -> bool:
+        """Differences are dear, so the tolerance follows the digits that the variables have."""
+        rate = min(max(predicted / self.promised, 1e-4), 1.0)
+        left = predicted * rate / max(self.tolerance * self.cost, 1e-300)
+        if self.cutoff <= 1e-8 or not self.iterations or not 0.01 < left <= 1e4:
+            return super().is_negligible(predicted)
+        return self.reach() * math.sqrt(rate) <= (2.5e-8 if left > 1 else 2e-7)
+
+    def needs_sharper_jacobian(self, error: float) -> bool:
+        condition = _condition(self.vectors, self.triangle)
+        effects = abs(self.vectors[NORMS] * self.vectors[X]).tolist()
+        spread = condition * math.sqrt(dot(self.residuals, self.residuals))
+        least = max(min(filter(None, effects), default=0.0), spread)
+        return error * condition > 1e-5 or error * condition * spread > 1e-7 * least
