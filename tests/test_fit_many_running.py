@@ -116,6 +116,16 @@ def test_dask_arrays_are_fitted_lazily_on_the_cluster():
         np.testing.assert_array_equal(getattr(fits, name), getattr(expected, name))
 
 
+def test_a_trace_that_raises_fails_alone_in_a_dask_block_of_its_own():
+    def fragile(x, a, rate):
+        if a < 0:
+            raise ValueError("negative")
+        return decay(x, a, rate)
+
+    ys = pytest.importorskip("dask.array").from_array(YS[:2], (1, -1))
+    assert fit_many(fragile, X, ys, [[1, 1], [-1, 1]]).compute().success.tolist() == [True, False]
+
+
 def test_dask_with_shared_inputs_and_fixed_values():
     da = pytest.importorskip("dask.array")
     given = {"p0": {"a": 1}, "fixed": {"rate": np.linspace(1, 2, 30)}}

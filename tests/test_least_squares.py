@@ -175,7 +175,7 @@ def test_a_recovery_is_watched_and_keeps_to_a_small_budget():
     assert least_squares(on_a_plateau, [1, 1e-4, 5], max_nfev=10).nfev <= 10
 
 
-@pytest.mark.parametrize("call", [30, 90, 200])
+@pytest.mark.parametrize("call", [20, 90, 200])
 def test_ctrl_c_returns_the_best_point_even_during_a_recovery(call):
     calls = itertools.count()
 

@@ -142,7 +142,7 @@ def test_lbfgs_holds_no_more_than_2k_plus_8_vectors():
     size, history = 200_000, 10
     curvature, start = np.geomspace(1, 100, size), np.ones(size)
     both = lambda x: (0.5 * (curvature * x) @ x, curvature * x)
-    minimize(both, start, jac=True, method="lbfgs", maxiter=21)  # Compiles the kernels.
+    minimize(both, start, jac=True, method="lbfgs")  # Compiles the kernels.
     tracemalloc.start()
     result = minimize(both, start, jac=True, method="lbfgs", maxcor=history)
     peak = tracemalloc.get_traced_memory()[1]

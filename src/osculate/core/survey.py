@@ -45,7 +45,7 @@ class Survey:
         solver = ConjugateSolver(self.space, self.gradient, self._product, self._precondition)
         first, precision = solver.remaining, self.problem.precision
         # To first order, no move within the variables' own sizes gains more than the leverage.
-        leverage = whole = self.space.dot(abs(self.gradient), self.sizes)
+        leverage = least = whole = self.space.dot(abs(self.gradient), self.sizes)
         # Among many variables, a move gains only about 1/√n of that.
         small = 1e4 * min(math.sqrt(self.size), 30) * self.stopping.negligible(self.point.value)
         harmless = max(small, self.noise, 1e-6 * whole)
@@ -53,13 +53,14 @@ class Survey:
             if leverage <= max(harmless, precision * self.stiffness) or not self._advance(solver):
                 break
             leverage = self.space.dot(abs(solver.residual), self.sizes)
+            least = min(least, leverage)
             if solver.decrease > 1e3 * self.worth and solver.remaining < 1e-4 * first:
                 break
         else:
             self.complete = self.size < MOST_PROBES // 2
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
         hidden = max(math.sqrt(self.noise * self.stiffness), 10 * precision * self.stiffness)
-        self.blocked = not leverage <= max(harmless, 1e-2 * whole, 10 * hidden)
+        self.blocked = least > max(harmless, 1e-2 * whole, 10 * hidden)
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)

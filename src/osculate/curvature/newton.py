@@ -89,7 +89,8 @@ class Newton(QuadraticModel):
                 lacking = 0.5 * self.length(step) - abs(self.space.dot(mode * self.metric, step))
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
                 reach = self.space.reach(step, point.x, self.problem.lengths)
-                step /= max(reach / (2 * LONGEST_GUESS), 1.0)
+                if self.problem.box is None and reach > 2 * LONGEST_GUESS:
+                    step *= 2 * LONGEST_GUESS / reach
         else:
             step = -self.matrix.solve(gradient)
         return step if free is None else step * free, self.space.dot(step, gradient)
