@@ -15,7 +15,7 @@ from osculate.linalg.space import Vector
 # Steps in a row that may gain less than the noise before the point is examined.
 PATIENCE = 5
 # A variable that reaches its bound within this share of a step is treated as on it.
-NEAR = 0.05
+NEAR = 0.01
 
 
 class Run:
@@ -102,13 +102,11 @@ class Run:
         examiner = Examiner(self)
         try:
             self._test_given(None)
-            # A Hessian knows nothing of bounds, and a projected gradient step finds many at once.
-            opening = self.problem.box is not None and self.model.informed
+            opening = self.problem.box is not None
             while self.iterations < limit:
                 old = self.point
                 if opening:
-                    self.descend(-self.model.scale * self.gradient, 0.0, 0.9)
-                    opening = False
+                    opening = self._open()
                 elif self.idle > PATIENCE or not self.advance():
                     self.idle = 0
                     examiner.examine()
@@ -127,6 +125,17 @@ class Run:
         except KeyboardInterrupt:
             return interruption()
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
+
+    def _open(self) -> bool:
+        """Take a projected gradient step, which finds many bounds at once; say if more are due.
+
+        They go on while they change which bounds hold (Moré and Toraldo 1991).
+        """
+        held = self.free
+        if not self.descend(-self.model.scale * self.gradient, 0.0, 0.9):
+            return False
+        changed = self.free is not None and (held is None or bool((held != self.free).any()))
+        return self.iterations == 0 or (changed and self.iterations < 3)
 
     def _watch(self, examiner: Examiner) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""

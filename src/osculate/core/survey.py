@@ -60,7 +60,7 @@ class Survey:
             self.complete = self.size < MOST_PROBES // 2
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
         hidden = max(math.sqrt(self.noise * self.stiffness), 10 * precision * self.stiffness)
-        self.blocked = least > max(harmless, 1e-2 * whole, 10 * hidden)
+        self.blocked = least > max(100 * small, harmless, 1e-2 * whole, 10 * hidden)
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)
