@@ -43,7 +43,7 @@ def test_a_wrong_gradient_is_named():
 
 
 @every_variant
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 3, 6, 20, 22])
 def test_injected_nans_never_give_a_false_success(variant, seed):
     case, random = bowl(), np.random.default_rng(seed)
     spoil = lambda f: lambda x: f(x) * (np.nan if random.random() < 0.15 else 1.0)

@@ -35,6 +35,7 @@ class Survey:
         self.complete = True  # Whether nothing else is left of the gradient.
         self.downward: Vector = None  # A direction whose curvature is not positive.
         self.blocked = False  # Whether the solve ended with much of the slope unexplained.
+        self.slight = False  # Whether that is too little to fail the run for.
         self.curved = self.suspect = self.undefined = False
         self.stiffness = 0.0  # The greatest curvature seen, in the variables' own sizes.
         # Each variable's part in the curvatures seen. Among very many, a few may well be idle.
@@ -60,7 +61,8 @@ class Survey:
             self.complete = self.size < MOST_PROBES // 2
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
         hidden = max(math.sqrt(self.noise * self.stiffness), 10 * precision * self.stiffness)
-        self.blocked = least > max(100 * small, harmless, 1e-2 * whole, 10 * hidden)
+        self.blocked = least > max(harmless, 1e-2 * whole, 10 * hidden)
+        self.slight = least <= 100 * small
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)

@@ -39,8 +39,8 @@ class Examiner:
         settled = settled or run.stopping.is_pinned(point, survey.step)
         if (survey.blocked or not settled) and self._follow(survey):
             return
-        # At a singular zero the curvature changes within a probe's length, which spoils the solve.
-        survey.blocked &= not run.stopping.has_vanished(point.value)
+        # At a singular minimum the curvature changes within a probe's length, which spoils the solve.
+        survey.blocked &= not (survey.slight or run.stopping.has_vanished(point.value))
         settled = settled and not survey.blocked
         survey.find_way_down()
         if survey.downward is not None and self._escape(survey.downward, worth):

@@ -113,6 +113,8 @@ class Differences:
                 break
             if (failed := which & ~np.isfinite(bends)).any():
                 bounds = self._avoid(x, failed, rises, self.norms(far), bounds)
+        else:  # No step told anything of these.
+            slopes = np.where(self.spread(which, far), np.nan, slopes)
         return slopes
 
     def _avoid(self, x: Array, failed: Array, near: Array, far: Array, bounds: Array) -> Array:

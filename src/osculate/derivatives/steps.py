@@ -66,7 +66,9 @@ def revise_steps(
             step = abs(offsets[j]) / min(max(excess, 1 / limit), limit)
             # A variable with no effect must not be stepped ever further: its function may hang.
             deaf = max(rises[j], bends[j]) <= 10 * noise
-            if noise > 0 and not (deaf and (last or step > max(abs(x[j]), 1.0))):
+            if noise > 0 and deaf and abs(offsets[j]) < 1e-7 * abs(x[j]):  # Too short to tell.
+                steps[j], which[j] = 1e-5 * abs(x[j]), True
+            elif noise > 0 and not (deaf and (last or step > max(abs(x[j]), 1.0))):
                 steps[j], which[j] = step, not (last or 0.03 <= excess <= 10)
         left |= which[j]
     return left
