@@ -12,7 +12,7 @@ from torch import nn
 import osculate.torch
 from benchmarks.timing import Race
 
-MOST_SECONDS = 15
+MOST_SECONDS = 8
 
 
 def by_closure(kind: Any, model: Any, x: Any, y: Any, **options: Any) -> Callable[[], Any]:

@@ -15,8 +15,8 @@ HEADER = """\
 | problem | Osculate | fastest peer | its time | ratio | MB, ours / peer's |
 |---|--:|---|--:|--:|--:|"""
 TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
-# A peer that has missed the target for this many times our time is given up on.
-PATIENCE = 30
+# A peer that has missed the target for this many times our time (2 to 10 s) is given up on.
+PATIENCE = 20
 
 
 class Race(NamedTuple):
@@ -40,7 +40,7 @@ def timed(run: Run) -> tuple[float, Any]:
 
 def least_time(run: Run, first: float) -> float:
     times = [first]
-    while len(times) < 100 and (sum(times[1:]) < 0.3 if len(times) > 1 else first < 5):
+    while len(times) < 100 and (sum(times[1:]) < 0.3 if len(times) > 1 else first < 2):
         times.append(timed(run)[0])
     return min(times)
 
@@ -53,7 +53,7 @@ def first_accurate(race: Race, runs: Sequence[Run], ours: float) -> tuple[float,
             continue
         if race.is_accurate(answer):
             return least_time(run, elapsed), run
-        if elapsed > max(PATIENCE * ours, 3.0):
+        if elapsed > min(max(PATIENCE * ours, 2.0), 10.0):
             break
     return math.inf, None
 

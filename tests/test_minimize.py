@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from objectives import ROSENBROCK, bowl, every_variant, quadratic
+from scipy.linalg import block_diag
 from scipy.optimize import Bounds, nnls
 
 from osculate import Reason, minimize
@@ -118,6 +119,16 @@ def test_a_large_sparse_hessian_stays_sparse(method):
     assert result.success
     assert abs(result.jac).max() < 1e-6
     assert scipy.sparse.linalg.eigsh(hess(result.x), 1, which="SA", tol=0.1)[0][0] > 0
+
+
+@every_variant
+def test_a_minimum_along_a_whole_line_is_a_success(variant):
+    fun = lambda x: np.cosh(x[0] + x[1] - 1) + np.cosh(x[2])
+    jac = lambda x: np.sinh([x[0] + x[1] - 1, x[0] + x[1] - 1, x[2]])
+    hess = lambda x: block_diag(np.full((2, 2), np.cosh(x[0] + x[1] - 1)), np.cosh(x[2]))
+    result = minimize(fun, [2, 1, 1], jac=jac, hess=hess, **variant)
+    assert result.success
+    assert result.fun == pytest.approx(2, abs=1e-10)
 
 
 def test_a_start_of_zero_does_not_spoil_a_well_conditioned_problem():

@@ -14,8 +14,6 @@ from osculate.linalg.space import Vector
 
 # Steps in a row that may gain less than the noise before the point is examined.
 PATIENCE = 5
-# A variable that reaches its bound within this share of a step is treated as on it.
-NEAR = 0.01
 
 
 class Run:
@@ -71,12 +69,12 @@ class Run:
         """
         point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
         assert box is not None
-        ahead, along = box.move(point.x, NEAR, step)
+        ahead, along = box.move(point.x, self.model.nearness, step)
         if along is step:
             return free, step, slope
         landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
         if dot(along, self.gradient) > 0.9 * slope:
-            stopped = box.blocked(point.x, point.gradient, step, NEAR)
+            stopped = box.blocked(point.x, point.gradient, step, self.model.nearness)
             free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
             along = self.control.propose(point, self.gradient * free, free)[0]
             step = along + landing * (1 + 1e-10)
@@ -141,7 +139,7 @@ class Run:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
         growth = check_runaway(self.problem, self.point)
         faded = abs(self.point.value) < 1e-60 * (self.stopping.first - self.point.value)
-        if faded and growth > 1.05 * self.recent_growth:
+        if faded and growth > 1.05 * self.recent_growth and not self._is_collapsing():
             raise Halt(Reason.PLATEAU, "The value fades toward zero as the variables keep growing.")
         self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
@@ -151,6 +149,11 @@ class Run:
         if self.iterations >= 128:  # Rounding can slow a runaway to a crawl.
             check_runaway(self.problem, self.point, max(1e10, 1.5 * self.growth))
             self.growth = growth
+
+    def _is_collapsing(self) -> bool:
+        """Say whether a variable races to zero, which explains a fading value better."""
+        x = self.point.x
+        return bool(((x != 0) & (abs(x) < 1e-15 * self.problem.lengths)).any())
 
     def _test_given(self, old: Point | None) -> None:
         if self.stopping.given is None:

@@ -12,6 +12,8 @@ class Model(ABC):
 
     # The line search stops once the slope has fallen to this share of its first value.
     flatness = 0.9
+    # A variable that reaches its bound within this share of a step is treated as on it.
+    nearness = 0.02
     # Whether a step of length one is more than a guess.
     informed = False
 

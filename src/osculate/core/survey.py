@@ -20,6 +20,8 @@ RANDOM_PROBES = 6
 class Survey:
     """What probes around one point have shown."""
 
+    diagonal: Vector = None  # A preconditioner in place of the model.
+
     def __init__(
         self, model: Model, stopping: Stopping, point: Point, gradient: Vector, free: Vector | None
     ) -> None:
@@ -67,6 +69,14 @@ class Survey:
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)
 
+    def without_model(self) -> "Survey":
+        """Solve again with no help from the model, which a singular Hessian can mislead."""
+        other = Survey(self.model, self.stopping, self.point, self.gradient, self.free)
+        other.diagonal = self.sizes**2 / (max(self.stiffness, abs(self.point.value)) or 1.0)
+        other.find_newton_step()
+        other.find_way_down()
+        return other
+
     def find_way_down(self) -> None:
         if self.downward is not None:
             return
@@ -81,7 +91,7 @@ class Survey:
         return vector if self.free is None else vector * self.free
 
     def _precondition(self, vector: Vector) -> Vector:
-        image = self.model.precondition(vector)
+        image = self.model.precondition(vector) if self.diagonal is None else self.diagonal * vector
         return image if self.free is None else image * self.free
 
     def _advance(self, solver: ConjugateSolver) -> bool:

@@ -15,6 +15,8 @@ REJECTIONS = 60
 class QuadraticModel(Model):
     """A model that can minimize itself within a radius, or with damping, in its own metric."""
 
+    nearness = 0.05  # Its steps are more than guesses, so they can be believed further ahead.
+
     @abstractmethod
     def prepare(self, point: Point, free: Vector | None) -> None:
         """Centre the model on `point`."""

@@ -194,6 +194,11 @@ class Examiner:
                 if conflict := slope_conflict(problem, point, direction):
                     self._reject_gradient(conflict, "it is wrong, or the function has a kink here")
                     return
+        misled = survey.size and (survey.blocked or not survey.curved)
+        if misled and (plain := survey.without_model()).curved and not plain.blocked:
+            if run.descend(plain.step, plain.worth):
+                return
+            survey, settled = plain, plain.decrease <= plain.worth
         sloped = problem.space.dot(abs(run.gradient), problem.sizes(point.x)) > 1e4 * survey.worth
         if survey.undefined or (met_failures and (not settled or (sloped and not survey.curved))):
             raise Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinite values.")
