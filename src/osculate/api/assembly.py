@@ -108,8 +108,9 @@ def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Mo
         return _second_order(method, options, problem)
     if "c2" in options:
         model.flatness = options["c2"]
+    paced = isinstance(model, SelfScaled) and size >= 16  # It overrates what is unexplored.
     trusted = method == "bfgs" and problem.box is None  # A whole matrix, and no bound to run into.
-    return model, LineSearch(model, LONGEST_GUESS * (2 if trusted else 1))
+    return model, LineSearch(model, LONGEST_GUESS * (2 if trusted else 1), paced)
 
 
 def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:

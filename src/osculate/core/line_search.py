@@ -16,7 +16,6 @@ TRIALS = range(40)
 LONGEST_GUESS = 2.0
 # A variable that has grown by this factor, with the value still falling, is not coming back.
 RUNAWAY = 1e30
-
 Trial = tuple[float, float, float]  # length, value, slope
 
 
@@ -38,7 +37,7 @@ def search(
             x = space.move(start.x, length, direction) if trial else start.x + direction
         else:
             x, along = box.move(start.x, length, direction)
-        if high is not None and not (x != start.x).any():
+        if trial > 2 and high is not None and not (x != start.x).any():
             break
         point = problem.evaluate(x, first + 2 * noise)
         value = point.value
@@ -130,10 +129,12 @@ def extrapolate(previous: Trial, low: Trial, trial: int, noise: float) -> float:
 class LineSearch(Control):
     """Follow the model's direction as far as it pays."""
 
-    def __init__(self, model: Model, longest: float = math.inf) -> None:
-        """`longest` limits the first trial, in the variables' own sizes."""
+    def __init__(self, model: Model, longest: float = math.inf, paced: bool = False) -> None:
+        """The first trial is limited by `longest`, in the variables' own sizes; if `paced`, by the
+        last gain too.
+        """
         self.model, self.problem, self.longest = model, model.problem, longest
-        self.propose = model.direction
+        self.propose, self.paced, self.modest = model.direction, paced, 0.0
 
     def take(
         self, point: Point, gradient: Vector, free: Vector | None, step: Vector, slope: float
@@ -146,8 +147,13 @@ class LineSearch(Control):
                 reach = problem.space.reach(moved, point.x, problem.lengths)
             if reach > self.longest:
                 share = self.longest / reach
+            if self.modest:
+                share = min(share, self.modest / -slope)
+            if share < 1:
                 step, slope = step * share, slope * share
         found, length = search(problem, point, step, slope, model.flatness)
         if found is not None:
             model.update(point, found, free, -slope * length * length * share)
+            if self.paced:  # Expect a like gain from the next step (Fletcher 1987, 2.6).
+                self.modest = 2 * max(point.value - found.value, 0.0) * (length * share <= 1)
         return found

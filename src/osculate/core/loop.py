@@ -59,7 +59,10 @@ class Run:
         if trial is None:
             return False
         self.idle = 0 if point.value - trial.value > noise else self.idle + 1
-        self.move_to(trial)
+        if self.problem.box is None:
+            self.point, self.gradient = trial, trial.gradient
+        else:
+            self.move_to(trial)
         return True
 
     def _respect_bounds(self, step: Vector, slope: float) -> tuple[Vector | None, Vector, float]:
@@ -112,7 +115,7 @@ class Run:
                     self.iterations += 1
                     if observe is not None:
                         observe()
-                    if self.iterations % 16 == 0:
+                    if self.iterations % 32 == 0:
                         self._watch(examiner)
                 if examiner.verdict is not None:
                     return examiner.verdict

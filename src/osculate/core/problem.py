@@ -60,10 +60,13 @@ class Problem(ABC):
 
     def spend(self) -> None:
         """Count a call of the function, unless the limit is reached."""
-        if self.evaluations >= self.evaluation_limit:
-            limit = self.evaluation_limit
-            raise Halt(Reason.BUDGET, f"The limit of {limit} evaluations is spent.")
         self.evaluations += 1
+        if self.evaluations > self.evaluation_limit:
+            raise self.overspent()
+
+    def overspent(self) -> Halt:
+        self.evaluations -= 1
+        return Halt(Reason.BUDGET, f"The limit of {self.evaluation_limit} evaluations is spent.")
 
     def set_lengths(self, lengths: Vector, origin: Vector) -> None:
         self.lengths, self.origin, self.least_sizes = lengths, origin, None

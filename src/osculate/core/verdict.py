@@ -39,7 +39,7 @@ class Examiner:
         settled = settled or run.stopping.is_pinned(point, survey.step)
         if (survey.blocked or not settled) and self._follow(survey):
             return
-        # At a singular minimum the curvature changes within a probe's length, which spoils the solve.
+        # At a singular minimum the curvature changes within a probe, which spoils the solve.
         survey.blocked &= not (survey.slight or run.stopping.has_vanished(point.value))
         settled = settled and not survey.blocked
         survey.find_way_down()

@@ -48,7 +48,9 @@ class Objective(Problem):
         return vector.reshape(self.shape).copy()
 
     def compute(self, x: Vector, ceiling: float) -> Point:
-        self.spend()
+        self.evaluations += 1
+        if self.evaluations > self.evaluation_limit:
+            raise self.overspent()
         value = self.fun(x.copy())
         if self.jac is True:
             try:

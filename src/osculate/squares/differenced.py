@@ -92,7 +92,7 @@ class DifferencedDescent(CalledDenseDescent):
         left = predicted * rate / max(self.tolerance * self.cost, 1e-300)
         if self.cutoff <= 1e-8 or not self.iterations or not 0.01 < left <= 1e4:
             return super().is_negligible(predicted)
-        return self.reach() * math.sqrt(rate) <= (2.5e-8 if left > 1 else 2e-7)
+        return self.reach() * math.sqrt(rate) <= (8e-8 if left > 1 else 2e-7)
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.triangle)
