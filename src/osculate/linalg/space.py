@@ -4,7 +4,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import blas
 
 from osculate.linalg.compilation import kernel, vector_kernel
 from osculate.linalg.pairs import Pairs
@@ -76,6 +75,25 @@ def _reach(step: Array, x: Array, lengths: Array) -> float:
     return peak
 
 
+@vector_kernel
+def _multiply(out: Array, upper: Array, vector: Array, factor: float) -> None:
+    """`upper` is a symmetric matrix's upper triangle, with its columns contiguous."""
+    for j in range(len(out)):
+        entry, total = factor * vector[j], upper[j, j] * vector[j]
+        for i in range(j):
+            total += upper[i, j] * vector[i]
+            out[i] += upper[i, j] * entry
+        out[j] = factor * total
+
+
+@kernel
+def _add_outer(upper: Array, left: Array, right: Array) -> None:
+    for j in range(len(left)):
+        first, second = left[j], right[j]
+        for i in range(j + 1):
+            upper[i, j] += left[i] * second + right[i] * first
+
+
 class Space:
     """Flat float64 NumPy vectors. Another array library overrides these members."""
 
@@ -117,15 +135,18 @@ class Space:
 
     def multiply(self, matrix: Any, vector: Vector, factor: float) -> Vector:
         """Return factor * matrix @ vector."""
-        return blas.dsymv(factor, matrix, vector)
+        out = np.empty(len(vector))
+        _multiply(out, matrix, vector, factor)
+        return out
 
     def add_outer(self, matrix: Any, left: Vector, right: Vector) -> None:
         """Add left rightᵀ + right leftᵀ to `matrix` in place."""
-        blas.dsyr2(1.0, left, right, a=matrix, overwrite_a=True)
+        _add_outer(matrix, left, right)
 
     def add_matrix(self, matrix: Any, other: Any, factor: float) -> None:
         """Add factor * other to `matrix` in place."""
-        blas.daxpy(other.T.reshape(-1), matrix.T.reshape(-1), a=factor)
+        entries = matrix.T.reshape(-1)
+        _move(entries, entries, factor, other.T.reshape(-1))
 
     def full_matrix(self, matrix: Any) -> Any:
         """Return the matrix with both triangles filled."""
