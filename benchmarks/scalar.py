@@ -89,6 +89,8 @@ def races() -> Iterator[Race]:
                 peers -= (DENSE if large else set()) | (set() if given else {"NLopt"})
                 if large and (method in DENSE or method == "gradient-descent" or not given):
                     continue  # Too slow for every library.
+                if large and given == "hess":
+                    peers -= {"trust-ncg"}  # It exhausts the memory on a sparse Hessian.
                 peers = peers or {"L-BFGS-B"}  # Nothing of this kind takes bounds.
                 call = arguments(problem, given, bounds)
                 runs = {name: ladder(partial(by_peer, name, problem, call)) for name in peers}

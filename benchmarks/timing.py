@@ -67,7 +67,7 @@ def peak_megabytes(run: Run) -> str:
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()
     run()
-    return f"{(peak() - before) / 1024:.0f}"
+    return f"{max(peak() - before, 0) / 1024:.0f}"
 
 
 def duration(seconds: float) -> str:

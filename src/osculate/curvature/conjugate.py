@@ -13,6 +13,8 @@ class Conjugate(Steepest):
     """Restarts every `period` steps, and when successive gradients are far from orthogonal."""
 
     flatness = 0.1
+    # How far from orthogonal gradients may be (Powell 1977). Hager and Zhang's formula bears more.
+    leeway, hager_zhang_leeway = 0.2, 4.0
 
     def __init__(self, problem: Problem, formula: str, period: int, rescale: bool = True) -> None:
         super().__init__(problem)
@@ -55,8 +57,7 @@ class Conjugate(Steepest):
         """Return the multiple of the last step to add to the descent direction; zero restarts."""
         dot = self.space.dot
         with_change = dot(scaled, self.change)
-        # Powell's (1977) test of orthogonality. Hager and Zhang's formula needs it less.
-        allowed = 4.0 if self.formula == "hager-zhang" else 0.2
+        allowed = self.hager_zhang_leeway if self.formula == "hager-zhang" else self.leeway
         if self.age >= self.period or abs(squared - with_change) > allowed * squared:
             return 0.0
         if self.formula == "hager-zhang":

@@ -8,6 +8,23 @@ from scipy.linalg import lapack
 
 from osculate.linalg.space import NUMPY, Array
 
+THREADED_SIZE = 64
+
+
+def cholesky(matrix: Array) -> Array | None:
+    """Return the lower factor of a symmetric matrix, which may be overwritten; None if it has none.
+
+    NumPy and SciPy ship a thread pool each, which stall one another when used in turn. So a matrix
+    large enough for threads goes to NumPy, as the caller's own products do.
+    """
+    if len(matrix) < THREADED_SIZE:
+        factor, failure = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        return None if failure else factor
+    try:
+        return np.linalg.cholesky(matrix, upper=True).T
+    except np.linalg.LinAlgError:
+        return None
+
 
 class Symmetric(ABC):
     """A matrix A that can factor A + diag(shift) where that is positive definite."""
@@ -62,8 +79,8 @@ class DenseSymmetric(Symmetric):
     def factor(self, shift: Array) -> bool:
         work = np.array(self.matrix, order="C")
         work.reshape(-1)[:: len(work) + 1] += shift
-        self.triangle, failure = lapack.dpotrf(work.T, lower=True, clean=False, overwrite_a=True)
-        return not failure
+        self.triangle = cholesky(work)
+        return self.triangle is not None
 
     def solve(self, vector: Array) -> Array:
         return np.asarray(lapack.dpotrs(self.triangle, vector, lower=True)[0])

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, Array
+from osculate.linalg.symmetric import cholesky
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices
 from osculate.squares.descent import Settings
@@ -146,9 +147,9 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
             return False
         gram = columns @ columns.T
         norms = np.sqrt(gram.diagonal())
-        factor, failure = lapack.dpotrf(gram / np.outer(norms, norms))
-        self.ill_conditioned = bool(failure or not lapack.dtrcon(factor)[0] > 1e-4)
-        if not self.ill_conditioned:
-            self.fresh[:, :-1] = factor * norms
-            self.fresh[:, -1] = lapack.dtrtrs(factor, columns @ residuals / norms, trans=1)[0]
+        lower = cholesky(gram / np.outer(norms, norms))
+        self.ill_conditioned = lower is None or not lapack.dtrcon(lower, uplo="L")[0] > 1e-4
+        if lower is not None and not self.ill_conditioned:
+            self.fresh[:, :-1] = np.tril(lower).T * norms
+            self.fresh[:, -1] = blas.dtrsv(lower, columns @ residuals / norms, lower=True)
         return not self.ill_conditioned

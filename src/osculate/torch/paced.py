@@ -6,6 +6,7 @@ those it has not explored. These two expect as much as lets the first trial be a
 
 from osculate.core.problem import Point, Problem
 from osculate.curvature.bfgs import Bfgs
+from osculate.curvature.conjugate import Conjugate
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.linalg.space import Vector
 from osculate.linalg.torch_space import TorchPairs
@@ -40,6 +41,12 @@ class PacedLbfgs(LimitedBfgs):
         pairs.least_gamma = (
             pairs.gamma * _adjustment(expected, pairs.curvature) if measured else 0.0
         )
+
+
+class RestartedConjugate(Conjugate):
+    """A network's loss is far from quadratic, so old directions soon stop helping."""
+
+    hager_zhang_leeway = Conjugate.leeway
 
 
 class PacedBroyden(Bfgs):

@@ -15,12 +15,12 @@ from osculate.core.model import Model
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt
 from osculate.core.stopping import Tolerances
-from osculate.curvature.conjugate import FORMULAS, Conjugate
+from osculate.curvature.conjugate import FORMULAS
 from osculate.linalg.torch_layout import Layout
 from osculate.torch.closure_problem import ClosureProblem, checked_bounds
 from osculate.torch.memory import recall, remember
 from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
-from osculate.torch.paced import PacedBroyden, PacedLbfgs
+from osculate.torch.paced import PacedBroyden, PacedLbfgs, RestartedConjugate
 
 # Iterations in a row that may gain less than the loss's rounding before a step ends.
 PATIENCE = 20
@@ -224,4 +224,4 @@ class ConjugateGradient(LineSearchOptimizer):
 
     def _model(self, problem: Problem) -> Model:
         formula, period = self.param_groups[0]["formula"], 6 * len(problem.lengths)
-        return Conjugate(problem, formula, period, rescale=False)
+        return RestartedConjugate(problem, formula, period, rescale=False)
