@@ -93,6 +93,13 @@ def test_difference_steps_suit_any_start(start):
     np.testing.assert_allclose(result.x, truth, atol=1e-8)
 
 
+def test_an_answer_near_zero_by_chance_is_no_plateau():
+    design = scipy.sparse.vstack([scipy.sparse.eye_array(50)] * 2)
+    truth = np.append(1e-9, np.ones(49))
+    seen = np.append(truth + 0.1, truth - 0.1)
+    assert least_squares(lambda x: design @ x - seen, np.zeros(50), lambda x: design).success
+
+
 def test_single_precision_residuals_work():
     fun, _ = survey(design := tangle(50))
     result = least_squares(

@@ -175,6 +175,8 @@ class Judge:
         if self.is_exact(outcome):
             return False
         x, sizes = outcome.x, self.sizes(outcome.x)
+        if outcome.triangle is None:  # Among many variables, some are near zero by chance.
+            sizes = np.maximum(sizes, abs(x).mean())
         faint = self.movable & (outcome.slopes()[1] * sizes <= 1e-6 * math.sqrt(outcome.cost))
         if outcome.triangle is not None:
             lost = undetermined(outcome, self.movable)[0] & ~faint & (self.start != 0)
