@@ -11,15 +11,18 @@ import scipy.optimize
 import scipy.sparse
 
 import osculate
+from benchmarks.meter import METER
 from benchmarks.timing import Race, ladder
 
 TRUTH, START = np.array([3.0, 0.6, 2.2, 0.4, 1.0]), np.array([2.0, 1.0, 2.0, 0.2, 0.7])
 
 
+@METER
 def ringing(t: Any, size: Any, rate: Any, pitch: Any, phase: Any, level: Any, xp: Any = np) -> Any:
     return size * xp.exp(-rate * t) * xp.cos(pitch * t + phase) + level
 
 
+@METER
 def opaque(t: Any, *parameters: Any) -> Any:
     return ringing(t, *map(float, parameters))
 
@@ -78,7 +81,7 @@ def dense_races() -> Iterator[Race]:
         seen = np.tanh(design @ random.normal(size=size)) + 0.05 * random.normal(size=rows)
         fun = lambda x, design=design, seen=seen: np.tanh(design @ x) - seen
         jac = lambda x, design=design: design / np.cosh(design @ x)[:, None] ** 2
-        yield squares_race(f"given Jacobian: {rows:,} × {size}", fun, np.zeros(size), jac=jac)
+        yield squares_race(f"given Jacobian: {rows:,} × {size}", METER(fun), np.zeros(size), jac=METER(jac))
 
 
 def survey(side: int) -> tuple[Callable[[Any], Any], Any, Any]:
@@ -97,7 +100,7 @@ def survey(side: int) -> tuple[Callable[[Any], Any], Any, Any]:
     columns = np.append(np.column_stack([first, first, second, second]) * 2 + [0, 1, 0, 1], known)
     rows = np.append(np.arange(len(first)).repeat(4), len(first) + np.arange(len(known)))
     pattern = scipy.sparse.csr_array((np.ones(len(rows)), (rows, columns)))
-    return lambda x: readings(x) - seen, truth.round().ravel(), pattern
+    return METER(lambda x: readings(x) - seen), truth.round().ravel(), pattern
 
 
 def many_race(traces: int, points: int) -> Race:

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 import osculate
+from benchmarks.meter import METER
 
 
 class Problem:
@@ -48,20 +49,24 @@ class Counts(Problem):
         self.data = design, random.poisson(np.exp(design @ weights)).astype(float)
         self.name, self.start = f"counts, n = {size}", np.zeros(size)
 
+    @METER
     def value(self, x: Any, xp: Any = np, data: Any = None) -> Any:
         design, counts = data or self.data
         scores = design @ x
         return xp.sum(xp.exp(scores) - counts * scores)
 
+    @METER
     def both(self, x: Any) -> tuple[float, Any]:
         design, counts = self.data
         means = np.exp(scores := design @ x)
         return float(means.sum() - counts @ scores), (means - counts) @ design
 
+    @METER
     def hess(self, x: Any) -> Any:
         design = self.data[0]
         return (design.T * np.exp(design @ x)) @ design
 
+    @METER
     def hessp(self, x: Any, vector: Any) -> Any:
         design = self.data[0]
         return (np.exp(design @ x) * (design @ vector)) @ design
@@ -77,10 +82,12 @@ class Signal(Problem):
         self.data = (np.repeat(random.random(size // 50), 50) + 0.2 * random.normal(size=size),)
         self.name, self.start = f"signal, n = {size:,}", np.full(size, 0.5)
 
+    @METER
     def value(self, x: Any, xp: Any = np, data: Any = None) -> Any:
         (seen,) = data or self.data
         return xp.sum((x - seen) ** 2) / 2 + xp.sum(xp.sqrt((x[1:] - x[:-1]) ** 2 + 0.01))
 
+    @METER
     def both(self, x: Any) -> tuple[float, Any]:
         gaps, jumps = x - self.data[0], np.diff(x)
         lengths = np.sqrt(jumps**2 + 0.01)
@@ -91,10 +98,12 @@ class Signal(Problem):
         squares = np.diff(x) ** 2 + 0.01
         return 0.01 / (squares * np.sqrt(squares))
 
+    @METER
     def hess(self, x: Any) -> Any:
         links = self._stiffness(x)
         middle = 1 + np.append(links, 0) + np.append(0, links)
         return scipy.sparse.diags_array([-links, middle, -links], offsets=[-1, 0, 1], format="csr")
 
+    @METER
     def hessp(self, x: Any, vector: Any) -> Any:
         return vector - np.diff(self._stiffness(x) * np.diff(vector), prepend=0, append=0)

@@ -1,5 +1,6 @@
 """`minimize` and `least_squares` on JAX functions"""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,13 @@ from benchmarks.problems import Counts, Problem, Signal
 from benchmarks.timing import Race, ladder
 
 jax.config.update("jax_enable_x64", True)
+SERIAL = itertools.count(1)
+
+
+def unseen(fun: Any) -> Any:
+    """Return `fun` with a factor of almost one, so that no library has compiled it before."""
+    factor = 1 + 1e-15 * next(SERIAL)
+    return lambda x, _=None: factor * fun(x)
 
 
 def by_optimistix(kind: Any, fun: Any, start: Any, tolerance: float) -> Any:
@@ -39,12 +47,16 @@ def by_optax(fun: Any, start: Any, tolerance: float) -> Any:
     return jax.lax.while_loop(goes_on, step, (start, solver.init(start)))[0].block_until_ready()
 
 
+def gradients(fun: Any, start: Any, count: int) -> Callable[[], Any]:
+    """Return a run that only calls the compiled gradient, and waits for it, `count` times."""
+    both = jax.jit(jax.value_and_grad(fun))
+    return lambda: [both(start)[1].block_until_ready() for _ in range(count)]
+
+
 def minimize_race(problem: Problem, repeated: bool) -> Race:
-    """JAX keeps compiled code for each function, so a first call needs a new one."""
     start, data = jnp.asarray(problem.start), tuple(map(jnp.asarray, problem.data))
-    fresh: Callable[[], Any] = lambda: lambda x, _=None: problem.value(x, jnp, data)
-    same = fresh()
-    new = (lambda: same) if repeated else fresh
+    same = lambda x, _=None: problem.value(x, jnp, data)
+    new: Callable[[], Any] = (lambda: same) if repeated else partial(unseen, same)
     kinds = {"LBFGS": optimistix.LBFGS} | ({"BFGS": optimistix.BFGS} if len(start) < 1000 else {})
     peers = {
         f"Optimistix {name}": ladder(lambda tol, kind=kind: by_optimistix(kind, new(), start, tol))
@@ -53,7 +65,10 @@ def minimize_race(problem: Problem, repeated: bool) -> Race:
     if not repeated:
         peers["optax"] = ladder(lambda tolerance: by_optax(new(), start, tolerance))
     name = f"minimize, {'repeated' if repeated else 'first'} call: {problem.name}"
-    return Race(name, lambda: osculate.minimize(new(), start).x, peers, problem.target())
+    ours = lambda: osculate.minimize(new(), start)
+    return Race(
+        name, lambda: ours().x, peers, problem.target(), gradients(same, start, ours().njev)
+    )
 
 
 def squares_race(points: int) -> Race:
@@ -62,11 +77,9 @@ def squares_race(points: int) -> Race:
 
     def peer(tolerance: float) -> Any:
         solver = optimistix.LevenbergMarquardt(tolerance, tolerance)
-        return optimistix.least_squares(
-            lambda p, _: fun(p), solver, start
-        ).value.block_until_ready()
+        return optimistix.least_squares(unseen(fun), solver, start).value.block_until_ready()
 
-    ours = lambda: osculate.least_squares(partial(fun), start).x
+    ours = lambda: osculate.least_squares(unseen(fun), start).x
     target = as_low_as(ours, lambda x: float(fun(x) @ fun(x)))
     return Race(
         f"least_squares, first call: {points:,} × 5", ours, {"Optimistix": ladder(peer)}, target

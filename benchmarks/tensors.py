@@ -10,8 +10,11 @@ import torchmin
 
 import osculate
 from benchmarks.fitting import START, as_low_as, noisy, ringing
+from benchmarks.meter import METER
 from benchmarks.problems import Counts, Signal
 from benchmarks.timing import Race, ladder
+
+torch.autograd.grad = METER(torch.autograd.grad)  # A backward pass counts as a call.
 
 PEERS = {
     "bfgs": ("bfgs", "l-bfgs"),

@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.meter import METER
+
 Run = Callable[[], Any]
 
 HEADER = """\
-| problem | Osculate | fastest peer | its time | ratio | MB, ours / peer's |
-|---|--:|---|--:|--:|--:|"""
+| problem | Osculate | fastest peer | its time | ratio | ceiling | calls | MB |
+|---|--:|---|--:|--:|--:|--:|--:|"""
 TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
 # A peer that has missed the target for this many times our time (2 to 10 s) is given up on.
 PATIENCE = 20
@@ -26,6 +28,8 @@ class Race(NamedTuple):
     ours: Run
     peers: dict[str, Sequence[Run]]
     is_accurate: Callable[[Any], bool]
+    # Does only what Osculate cannot avoid, where the meter does not see that.
+    unavoidable: Run | None = None
 
 
 def ladder(run: Callable[[float], Any]) -> list[Run]:
@@ -74,17 +78,28 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
 
 
+def limits(race: Race, ours: float, peer: float, run: Run) -> tuple[str, str]:
+    """Return the ratio if all but the problem's own functions took no time, and the calls made."""
+    if race.unavoidable:
+        return f"{peer / least_time(race.unavoidable, timed(race.unavoidable)[0]):.2f}×", ""
+    readings = sorted(METER.read(race.ours) for _ in range(9 if ours < 0.1 else 1))
+    calls, share = readings[len(readings) // 2]
+    if calls < 4:  # The model was traced, and runs inside the solver.
+        return "", ""
+    return f"{peer / (share * ours):.2f}×", f"{calls:,} / {METER.read(run)[0]:,}"
+
+
 def compare(race: Race) -> str:
     """Return the race's row of a Markdown table."""
     race.ours()  # Kernels are compiled or loaded.
     ours = first_accurate(race, [race.ours], math.inf)[0]
     if ours == math.inf:
-        return f"| {race.name} | **missed the target** | | | | |"
+        return f"| {race.name} | **missed the target** | | | | | | |"
     results = {name: first_accurate(race, runs, ours) for name, runs in race.peers.items()}
     name, (peer, run) = min(results.items(), key=lambda result: result[1][0])
     memory = peak_megabytes(race.ours)
     if run is None:
-        return f"| {race.name} | {duration(ours)} | none reached the target | | | {memory} |"
+        return f"| {race.name} | {duration(ours)} | none reached the target | | | | | {memory} |"
     memory += " / " + peak_megabytes(run)
-    cells = race.name, duration(ours), name, duration(peer), f"{peer / ours:.2f}×", memory
-    return f"| {' | '.join(cells)} |"
+    cells = race.name, duration(ours), name, duration(peer), f"{peer / ours:.2f}×"
+    return f"| {' | '.join((*cells, *limits(race, ours, peer, run), memory))} |"

@@ -9,6 +9,7 @@ import osculate
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
+jax_programs = pytest.importorskip("osculate.derivatives.jax_programs")
 
 
 class Decay(NamedTuple):
@@ -70,3 +71,42 @@ def test_least_squares_through_a_custom_reverse_rule():
 def test_a_vector_is_refused_as_a_value():
     with pytest.raises(ValueError, match="one real number"):
         osculate.minimize(lambda x: x, jnp.ones(2))
+
+
+def test_new_data_reuse_the_compiled_derivatives_and_are_seen():
+    misses = []
+    for target in (1.0, 2.0, -3.0):
+        data = np.full(3, target)
+        result = osculate.minimize(lambda x, data=data: jnp.cosh(x - data).sum(), jnp.zeros(3))
+        assert np.allclose(result.x, target, atol=1e-2)
+        misses.append(jax_programs._kept.cache_info().misses)
+    assert len(set(misses)) == 1
+
+
+def scanned(x, state):
+    return jax.lax.scan(lambda total, one: (total + (one - state["to"]) ** 2, None), 0.0, x)[0]
+
+
+def with_own_rule(x, state):
+    pull = jax.custom_jvp(lambda x: jnp.sum((x - state["to"]) ** 2))
+    pull.defjvp(lambda x, moves: (pull(*x), jnp.sum(2 * (x[0] - state["to"]) * moves[0])))
+    return pull(x)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, state: jnp.sum((x - state["to"]) ** 2),
+        lambda x, state: jnp.sum((x - state["array"]) ** 2),
+        lambda x, state: jax.jit(lambda x: jnp.sum((x - state["array"]) ** 2))(x),
+        lambda x, state: jnp.sum((x - jnp.arange(9.0)[int(state["to"])]) ** 2),
+        scanned,
+        with_own_rule,
+    ],
+)
+def test_a_change_to_what_the_function_reads_is_never_missed(loss):
+    state = {"array": np.empty(2)}
+    for target in (1.0, 4.0):
+        state["to"] = state["array"][:] = target
+        result = osculate.minimize(loss, jnp.zeros(2), args=(state,))
+        assert np.allclose(result.x, target, atol=1e-2)

@@ -2,32 +2,17 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from osculate.derivatives import jax_programs
 from osculate.linalg.space import Array, Vector
 from osculate.problems.libraries import Library, not_a_number
-
-UNTRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
-
-
-class Jitted:
-    """A function that is compiled, unless it turns out to branch on its argument's values."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.plain, self.chosen = function, jax.jit(function)
-
-    def __call__(self, *vectors: Vector) -> Any:
-        try:
-            return self.chosen(*vectors)
-        except UNTRACEABLE:
-            if self.chosen is self.plain:
-                raise
-            self.chosen = self.plain  # type: ignore[assignment]
-        return self.plain(*vectors)
 
 
 class Pytree(Library):
@@ -47,16 +32,17 @@ class Pytree(Library):
         self.dtype = jnp.result_type(*self.dtypes, jnp.float32)
         self.precision = max(float(jnp.finfo(dtype).eps) for dtype in self.dtypes)
         self.edges = np.cumsum([math.prod(shape) for shape in self.shapes])[:-1].tolist()
-        devices = next(leaf for leaf in self.leaves if isinstance(leaf, jax.Array)).devices()
-        self.device = next(iter(devices)) if len(devices) == 1 else None
-        self.compiled: dict[str, Jitted] = {}
+        first = next(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
+        placed = first.committed and len(first.devices()) == 1
+        self.device = next(iter(first.devices())) if placed else None
+        self.runner: Callable[..., Any] | None = None
 
-    def _unflatten(self, flat: Any) -> Any:
-        leaves, pieces = list(self.leaves), jnp.split(flat, self.edges)
-        for i, piece, shape, dtype in zip(
-            self.places, pieces, self.shapes, self.dtypes, strict=True
+    def _unflatten(self, flat: Any, place: Callable[[Any], Any] = lambda piece: piece) -> Any:
+        leaves, ends = list(self.leaves), pairwise([0, *self.edges, len(flat)])
+        for i, (start, end), shape, dtype in zip(
+            self.places, ends, self.shapes, self.dtypes, strict=True
         ):
-            leaves[i] = piece.reshape(shape).astype(dtype)
+            leaves[i] = place(flat[start:end].reshape(shape).astype(dtype))
         return jax.tree.unflatten(self.structure, leaves)
 
     def flatten(self, form: Any) -> Vector:
@@ -66,7 +52,7 @@ class Pytree(Library):
         return flat
 
     def export(self, vector: Vector) -> Any:
-        return self._unflatten(self.from_host(vector))
+        return self._unflatten(vector, partial(jax.device_put, device=self.device))
 
     def spread(self, prefix: Any) -> list[Any]:
         if jax.tree_util.treedef_is_leaf(self.structure):
@@ -115,37 +101,27 @@ class Pytree(Library):
         self.precision = max(self.precision, float(jnp.finfo(result.dtype).eps))
         return result
 
-    def _run(self, name: str, function: Callable[..., Any], *vectors: Vector) -> Any:
-        if name not in self.compiled:
-            self.compiled[name] = Jitted(function)
-        return self.compiled[name](*map(self.from_host, vectors))
+    def _run(self, function: Any, derivative: Any, *vectors: Vector) -> Array:
+        """A solve has one `function`. With no device chosen, JAX takes host arrays sooner."""
+        given = [self.from_host(one) if self.device else one.astype(self.dtype) for one in vectors]
+        self.runner = self.runner or jax_programs.derivatives_of(function, given[0])
+        return np.asarray(self.runner(derivative, *given)).astype(float)
 
     def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
-        value, gradient = self._run("gradient", lambda x: jax.value_and_grad(self._value)(x), x)
-        return float(value), self.to_host(gradient)
+        both = self._run(self._value, jax_programs.gradient_and_value, x)
+        return float(both[-1]), both[:-1]
 
     def hessian_product(self, x: Vector, vector: Vector) -> Vector:
-        def product(x: Any, vector: Any) -> Any:
-            # Reverse mode twice, since a function with a `custom_vjp` has no forward mode.
-            return jax.vjp(jax.grad(self._value), x)[1](vector)[0]
-
-        return self.to_host(self._run("product", product, x, vector))
+        return self._run(self._value, jax_programs.hessian_product, x, vector)
 
     def hessian(self, x: Vector) -> Array:
-        return self.to_host(self._run("hessian", jax.jacrev(jax.grad(self._value)), x))
+        return self._run(self._value, jax_programs.hessian, x)
 
     def residuals(self, x: Vector) -> Array:
-        values = self.to_host(self._run("residuals", self._residuals, x))
-        self.count = len(values)
-        return values
+        return self._run(self._residuals, jax_programs.values, x)
 
     def jacobian(self, x: Vector) -> Array:
-        if self.count >= self.size and "backward" not in self.compiled:
-            try:
-                return self.to_host(self._run("forward", jax.jacfwd(self._residuals), x))
-            except TypeError:  # A `custom_vjp`. Any other fault shows again below.
-                pass
-        return self.to_host(self._run("backward", jax.jacrev(self._residuals), x))
+        return self._run(self._residuals, jax_programs.jacobian, x)
 
 
 def _is_variable(leaf: Any) -> bool:

@@ -1,0 +1,107 @@
+"""Compiled derivatives of JAX functions, shared by all functions that trace to the same program.
+
+A function is traced in every solve, so a change to what it closes over is never missed. The arrays
+that it closes over are arguments of the program, so new data need no new compilation.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+
+Function = Callable[..., Any]
+
+UNTRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
+
+
+def gradient_and_value(function: Function, x: Any) -> Any:
+    value, gradient = jax.value_and_grad(function)(x)
+    return jnp.append(gradient, value)  # One array takes one transfer.
+
+
+def hessian_product(function: Function, x: Any, vector: Any) -> Any:
+    # Reverse mode twice, since a function with a `custom_vjp` has no forward mode.
+    return jax.vjp(jax.grad(function), x)[1](vector)[0]
+
+
+def hessian(function: Function, x: Any) -> Any:
+    return jax.jacrev(jax.grad(function))(x)
+
+
+def values(function: Function, x: Any) -> Any:
+    return function(x)
+
+
+def jacobian(function: Function, x: Any) -> Any:
+    outputs, push = jax.vjp(function, x)
+    if outputs.size >= x.size:
+        try:
+            return jax.jacfwd(function)(x)
+        except TypeError:  # A `custom_vjp`, which has no forward mode.
+            pass
+    return jax.vmap(push)(jnp.eye(outputs.size, dtype=outputs.dtype))[0]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Equal to any program with the same operations, shapes and inline numbers."""
+
+    structure: Hashable
+    jaxpr: Jaxpr = field(compare=False)
+
+
+def _structure(part: Any) -> Hashable:
+    """Describe a part of a program. Raise TypeError if it is not fit to be kept."""
+    if isinstance(part, ClosedJaxpr):
+        # While a program holds a NumPy array, JAX's later traces miss changes to that array.
+        if any(isinstance(constant, np.ndarray) for constant in part.consts):
+            raise TypeError
+        part = part if part.consts else part.jaxpr
+    if isinstance(part, tuple | list):
+        return type(part), *map(_structure, part)
+    if not isinstance(part, Jaxpr):
+        return hash(part), part
+    made = (*part.constvars, *part.invars, *(out for step in part.eqns for out in step.outvars))
+    numbers = {variable: number for number, variable in enumerate(made)}
+
+    def name(atom: Any) -> Hashable:
+        literal = isinstance(atom, Literal)
+        return (atom.aval, np.asarray(atom.val).tobytes()) if literal else numbers[atom]
+
+    steps = (
+        (step.primitive, *map(name, step.invars), *step.params, *map(_structure, step.params.values()))
+        for step in part.eqns
+    )
+    return tuple(variable.aval for variable in made), tuple(steps), *map(name, part.outvars)
+
+
+def _compile(jaxpr: Jaxpr, derivative: Function) -> Function:
+    def run(constants: list[Any], *vectors: Any) -> Any:
+        function = jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))
+        return derivative(lambda x: function(x)[0], *vectors)
+
+    return jax.jit(run)
+
+
+@lru_cache(maxsize=16)
+def _kept(program: Program, derivative: Function) -> Function:
+    return _compile(program.jaxpr, derivative)
+
+
+def derivatives_of(function: Function, x: Any) -> Function:
+    """Return `run(derivative, *vectors)`, compiled unless `function` branches on values."""
+    try:
+        traced = jax.make_jaxpr(lambda x: function(x))(x)  # JAX would remember `function` itself.
+    except UNTRACEABLE:
+        return lambda derivative, *vectors: derivative(function, *map(jnp.asarray, vectors))
+    try:
+        compiled = cache(partial(_kept, Program(_structure(traced.jaxpr), traced.jaxpr)))
+    except TypeError:
+        compiled = cache(partial(_compile, traced.jaxpr))
+    constants = [jnp.array(one) if isinstance(one, np.ndarray) else one for one in traced.consts]
+    return lambda derivative, *vectors: compiled(derivative)(constants, *vectors)
