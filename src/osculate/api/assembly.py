@@ -96,14 +96,13 @@ def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Mo
     if method == "lbfgs":
         model = LimitedBfgs(problem, options.get("maxcor", 10), automatic)
     elif method == "bfgs":
-        rule = options.get("update", UPDATES[0])
-        kind = SelfScaled if rule == UPDATES[0] else Bfgs
-        model = kind(problem, rule, _first_inverse(options, size))
+        rule, first = options.get("update", UPDATES[0]), _first_inverse(options, size)
+        model = SelfScaled(problem, first) if rule == UPDATES[0] else Bfgs(problem, rule, first)
     elif method == "cg":
         period = options.get("restart", 6 * size)
         model = Conjugate(problem, options.get("formula", FORMULAS[0]), period, automatic)
     elif method == "gradient-descent":
-        model = Steepest(problem)
+        model = Steepest(problem, automatic)
     else:
         return _second_order(method, options, problem)
     if "c2" in options:

@@ -1,5 +1,6 @@
 """Checks of what callers pass in, shared by every front door."""
 
+import math
 import os
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
@@ -94,11 +95,11 @@ def bound_arrays(
 
 
 def _spread(side: Array, shape: tuple[int, ...]) -> Array:
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     if side.size == size:
         return side.reshape(-1)
     try:
-        return np.array(np.broadcast_to(side, shape)).reshape(-1)
+        return np.full(shape, side).reshape(-1)
     except ValueError:
         raise ValueError(f"`bounds` has {side.size} entries for {size} variables.") from None
 

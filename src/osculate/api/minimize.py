@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from osculate.api.assembly import choose_method, uses_matrix
-from osculate.api.foreign import minimize_foreign
 from osculate.api.inputs import bound_arrays, choice, paired_bounds, starting_point
 from osculate.api.options import checked_options
 from osculate.api.results import Result
@@ -85,6 +84,8 @@ def minimize(
         return method(fun, x0, args=args, **given, **(options or {}) | keywords)
     options = checked_options(options, keywords)
     if library_of(x0):
+        from osculate.api.foreign import minimize_foreign
+
         functions = fun, jac, hess, hessp
         return minimize_foreign(x0, functions, args, method, bounds, callback, options)
     x = starting_point(x0)

@@ -69,8 +69,24 @@ def _bend(x: Array, along: Array, direction: Array, lower: Array, upper: Array) 
     return bent
 
 
+@kernel
+def _room(x: Array, direction: Array, lower: Array, upper: Array) -> float:
+    room = np.inf
+    for i in range(x.size):
+        gap = upper[i] - x[i] if direction[i] > 0 else x[i] - lower[i]
+        if gap < room * abs(direction[i]):
+            room = gap / abs(direction[i])
+    return room
+
+
 class NumpyBox(Box):
-    """The two operations of every iteration, each in one pass over memory."""
+    """The operations of every iteration, each in one pass over memory."""
+
+    def clip(self, x: Vector) -> Vector:
+        return np.minimum(np.maximum(x, self.lower), self.upper)
+
+    def room(self, x: Vector, direction: Vector) -> float:
+        return _room(x, direction, self.lower, self.upper)
 
     def reduce(self, x: Vector, gradient: Vector) -> tuple[Vector, Vector | None]:
         out, free = np.empty(len(x)), np.empty(len(x), bool)

@@ -1,14 +1,11 @@
-"""Estimates of each variable's unit, so that no method depends on the user's choice of them."""
+"""First guesses of each variable's unit, so that no method depends on the user's choice of them."""
 
 import math
 
 from osculate.core.problem import Point
 from osculate.linalg.space import Space, Vector
 
-# Ratios of lengths, and of curvatures, that chance could explain.
-SPREAD, CURVATURE_SPREAD = 3.0, 1.3
-# The gain in conditioning that a new scale must show; smooth modes alone can fake a smaller one.
-LEAST_GAIN = 6.0
+SPREAD = 3.0  # The ratio of lengths that chance could explain.
 
 
 def typical_lengths(space: Space, point: Point) -> Vector:
@@ -19,13 +16,13 @@ def typical_lengths(space: Space, point: Point) -> Vector:
     """
     xp = space.xp
     size = abs(point.x)
-    common, sized = _geometric_mean(space, size)
+    common, sized = geometric_mean(space, size)
     by_size = size / common
     if sized and space.largest(xp.log(by_size)) <= math.log(SPREAD):  # No sizes differ by much.
         return xp.full_like(size, common)
     steepness = abs(point.gradient)
     steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
-    mean_steepness, sloped = _geometric_mean(space, steepness)
+    mean_steepness, sloped = geometric_mean(space, steepness)
     by_slope = mean_steepness / steepness
     if not sloped:
         by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))
@@ -43,7 +40,7 @@ def typical_lengths(space: Space, point: Point) -> Vector:
     return xp.maximum(common * agreed / explained, 0.1 * size)
 
 
-def _geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
+def geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
     """Return the mean of the entries that are not zero, and whether that is all of them."""
     count, total = len(magnitudes), space.total(space.xp.log(magnitudes))
     if math.isfinite(total):
@@ -58,43 +55,3 @@ def first_scale(space: Space, lengths: Vector, x: Vector, gradient: Vector) -> V
     relative = lengths * gradient * (lengths / space.xp.maximum(lengths, abs(x)))
     peak = space.largest(relative)
     return lengths * (lengths / peak) if 0 < peak < math.inf else lengths * lengths
-
-
-def scale_corrections(space: Space, scale: Vector, steps: Vector, changes: Vector) -> Vector | None:
-    """Return factors for a diagonal inverse Hessian D, from Σs² and Σ(Dy)² over recent steps.
-
-    None means that they would do too little for (sᵀD⁻¹s)(yᵀDy), a measure of the condition number.
-    """
-    xp, dot = space.xp, space.dot
-    ratios = xp.sqrt(steps / changes)
-    if not space.largest(ratios) < math.inf:
-        ratios = xp.where(ratios < math.inf, ratios, 0.0)
-    common, complete = _geometric_mean(space, ratios)
-    ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    factors = (ratios / ratios.clip(1 / CURVATURE_SPREAD, CURVATURE_SPREAD)).clip(1e-4, 1e4)
-    weights = 1 / scale
-    gain = dot(steps, weights) / dot(steps, weights / factors)
-    gain *= dot(changes, weights) / dot(changes, weights * factors)
-    return factors if gain > LEAST_GAIN else None
-
-
-class ScaleEvidence:
-    """Gathers what `scale_corrections` needs, for a model that keeps no steps."""
-
-    def __init__(self, space: Space) -> None:
-        self.space, self.count = space, 0
-        self.steps: Vector = 0.0
-        self.changes: Vector = 0.0
-
-    def add(self, scale: Vector, step: Vector, change: Vector, curvature: float) -> None:
-        self.steps += step * (step / curvature)
-        self.changes += (scale * change) ** 2 / curvature
-        self.count += 1
-
-    def revised(self, scale: Vector) -> Vector:
-        """Return a better scale if there is evidence enough for one, else `scale` itself."""
-        if self.count < 10:
-            return scale
-        factors = scale_corrections(self.space, scale, self.steps, self.changes)
-        self.steps, self.changes, self.count = 0.0, 0.0, 0
-        return scale if factors is None else scale * factors

@@ -1,19 +1,44 @@
-"""BFGS and its self-scaled relatives, on a dense inverse Hessian that is updated in place."""
+"""BFGS and its relatives, on a dense inverse Hessian that is updated in place."""
 
 import math
 from typing import Any
 
 from osculate.core.model import Model, masked_gradient
 from osculate.core.problem import Point, Problem
+from osculate.linalg.compilation import jitable
 from osculate.linalg.space import Vector
 
 UPDATES = ("self-scaled", "textbook", "broyden")
 
 
+@jitable
+def broyden_update(
+    space: Any,
+    matrix: Any,
+    factor: float,
+    pair: tuple[Vector, Vector],
+    products: tuple[float, float],
+    growth: float,
+    mix: float,
+) -> float:
+    """Update H = factor * matrix, given s and u = Hy, sᵀy and yᵀu, τ and φ; return the new factor.
+
+    H ← τ(H - uuᵀ/yᵀu + φ·yᵀu·vvᵀ) + ssᵀ/sᵀy, with v = s/sᵀy - u/yᵀu.
+    """
+    (step, image), (curvature, squared) = pair, products
+    factor *= growth
+    share = mix * growth / (curvature * factor)
+    on_step = 1 / (curvature * factor) + share * squared / curvature
+    space.add_outer(matrix, step, image, on_step, -share)
+    if mix != 1:
+        space.add_outer(matrix, image, image, growth * (mix - 1) / (squared * factor), 0.0)
+    return factor
+
+
 class Bfgs(Model):
     """The inverse Hessian is `factor * matrix`, so that scaling it costs nothing."""
 
-    def __init__(self, problem: Problem, rule: str = "self-scaled", first: Any = None) -> None:
+    def __init__(self, problem: Problem, rule: str = "textbook", first: Any = None) -> None:
         super().__init__(problem)
         self.rule, self.first = rule, first
 
@@ -33,36 +58,27 @@ class Bfgs(Model):
         return step if free is None else step * free, self.space.dot(step, gradient)
 
     def inverse_hessian(self) -> Any:
-        return self.factor * self.space.full_matrix(self.matrix)
+        return self.space.full_matrix(self.matrix, self.factor)
 
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         self.update(point, probe, free, 0.0)
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        space, step = self.space, new.x - old.x
         change = masked_gradient(old, new, free, self.problem) - old.gradient
-        self.absorb(new.x - old.x, change, expected)
-
-    def absorb(self, step: Vector, change: Vector, expected: float) -> float:
-        """Make the matrix map `change` to `step`. Return its scaling, or 0 if that cannot be."""
-        space = self.space
         image = self.precondition(change)
-        curvature, squared = space.dot(step, change), space.dot(image, change)
-        if not (0 < curvature < math.inf and 0 < squared < math.inf):
-            return 0.0
-        growth, mix = self._parameters(expected / curvature, squared / curvature, len(step))
-        self.factor *= growth
-        self.informed = True
-        # H ← τ(H - uuᵀ/yᵀu + φ·yᵀu·vvᵀ) + ssᵀ/sᵀy, with u = Hy and v = s/sᵀy - u/yᵀu.
-        share = mix * growth / (curvature * self.factor)
-        on_step = 0.5 * (1 / (curvature * self.factor) + share * squared / curvature)
-        space.add_outer(self.matrix, step, space.move(on_step * step, -share, image))
-        if mix != 1:
-            weight = 0.5 * growth * (mix - 1) / (squared * self.factor)
-            space.add_outer(self.matrix, image, weight * image)
-        if not 1e-10 < self.factor < 1e10:
-            self.matrix *= self.factor
+        curvature, squared = products = space.dot(step, change), space.dot(image, change)
+        if 0 < curvature < math.inf and 0 < squared < math.inf:
+            rule = self._parameters(expected / curvature, squared / curvature, len(step))
+            pair = step, image
+            self.adopt(broyden_update(space, self.matrix, self.factor, pair, products, *rule))
+
+    def adopt(self, factor: float) -> None:
+        """Take the factor of an updated matrix."""
+        self.factor, self.informed = factor, True
+        if not 1e-10 < factor < 1e10:
+            self.matrix *= factor
             self.factor = 1.0
-        return growth
 
     def _parameters(self, stiffness: float, softness: float, size: int) -> tuple[float, float]:
         """Return the scaling τ and the Broyden mix φ, from b = sᵀBs/sᵀy and h = yᵀHy/sᵀy."""
@@ -71,7 +87,7 @@ class Bfgs(Model):
         if not self.informed and stiffness < 1:
             return 1.0, 1.0
         excess = stiffness * softness - 1
-        if self.rule == "self-scaled" or excess < 1e-10 or size == 1:
+        if excess < 1e-10 or size == 1:
             return max(1.0, stiffness), 1.0
         # Al-Baali 1998, in the form given by Urbán, Stefanou and Pons 2025.
         least = min(1.0, softness / ((1 + excess) * (1 + math.sqrt(excess / (1 + excess)))))

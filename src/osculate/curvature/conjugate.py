@@ -2,7 +2,6 @@
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import ScaleEvidence
 from osculate.curvature.steepest import Steepest
 from osculate.linalg.space import Vector
 
@@ -16,13 +15,13 @@ class Conjugate(Steepest):
     # How far from orthogonal gradients may be (Powell 1977). Hager and Zhang's formula bears more.
     leeway, hager_zhang_leeway = 0.2, 4.0
 
-    def __init__(self, problem: Problem, formula: str, period: int, rescale: bool = True) -> None:
-        super().__init__(problem)
-        self.formula, self.period, self.rescale = formula, period, rescale
+    def __init__(self, problem: Problem, formula: str, period: int, rescale: bool) -> None:
+        super().__init__(problem, rescale)
+        self.formula, self.period = formula, period
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
-        self.age, self.evidence = 0, ScaleEvidence(self.space)
+        self.age = 0
         # The last step taken, its change in gradient, and the gradient that it set out from.
         self.step: Vector = None
         self.change: Vector = None
@@ -71,17 +70,9 @@ class Conjugate(Steepest):
         self.step = new.x - old.x
         self.change = masked_gradient(old, new, free, self.problem) - old.gradient
         self.gradient = old.gradient if free is None else old.gradient * free
-        revised = self.rescale and self._revise_scale()
+        revised = self.revise_scale(new, free, self.step, self.change)
         self.curvature = self.measure(self.step, self.change)
         fall = -self.space.dot(self.gradient, self.step)
         continues = expected > 0 and fall > 0 and self.curvature > 0 and not revised
         self.stretch = self.next_stretch * expected / fall if continues else 1.0
         self.age = self.age + 1 if continues else 0
-
-    def _revise_scale(self) -> bool:
-        """Gather evidence on the variables' units, and act on it where it is strong."""
-        curvature = self.space.dot(self.step, self.change)
-        if curvature > 0:
-            self.evidence.add(self.scale, self.step, self.change, curvature)
-        old, self.scale = self.scale, self.evidence.revised(self.scale)
-        return self.scale is not old

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 from osculate.core.model import masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import ScaleEvidence
 from osculate.core.trust import QuadraticModel
+from osculate.curvature.rescaling import Rescaling
 from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
 from osculate.linalg.space import Vector
 
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
 # The share of the squared residual that a solve may leave.
 TIGHTEST, LOOSEST = 1e-6, 1e-2
+SLOW = 10  # Products after which a better scale may save more than it costs.
 
 
 class HessianFree(QuadraticModel):
@@ -27,12 +28,12 @@ class HessianFree(QuadraticModel):
     ) -> None:
         super().__init__(problem)
         self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
+        automatic = preconditioner is None and metric is None
+        self.rescaling = Rescaling(problem, SLOW if automatic else math.inf)
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale if self.metric is None else 1 / self.metric)
         self.informed, self.forcing = True, LOOSEST
-        automatic = self.preconditioner is None and self.metric is None
-        self.evidence = ScaleEvidence(self.space) if automatic else None
         self.previous: Vector = None
         self.factor = 1.0
         # The last step solved for, and the curvature along it, which CG gives for free.
@@ -50,7 +51,7 @@ class HessianFree(QuadraticModel):
         return self.solved_curvature if step is self.solved else super().curvature(step)
 
     def length(self, step: Vector) -> float:
-        return math.sqrt(self.space.dot(step, step / self.scale))
+        return math.sqrt(self.space.squared_length(step, self.scale))
 
     def precondition(self, vector: Vector) -> Vector:
         if self.preconditioner is None:
@@ -60,8 +61,7 @@ class HessianFree(QuadraticModel):
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         dot, change = self.space.dot, masked_gradient(old, new, free, self.problem) - old.gradient
-        if self.evidence is not None:
-            self.scale = self.evidence.revised(self.scale)
+        self.scale = self.rescaling.revised(self.scale, new, free)
         curvature, squared = dot(new.x - old.x, change), dot(change, self.scale * change)
         if curvature > 0 and squared > 0:
             self.factor = curvature / squared
@@ -92,11 +92,11 @@ class HessianFree(QuadraticModel):
                     return self.space.move(step, edge, direction), solver.decrease + gain
             if not 0 < curvature < math.inf:
                 break
-            if self.evidence is not None and self.evidence.count < 30:
-                self.evidence.add(self.scale, direction, solver.image, curvature)
+            self.rescaling.add(self.scale, direction, solver.image)
             solver.advance()
             decreases.append(solver.decrease)
-            if solver.remaining <= target or has_levelled(decreases):
+            ill_scaled = len(decreases) > SLOW and self.rescaling.is_due
+            if solver.remaining <= target or ill_scaled or has_levelled(decreases):
                 break
         return solver.step, solver.decrease
 

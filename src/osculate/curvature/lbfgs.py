@@ -1,8 +1,8 @@
-"""L-BFGS in compact form, over a diagonal first matrix that is learnt from the pairs."""
+"""L-BFGS in compact form, over a diagonal first matrix that is revised as the run goes."""
 
 from osculate.core.model import Model, masked_gradient
 from osculate.core.problem import Point, Problem
-from osculate.core.scaling import scale_corrections
+from osculate.curvature.rescaling import equilibrated, refined
 from osculate.linalg.space import Vector
 
 RESCALE_PERIOD = 32  # Steps. A new scale costs as much as several of them.
@@ -47,7 +47,13 @@ class LimitedBfgs(Model):
         if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
             self.informed = True
             if self.rescale and pairs.stored % RESCALE_PERIOD == 0:
-                factors = scale_corrections(self.space, self.scale, *pairs.squares())
-                if factors is not None:
-                    self.scale = self.scale * factors
-                    pairs.rescale(factors, self.scale)
+                self._rescale(new, free)
+
+    def _rescale(self, point: Point, free: Vector | None) -> None:
+        pairs, old = self.pairs, self.scale
+        if pairs.stored == RESCALE_PERIOD and len(old) > pairs.capacity:  # Else the pairs span all.
+            self.scale = equilibrated(self.problem, old, point, free)
+        else:
+            self.scale = refined(self.space, old, *pairs.squares())
+        if self.scale is not old:
+            pairs.rescale(self.scale / old, self.scale)

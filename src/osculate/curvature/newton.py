@@ -4,23 +4,27 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from osculate.core.line_search import LONGEST_GUESS
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt, Reason
 from osculate.core.trust import QuadraticModel
+from osculate.linalg.banded import BandedSymmetric, band_rows
 from osculate.linalg.space import EPSILON, Array, Vector
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric, Symmetric
 
 
-def _solver_for(matrix: Any) -> Symmetric:
-    if not scipy.sparse.issparse(matrix):
+def _solver_for(matrix: Any, last: Symmetric | None) -> Symmetric:
+    """Return `last` if it suits the matrix, whose pattern may change during a run."""
+    if isinstance(matrix, np.ndarray):
         return DenseSymmetric()
+    if rows := band_rows(matrix):
+        fits = isinstance(last, BandedSymmetric) and len(last.band) >= rows
+        return last if last and fits else BandedSymmetric(rows, matrix.shape[0])
     from osculate.linalg.sparse import SparseSymmetric  # It is slow to import.
 
-    return SparseSymmetric()
+    return last if isinstance(last, SparseSymmetric) else SparseSymmetric()
 
 
 class Newton(QuadraticModel):
@@ -44,7 +48,7 @@ class Newton(QuadraticModel):
         if point is not self.point:
             self.hessian = self.problem.hessian(point)
         self.point, self.free = point, free
-        self.matrix = self.matrix or _solver_for(self.hessian)
+        self.matrix = _solver_for(self.hessian, self.matrix)
         self.matrix.load(self.hessian, free)
         self.shift = math.nan  # The shift of the factor at hand.
         self.metric = self._metric() if self.given_metric is None else self.given_metric
@@ -53,7 +57,7 @@ class Newton(QuadraticModel):
         """Weigh each variable by its curvature, which may only fade slowly."""
         diagonal = abs(self.matrix.diagonal())
         if self.metric is None:
-            typical = np.mean(diagonal * self.scale)
+            typical = self.space.dot(diagonal, self.scale) / len(diagonal)
             return np.maximum(diagonal, 1e-2 * (min(typical, 1.0) or 1.0) / self.scale)
         return np.maximum(diagonal, 0.5 * self.metric)
 

@@ -1,52 +1,98 @@
 """The default BFGS, which gets more from each step than the secant equation alone."""
 
+import math
+from functools import partial
 from typing import Any
 
+import osculate.linalg.space as compiled_space
 from osculate.core.model import masked_gradient
-from osculate.core.problem import Point
-from osculate.curvature.bfgs import Bfgs
-from osculate.linalg.space import Vector
+from osculate.core.problem import Point, Problem
+from osculate.curvature.bfgs import Bfgs, broyden_update
+from osculate.linalg.compilation import allocating, kernel
+from osculate.linalg.space import NUMPY, Vector
+
+
+@allocating
+def _update(
+    space: Any,
+    matrix: Any,
+    unexplored: Any,
+    scale: Vector,
+    step: Vector,
+    old_gradient: Vector,
+    gradient: Vector,
+    factor: float,
+    share: float,
+    fall: float,
+    noise: float,
+    expected: float,
+) -> tuple[float, float]:
+    """Return the new factor, or 0 if nothing was learnt, and the new share of `unexplored`.
+
+    A share of 0 leaves that matrix alone.
+    """
+    change = space.move(gradient, -1.0, old_gradient)
+    curvature, stretch = space.dot(step, change), 1.0
+    if expected and curvature > 0:
+        # The values add a cubic term, and so the curvature at the step's end (Biggs 1971).
+        bend = 6 * (fall + space.dot(step, old_gradient)) + 3 * curvature
+        if abs(bend) > 100 * noise:
+            stretch = min(max(1 + bend / curvature, 1 / 3), 3.0)
+    image = space.multiply(matrix, change, stretch * factor)
+    curvature, squared = stretch * curvature, stretch * space.dot(image, change)
+    if not (0 < curvature < math.inf and 0 < squared < math.inf):
+        return 0.0, share
+    growth = max(1.0, expected / curvature)
+    factor = broyden_update(space, matrix, factor, (step, image), (curvature, squared), growth, 1.0)
+    if not (expected and share):
+        return factor, share
+    image = space.multiply(unexplored, change, stretch / curvature)
+    space.add_outer(unexplored, step, image, stretch * space.dot(image, change) / curvature, -1.0)
+    share, wanted = share * growth, space.squared_length(step, scale) / curvature
+    if wanted > share:
+        space.add_matrix(matrix, unexplored, (wanted - share) / factor)
+    return factor, max(wanted, share)
+
+
+@partial(kernel, _nrt=True)
+def _compiled_update(*arguments: Any) -> tuple[float, float]:
+    return _update(compiled_space, *arguments)
 
 
 class SelfScaled(Bfgs):
     """BFGS mends too large an inverse Hessian quickly and too small a one slowly.
 
-    So in the directions that no step has explored, it assumes the least curvature seen so far
-    (Gill and Leonard 2001). `unexplored` is what the updates have left of the first matrix.
+    So it grows the matrix whenever a step shows it too small. In the directions that no step has
+    explored, it assumes the least curvature seen so far (Gill and Leonard 2001). `unexplored` is
+    what the updates have left of the first matrix, and `share` its weight in the inverse Hessian.
     """
+
+    def __init__(self, problem: Problem, first: Any = None) -> None:
+        super().__init__(problem, "self-scaled", first)
+        self._update = _compiled_update if self.space is NUMPY else partial(_update, self.space)
 
     def reset(self, scale: Vector) -> None:
         self.guesses_left = 0 if self.first is not None else len(scale)
         super().reset(scale)
-        self.unexplored: Any = self.space.diagonal_matrix(scale) if self.guesses_left else None
-        self.share = 1.0  # Its weight in the inverse Hessian.
+        self.unexplored = self.space.diagonal_matrix(scale) if self.guesses_left else self.matrix
+        self.share = float(self.guesses_left > 0)
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
-        dot, step = self.space.dot, new.x - old.x
-        change = masked_gradient(old, new, free, self.problem) - old.gradient
-        curvature = dot(step, change)
-        if not (expected and curvature > 0):
-            self.absorb(step, change, expected)
-            return
-        # The values add a cubic term, and so the curvature at the step's end (Biggs 1971).
-        bend = 6 * (old.value - new.value + dot(step, old.gradient)) + 3 * curvature
-        if abs(bend) > 100 * self.problem.noise(old.value):
-            factor = min(max(1 + bend / curvature, 1 / 3), 3.0)
-            change, curvature = factor * change, factor * curvature
-        growth = self.absorb(step, change, expected)
-        if growth and self.guesses_left:
-            self.share *= growth
-            self._guess_unexplored(step, change, curvature)
-
-    def _guess_unexplored(self, step: Vector, change: Vector, curvature: float) -> None:
-        space = self.space
-        image = space.multiply(self.unexplored, change, -1 / curvature)
-        along = -0.5 * space.dot(image, change) / curvature
-        space.add_outer(self.unexplored, step, space.move(image, along, step))
-        wanted = space.dot(step, step / self.scale) / curvature
-        if wanted > self.share:
-            space.add_matrix(self.matrix, self.unexplored, (wanted - self.share) / self.factor)
-            self.share = wanted
-        self.guesses_left -= 1
-        if not self.guesses_left:
-            self.unexplored = None
+        factor, self.share = self._update(
+            self.matrix,
+            self.unexplored,
+            self.scale,
+            new.x - old.x,
+            old.gradient,
+            masked_gradient(old, new, free, self.problem),
+            self.factor,
+            self.share,
+            old.value - new.value,
+            self.problem.noise(old.value),
+            expected,
+        )
+        if factor:
+            self.adopt(factor)
+            self.guesses_left -= expected != 0
+            if self.guesses_left == 0:
+                self.unexplored, self.share = self.matrix, 0.0  # Its memory is freed.

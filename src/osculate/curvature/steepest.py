@@ -1,12 +1,19 @@
 """Gradient descent: no memory but the length of a good step."""
 
+import math
+
 from osculate.core.model import Model, masked_gradient
-from osculate.core.problem import Point
+from osculate.core.problem import Point, Problem
+from osculate.curvature.rescaling import Rescaling
 from osculate.linalg.space import Vector
 
 
 class Steepest(Model):
     """The inverse Hessian is the diagonal scale, times sᵀy / yᵀDy from the last step."""
+
+    def __init__(self, problem: Problem, rescale: bool) -> None:
+        super().__init__(problem)
+        self.rescaling = Rescaling(problem, 16 if rescale else math.inf)
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
@@ -23,7 +30,15 @@ class Steepest(Model):
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         change = masked_gradient(old, new, free, self.problem) - old.gradient
-        self.measure(new.x - old.x, change)
+        step = new.x - old.x
+        self.revise_scale(new, free, step, change)
+        self.measure(step, change)
+
+    def revise_scale(self, end: Point, free: Vector | None, step: Vector, change: Vector) -> bool:
+        """Learn the variables' units from a step, and say whether the scale has changed."""
+        self.rescaling.add(self.scale, step, change)
+        old, self.scale = self.scale, self.rescaling.revised(self.scale, end, free)
+        return self.scale is not old
 
     def measure(self, step: Vector, change: Vector) -> float:
         """Fit the factor to a step and its change in gradient, and return their product."""

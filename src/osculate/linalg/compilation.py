@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # The packages that hold kernels, or code and constants that kernels use.
-COMPILED_PACKAGES = ("linalg", "core", "derivatives", "tape", "squares")
+COMPILED_PACKAGES = ("linalg", "core", "curvature", "derivatives", "tape", "squares")
 # Kernels allocate nothing, so they need not count references, which would dominate short calls.
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True}
@@ -58,7 +58,7 @@ def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` at its first call, and keep the machine code on disk."""
-    return cast(Function, _cached(partial(numba.njit, nogil=True, **OPTIONS, **options), function))
+    return cast(Function, _cached(partial(numba.njit, nogil=True, **OPTIONS | options), function))
 
 
 def is_cached(function: Any) -> bool:
@@ -97,3 +97,8 @@ def vector_kernel(function: Function) -> Function:
 def jitable(function: Function) -> Function:
     """Leave `function` as plain Python, and let kernels call it too."""
     return register_jitable(**INNER_OPTIONS)(function)
+
+
+def allocating(function: Function) -> Function:
+    """Like `jitable`, for a function that makes arrays. Its kernel needs `_nrt=True` too."""
+    return register_jitable(**INNER_OPTIONS | {"_nrt": True})(function)

@@ -1,11 +1,14 @@
-"""The few vector operations that solvers need from an array library, and NumPy's version."""
+"""The few vector operations that solvers need from an array library, and NumPy's version.
+
+In a kernel this module stands in for `NUMPY`, so a function of a space can be compiled as it is.
+"""
 
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.compilation import allocating, kernel, vector_kernel
 from osculate.linalg.pairs import Pairs
 
 # A flat array of any library. Arithmetic, comparisons, `abs` and `.any()` work on it directly.
@@ -25,6 +28,15 @@ def dot(left: Array, right: Array) -> float:
 
 
 @vector_kernel
+def squared_length(vector: Array, scale: Array) -> float:
+    """Return Σ vector² / scale."""
+    total = 0.0
+    for i in range(vector.size):
+        total += vector[i] * (vector[i] / scale[i])
+    return total
+
+
+@vector_kernel
 def _total(vector: Array) -> float:
     total = 0.0
     for i in range(vector.size):
@@ -36,6 +48,14 @@ def _total(vector: Array) -> float:
 def _move(out: Array, x: Array, length: float, direction: Array) -> None:
     for i in range(x.size):
         out[i] = x[i] + length * direction[i]
+
+
+@allocating
+def move(x: Vector, length: float, direction: Vector) -> Vector:
+    """Return x + length * direction as a new vector."""
+    out = np.empty(len(x))
+    _move(out, x, length, direction)
+    return out
 
 
 @kernel
@@ -86,12 +106,36 @@ def _multiply(out: Array, upper: Array, vector: Array, factor: float) -> None:
         out[j] = factor * total
 
 
+@allocating
+def multiply(matrix: Any, vector: Vector, factor: float) -> Vector:
+    """Return factor * matrix @ vector."""
+    out = np.empty(len(vector))
+    _multiply(out, matrix, vector, factor)
+    return out
+
+
 @kernel
-def _add_outer(upper: Array, left: Array, right: Array) -> None:
+def add_outer(upper: Any, left: Vector, right: Vector, square: float, cross: float) -> None:
+    """Add square·left leftᵀ + cross·(left rightᵀ + right leftᵀ) to a matrix in place."""
     for j in range(len(left)):
-        first, second = left[j], right[j]
+        first, second = square * left[j] + cross * right[j], cross * left[j]
         for i in range(j + 1):
-            upper[i, j] += left[i] * second + right[i] * first
+            upper[i, j] += left[i] * first + right[i] * second
+
+
+@kernel
+def add_matrix(upper: Any, other: Any, factor: float) -> None:
+    """Add factor * other to a matrix in place."""
+    for j in range(len(upper)):
+        for i in range(j + 1):
+            upper[i, j] += factor * other[i, j]
+
+
+@kernel
+def _mirror(out: Array, upper: Array, factor: float) -> None:
+    for j in range(len(out)):
+        for i in range(j + 1):
+            out[i, j] = out[j, i] = factor * upper[i, j]
 
 
 class Space:
@@ -103,15 +147,15 @@ class Space:
 
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
     dot = staticmethod(dot)
+    squared_length = staticmethod(squared_length)
     total = staticmethod(_total)
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
-
-    def move(self, x: Vector, length: float, direction: Vector) -> Vector:
-        """Return x + length * direction as a new vector."""
-        out = np.empty(len(x))
-        _move(out, x, length, direction)
-        return out
+    move = staticmethod(move)
+    # These take the matrices of `diagonal_matrix`.
+    multiply = staticmethod(multiply)
+    add_outer = staticmethod(add_outer)
+    add_matrix = staticmethod(add_matrix)
 
     def from_host(self, array: Array) -> Vector:
         return array
@@ -130,27 +174,13 @@ class Space:
         return Pairs(size, capacity)
 
     def diagonal_matrix(self, diagonal: Vector) -> Any:
-        """Return a symmetric matrix for `multiply` and `add_outer`, which use one triangle."""
+        """Return a symmetric matrix, of which one triangle is kept up."""
         return np.diag(diagonal).T
 
-    def multiply(self, matrix: Any, vector: Vector, factor: float) -> Vector:
-        """Return factor * matrix @ vector."""
-        out = np.empty(len(vector))
-        _multiply(out, matrix, vector, factor)
+    def full_matrix(self, matrix: Any, factor: float) -> Any:
+        """Return factor * matrix as an ordinary array."""
+        _mirror(out := np.empty(matrix.shape), matrix, factor)
         return out
-
-    def add_outer(self, matrix: Any, left: Vector, right: Vector) -> None:
-        """Add left rightᵀ + right leftᵀ to `matrix` in place."""
-        _add_outer(matrix, left, right)
-
-    def add_matrix(self, matrix: Any, other: Any, factor: float) -> None:
-        """Add factor * other to `matrix` in place."""
-        entries = matrix.T.reshape(-1)
-        _move(entries, entries, factor, other.T.reshape(-1))
-
-    def full_matrix(self, matrix: Any) -> Any:
-        """Return the matrix with both triangles filled."""
-        return matrix + np.triu(matrix, 1).T
 
 
 NUMPY = Space()

@@ -4,24 +4,43 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
 
+from osculate.linalg.compilation import vector_kernel
 from osculate.linalg.space import NUMPY, Array
+from osculate.linalg.triangular import solve_normal
 
-THREADED_SIZE = 64
+# Below this, threads save less than they cost, and would go on to stall torch's or SciPy's.
+THREADED_SIZE = 256
 
 
-def cholesky(matrix: Array) -> Array | None:
-    """Return the lower factor of a symmetric matrix, which may be overwritten; None if it has none.
+@vector_kernel
+def _cholesky(upper: Array, matrix: Array, shift: Array) -> bool:
+    for j in range(len(matrix)):
+        row, given = upper[j, j:], matrix[j, j:]
+        for i in range(row.size):
+            row[i] = given[i]
+        row[0] += shift[j]
+        for k in range(j):
+            above, weight = upper[k, j:], upper[k, j]
+            for i in range(row.size):
+                row[i] -= weight * above[i]
+        if not row[0] > 0:
+            return False
+        inverse = 1 / np.sqrt(row[0])
+        for i in range(row.size):
+            row[i] *= inverse
+    return True
 
-    NumPy and SciPy ship a thread pool each, which stall one another when used in turn. So a matrix
-    large enough for threads goes to NumPy, as the caller's own products do.
-    """
+
+def cholesky(matrix: Array, shift: Array) -> Array | None:
+    """Return the upper factor of a symmetric matrix plus diag(shift), or None if it has none."""
     if len(matrix) < THREADED_SIZE:
-        factor, failure = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
-        return None if failure else factor
-    try:
-        return np.linalg.cholesky(matrix, upper=True).T
+        upper = np.zeros(matrix.shape)
+        return upper if _cholesky(upper, matrix, shift) else None
+    work = matrix.copy()
+    work.reshape(-1)[:: len(work) + 1] += shift
+    try:  # NumPy's threads, as in the caller's own products: SciPy's would contend with them.
+        return np.linalg.cholesky(work, upper=True)
     except np.linalg.LinAlgError:
         return None
 
@@ -61,26 +80,27 @@ class Symmetric(ABC):
 
 
 class DenseSymmetric(Symmetric):
-    """By LAPACK's Cholesky factorization."""
+    """By Cholesky's factorization."""
+
+    triangle: Any
 
     def load(self, matrix: Any, free: Array | None) -> None:
         if free is not None:
             diagonal = matrix.diagonal()
             matrix = matrix * np.outer(free, free)
             np.fill_diagonal(matrix, np.where(free > 0, diagonal, abs(diagonal)))
-        self.matrix = matrix
+        self.matrix = np.ascontiguousarray(matrix)
 
     def diagonal(self) -> Array:
-        return np.array(self.matrix.diagonal())
+        return self.matrix.diagonal()
 
     def multiply(self, vector: Array) -> Array:
-        return np.asarray(self.matrix @ vector)
+        return NUMPY.multiply(self.matrix.T, vector, 1.0)
 
     def factor(self, shift: Array) -> bool:
-        work = np.array(self.matrix, order="C")
-        work.reshape(-1)[:: len(work) + 1] += shift
-        self.triangle = cholesky(work)
+        self.triangle = cholesky(self.matrix, shift)
         return self.triangle is not None
 
     def solve(self, vector: Array) -> Array:
-        return np.asarray(lapack.dpotrs(self.triangle, vector, lower=True)[0])
+        solve_normal(self.triangle, solution := vector.copy())
+        return solution

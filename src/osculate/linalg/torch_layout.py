@@ -26,6 +26,12 @@ class Layout:
         self.dtype = reduce(torch.promote_types, self.dtypes, torch.float32)
         self.epsilon = max(torch.finfo(dtype).eps for dtype in self.dtypes)
 
+    def over(self, tensors: list[Tensor]) -> "Layout":
+        """Return this layout for other tensors of the same shapes, dtypes and devices."""
+        other = object.__new__(Layout)
+        vars(other).update(vars(self), tensors=tensors)
+        return other
+
     def join(self, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """Return a new vector from one part for each tensor. None stands for zeros."""
         pieces = [

@@ -31,6 +31,10 @@ class TorchSpace(Space):
         return float(torch.dot(left, right))
 
     @staticmethod
+    def squared_length(vector: Vector, scale: Vector) -> float:
+        return float(torch.dot(vector, vector / scale))
+
+    @staticmethod
     def total(vector: Vector) -> float:
         return float(vector.sum())
 
@@ -42,7 +46,8 @@ class TorchSpace(Space):
     def reach(step: Vector, x: Vector, lengths: Vector) -> float:
         return float((step.abs() / (x.abs() + lengths)).max())
 
-    def move(self, x: Vector, length: float, direction: Vector) -> Vector:
+    @staticmethod
+    def move(x: Vector, length: float, direction: Vector) -> Vector:
         if abs(length) > torch.finfo(x.dtype).max:  # `alpha` refuses to overflow.
             return x + length * direction
         return torch.add(x, direction, alpha=length)
@@ -59,17 +64,20 @@ class TorchSpace(Space):
     def diagonal_matrix(self, diagonal: Vector) -> Any:
         return UpdatedMatrix(torch.diag(diagonal))
 
-    def multiply(self, matrix: Any, vector: Vector, factor: float) -> Vector:
+    @staticmethod
+    def multiply(matrix: Any, vector: Vector, factor: float) -> Vector:
         return matrix.multiply(vector).mul_(factor)
 
-    def add_outer(self, matrix: Any, left: Vector, right: Vector) -> None:
-        matrix.add_outer(left, right)
+    @staticmethod
+    def add_outer(upper: Any, left: Vector, right: Vector, square: float, cross: float) -> None:
+        upper.add_outer(left, TorchSpace.move(cross * right, 0.5 * square, left))
 
-    def add_matrix(self, matrix: Any, other: Any, factor: float) -> None:
-        self.full_matrix(matrix).add_(self.full_matrix(other), alpha=factor)
+    @staticmethod
+    def add_matrix(upper: Any, other: Any, factor: float) -> None:
+        upper.settle().add_(other.settle(), alpha=factor)
 
-    def full_matrix(self, matrix: Any) -> Any:
-        return matrix.settle()
+    def full_matrix(self, matrix: Any, factor: float) -> Any:
+        return factor * matrix.settle()
 
 
 class UpdatedMatrix:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csc_array, issparse
 
 from osculate.core.bounds import Box
 from osculate.core.problem import Point, Problem
 from osculate.core.reasons import Halt, Reason
-from osculate.linalg.space import FLOAT, NUMPY, Array, Vector
+from osculate.linalg.space import EMPTY, FLOAT, NUMPY, Array, Vector
 
 
 class Bound:
@@ -82,12 +82,12 @@ class Objective(Problem):
 
     def vector(self, value: Any, what: str) -> Array:
         array = np.asarray(value)
-        if array.size != math.prod(self.shape) or array.dtype.kind not in "fiub":
+        if array.size != self.flat[0] or array.dtype.kind not in "fiub":
             raise ValueError(
                 f"{what} must be real and shaped like x, {self.shape}, "
                 f"but it is {array.dtype} of shape {array.shape}."
             )
-        return array.astype(float, order="C").reshape(-1)
+        return array.astype(float, "C").ravel()
 
     def hessian(self, point: Point) -> Any:
         if self.hess is None:
@@ -100,14 +100,18 @@ class Objective(Problem):
             return self.operator
         self.hessian_evaluations += 1
         matrix, size = self.hess(point.x.copy()), len(point.x)
-        if scipy.sparse.issparse(matrix):
-            matrix = scipy.sparse.csc_array(matrix, dtype=float, copy=True)
-        elif not hasattr(matrix, "matvec"):
-            matrix = np.atleast_2d(np.asarray(matrix, float))
+        if isinstance(matrix, np.ndarray) or not (issparse(matrix) or hasattr(matrix, "matvec")):
+            entries = matrix = np.array(matrix, float, copy=None, order="C", ndmin=2)
             matrix = matrix.reshape(size, size) if matrix.shape == 2 * self.shape else matrix
+        elif issparse(matrix):
+            rows = matrix.format == "csr" and matrix.shape == (size, size)  # They are its columns.
+            matrix = csc_array(matrix.T if rows else matrix, dtype=float, copy=True)
+            entries = matrix.data
+        else:
+            entries = EMPTY
         if matrix.shape != (size, size):
             raise ValueError(f"The Hessian must have shape {(size, size)}, not {matrix.shape}.")
-        if not hasattr(matrix, "matvec") and not math.isfinite(matrix.sum()):
+        if not math.isfinite(NUMPY.total(entries.ravel())):
             raise Halt(Reason.NOT_FINITE, "The Hessian holds NaN or infinity.")
         self.operator_at, self.operator = point, matrix
         return matrix

@@ -147,9 +147,9 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
             return False
         gram = columns @ columns.T
         norms = np.sqrt(gram.diagonal())
-        lower = cholesky(gram / np.outer(norms, norms))
-        self.ill_conditioned = lower is None or not lapack.dtrcon(lower, uplo="L")[0] > 1e-4
-        if lower is not None and not self.ill_conditioned:
-            self.fresh[:, :-1] = np.tril(lower).T * norms
-            self.fresh[:, -1] = blas.dtrsv(lower, columns @ residuals / norms, lower=True)
+        upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)))
+        self.ill_conditioned = upper is None or not lapack.dtrcon(upper.T, uplo="L")[0] > 1e-4
+        if upper is not None and not self.ill_conditioned:
+            self.fresh[:, :-1] = upper * norms
+            self.fresh[:, -1] = blas.dtrsv(upper.T, columns @ residuals / norms, lower=True)
         return not self.ill_conditioned
