@@ -74,7 +74,12 @@ def _structure(part: Any) -> Hashable:
         return (atom.aval, np.asarray(atom.val).tobytes()) if literal else numbers[atom]
 
     steps = (
-        (step.primitive, *map(name, step.invars), *step.params, *map(_structure, step.params.values()))
+        (
+            step.primitive,
+            *map(name, step.invars),
+            *step.params,
+            *map(_structure, step.params.values()),
+        )
         for step in part.eqns
     )
     return tuple(variable.aval for variable in made), tuple(steps), *map(name, part.outvars)

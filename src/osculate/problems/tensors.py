@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,8 @@ class Tensors(Library):
         self.layout = Layout([_variable(leaf, like) for leaf in leaves(x0)])
         self.shapes = [tuple(shape) for shape in self.layout.shapes]
         self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
-        self.graph_at: Vector = None
+        self.graph: Any = None
+        self.graph_at: Vector = None  # Where `graph`, a result and its variables, was recorded.
 
     def prefer_device(self) -> None:
         if self.layout.device.type not in HOST_DEVICES:
@@ -38,7 +40,7 @@ class Tensors(Library):
 
     def _parts(self, vector: Vector) -> list[Tensor]:
         flat = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
-        return [part.clone() for part in self.layout.split(flat)]
+        return self.layout.split(flat)
 
     def flatten(self, form: Any) -> Vector:
         parts = []
@@ -53,7 +55,7 @@ class Tensors(Library):
         return self._vector(self.layout.join(parts, self.wide))
 
     def export(self, vector: Vector) -> Any:
-        return _rebuild(self.form, iter(self._parts(vector)))
+        return _rebuild(self.form, (part.clone() for part in self._parts(vector)))
 
     def spread(self, prefix: Any) -> list[Any]:
         return _spread(self.form, prefix)
@@ -73,13 +75,13 @@ class Tensors(Library):
 
     def _call(self, x: Vector) -> tuple[Any, Layout]:
         """Return the result and the variables. The function gets copies that it may overwrite."""
-        variables = [part.requires_grad_() for part in self._parts(x)]
+        variables = [part.detach().requires_grad_() for part in self._parts(x)]
         result = self.function(_rebuild(self.form, (part.clone() for part in variables)))
         parts = [part for part in leaves(result) if isinstance(part, Tensor)]
         for part in parts:
             if part.is_floating_point():
                 self.precision = max(self.precision, torch.finfo(part.dtype).eps)
-        return result, Layout(variables)
+        return result, self.layout.over(variables)
 
     def _differentiate(self, x: Vector, again: bool) -> tuple[Tensor, Tensor, Layout]:
         with torch.enable_grad():
@@ -88,26 +90,32 @@ class Tensors(Library):
                 value = torch.tensor(value)
             if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
                 raise not_a_number(value)
-            ones = [torch.ones_like(value)]
-            parts = pull_back([value], variables.tensors, ones, create_graph=again)
+            parts = pull_back([value], variables.tensors, [None], create_graph=again)
             if all(part is None for part in parts) and bool(value.isfinite()):
                 raise _detached()
             return value, variables.join(parts, self.wide), variables
 
     def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
-        value, gradient, _ = self._differentiate(x, False)
+        """Once second derivatives have been asked for, it keeps the graph that they need."""
+        again, self.graph_at, self.graph = self.graph is not None, None, None
+        value, gradient, variables = self._differentiate(x, again)
+        if again:
+            self.graph_at, self.graph = x, (gradient, variables)
         return float(value.detach()), self._vector(gradient)
 
-    def hessian_product(self, x: Vector, vector: Vector) -> Vector:
-        if x is not self.graph_at:  # Products at one point share a graph.
+    def _gradient_graph(self, x: Vector) -> Any:
+        if x is not self.graph_at:
             self.graph_at, self.graph = x, self._differentiate(x, True)[1:]
-        gradient, variables = self.graph
+        return self.graph
+
+    def hessian_product(self, x: Vector, vector: Vector) -> Vector:
+        gradient, variables = self._gradient_graph(x)
         weights = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
         parts = pull_back([gradient], variables.tensors, [weights])
         return self._vector(variables.join(parts, self.wide))
 
     def hessian(self, x: Vector) -> Array:
-        return self.to_host(dense_jacobian(*self._differentiate(x, True)[1:]))
+        return self.to_host(dense_jacobian(*self._gradient_graph(x)))
 
     def _residuals(self, x: Vector) -> tuple[Tensor, Layout]:
         with torch.enable_grad():
@@ -119,10 +127,13 @@ class Tensors(Library):
             return torch.cat((flat.real, flat.imag)) if flat.is_complex() else flat, variables
 
     def residuals(self, x: Vector) -> Array:
-        return self.to_host(self._residuals(x)[0])
+        self.graph_at = self.graph = None
+        self.graph, self.graph_at = self._residuals(x), x
+        return self.to_host(self.graph[0])
 
     def jacobian(self, x: Vector) -> Array:
-        residuals, variables = self._residuals(x)
+        known = self.graph_at is not None and np.array_equal(x, self.graph_at)
+        residuals, variables = self.graph if known else self._residuals(x)
         if not residuals.requires_grad:
             raise _detached()
         return self.to_host(dense_jacobian(residuals, variables))

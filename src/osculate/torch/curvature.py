@@ -59,7 +59,7 @@ class Curvature:
         """A `backward` that leaves autograd would drop out of the products without a word."""
         push = self.push or PushForward(self.outputs, self.layout)
         try:
-            if not push.is_sound(self.outputs, 0.05):  # Loose enough for half precision.
+            if not push.is_sound(0.05):  # Loose enough for half precision.
                 raise RuntimeError("The model's forward and backward products disagree.")
         except RuntimeError as error:
             error.add_note(TWICE)
