@@ -81,7 +81,9 @@ def dense_races() -> Iterator[Race]:
         seen = np.tanh(design @ random.normal(size=size)) + 0.05 * random.normal(size=rows)
         fun = lambda x, design=design, seen=seen: np.tanh(design @ x) - seen
         jac = lambda x, design=design: design / np.cosh(design @ x)[:, None] ** 2
-        yield squares_race(f"given Jacobian: {rows:,} × {size}", METER(fun), np.zeros(size), jac=METER(jac))
+        yield squares_race(
+            f"given Jacobian: {rows:,} × {size}", METER(fun), np.zeros(size), jac=METER(jac)
+        )
 
 
 def survey(side: int) -> tuple[Callable[[Any], Any], Any, Any]:

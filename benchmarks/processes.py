@@ -1,5 +1,6 @@
 """Whole processes, from start to answer (memory is not measured)"""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import osculate
 from benchmarks.timing import Race
 
 MINIMIZE = (
@@ -19,6 +21,9 @@ MINIMIZE = (
 FIT = """import sys, numpy as np, {} as lib
 t, y = np.loadtxt(sys.argv[1], delimiter=",", skiprows=1).T
 print(lib.curve_fit(lambda t, a, tau, c: a * np.exp(-t / tau) + c, t, y, [1, 1, 0])[0][1])"""
+# Results are SciPy's, and kernels are Numba's.
+IMPORTS = "import numba, numpy as np, scipy.optimize, sys; print(0)"
+READ = '; np.loadtxt(sys.argv[1], delimiter=",", skiprows=1)'
 
 
 def python(*arguments: Any) -> Any:
@@ -26,9 +31,12 @@ def python(*arguments: Any) -> Any:
 
 
 def races() -> Iterator[Race]:
+    compileall.compile_dir(osculate.__path__[0], quiet=1)  # As an installation does.
     is_two = lambda answer: abs(answer - 2) < 0.05
     ours, peer = (partial(python, "-c", MINIMIZE.format(n)) for n in ("osculate", "scipy.optimize"))
-    yield Race("import and `minimize`", ours, {"SciPy": [peer]}, is_two)
+    yield Race(
+        "import and `minimize`", ours, {"SciPy": [peer]}, is_two, partial(python, "-c", IMPORTS)
+    )
     with tempfile.TemporaryDirectory() as folder:
         for rows in (100, 10**6):
             t, file = np.linspace(0, 10, rows), Path(folder, "decay.csv")
@@ -38,9 +46,12 @@ def races() -> Iterator[Race]:
                 partial(python, "-c", FIT.format(n), file) for n in ("osculate", "scipy.optimize")
             )
             peers = {"a SciPy script": [peer]}
-            yield Race(f"import, read and `curve_fit`: {rows:,} rows", ours, peers, is_two)
+            least = partial(python, "-c", IMPORTS + READ, file)
+            yield Race(f"import, read and `curve_fit`: {rows:,} rows", ours, peers, is_two, least)
             command = partial(
                 python, "-m", "osculate", "fit", file, "y ~ a*exp(-t/tau) + c", "--json"
             )
             name = f"`osculate fit`, with no start: {rows:,} rows"
-            yield Race(name, lambda command=command: command()["params"]["tau"], peers, is_two)
+            yield Race(
+                name, lambda command=command: command()["params"]["tau"], peers, is_two, least
+            )

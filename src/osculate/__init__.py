@@ -1,18 +1,18 @@
 """Second-order optimizers that need no tuning and give an honest verdict."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from osculate import methods
-from osculate.api.checking import check_derivatives
-from osculate.api.least_squares import least_squares
-from osculate.api.minimize import minimize
-from osculate.api.results import Result
-from osculate.core.reasons import Reason
-from osculate.fitting.curve_fit import curve_fit
-from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.fit_many import Fits, fit_many
-
 if TYPE_CHECKING:
+    from osculate import methods
+    from osculate.api.checking import check_derivatives
+    from osculate.api.least_squares import least_squares
+    from osculate.api.minimize import minimize
+    from osculate.api.results import Result
+    from osculate.core.reasons import Reason
+    from osculate.fitting.curve_fit import curve_fit
+    from osculate.fitting.fit import Fit, FitError
+    from osculate.fitting.fit_many import Fits, fit_many
     from osculate.fitting.run_plots import plot_convergence, plot_paths
 
 __version__ = "0.1.0"
@@ -31,12 +31,27 @@ __all__ = [
     "plot_convergence",
     "plot_paths",
 ]
+# Each is imported at first use, which shortens the start of a program that needs few of them.
+_HOMES = {
+    "minimize": "api.minimize",
+    "Result": "api.results",
+    "Reason": "core.reasons",
+    "check_derivatives": "api.checking",
+    "least_squares": "api.least_squares",
+    "curve_fit": "fitting.curve_fit",
+    **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
+    **dict.fromkeys(("Fits", "fit_many"), "fitting.fit_many"),
+    **dict.fromkeys(("plot_convergence", "plot_paths"), "fitting.run_plots"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Load the plots when they are first asked for."""
-    if name not in ("plot_convergence", "plot_paths"):
+    if name == "methods":
+        return import_module("osculate.methods")
+    if name not in _HOMES:
         raise AttributeError(f"module 'osculate' has no attribute {name!r}")
-    from osculate.fitting import run_plots
+    return globals().setdefault(name, getattr(import_module(f"osculate.{_HOMES[name]}"), name))
 
-    return getattr(run_plots, name)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

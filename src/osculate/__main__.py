@@ -1,8 +1,18 @@
-"""`python -m osculate`."""
+"""The `osculate` command as a process, also run by `python -m osculate`."""
 
+import gc
 import sys
 
-from osculate.cli.main import main
+
+def run() -> None:
+    # Searching the libraries' objects for garbage, as they load and at exit, takes a fifth of a run.
+    gc.set_threshold(100_000)
+    from osculate.cli.main import main
+
+    status = main()
+    gc.freeze()
+    sys.exit(status)
+
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()
