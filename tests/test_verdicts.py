@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from objectives import ROSENBROCK, bowl, every_variant
+from scipy.optimize import rosen
+from scipy.special import expit
 
 from osculate import Reason, minimize
 
@@ -163,3 +165,63 @@ def test_a_huge_constant_does_not_hide_the_minimum_from_the_gradient():
     result = minimize(lambda x: 1e9 + case.fun(x), case.start, jac=case.jac)
     assert result.success
     np.testing.assert_allclose(result.x, case.best, atol=1e-2)
+
+
+def logistic(design, signs, penalty=0.0):
+    fun = lambda w: np.logaddexp(0, -signs * (design @ w)).sum() + penalty * w @ w
+    jac = lambda w: 2 * penalty * w - (signs * expit(-signs * (design @ w))) @ design
+    return fun, jac
+
+
+def with_a_pure_group(seed, is_baseline):
+    """Six cases that all succeed: their coefficient, or the intercept, is best at infinity."""
+    random = np.random.default_rng(seed)
+    group = (np.arange(60) < 6) ^ is_baseline
+    design = np.column_stack([np.ones(60), random.normal(size=(60, 2)), group])
+    signs = np.sign(design[:, 1] + random.normal(size=60))
+    signs[:6] = 1
+    return design, signs
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "newton"])
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("is_baseline", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_separated_group_is_a_plateau_unless_a_penalty_holds_it(method, given, is_baseline, seed):
+    for penalty in (0.0, 1e-5):
+        fun, jac = logistic(*with_a_pure_group(seed, is_baseline), penalty)
+        result = minimize(fun, np.zeros(4), jac=jac if given else None, method=method)
+        assert result.success == bool(penalty)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_line_or_ray_of_minima_is_no_plateau(seed):
+    random, t = np.random.default_rng(seed), np.linspace(0, 3, 30)
+    matrix, y = random.normal(size=(5, 5)), 3 * np.exp(-t) + 0.1 * random.normal(size=30)
+    quotient = minimize(lambda x: x @ matrix @ x / (x @ x), random.normal(size=5))
+    assert quotient.success
+    assert quotient.fun == pytest.approx(np.linalg.eigvalsh(matrix + matrix.T)[0] / 2)
+    product = lambda p: np.sum((p[0] * p[1] * np.exp(-p[2] * t) - y) ** 2)
+    assert minimize(product, random.uniform(0.2, 3, 3)).success
+
+
+@pytest.mark.parametrize("deviation", [1e-6, 1e-4])
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_does_not_hide_the_slope_of_a_curved_valley(deviation, seed):
+    random = np.random.default_rng(seed)
+    result = minimize(lambda x: rosen(x) + deviation * random.normal(), [-1.2, 1])
+    assert rosen(result.x) < 20 * deviation
+
+
+@pytest.mark.parametrize("method", ["bfgs", "newton"])
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("seed", [7, 8, 9])
+def test_the_edge_of_a_region_of_zeros_is_neither_noise_nor_a_wrong_slope(method, given, seed):
+    random = np.random.default_rng(seed)
+    design = random.normal(size=(20, 3))
+    design *= np.sign(design @ random.normal(size=3))[:, None]
+    short = lambda w: np.maximum(0, 1 - design @ w)
+    jac = (lambda w: -2 * short(w) @ design) if given else None
+    result = minimize(lambda w: short(w) @ short(w), np.zeros(3), jac=jac, method=method)
+    assert result.success
+    assert result.fun < 1e-12

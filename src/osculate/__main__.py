@@ -5,7 +5,7 @@ import sys
 
 
 def run() -> None:
-    # Searching the libraries' objects for garbage, as they load and at exit, takes a fifth of a run.
+    # Searching the libraries for garbage, as they load and at exit, takes a fifth of a run.
     gc.set_threshold(100_000)
     from osculate.cli.main import main
 

@@ -26,7 +26,7 @@ class Run:
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
         self.growth = self.recent_growth = math.inf
-        self.had_effect = start.gradient != 0
+        self.start, self.had_effect = start.x, start.gradient != 0
         self.move_to(start)
         self.restart()
 

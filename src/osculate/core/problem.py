@@ -110,7 +110,11 @@ class Problem(ABC):
         units = (space.from_host(np.eye(1, size, i)[0]) for i in range(size))
         columns = np.array([space.to_host(self.hessian_product(point, unit)) for unit in units])
         columns[~np.isfinite(columns)] = 0.0
-        return 0.5 * (columns + columns.T)
+        # Curvature below the error, which the asymmetry shows, would send a step anywhere.
+        diagonal = abs(columns.diagonal())
+        errors = abs(columns - columns.T) / np.sqrt(np.outer(diagonal, diagonal))
+        error = min(errors.max(initial=0.0, where=errors < math.inf), 1e-7)
+        return 0.5 * (columns + columns.T) + np.diag(error * diagonal)
 
     def hessian_product(self, point: Point, vector: Vector) -> Vector:
         """Return the Hessian times `vector`; here, by a difference of gradients."""

@@ -32,16 +32,24 @@ class Survey:
         self.sizes = self.problem.sizes(point.x)
         self.noise = self.problem.noise(point.value)
         self.worth = max(self.noise, stopping.tolerance(point.value))
+        # Whether noise, more than rounding, limits the accuracy and blurs the gradient.
+        rounding = 1e3 * self.problem.precision * abs(point.value)
+        self.is_noisy = self.worth == self.noise > rounding and not self.problem.exact_gradient
+        self.level = self.worth * (1 if self.is_noisy else 10)  # A rise that counts as none.
         self.step: Vector = None  # The Newton step.
         self.decrease = 0.0
         self.complete = True  # Whether nothing else is left of the gradient.
         self.downward: Vector = None  # A direction whose curvature is not positive.
         self.blocked = False  # Whether the solve ended with much of the slope unexplained.
+        self.partial = False  # Whether it left most of the slope, though noise may explain that.
         self.slight = False  # Whether that is too little to fail the run for.
         self.curved = self.suspect = self.undefined = False
         self.stiffness = 0.0  # The greatest curvature seen, in the variables' own sizes.
         # Each variable's part in the curvatures seen. Among very many, a few may well be idle.
         self.effects: Vector = 0 * self.sizes if self.size <= MOST_PROBES else None
+        # The flattest direction probed, and its curvature in the variables' own sizes.
+        self.flattest: Vector = None
+        self.softness = math.inf
         self.expected = 0.0
 
     def find_newton_step(self) -> None:
@@ -64,6 +72,7 @@ class Survey:
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
         hidden = max(math.sqrt(self.noise * self.stiffness), 10 * precision * self.stiffness)
         self.blocked = least > max(harmless, 1e-2 * whole, 10 * hidden)
+        self.partial = least > max(harmless, 0.1 * whole)
         self.slight = least <= 100 * small
         self.step, self.decrease = solver.step, solver.decrease
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
@@ -118,6 +127,8 @@ class Survey:
         image = image if self.free is None else image * self.free
         if self.effects is not None:
             self.effects += whole * abs(image) * self.sizes
+            if (bend := whole * abs(whole * self.space.dot(image, direction))) < self.softness:
+                self.flattest, self.softness = direction, bend
         self.stiffness = max(self.stiffness, whole * self.space.dot(abs(image), self.sizes))
         if length and trial.gradient is not None:
             self._compare(trial)

@@ -6,9 +6,11 @@ import math
 from typing import TYPE_CHECKING
 
 from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
+from osculate.core.plateaus import find_plateau
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason
 from osculate.core.survey import Survey
+from osculate.core.valleys import Valley
 from osculate.linalg.space import Vector
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ class Examiner:
         if survey.downward is not None and self._escape(survey.downward, worth):
             return
         doubtful = survey.suspect or survey.undefined or not survey.complete
+        doubtful = doubtful or (survey.partial and survey.is_noisy)
         cornered = not survey.size and point.value < run.stopping.first
         if settled and not doubtful and (survey.curved or cornered):
             self._conclude(survey)
@@ -128,6 +131,8 @@ class Examiner:
             return False
         self.noise_measured_at = self.run.point.x
         largest = max(abs(self.run.stopping.first), abs(self.run.point.value))
+        if self.run.point.value == 0:  # The edge of a region of zeros is not noise.
+            largest = 10 * self.problem.measured_noise
         return update_noise(self.problem, self.run.point, largest)
 
     def _conclude(self, survey: Survey) -> None:
@@ -140,39 +145,27 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
-        idle, best = self._idle_variables(survey), self.problem.best
-        lucky = best and best.value < run.point.value - 100 * survey.worth
-        if best and lucky and self._accept(self.problem.evaluate(best.x)):
+        valley = Valley(survey, run.point)
+        if survey.is_noisy and (lower := valley.lower_point()) and self._accept(lower):
             return
-        if idle:
-            raise Halt(
-                Reason.PLATEAU,
-                f"The run ended on a plateau, where {idle} of the variables have no effect.",
-            )
+        plateau = find_plateau(valley, run.start, run.had_effect)
+        if self._take_best(survey):
+            return
+        if plateau:
+            raise Halt(Reason.PLATEAU, f"The run ended on a plateau, where {plateau}.")
         self.verdict = Halt(
             Reason.CONVERGED,
             f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
             f"at a value of {run.point.value:.6g}.",
         )
 
-    def _idle_variables(self, survey: Survey) -> int:
-        """Count the variables that have lost their effect: far off, the value is the same."""
-        run, problem, point = self.run, self.problem, self.run.point
-        effects = survey.stiffness + 0 * survey.sizes if survey.effects is None else survey.effects
-        idle = (effects <= 1e4 * survey.worth) | problem.faint_variables(point.x)
-        # A variable that a bound holds at zero may rightly hide others.
-        if survey.free is not None or not idle.any() or run.stopping.has_vanished(point.value):
-            return 0
-        if int(idle.sum()) < survey.size:  # One that never had an effect is no sign of trouble.
-            idle = idle & run.had_effect
-        lengths = problem.space.xp.maximum(abs(point.x), problem.lengths)
-        step = 0.3 * lengths * problem.space.random(len(lengths), 6) * idle
-        for way in (step, -step) if idle.any() else ():
-            trial = self._visit(way)
-            moved = (trial.x != point.x) | ~idle
-            if abs(trial.value - point.value) <= 10 * survey.noise and moved.all():
-                return int(idle.sum())
-        return 0
+    def _take_best(self, survey: Survey) -> bool:
+        """Go to a lower point that was met in passing, if a second call bears it out."""
+        best, value = self.problem.best, self.run.point.value
+        if not (best and best.value < value - (2 if survey.is_noisy else 100) * survey.worth):
+            return False
+        again = self.problem.evaluate(best.x)
+        return again.value < value - survey.worth and self._accept(again)
 
     def _is_degenerate(self, old: Point, new: Point) -> bool:
         """Say whether a Newton step left much of the slope, as it does where curvature fades."""
@@ -188,13 +181,17 @@ class Examiner:
     def _explain(self, survey: Survey, settled: bool, met_failures: bool) -> None:
         """No direction leads down. Decide whether that makes this a minimum."""
         run, problem, point = self.run, self.problem, self.run.point
+        fall = run.stopping.first - point.value
+        zero = abs(point.value) <= problem.precision**2 * fall
         if problem.exact_gradient:
             steepest = -run.gradient * problem.sizes(point.x) ** 2
             for direction in (steepest, inward_direction(problem, point.x, 3)):
-                if conflict := slope_conflict(problem, point, direction):
+                conflict = slope_conflict(problem, point, direction)
+                # At the edge of a region of zeros, the values fake a slight slope.
+                if conflict and max(map(abs, conflict)) > 1e-6 * fall * zero:
                     self._reject_gradient(conflict, "it is wrong, or the function has a kink here")
                     return
-        misled = survey.size and (survey.blocked or not survey.curved)
+        misled = survey.size and (survey.blocked or survey.partial or not survey.curved)
         if misled and (plain := survey.without_model()).curved and not plain.blocked:
             if run.descend(plain.step, plain.worth):
                 return
@@ -205,7 +202,6 @@ class Examiner:
         if survey.size and not survey.curved and not point.value < run.stopping.first:
             raise Halt(Reason.PLATEAU, "The function is flat around the start.")
         unfinished = survey.blocked or (sloped and not survey.curved)
-        zero = abs(point.value) <= problem.precision**2 * (run.stopping.first - point.value)
         if unfinished and not zero:
             raise Halt(Reason.STALLED, "No step lowers the value, though the gradient is not zero.")
         if not (zero or settled or survey.decrease <= 30 * survey.noise):

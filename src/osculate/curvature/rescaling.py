@@ -23,7 +23,7 @@ def equilibrated(problem: Problem, scale: Vector, point: Point, free: Vector | N
     After Bradley and Murray 2011.
     """
     space = problem.space
-    # A row follows its variable's scale if that stands alone, and its root if it is coupled to many.
+    # A row follows its variable's scale if that stands alone, and its root if it is coupled.
     for attempt, power in enumerate((1.0, 2.0) * (ROUNDS // 2)):
         excess = _excess(space, *_row_squares(problem, scale, point, free, 11 + 4 * attempt))
         if not power * space.largest(excess) > math.log(WORTHWHILE):
@@ -95,7 +95,7 @@ class Rescaling:
     """Does both for a model that keeps no steps, once its run has proved slow."""
 
     def __init__(self, problem: Problem, patience: float) -> None:
-        """Products are taken after `patience` steps, and steps are gathered after four times that."""
+        """Take products after `patience` steps, and gather steps after four times as many."""
         self.problem, self.patience = problem, patience
         self.seen = self.gathered = 0
         self.probed = False

@@ -59,6 +59,7 @@ def revise_steps(
 ) -> bool:
     """Rescale the steps in `which`; leave marked those to try again, and say if there are any."""
     limit, left = 3.0 if last else 1e3, False
+    least = min(max(0.03, np.sqrt(10 / ratio)), 0.5)  # Noise alone can fake a smaller excess.
     for j in range(len(steps)):
         if which[j] and bends[j] < np.inf:
             which[j] = False
@@ -68,7 +69,10 @@ def revise_steps(
             deaf = max(rises[j], bends[j]) <= 10 * noise
             if noise > 0 and deaf and abs(offsets[j]) < 1e-7 * abs(x[j]):  # Too short to tell.
                 steps[j], which[j] = 1e-5 * abs(x[j]), True
+            elif noise > 0 and deaf and ratio < 1e4 and abs(offsets[j]) < 3e-3 * (abs(x[j]) or 1.0):
+                steps[j] = min(max(step, 10 * abs(offsets[j])), 1e-2 * (abs(x[j]) or 1.0))
+                which[j] = not last
             elif noise > 0 and not (deaf and (last or step > max(abs(x[j]), 1.0))):
-                steps[j], which[j] = step, not (last or 0.03 <= excess <= 10)
+                steps[j], which[j] = step, not (last or least <= excess <= 10)
         left |= which[j]
     return left

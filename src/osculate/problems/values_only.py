@@ -117,7 +117,7 @@ class ValuesOnly(Objective):
     def _central(self, x: Array, value: float, attempts: int) -> Array:
         self.gradient_evaluations += 1
         if attempts > 1:
-            self.calibrated_for = self.measured_noise
+            self.calibrated_for = self.noise(value)
         size = max(abs(value), self.first - value)
         if self.rotated is not None and self._has_room(x):
             return self.rotated.gradient(x, value, self.noise(value) / 4, size, attempts)
@@ -143,10 +143,15 @@ class ValuesOnly(Objective):
         x, value = point.x, point.value
         self.rotated_at = value
         update_noise(self, point, max(abs(value), abs(self.first)))
+        # No axis may be held to shorter steps than the coordinates take.
+        sizes = np.maximum(self.sizes(x), self.differences.steps / LONGEST)
+        if self.rotated is not None and self.space.largest(np.log(sizes / self.rotated.sizes)) < 1:
+            sizes = self.rotated.sizes
+        else:
+            self.rotated = None
         for _ in range(2):
             point = Point(x, value, self._central(x, value, 4))
             axes = np.eye(len(x)) if self.rotated is None else self.rotated.axes
-            sizes = self.sizes(x) if self.rotated is None else self.rotated.sizes
             images = np.array([self.hessian_product(point, sizes * axis) for axis in axes.T])
             curvatures = np.nan_to_num((images * sizes) @ axes, posinf=0.0, neginf=0.0)
             # An entry is known best from the longer probe, which is that along the flatter axis.
@@ -159,7 +164,7 @@ class ValuesOnly(Objective):
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
-        fresh = point.x is self.refined_at and self.measured_noise <= 4 * self.calibrated_for
+        fresh = point.x is self.refined_at and self.noise(point.value) <= 4 * self.calibrated_for
         if self.derivatives == "3-point" and fresh:
             moved_on = abs(point.value - self.rotated_at) > 0.1 * abs(point.value)
             return self._rotate(point) if moved_on and self._is_blurred(point) else None

@@ -1,0 +1,67 @@
+"""Tell a minimum from a plateau: far off in some direction, the value is no higher."""
+
+import math
+from collections.abc import Iterator
+
+from osculate.core.valleys import Valley
+from osculate.linalg.space import Vector
+
+REACH = 0.3  # How far to look, in the variables' spans.
+MOST_SINGLED_OUT = 3  # Idle variables that are moved one at a time.
+
+
+def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> str | None:
+    """Describe the plateau that the valley's point lies on, if its survey hints at one."""
+    survey = valley.survey
+    # A variable that a bound holds at zero may rightly hide others.
+    if survey.free is not None or survey.stopping.has_vanished(valley.point.value):
+        return None
+    for idle in _idle_sets(valley, had_effect):
+        step = REACH * valley.spans * survey.space.random(len(idle), 6) * idle
+        if any(valley.rise(way) <= survey.level for way in (step, -step)):
+            return f"{int(idle.sum())} of the variables have no effect"
+    suspect = 1e9 * survey.worth
+    if survey.softness <= suspect and valley.bend <= suspect and _is_open_ended(valley, start):
+        return "the value does not rise however far some variables go"
+    return None
+
+
+def _idle_sets(valley: Valley, had_effect: Vector) -> Iterator[Vector]:
+    """Yield masks of variables that seem to have lost their effect: all, then the idlest alone."""
+    survey = valley.survey
+    effects = survey.stiffness if survey.effects is None else survey.effects
+    effects = effects * (valley.spans / survey.sizes) ** 2
+    faint = survey.problem.faint_variables(valley.point.x)
+    idle = (effects <= 1e6 * survey.worth) | faint
+    if not idle.any():
+        return
+    if int(idle.sum()) == survey.size:
+        yield idle
+    idle = idle & had_effect  # One that never had an effect is no sign of trouble.
+    count = int(idle.sum())
+    if 0 < count < survey.size:
+        yield idle
+    if count > 1 and survey.effects is not None:
+        order = survey.space.xp.where(idle, effects * (1 - 1.0 * faint), math.inf).argsort()
+        yield from (order.argsort() == rank for rank in range(min(count, MOST_SINGLED_OUT)))
+
+
+def _is_open_ended(valley: Valley, start: Vector) -> bool:
+    """Say whether the valley falls from the start to here, and is level from here on."""
+    survey, value = valley.survey, valley.point.value
+    travelled = valley.share(valley.point.x - start)
+    if abs(travelled) < 0.1:
+        return False
+    onward, back = math.copysign(REACH, travelled) * valley.course, -travelled * valley.course
+    ahead = valley.rise(onward)
+    if not ahead <= 100 * valley.bend + survey.worth:  # It turns, or ends.
+        return False
+    # A bent line of minima, as redundant variables give, rises both ways with the fourth power.
+    behind = valley.rise(back)
+    if not behind > max(10 * ahead * max(abs(travelled) / REACH, 1.0) ** 4, 1e4 * survey.worth):
+        return False
+    # A ray of minima narrows toward its origin, where a slightly wrong course misses it.
+    level, low = value + survey.level, value + 0.03 * behind
+    return valley.floor_beside(onward, level).value <= level and (
+        valley.floor_beside(back, low).value > low
+    )
