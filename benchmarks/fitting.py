@@ -63,9 +63,10 @@ def curve_race(name: str, model: Any, points: int, **options: Any) -> Race:
 def squares_race(name: str, fun: Any, start: Any, method: str | None = None, **given: Any) -> Race:
     def by_scipy(method: str, tolerance: float) -> Any:
         limits = {"ftol": tolerance, "xtol": tolerance, "gtol": None if method != "lm" else 1e-14}
-        return scipy.optimize.least_squares(fun, start, method=method, **given, **limits).x
+        return scipy.optimize.least_squares(fun, start, method=method, **given, **limits, **own).x
 
-    names = ("trf",) if "jac_sparsity" in given else ("lm", "trf", "dogbox")
+    own = {"tr_solver": "lsmr"} if method == "hessian-free" else {}  # It needs no factor either.
+    names = ("trf",) if "jac_sparsity" in given or own else ("lm", "trf", "dogbox")
     peers = {f"SciPy {one}": ladder(partial(by_scipy, one)) for one in names}
     ours = lambda: osculate.least_squares(fun, start, method=method, **given).x
     return Race(f"least_squares, {name}", ours, peers, as_low_as(ours, lambda x: fun(x) @ fun(x)))

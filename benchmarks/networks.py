@@ -10,6 +10,7 @@ import torch_levenberg_marquardt
 from torch import nn
 
 import osculate.torch
+from benchmarks.meter import METER
 from benchmarks.timing import Race
 
 MOST_SECONDS = 8
@@ -18,6 +19,7 @@ MOST_SECONDS = 8
 def by_closure(kind: Any, model: Any, x: Any, y: Any, **options: Any) -> Callable[[], Any]:
     optimizer = kind(model.parameters(), **options)
 
+    @METER
     def closure() -> Any:
         optimizer.zero_grad()
         loss = (model(x) - y).square().mean()

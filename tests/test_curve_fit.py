@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 from scipy.optimize import Bounds, OptimizeWarning
 
-from osculate import FitError, Reason, curve_fit
+from osculate import FitError, Reason, curve_fit, fit_many
 
 X, START = np.arange(1.0, 31.0), [90, 8]
 RANDOM = np.random.default_rng(0)
@@ -53,7 +53,8 @@ def test_poisson_fit_solves_the_likelihood_equations(jac):
     mean = decay(X, a, tau)
     slopes = np.array([mean / a, mean * X / tau**2])
     np.testing.assert_allclose(slopes @ (Y / mean), slopes.sum(axis=1), rtol=1e-7)
-    np.testing.assert_allclose(covariance, np.linalg.inv(slopes / mean @ slopes.T), rtol=1e-5)
+    digits = 4 if jac else 5  # Differences are not taken again after the last, short step.
+    np.testing.assert_allclose(covariance, np.linalg.inv(slopes / mean @ slopes.T), 10.0**-digits)
 
 
 @BOTH_WAYS
@@ -275,3 +276,16 @@ def test_a_tall_fit_never_holds_its_jacobian():
     tracemalloc.stop()
     np.testing.assert_allclose(fit.x, truth, rtol=1e-9)
     assert peak < 0.6 * len(truth) * y.nbytes
+
+
+def test_a_poisson_background_that_ends_at_zero_keeps_an_honest_error():
+    t, truth = np.linspace(0, 20, 100), [40, 1.5, 0.005]
+    model = lambda t, a, tau, c: a * np.exp(-t / tau) + c
+    counts = np.random.default_rng(0).poisson(model(t, *truth), (200, 100))
+    fits = fit_many(model, t, counts, [30, 1, 1], loss="poisson")
+    assert (abs(fits.x - truth) < 2 * fits.stderr).mean(axis=0).min() > 0.9
+    lowest = np.argmin(fits.x[:, 2])
+    for form in (model, lambda t, a, tau, c: model(t, float(a), tau, c)):
+        fit = curve_fit(form, t, counts[lowest], [30, 1, 1], loss="poisson")
+        assert fit.stderr["c"] == pytest.approx(fits.stderr[lowest, 2], rel=0.01)
+        assert 0.005 < fit.stderr["c"] < 0.03

@@ -285,3 +285,18 @@ def test_an_extrapolated_jacobian_never_reaches_the_covariance():
     y, start = model(T, 2.5, 1.3, 0.5), [1, 1.3, 0.5]
     exact, boxed = (curve_fit(model, T, y, start, 1.0, True, jac=jac) for jac in (None, "2-point"))
     np.testing.assert_allclose(boxed.covariance, exact.covariance, rtol=1e-4)
+
+
+def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping():
+    t, calls = np.linspace(0, 10, 25), []
+
+    def populations(p):
+        calls.append(p)
+        rates = lambda t, y: [(p[0] - p[1] * y[1]) * y[0], (p[2] * y[0] - p[3]) * y[1]]
+        return solve_ivp(rates, (0, 10), [10, 5], t_eval=t).y.ravel()
+
+    y = populations([1.1, 0.4, 0.1, 0.4]) + 0.2 * np.random.default_rng(0).normal(size=100)[50:]
+    result = least_squares(lambda p: populations(p) - y, [1, 0.5, 0.12, 0.5], jac="2-point")
+    assert result.success
+    assert result.cost < 0.9716
+    assert len(calls) < 500

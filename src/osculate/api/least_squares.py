@@ -138,11 +138,21 @@ def least_squares(
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
     if foreign:
         task.precision, task.automatic = foreign.precision(), foreign.given is None
-    tolerances = {"ftol": ftol, "xtol": xtol, "gtol": gtol}
-    steps = {"x_scale": x_scale, "diff_step": diff_step, "max_nfev": max_nfev}
-    solver = {"method": method, "tr_solver": tr_solver, "tr_options": tr_options}
-    options: dict[str, Any] = {**tolerances, **steps, **solver}
-    apply_options(task, None, loss=loss, f_scale=f_scale, **options)
+    apply_options(
+        task,
+        None,
+        method=method,
+        loss=loss,
+        f_scale=f_scale,
+        ftol=ftol,
+        xtol=xtol,
+        gtol=gtol,
+        x_scale=x_scale,
+        diff_step=diff_step,
+        max_nfev=max_nfev,
+        tr_solver=tr_solver,
+        tr_options=tr_options,
+    )
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
         if callable(jac):
             task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)

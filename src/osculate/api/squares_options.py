@@ -79,7 +79,8 @@ def checked_loss(loss: Any, f_scale: float, counts: Array | None) -> Loss:
         raise ValueError(f"`f_scale` must be a positive number, not {f_scale!r}.")
     allowed = LOSSES if counts is not None else LOSSES[:POISSON]
     kind = loss if callable(loss) else LOSSES.index(choice(loss, allowed, "loss"))
-    return Loss(kind, float(f_scale), np.empty(0) if counts is None else counts)
+    counts = np.empty(0) if counts is None else counts
+    return Loss(kind, 1 / max(len(counts), 1) if kind == POISSON else float(f_scale), counts)
 
 
 def apply_options(

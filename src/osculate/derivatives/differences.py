@@ -49,11 +49,11 @@ class Differences:
         values = self.call_each(_displaced(x, x + offsets, moving))
         if type(value) is np.ndarray:  # Each row is written once, and no list of them is held.
             changes = np.empty((len(moving), len(value)), x.dtype)
-            for row, one in zip(changes, values, strict=True):
-                np.subtract(one, value, row)
+            for row, one in enumerate(values):
+                changes[row] = one
         else:
             changes = np.array(list(values))
-            changes -= value
+        changes -= value
         if len(moving) == len(x):
             return changes
         every = np.zeros(x.shape + np.shape(value))

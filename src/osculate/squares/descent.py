@@ -37,6 +37,7 @@ class Descent(ABC):
     settings: Settings
     cost: float
     first_cost: float
+    lowest: float  # The least cost so far.
     rounding: float  # The norm of the noise in the residuals.
     length: float  # ‖D·step‖.
     tolerance: float
@@ -97,7 +98,7 @@ class Descent(ABC):
 
     def begin(self, cost: float) -> None:
         """Start from a point that has been linearized."""
-        self.cost = self.first_cost = cost
+        self.cost = self.first_cost = self.lowest = cost
         self.tolerance, self.damping = self.settings.tolerance, self.settings.damping
         self.promised, self.fall, self.gain = math.inf, math.inf, 1.0
         self.idle = self.iterations = 0
@@ -137,10 +138,13 @@ class Descent(ABC):
                 break
         return verdict
 
+    def rate(self, predicted: float) -> float:
+        """Return the share of a decrease that a step leaves undone, as seen so far."""
+        return min(max(predicted / self.promised, 1e-4), 1.0)
+
     def is_negligible(self, predicted: float) -> bool:
         """Say whether the step just solved for would leave nothing that matters."""
-        # At the rate seen so far, taking it leaves this much.
-        left = predicted * min(max(predicted / self.promised, 1e-4), 1.0)
+        left = predicted * self.rate(predicted)
         if left <= self.tolerance * self.cost or predicted <= 0.01 * self.rounding**2:
             return True
         return self.cost <= 1e-40 * self.first_cost and self.reach() <= 1e-10
@@ -188,9 +192,9 @@ class Descent(ABC):
 
     def commit(self, cost: float, predicted: float, noise: float) -> bool:
         """Move if the cost fell, or if both it and the prediction are lost in the noise."""
-        fall = self.cost - cost
+        fall, self.lowest = self.cost - cost, min(self.lowest, self.cost)
         blind = predicted <= 10 * noise and abs(fall) <= 10 * noise
-        if not ((fall > 0 or (blind and fall >= -noise)) and self.move(cost, True)):
+        if not ((fall > 0 or (blind and cost <= self.lowest + noise)) and self.move(cost, True)):
             return False
         self.idle = self.idle + 1 if blind and predicted > 0.7 * self.promised else 0
         self.promised = predicted

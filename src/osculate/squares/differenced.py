@@ -12,6 +12,7 @@ from osculate.squares.descent import CONVERGED, RUNNING, STALLED
 from osculate.squares.vectors import NORMS, SCALE, TRIAL, X
 
 REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
+CLOSE = 0.3  # Standard errors. A rough function counts as converged this near to its minimum.
 
 
 @vector_kernel
@@ -47,6 +48,7 @@ class DifferencedDescent(CalledDenseDescent):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
+        self.is_rough = False  # Whether the function's jumps ended the run, close to a minimum.
         self.carried = False  # Whether the Jacobian is only extrapolated from the last point.
 
     def advance(self) -> int:
@@ -80,22 +82,31 @@ class DifferencedDescent(CalledDenseDescent):
         if self.iterations >= iterations + REVIEW:
             self.mark = self.iterations, self.evaluations, self.cost
             variance = 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
-            struggles = self.evaluations - evaluations > 3 * REVIEW
-            if struggles and cost - self.cost < 1e-3 * variance:
-                # What is left is within a third of a standard error, or else out of reach.
-                return CONVERGED if self.solve(0.0) < 0.05 * variance else STALLED
+            tries, fall = (self.evaluations - evaluations) / REVIEW, cost - self.cost
+            if tries > 2 and fall < 1e-3 * variance:
+                left = self.solve(0.0)
+                if tries > 3 or fall < left:
+                    self.is_rough = left < 0.5 * CLOSE**2 * variance
+                    return CONVERGED if self.is_rough else STALLED
         return RUNNING
 
     def is_negligible(self, predicted: float) -> bool:
         """Differences are dear, so the tolerance follows the digits that the variables have."""
-        rate = min(max(predicted / self.promised, 1e-4), 1.0)
+        rate = self.rate(predicted)
         left = predicted * rate / max(self.tolerance * self.cost, 1e-300)
         if self.cutoff <= 1e-8 or not self.iterations or not 0.01 < left <= 1e4:
             return super().is_negligible(predicted)
-        return self.reach() * math.sqrt(rate) <= (8e-8 if left > 1 else 2e-7)
+        return self.reach() * math.sqrt(rate) <= 7e-7
+
+    def conclude(self, predicted: float, noise: float) -> int:
+        """The secant makes the last step better, at no cost in calls."""
+        known = self.iterations > 1 and not self.carried
+        return super().conclude(self.accelerate(predicted) if known else predicted, noise)
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.triangle)
+        if self.is_rough and error * condition < 1e-5:
+            return False
         effects = abs(self.vectors[NORMS] * self.vectors[X]).tolist()
         spread = condition * math.sqrt(dot(self.residuals, self.residuals))
         least = max(min(filter(None, effects), default=0.0), spread)

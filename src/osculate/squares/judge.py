@@ -7,6 +7,7 @@ import numpy as np
 from osculate.core.bounds import is_free
 from osculate.core.reasons import Reason
 from osculate.linalg.space import NUMPY, Array
+from osculate.squares.differenced import CLOSE
 from osculate.squares.outcome import Outcome
 from osculate.squares.search import near, within_bounds
 from osculate.squares.task import Task
@@ -47,6 +48,9 @@ class Judge:
         sizes = np.maximum(abs(x), 1e-2 * abs(self.start))
         return np.where(sizes == 0, 1.0, sizes)
 
+    def _clip(self, x: Array) -> Array:
+        return np.minimum(np.maximum(x, self.lower), self.upper)
+
     def review(self, outcome: Outcome) -> Outcome:
         """Return the outcome with its final reason; or a better one, if it ended at a kink."""
         if outcome.reason == Reason.STALLED:
@@ -65,7 +69,7 @@ class Judge:
         if outcome.passed or self.is_exact(outcome) or not still.any():
             return outcome
         nudge = 1e-3 * np.minimum(widths, self.sizes(self.start)) * still * NUMPY.random(len(x), 7)
-        start = np.clip(x + nudge, self.lower, self.upper)
+        start = self._clip(x + nudge)
         other = self.task.variant(observe=None).attempt(at(self.task.setup, start))
         if not other.cost < outcome.cost * (1 - 1e-8) - 100 * outcome.noise:
             return outcome
@@ -114,7 +118,8 @@ class Judge:
             setup[1:3, j] = outcome.x[j]
             held = quiet.attempt(setup)
             if held.cost < outcome.cost * (1 - 1e-10) - 10 * outcome.noise:
-                return quiet.attempt(at(self.task.setup, held.x))
+                freed = quiet.attempt(at(self.task.setup, held.x))
+                return freed if freed.cost < outcome.cost else None
         return None
 
     def _refused_step(self, outcome: Outcome) -> float:
@@ -125,7 +130,7 @@ class Judge:
     def _is_rough(self, outcome: Outcome) -> bool:
         """Say whether a black box has come as close as its jumps let it, and that is close."""
         differenced = outcome.triangle is not None and outcome.derivatives == "3-point"
-        return differenced and self._refused_step(outcome) < 0.3
+        return differenced and self._refused_step(outcome) < CLOSE
 
     def _is_corner(self, outcome: Outcome) -> bool:
         """Say whether the cost rises all around, and the step it refuses is within the errors."""
@@ -139,7 +144,7 @@ class Judge:
         return all(rise >= -10 * outcome.noise for rise in rises)
 
     def _rise(self, outcome: Outcome, step: Array) -> float:
-        return self.task.cost(np.clip(outcome.x + step, self.lower, self.upper)) - outcome.cost
+        return self.task.cost(self._clip(outcome.x + step)) - outcome.cost
 
     def contradicts(self, outcome: Outcome) -> bool:
         """Say whether the Jacobian differs from the residuals' slope, beyond noise and kinks."""
@@ -148,11 +153,11 @@ class Judge:
             return False
         # Every variable should change the residuals alike, so that none hides another's error.
         effects = (norms * sizes)[self.movable & (norms > 0)]
-        alike = np.median(effects) / norms if effects.size else sizes
+        alike = np.sort(effects)[effects.size // 2] / norms if effects.size else sizes
         step = np.minimum(sizes, alike) * NUMPY.random(len(x), 5) * self.movable
         step *= max(1e-5, 10 * math.sqrt(self.task.precision))
         step = np.where((x + step < self.lower) | (x + step > self.upper), -step, step)
-        step = np.clip(x + step, self.lower, self.upper) - x
+        step = self._clip(x + step) - x
         seen = self._change(outcome, step)
         miss = np.linalg.norm(seen - outcome.jacobian @ step)
         if not miss > 0.03 * np.linalg.norm(seen) + self._rounding(outcome):
@@ -164,8 +169,7 @@ class Judge:
         return all(np.linalg.norm(gap) < 0.1 * miss for gap in gaps)
 
     def _change(self, outcome: Outcome, step: Array) -> Array:
-        moved = np.clip(outcome.x + step, self.lower, self.upper)
-        return self.task.residuals(moved) - outcome.residuals
+        return self.task.residuals(self._clip(outcome.x + step)) - outcome.residuals
 
     def _rounding(self, outcome: Outcome) -> float:
         return 10 * outcome.noise / math.sqrt(2 * outcome.cost + outcome.noise + 1e-300)

@@ -46,7 +46,8 @@ def weigh(
 ) -> float:
     """Return the cost, and replace residuals and the Jacobian's row weights by the local ones.
 
-    For the Poisson loss the residuals are the model's values, and `counts` are the data.
+    For the Poisson loss the residuals are the model's values, `counts` are the data, and `scale`
+    is one over their number.
     """
     total = 0.0
     for i in range(residuals.size):
@@ -64,8 +65,10 @@ def weigh(
                 total += excess - counts[i] * np.log(residual / counts[i])
             else:
                 total += excess - counts[i] * np.log1p(excess / counts[i])
-            weights[i] = 1 / np.sqrt(variance) if variance > 0 else 0.0
-            residuals[i] = excess * weights[i]
+            # In the errors, empty bins may not claim to rule out less than one count among them.
+            known = max(variance, scale) if caution <= EPSILON and counts[i] == 0 else variance
+            weights[i] = 1 / np.sqrt(known) if variance > 0 else 0.0
+            residuals[i] = excess * weights[i] * (known / variance if known > variance else 1.0)
         else:
             z = (residual / scale) ** 2
             value, first, second = _rho(loss, z)

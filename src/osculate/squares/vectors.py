@@ -90,6 +90,21 @@ def _place(vectors: Array) -> None:
 
 
 @kernel
+def _arrive(vectors: Array, linearized: bool) -> None:
+    """Go to TRIAL. SPARE holds the gradient that was left behind, if there is a new one."""
+    v = vectors
+    for j in range(v.shape[1]):
+        v[LAST_STEP, j], v[X, j] = v[TRIAL, j] - v[X, j], v[TRIAL, j]
+        if linearized:
+            v[LAST_GRADIENT, j] = v[SPARE, j]
+
+
+@vector_kernel
+def _length_and_slope(vectors: Array) -> tuple[float, float]:
+    return math.sqrt(scaled_dot(vectors, STEP, STEP)), dot(vectors[GRADIENT], vectors[STEP])
+
+
+@kernel
 def _reach(vectors: Array) -> float:
     v, reach = vectors, 0.0
     for j in range(v.shape[1]):
@@ -223,9 +238,8 @@ class VectorDescent(Descent):
         return self.predict()
 
     def predict(self) -> float:
-        v = self.vectors
-        self.length = math.sqrt(scaled_dot(v, STEP, STEP))
-        return -dot(v[GRADIENT], v[STEP]) - 0.5 * self.curvature(STEP)
+        self.length, slope = _length_and_slope(self.vectors)
+        return -slope - 0.5 * self.curvature(STEP)
 
     def confine(self, predicted: float) -> float:
         if not (self.bounded and _pin(self.vectors)):
@@ -261,9 +275,7 @@ class VectorDescent(Descent):
             self.jacobians += 1
             if not self.linearize() < math.inf:
                 return False
-            combine(v, LAST_GRADIENT, 1.0, SPARE, 0.0, SPARE)
-        combine(v, LAST_STEP, 1.0, TRIAL, -1.0, X)
-        combine(v, X, 1.0, TRIAL, 0.0, TRIAL)
+        _arrive(v, linearize)
         self.cost = cost
         self.settle()
         return True
