@@ -8,6 +8,7 @@ from objectives import ROSENBROCK, bowl, definite, quadratic
 from osculate import minimize
 from osculate.core.damping import DampingRule, next_damping
 from osculate.core.line_search import search
+from osculate.linalg.banded import BandedSymmetric, band_rows
 from osculate.linalg.krylov import solve_definite
 from osculate.linalg.pairs import Pairs
 from osculate.linalg.subproblems import dogleg_step, exact_step
@@ -146,3 +147,22 @@ def test_the_line_search_meets_the_strong_wolfe_conditions(length, flatness):
     point, taken = search(problem, start, direction, slope, flatness)
     assert point.value <= start.value + 1e-4 * taken * slope
     assert abs(point.gradient @ direction) <= -flatness * slope
+
+
+@pytest.mark.parametrize("width", [0, 1, 4])
+@pytest.mark.parametrize("held", [False, True])
+def test_a_banded_matrix_acts_as_its_dense_form(width, held):
+    random = np.random.default_rng(width)
+    matrix = np.triu(np.tril(random.normal(size=(12, 12)), width))
+    matrix += matrix.T
+    sparse, free = scipy.sparse.csc_array(matrix), random.random(12) < 0.7 if held else None
+    banded, dense = BandedSymmetric(band_rows(sparse), 12), DenseSymmetric()
+    banded.load(sparse, free)
+    dense.load(matrix, free)
+    vector, lowest = random.normal(size=12), np.linalg.eigvalsh(dense.matrix)[0]
+    np.testing.assert_allclose(banded.multiply(vector), dense.matrix @ vector)
+    for solver in (banded, dense):
+        assert not solver.factor(np.full(12, -lowest - 0.01))
+        assert solver.factor(np.full(12, 0.01 - lowest))
+        shifted = dense.matrix + (0.01 - lowest) * np.eye(12)
+        np.testing.assert_allclose(shifted @ solver.solve(vector), vector)

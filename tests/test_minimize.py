@@ -175,3 +175,45 @@ def test_the_default_method_follows_the_size_and_the_derivatives(size, given, me
     known = {"hess": lambda x: 2 * np.eye(size), "hessp": lambda x, v: 2 * v}
     extra = {name: known[name] for name in given}
     assert minimize(lambda x: (x @ x, 2 * x), np.ones(size), jac=True, **extra).method == method
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "cg", "hessian-free"])
+def test_the_units_of_coupled_variables_cost_few_calls(method):
+    random = np.random.default_rng(0)
+    design, y = random.normal(size=(600, 120)), random.normal(size=600)
+
+    def calls(design):
+        both = lambda w: (np.logaddexp(r := design @ w - y, -r).sum(), np.tanh(r) @ design)
+        result = minimize(both, np.zeros(120), jac=True, method=method)
+        assert result.success
+        return result.nfev
+
+    assert calls(design * np.geomspace(0.1, 10, 120)) < calls(design) + 120
+
+
+def test_newton_follows_a_sparse_pattern_that_leaves_its_band():
+    size, calls = 60, []
+
+    def hess(x):
+        calls.append(x)
+        matrix = scipy.sparse.lil_array(np.diag(np.cosh(x - 3)))
+        far = (1, 3, size - 1)[len(calls) % 3]
+        matrix[0, far] = matrix[far, 0] = 1e-9
+        return matrix
+
+    fun, jac = lambda x: np.cosh(x - 3).sum(), lambda x: np.sinh(x - 3)
+    result = minimize(fun, np.zeros(size), jac=jac, hess=hess)
+    assert result.success
+    np.testing.assert_allclose(result.x, 3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_differenced_hessian_does_not_send_redundant_variables_far_off(seed):
+    random = np.random.default_rng(seed)
+    design = np.column_stack([np.ones(90), np.eye(3)[np.arange(90) % 3], random.normal(size=90)])
+    design *= np.sign(design[:, 4:] + random.normal(size=(90, 1)))
+    fun = lambda w: np.logaddexp(0, -design @ w).sum()
+    jac = lambda w: -(1 / (1 + np.exp(design @ w))) @ design
+    result = minimize(fun, np.zeros(5), jac=jac, method="newton")
+    assert result.success
+    assert abs(result.x).max() < 1e3

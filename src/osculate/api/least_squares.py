@@ -29,6 +29,7 @@ from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.solve import confirmed, solve
 from osculate.squares.tall import taped_jacobian
 from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import BOUNDS
 from osculate.tape.trace import trace
 from osculate.tape.traced import ParameterVector
 
@@ -196,7 +197,7 @@ def _checked_pattern(sparsity: Any, task: Task) -> Any:
 
 
 def _result(task: Task, outcome: Outcome) -> Result:
-    x, (lower, upper), residuals = outcome.x.copy(), task.setup[1:3], outcome.residuals
+    x, (lower, upper), residuals = outcome.x.copy(), task.setup[BOUNDS], outcome.residuals
     _, local, weights = task.loss.weigh(residuals, EPSILON)
     result = SquaresResult(x=x, fun=residuals, **verdict_fields(task, outcome))
     jacobian = outcome.jacobian

@@ -16,6 +16,7 @@ from osculate.squares.losses import LOSSES, POISSON, Loss
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
 from osculate.squares.tuning import chosen_control
+from osculate.squares.vectors import BOUNDS, LOWER, SCALE, START, UPPER
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "automatic"})()
 CONTROLS = {
@@ -56,15 +57,15 @@ def split_bounds(bounds: Any) -> tuple[Any, Any]:
 def new_setup(start: Array, bounds: Any, names: Sequence[str] | None = None) -> Array:
     """Return the rows that a task needs: the start, the bounds, and no scale of the caller's."""
     setup = np.zeros((4, len(start)))
-    setup[0], setup[1], setup[2] = start, -np.inf, np.inf
+    setup[START], setup[LOWER], setup[UPPER] = start, -np.inf, np.inf
     if bounds is not None and (limits := bound_arrays(*split_bounds(bounds), start.shape, names)):
-        setup[1:3] = limits
+        setup[BOUNDS] = limits
     return setup
 
 
 def require_inside(setup: Array, names: Sequence[str] | None = None) -> None:
     """Put pinned variables at their value, and refuse a start outside the other bounds."""
-    np.copyto(setup[0], setup[1], where=setup[1] == setup[2])
+    np.copyto(setup[START], setup[LOWER], where=setup[LOWER] == setup[UPPER])
     start, lower, upper = setup[:3]
     for j in np.flatnonzero((start < lower) | (start > upper)).tolist():
         raise ValueError(
@@ -107,7 +108,7 @@ def apply_options(
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
         task.tolerances = _tolerances(ftol, xtol, gtol)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
-        task.setup[3] = 1 / checked_scale(x_scale, task.setup.shape[1])
+        task.setup[SCALE] = 1 / checked_scale(x_scale, task.setup.shape[1])
     if max_nfev is not None and not max_nfev >= 1:
         raise ValueError(f"`max_nfev` must be None or at least 1, not {max_nfev!r}.")
     if tr_solver is not None:

@@ -14,12 +14,17 @@ class DampingRule(NamedTuple):
 
 
 @jitable
-def next_damping(rule: DampingRule, damping: float, gain: float, failures: int) -> float:
-    """Return the next λ. `failures` counts the rejected steps in a row before this one."""
+def next_damping(
+    rule: DampingRule, damping: float, gain: float, failures: int, curvature: float = 0.0
+) -> float:
+    """Return the next λ. `failures` counts the rejected steps in a row before this one.
+
+    `curvature` is the model's along a rejected step, in the units of λ, if it is known.
+    """
     if not rule.smooth:
         return damping * (rule.decrease if gain > 0 else rule.increase)
-    if not gain > 0:
-        return damping * rule.increase ** min(failures + 1, 10)
+    if not gain > 0:  # Damping far below that curvature would not shorten the step.
+        return max(damping, 0.1 * curvature) * rule.increase ** min(failures + 1, 10)
     # Nielsen 1999, but falling faster than a third where the model was nearly exact.
     miss = abs(1 - gain)
     return damping * max(1 - (2 * min(gain, 1.0) - 1) ** 3, min(1 / 3, 3 * miss), 1e-2)

@@ -16,14 +16,14 @@ def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
     return 10 * problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind)
 
 
-def update_noise(problem: Problem, point: Point, most: float) -> bool:
+def update_noise(problem: Problem, point: Point, most: float, thorough: bool = True) -> bool:
     """Measure the noise around `point`, and say whether it is well above what was assumed.
 
     Roughness beyond `most` is taken for a steep wall, not for noise.
     """
     direction, assumed = inward_direction(problem, point.x, 2), problem.noise(point.value)
     deviation = measure_noise(
-        lambda length: problem.value(point.x + float(length) * direction), point.value, True
+        lambda length: problem.value(point.x + float(length) * direction), point.value, thorough
     )
     if deviation > most:
         return False

@@ -14,6 +14,10 @@ STEP_TOLERANCE = 1e-5
 VANISHED = 1e-14
 
 
+def has_vanished(value: float, first: float) -> bool:
+    return abs(value) <= VANISHED * (first - value)
+
+
 class Tolerances(NamedTuple):
     """The caller's own tests, with SciPy's meanings. Any of them replaces the default rule."""
 
@@ -42,7 +46,7 @@ class Stopping:
         return max(self.negligible(value), self.problem.noise(value))
 
     def has_vanished(self, value: float) -> bool:
-        return abs(value) <= VANISHED * (self.first - value)
+        return has_vanished(value, self.first)
 
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""

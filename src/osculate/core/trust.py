@@ -145,10 +145,7 @@ class Damping(Restraint):
         return step, self.model.space.dot(step, gradient)
 
     def adjust(self, step: Vector, gain: float, failures: int) -> None:
-        damping = self.damping
-        if not gain > 0 and self.rule.smooth:
-            # Damping far below the curvature along the step would not shorten it.
-            squared = self.model.length(step) ** 2
-            if squared > 0:
-                damping = max(damping, 0.25 * self.model.curvature(step) / squared)
-        self.damping = max(next_damping(self.rule, damping, gain, failures), 1e-30)
+        curvature = 0.0
+        if not gain > 0 and (squared := self.model.length(step) ** 2) > 0:
+            curvature = self.model.curvature(step) / squared
+        self.damping = max(next_damping(self.rule, self.damping, gain, failures, curvature), 1e-30)

@@ -35,7 +35,7 @@ class HessianFree(QuadraticModel):
         super().reset(scale if self.metric is None else 1 / self.metric)
         self.informed, self.forcing = True, LOOSEST
         self.previous: Vector = None
-        self.factor = 1.0
+        self.factor, self.diagonal = 1.0, self.scale  # The second is the scale times the first.
         # The last step solved for, and the curvature along it, which CG gives for free.
         self.solved: Vector = None
         self.solved_curvature = 0.0
@@ -55,7 +55,7 @@ class HessianFree(QuadraticModel):
 
     def precondition(self, vector: Vector) -> Vector:
         if self.preconditioner is None:
-            return self.factor * (self.scale * vector)
+            return self.diagonal * vector
         image = self.preconditioner(self.point.x, vector)
         return image if self.free is None else image * self.free
 
@@ -65,9 +65,11 @@ class HessianFree(QuadraticModel):
         curvature, squared = dot(new.x - old.x, change), dot(change, self.scale * change)
         if curvature > 0 and squared > 0:
             self.factor = curvature / squared
+        self.diagonal = self.factor * self.scale
         # Solve as closely as the gradient has just fallen (Eisenstat and Walker 1996).
         gradient = old.gradient if free is None else old.gradient * free
-        before, after = (dot(one, self.scale * one) for one in (gradient, gradient + change))
+        before = dot(gradient, scaled := self.scale * gradient)
+        after = before + 2 * dot(scaled, change) + squared
         self.forcing = min(max(after / before, TIGHTEST), LOOSEST) if before > 0 else LOOSEST
 
     def direction(

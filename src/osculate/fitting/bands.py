@@ -11,6 +11,7 @@ from osculate.fitting.quality import quantile, variance_scale
 from osculate.linalg.space import Array
 from osculate.squares.losses import POISSON
 from osculate.squares.task import Task
+from osculate.squares.vectors import BOUNDS
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _variance(fit: Any, setup: Array, model: Any, value: Array) -> Array:
     slopes = np.zeros((*value.shape, len(errors)))
     for j in np.flatnonzero(errors):
         step = steps * (np.arange(len(errors)) == j)
-        ahead, behind = (np.clip(fit.x + side * step, *setup[1:3]) for side in (1, -1))
+        ahead, behind = (np.clip(fit.x + side * step, *setup[BOUNDS]) for side in (1, -1))
         slopes[..., j] = (model(ahead) - model(behind)) / (ahead[j] - behind[j])
     covariance = np.where(np.outer(known, known), fit.covariance, 0.0)
     variance = np.maximum(np.sum(slopes @ covariance * slopes, axis=-1), 0.0)

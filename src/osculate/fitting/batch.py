@@ -21,6 +21,7 @@ from osculate.squares.outcome import Outcome
 from osculate.squares.solve import agrees
 from osculate.squares.taped import run_fits
 from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import SCALE
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
 from osculate.tape.trace import trace
@@ -132,7 +133,7 @@ class Batch:
         task, size, loss = self.task, self.size, self.task.loss
         out[:], out[:, REASON] = np.nan, Reason.NOT_FINITE
         with np.errstate(all="ignore"):
-            chunk = Chunk(self.inputs, rows, task.setup[3], self.gaps)
+            chunk = Chunk(self.inputs, rows, task.setup[SCALE], self.gaps)
             if self.plan.nan_policy == "raise":
                 data.check_nan_policy("raise", chunk.owns, chunk.ys)
             if loss.kind == POISSON:

@@ -7,6 +7,7 @@ import numpy as np
 
 from osculate.linalg.space import Array
 from osculate.squares.task import NO_OWN_DATA
+from osculate.squares.vectors import LOWER, START, UPPER
 
 
 class Inputs(NamedTuple):
@@ -40,7 +41,7 @@ class Chunk:
         shape, points = inputs.ys.shape[:-1], inputs.ys.shape[-1]
         self.ys, self.sigma, *given = (_rows(array, shape, rows) for array in inputs[:5])
         self.setups = np.stack(np.broadcast_arrays(*given, scale), axis=1)
-        start, lower, upper = self.setups[:, 0], self.setups[:, 1], self.setups[:, 2]
+        start, lower, upper = (self.setups[:, row] for row in (START, LOWER, UPPER))
         np.copyto(start, lower, where=lower == upper)
 
         self.owns = NO_OWN_DATA

@@ -16,6 +16,7 @@ from osculate.squares.judge import undetermined
 from osculate.squares.losses import LOSSES
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
+from osculate.squares.vectors import BOUNDS, LOWER, UPPER
 
 if TYPE_CHECKING:
     from osculate.fitting.bands import Prediction
@@ -122,8 +123,12 @@ def _named(fit: Fit, marked: Array) -> list[str]:
     return [name for name, mark in zip(fit.names, marked, strict=True) if mark]
 
 
+def _at_a_bound(fit: "Fit") -> Array:
+    return (fit.x == fit.task.setup[BOUNDS]).any(axis=0)
+
+
 def _held(fit: Fit) -> Array:
-    return fit.task.setup[1] == fit.task.setup[2]
+    return fit.task.setup[LOWER] == fit.task.setup[UPPER]
 
 
 def _model_name(fit: Any) -> str:
@@ -140,7 +145,9 @@ DERIVED: dict[str, Any] = {
     ),
     "undetermined": lambda fit: _named(fit, np.isinf(fit.covariance.diagonal())),
     "fixed": lambda fit: _named(fit, _held(fit)),
-    "on_bound": lambda fit: _named(fit, (fit.x == fit.task.setup[1:3]).any(axis=0) & ~_held(fit)),
+    "on_bound": lambda fit: _named(
+        fit, (fit.x == fit.task.setup[BOUNDS]).any(axis=0) & ~_held(fit)
+    ),
     "chi_squared": lambda fit: 2 * fit.cost,
     "reduced_chi_squared": quality.reduced_chi_squared,
     "r_squared": quality.r_squared,
@@ -169,7 +176,7 @@ def covariance(task: Task, outcome: Outcome, freedom: int, absolute: bool) -> Ar
     variance = 1.0 if absolute else 2 * outcome.cost / freedom if freedom > 0 else math.inf
     if outcome.regular and variance < math.inf:
         return outcome.inverse * variance
-    movable = task.setup[1] < task.setup[2]
+    movable = task.setup[LOWER] < task.setup[UPPER]
     if outcome.triangle is None or not variance < math.inf:
         return np.where(np.outer(movable, movable), math.inf, 0.0)
     lost, inverse = undetermined(outcome, movable)

@@ -7,6 +7,7 @@ import numpy as np
 from osculate.linalg.space import Array
 from osculate.squares.search import Guesser, near
 from osculate.squares.task import Task
+from osculate.squares.vectors import START
 
 MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
 
@@ -15,7 +16,7 @@ def guesser(task: Task) -> Guesser:
     """Guess near a start that failed, and from the data."""
 
     def guess(random: np.random.Generator, count: int) -> Array:
-        rows, y, start = rows_of(task), task.residuals.target, task.setup[0]
+        rows, y, start = rows_of(task), task.residuals.target, task.setup[START]
         drawn = from_data(rows, y, y - np.median(y), strong_frequencies(rows, y), len(start))
         nearby = random.random((count, 1)) < 0.6
         return np.where(nearby, near(start)(random, count), drawn(random, count))

@@ -10,6 +10,7 @@ from osculate.api.inputs import suggestion
 from osculate.fitting.quality import quantile, variance_scale
 from osculate.squares.judge import at
 from osculate.squares.task import Task
+from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
 
 # A side is open if the cost is still low this many first steps away.
 FARTHEST = 1e9
@@ -26,7 +27,7 @@ def interval(fit: Any, task: Task, name: str, level: float) -> tuple[float, floa
     if error == 0:
         return value, value
     if rise == math.inf:
-        return float(task.setup[1, j]), float(task.setup[2, j])
+        return float(task.setup[LOWER, j]), float(task.setup[UPPER, j])
     step = reach * error if error < math.inf else abs(value) or 1.0
     task = task.variant(observe=None, tolerances=None, evaluation_limit=None)
     with np.errstate(all="ignore"):
@@ -57,10 +58,10 @@ class Profile:
     def _refit(self, value: float, lead: float) -> tuple[float, list[float]]:
         """`lead` is how far the others first follow their correlation with this parameter."""
         start = self.inside + lead * self.trend * (value - self.inside[self.j])
-        setup = at(self.task.setup, np.clip(start, *self.task.setup[1:3]))
-        setup[:3, self.j] = value
-        cost, x = math.nan, setup[0]
-        if (setup[1] < setup[2]).any():
+        setup = at(self.task.setup, np.clip(start, *self.task.setup[BOUNDS]))
+        setup[[START, LOWER, UPPER], self.j] = value
+        cost, x = math.nan, setup[START]
+        if (setup[LOWER] < setup[UPPER]).any():
             outcome = self.task.attempt(setup)
             cost, x = outcome.cost, outcome.x
         if not cost < math.inf:
@@ -69,7 +70,7 @@ class Profile:
 
     def end(self, step: float) -> float:
         centre = inner = float(self.inside[self.j])
-        bound = float(self.task.setup[1 if step < 0 else 2, self.j])
+        bound = float(self.task.setup[LOWER if step < 0 else UPPER, self.j])
         distance = 0.3  # Short strides keep each refit in the valley of the last.
         while inner != bound and distance < FARTHEST:
             outer = bound if distance >= (bound - centre) / step else centre + distance * step

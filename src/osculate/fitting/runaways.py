@@ -9,6 +9,7 @@ from osculate.core.reasons import Reason
 from osculate.squares.judge import at, undetermined
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
+from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
 
 VAGUE = 1e3  # A standard error this many times the value is as good as infinite.
 
@@ -17,19 +18,19 @@ def has_run_away(task: Task, outcome: Outcome) -> bool:
     """Say whether an undetermined parameter can grow at no cost, but not shrink."""
     if outcome.reason != Reason.CONVERGED or outcome.triangle is None:
         return False
-    lower, upper = task.setup[1:3]
+    lower, upper = task.setup[BOUNDS]
     task, x = task.variant(observe=None, tolerances=None, evaluation_limit=60), outcome.x
     level = outcome.cost * (1 + 1e-3) + 100 * outcome.noise
-    on_bound = np.sum(task.setup[1:3] == x)
+    on_bound = np.sum(task.setup[BOUNDS] == x)
 
     def rises(j: int, factor: float) -> bool | None:
         """Hold parameter j at a multiple of its value, and refit. None if that settles nothing."""
         setup = at(task.setup, x)
-        setup[:3, j] = factor * x[j]
-        if not lower[j] <= setup[0, j] <= upper[j]:
+        setup[[START, LOWER, UPPER], j] = factor * x[j]
+        if not lower[j] <= setup[START, j] <= upper[j]:
             return None
         held = task.attempt(setup)
-        inside = np.sum(task.setup[1:3] == held.x) <= on_bound
+        inside = np.sum(task.setup[BOUNDS] == held.x) <= on_bound
         sound = held.reason == Reason.CONVERGED and held.regular and inside
         return False if held.cost <= level else (sound or None)
 

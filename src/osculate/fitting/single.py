@@ -24,6 +24,7 @@ from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
 from osculate.squares.solve import solve
 from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
 from osculate.tape.trace import trace
 
 # Options of `least_squares` and `leastsq`, and those of them that change nothing here.
@@ -59,12 +60,12 @@ def quiet_fit(
     unknown = None
     if names is not None:
         require_inside(setup, names)
-        if np.isnan(setup[0]).any():
-            unknown = np.isnan(setup[0])
-            setup[0] = np.where(unknown, default_start(*setup[1:3]), setup[0])
+        if np.isnan(setup[START]).any():
+            unknown = np.isnan(setup[START])
+            setup[START] = np.where(unknown, default_start(*setup[BOUNDS]), setup[START])
     x, y, sigma = _data(xdata, ydata, sigma, check_finite, nan_policy)
     if y.ndim == 0:  # One target for however many values the model gives.
-        y = np.full(np.shape(f(x, *setup[0])), y)
+        y = np.full(np.shape(f(x, *setup[START])), y)
     curve = data.Curve(f, x, y)
     task = Task(Residuals(curve, data.flat(y), data.weights_from(sigma, y)), setup)
     if options:
@@ -144,7 +145,7 @@ def fit_task(
 ) -> Fit:
     """Solve a task whose model is a `Curve`. `unknown` marks the starts that were not given."""
     setup, points = task.setup, task.residuals.count
-    size = setup.shape[1] if names is None else int(np.sum(setup[1] < setup[2]))
+    size = setup.shape[1] if names is None else int(np.sum(setup[LOWER] < setup[UPPER]))
     require_enough_points(size, points)
     if unknown is None:
         outcome = solve(task, guesser(task))

@@ -7,6 +7,7 @@ import numpy as np
 from osculate.linalg.space import Array
 from osculate.squares.search import with_linear_solved
 from osculate.squares.task import Task
+from osculate.squares.vectors import LOWER, UPPER
 
 TURN = 2 * np.pi
 
@@ -19,7 +20,7 @@ def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
     )
 
     def is_same(other: Array) -> bool:
-        inside = ((task.setup[1] <= other) & (other <= task.setup[2])).all()
+        inside = ((task.setup[LOWER] <= other) & (other <= task.setup[UPPER])).all()
         return bool(inside and np.linalg.norm(task.residuals(other.copy()) - residuals) <= slack)
 
     units, free, phases = np.eye(len(x)), movable & ~linear, np.zeros(len(x), bool)

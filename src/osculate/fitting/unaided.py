@@ -22,6 +22,7 @@ from osculate.squares.search import (
 )
 from osculate.squares.solve import MOST_RECOVERED, confirmed, reviewed
 from osculate.squares.task import Task
+from osculate.squares.vectors import LOWER, START, UPPER
 
 EFFORT = 200  # Guesses in a round, for each nonlinear parameter.
 MOST_ROUNDS = 12
@@ -34,7 +35,7 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
     whole, best = Sample(task, rows_of(task)), None
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
         with suppress(ArithmeticError, ValueError):  # A fault of the model's own shows again below.
-            best = _finished(task, task.setup[0])
+            best = _finished(task, task.setup[START])
         quick = best is not None and best.evaluations < LONG_RUN
         if best and quick and _is_final(whole, best) and not whole.hides_wiggles(best):
             negative = (best.x < 0) & unknown
@@ -121,7 +122,7 @@ class Search:
     def _guess(self, rows: Array, y: Array, unexplained: Array, count: int) -> Array:
         guess = from_data(rows, y, unexplained, self.frequencies, len(self.unknown))
         drawn = within_bounds(guess(self.random, count), self.setup, self.random)
-        return np.where(self.unknown, drawn, self.setup[0])
+        return np.where(self.unknown, drawn, self.setup[START])
 
     def run(self, sample: Sample, first: Outcome | None) -> tuple[Array, bool]:
         """Return the best parameters, and whether they converged. `first` is an earlier fit."""
@@ -129,7 +130,9 @@ class Search:
         best = first or task.variant(evaluation_limit=100).attempt(self.setup)
         small = sample.thinned(MOST_POINTS, None, self.trials).task
         self.linear = linear_parameters(exploring(small), self.trials)
-        self.drawn = np.flatnonzero(self.unknown & ~self.linear & (self.setup[1] < self.setup[2]))
+        self.drawn = np.flatnonzero(
+            self.unknown & ~self.linear & (self.setup[LOWER] < self.setup[UPPER])
+        )
         pool, idle = [best], 0
         for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
             before = _ceiling(best)

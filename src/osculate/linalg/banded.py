@@ -1,4 +1,7 @@
-"""Sparse symmetric matrices whose entries lie near the diagonal, which need no ordering."""
+"""Sparse symmetric matrices whose entries lie near the diagonal, which need no ordering.
+
+Unsigned indices spare the kernels a test for negative ones.
+"""
 
 from typing import Any
 
@@ -54,11 +57,11 @@ def _solve(out: Array, factor: Array, vector: Array) -> None:
             total -= factor[k, np.uint64(j - k)] * out[np.uint64(j - k)]
         out[j] = total * factor[0, j]
     for back in range(size):
-        j = np.uint64(size - 1 - back)
-        total = out[j]
+        i = np.uint64(size - 1 - back)
+        total = out[i]
         for k in range(1, min(rows, back + 1)):
-            total -= factor[0, j] * factor[k, j] * out[j + np.uint64(k)]
-        out[j] = total
+            total -= factor[0, i] * factor[k, i] * out[i + np.uint64(k)]
+        out[i] = total
 
 
 def band_rows(matrix: Any) -> int:

@@ -20,7 +20,7 @@ class ConjugateSolver:
         self, space: Space, gradient: Vector, product: Operator, precondition: Operator
     ) -> None:
         self.space, self.product, self.precondition = space, product, precondition
-        self.step = space.xp.zeros_like(gradient)
+        self.step = space.zeros(len(gradient))
         self.residual = gradient
         self.decrease = 0.0
         self.image: Vector = None

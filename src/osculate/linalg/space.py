@@ -157,6 +157,9 @@ class Space:
     add_outer = staticmethod(add_outer)
     add_matrix = staticmethod(add_matrix)
 
+    def zeros(self, size: int) -> Vector:
+        return np.zeros(size)
+
     def from_host(self, array: Array) -> Vector:
         return array
 
@@ -175,7 +178,9 @@ class Space:
 
     def diagonal_matrix(self, diagonal: Vector) -> Any:
         """Return a symmetric matrix, of which one triangle is kept up."""
-        return np.diag(diagonal).T
+        matrix = np.zeros((len(diagonal),) * 2)
+        matrix.ravel()[:: len(diagonal) + 1] = diagonal
+        return matrix.T
 
     def full_matrix(self, matrix: Any, factor: float) -> Any:
         """Return factor * matrix as an ordinary array."""

@@ -22,9 +22,9 @@ def exact_step(
     """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983)."""
     dot = NUMPY.dot
     pull = math.sqrt(dot(gradient, gradient / metric)) / radius
-    low, high = max(0.0, -float(np.min(matrix.diagonal() / metric))), math.inf
+    low, high = max(0.0, -float((matrix.diagonal() / metric).min())), math.inf
     shift = 2 * low + pull if low else 0.0
-    best = np.zeros_like(gradient)
+    best = np.zeros(len(gradient))
     for _ in range(100):
         guess = math.nan
         if matrix.factor(shift * metric):

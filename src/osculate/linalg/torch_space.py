@@ -52,6 +52,9 @@ class TorchSpace(Space):
             return x + length * direction
         return torch.add(x, direction, alpha=length)
 
+    def zeros(self, size: int) -> Vector:
+        return torch.zeros(size, dtype=self.dtype, device=self.device)
+
     def from_host(self, array: Any) -> Vector:
         return torch.as_tensor(array, dtype=self.dtype, device=self.device)
 

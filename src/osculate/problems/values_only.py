@@ -8,9 +8,8 @@ import numpy as np
 
 from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.core.problem import Point
-from osculate.core.stopping import VANISHED
+from osculate.core.stopping import has_vanished
 from osculate.derivatives.differences import Differences
-from osculate.derivatives.noise import measure_noise
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.linalg.space import Array, Vector
 from osculate.problems.objective import Objective
@@ -44,7 +43,7 @@ class ValuesOnly(Objective):
         elif scheme != "autograd" or not self._adopt_autograd(start):
             if steps is not None:
                 self.differences.fix_steps(steps)
-            self._measure_noise(start)
+            update_noise(self, start, math.inf, thorough=False)
             start.gradient = self._central(x, start.value, 6)
         return start
 
@@ -79,11 +78,6 @@ class ValuesOnly(Objective):
         if found is None or (math.isfinite(found[0]) and not np.isfinite(found[1]).all()):
             return None
         return Point(x, *found)
-
-    def _measure_noise(self, point: Point) -> None:
-        direction = inward_direction(self, point.x, 2)
-        deviation = measure_noise(lambda t: self._call(point.x + t * direction), point.value)
-        self.measured_noise, self.measured_at = 4 * deviation, abs(point.value)
 
     def _call(self, x: Array) -> float:
         self.spend()
@@ -132,7 +126,7 @@ class ValuesOnly(Objective):
     def _is_blurred(self, point: Point) -> bool:
         """Say whether the gradient's error could hide a slope that matters."""
         x, size = point.x, abs(point.value)
-        if not 1 < len(x) <= MOST_ROTATED or size <= VANISHED * (self.first - point.value):
+        if not 1 < len(x) <= MOST_ROTATED or has_vanished(point.value, self.first):
             return False
         shares = self.differences.steps / self.sizes(x)
         blurred = self.differences.adaptive and self.noise(size) > 1e-6 * size * shares.min()

@@ -204,9 +204,7 @@ class Descent(ABC):
         return True
 
     def adjust(self, gain: float, predicted: float, length: float, failures: int) -> None:
-        damping = self.damping
-        if self.settings.rule.smooth and not gain > 0 and length * length > 0:
-            # Damping far below the curvature along the step would not shorten it.
-            damping = max(damping, 0.2 * predicted / (length * length))
-        self.damping = max(next_damping(self.settings.rule, damping, gain, failures), 1e-40)
+        curvature = 2 * predicted / (length * length) if length * length > 0 else 0.0
+        damping = next_damping(self.settings.rule, self.damping, gain, failures, curvature)
+        self.damping = max(damping, 1e-40)
         self.radius = next_radius(self.radius, length, gain)

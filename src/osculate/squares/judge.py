@@ -11,6 +11,7 @@ from osculate.squares.differenced import CLOSE
 from osculate.squares.outcome import Outcome
 from osculate.squares.search import near, within_bounds
 from osculate.squares.task import Task
+from osculate.squares.vectors import BOUNDS, START
 
 RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
 MOST_PROBED = 10  # Variables that are tested one at a time.
@@ -40,8 +41,8 @@ def at(setup: Array, x: Array) -> Array:
 
 class Judge:
     def __init__(self, task: Task) -> None:
-        self.task, self.start = task, task.setup[0]
-        self.lower, self.upper = task.setup[1:3]
+        self.task, self.start = task, task.setup[START]
+        self.lower, self.upper = task.setup[BOUNDS]
         self.movable = self.lower < self.upper
 
     def sizes(self, x: Array) -> Array:
@@ -115,7 +116,7 @@ class Judge:
         quiet = self.task.variant(observe=None)
         for j in np.flatnonzero(self.movable):
             setup = at(self.task.setup, outcome.x)
-            setup[1:3, j] = outcome.x[j]
+            setup[BOUNDS, j] = outcome.x[j]
             held = quiet.attempt(setup)
             if held.cost < outcome.cost * (1 - 1e-10) - 10 * outcome.noise:
                 freed = quiet.attempt(at(self.task.setup, held.x))

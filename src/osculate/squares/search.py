@@ -8,6 +8,7 @@ import numpy as np
 from osculate.linalg.space import Array
 from osculate.squares.losses import LINEAR, POISSON, Loss
 from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
 from osculate.tape.trace import Tape
 
 Guesser = Callable[[np.random.Generator, int], Array]  # Returns that many rows of parameters.
@@ -29,7 +30,7 @@ def near(start: Array) -> Guesser:
 
 def within_bounds(points: Array, setup: Array, random: np.random.Generator) -> Array:
     """Replace each entry that is out of bounds by one inside."""
-    lower, upper = setup[1:3]
+    lower, upper = setup[BOUNDS]
     anywhere = lower + random.random(points.shape) * (upper - lower)
     mirrored = np.where(points < lower, lower + abs(points), upper - abs(points))
     inside = np.where(np.isfinite(anywhere), anywhere, mirrored)
@@ -38,7 +39,7 @@ def within_bounds(points: Array, setup: Array, random: np.random.Generator) -> A
 
 def _linear_around(task: Task, x: Array) -> tuple[Array, bool]:
     """Mark parameters in which the residuals are jointly linear; say if all had an effect at x."""
-    lower, upper = task.setup[1:3]
+    lower, upper = task.setup[BOUNDS]
     reach = np.where(x == 0, 1.0, abs(x)) * np.linspace(0.3, 0.4, len(x))
     up, down = np.minimum(reach, (upper - x) / 3), np.minimum(reach, (x - lower) / 3)
     steps, linear = np.where(up >= down, up, -down), np.zeros(len(x), bool)
@@ -112,13 +113,13 @@ def with_linear_solved(task: Task, points: Array, linear: Array) -> tuple[Array,
     if not len(points):
         return np.empty(0), points
     setups = np.tile(task.setup, (len(points), 1, 1))
-    setups[:, 0] = np.clip(np.where(linear, task.setup[0], points), *task.setup[1:3])
-    setups[:, 1:3, ~linear] = setups[:, :1, ~linear]
+    setups[:, START] = np.clip(np.where(linear, task.setup[START], points), *task.setup[BOUNDS])
+    setups[:, LOWER, ~linear] = setups[:, UPPER, ~linear] = setups[:, START, ~linear]
     if task.loss.kind in (LINEAR, POISSON):
         return task.variant(evaluation_limit=3, bold=True).attempt_each(setups)
     # Far from the data a robust loss is nearly flat, so plain least squares goes first.
     plain = task.variant(evaluation_limit=3, bold=True, loss=Task.loss)
-    setups[:, 0] = plain.attempt_each(setups)[1]
+    setups[:, START] = plain.attempt_each(setups)[1]
     return task.variant(evaluation_limit=5, bold=True).attempt_each(setups)
 
 
@@ -133,7 +134,7 @@ def polished(task: Task, guesses: Array, linear: Array) -> Array:
     leaders = np.sort(np.unique(signs, return_index=True)[1])[:6]
     points = points[ranking[np.union1d(places.astype(int) - 1, leaders)]]
     setups = np.tile(task.setup, (len(points), 1, 1))
-    setups[:, 0] = points
+    setups[:, START] = points
     costs, points = task.variant(evaluation_limit=60).attempt_each(setups)
     ranking = np.argsort(costs)
     distinct = np.append(True, np.diff(costs[ranking]) > 1e-6 * costs[ranking][1:])
@@ -146,10 +147,10 @@ def promising_starts(task: Task, guess: Guesser, effort: int) -> Array:
     """Return a few starts, best first. `effort` is the number of guesses for each parameter."""
     random, setup = np.random.default_rng(0), task.setup
     task = exploring(task)
-    trials = np.vstack([setup[0], within_bounds(guess(random, 8), setup, random)])
+    trials = np.vstack([setup[START], within_bounds(guess(random, 8), setup, random)])
     linear = linear_parameters(task, trials)
-    count = effort * min(int(np.sum(~linear & (setup[1] < setup[2]))), 6)
-    guesses = np.vstack([setup[0], within_bounds(guess(random, count), setup, random)])
+    count = effort * min(int(np.sum(~linear & (setup[LOWER] < setup[UPPER]))), 6)
+    guesses = np.vstack([setup[START], within_bounds(guess(random, count), setup, random)])
     if task.tape is not None and task.is_compiled and task.tape.data.shape[1] > MOST_POINTS:
         task = subset(task, spread_over(task.tape.data.shape[1], MOST_POINTS))
     return polished(task, guesses, linear)

@@ -8,6 +8,7 @@ from osculate.squares.judge import Judge, at
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.search import Guesser, near, promising_starts
 from osculate.squares.task import Task
+from osculate.squares.vectors import START
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
 RECOVERY_EFFORT = 64
@@ -22,7 +23,7 @@ def solve(task: Task, guess: Guesser | None = None) -> Outcome:
         raise ValueError("The residuals are below 1e-145, too small to square: change their units.")
     if _deserves_recovery(task, outcome):
         try:
-            outcome = search(task, outcome, guess or near(task.setup[0]), RECOVERY_EFFORT)
+            outcome = search(task, outcome, guess or near(task.setup[START]), RECOVERY_EFFORT)
         except KeyboardInterrupt:
             raise Interrupted(outcome) from None
     return confirmed(task, outcome, guess)

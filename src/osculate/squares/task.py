@@ -37,6 +37,7 @@ from osculate.squares.vectors import (
     HEADER,
     NOISE,
     NORMS,
+    START,
     VERDICT,
     VectorDescent,
 )
@@ -102,7 +103,7 @@ class Task:
 
     @property
     def points(self) -> int:
-        return self.residuals.count or self.residuals(self.setup[0].copy()).size
+        return self.residuals.count or self.residuals(self.setup[START].copy()).size
 
     @property
     def is_compiled(self) -> bool:
@@ -151,7 +152,7 @@ class Task:
         return Sample(*self.tape, *data, self.loss.kind, self.loss.scale)
 
     def _attempt_called(self, setup: Array) -> Outcome:
-        x, differences = setup[0].copy(), None
+        x, differences = setup[START].copy(), None
         given = partial(taped_jacobian, self.tape) if self.tape is not None else self.jacobian
         if given is None:
             plan = self.mapper, setup, self.scheme, self.relative_step

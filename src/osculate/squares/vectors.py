@@ -14,8 +14,10 @@ from osculate.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent
 
 # The rows of `VectorDescent.vectors`. Kernels take them all at once, which keeps calls cheap.
 ROWS = 17
-X, START, LOWER, UPPER, GRADIENT, NORMS, SCALE, FREE, STEP, TRIAL = constants(ROWS)[:10]
+START, LOWER, UPPER, SCALE, X, GRADIENT, NORMS, FREE, STEP, TRIAL = constants(ROWS)[:10]
 LAST_STEP, LAST_GRADIENT, UNCORRECTED, PRESSING, PINNED, WORK, SPARE = constants(ROWS)[10:]
+# A run's `setup` is the first four: the scale is the caller's, or zeros to follow the Jacobian.
+BOUNDS = slice(LOWER, UPPER + 1)
 FADE = 0.7
 CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 
@@ -50,8 +52,8 @@ def _set_up(vectors: Array, setup: Array) -> bool:
     v, bounded = vectors, False
     clear(v)
     for j in range(v.shape[1]):
-        v[X, j] = v[TRIAL, j] = v[START, j] = setup[0, j]
-        v[LOWER, j], v[UPPER, j], v[SCALE, j] = setup[1, j], setup[2, j], setup[3, j]
+        v[X, j] = v[TRIAL, j] = v[START, j] = setup[START, j]
+        v[LOWER, j], v[UPPER, j], v[SCALE, j] = setup[LOWER, j], setup[UPPER, j], setup[SCALE, j]
         bounded |= v[LOWER, j] > -np.inf or v[UPPER, j] < np.inf
     return bounded
 
@@ -184,11 +186,7 @@ class VectorDescent(Descent):
         """Return ‖Jv‖² for the vector v in `row`."""
 
     def start(self, setup: Array) -> bool:
-        """Linearize at the start, and say whether everything is finite there.
-
-        The rows of `setup` are the start, the lower and upper bounds, and the caller's scale, or
-        zeros if the scale should follow the Jacobian.
-        """
+        """Linearize at the start, and say whether everything is finite there."""
         v = self.vectors
         self.bounded = _set_up(v, setup)
         self.fade = 0.0 if v[SCALE, 0] else FADE
