@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,8 +14,6 @@ from benchmarks.fitting import START, as_low_as, noisy, ringing
 from benchmarks.meter import METER
 from benchmarks.problems import Counts, Signal
 from benchmarks.timing import Race, ladder
-
-torch.autograd.grad = METER(torch.autograd.grad)  # A backward pass counts as a call.
 
 PEERS = {
     "bfgs": ("bfgs", "l-bfgs"),
@@ -42,7 +41,7 @@ def squares_race(points: int) -> Race:
     return Race(f"least_squares: {points:,} × 5", ours, {"pytorch-minimize": peer}, target)
 
 
-def races() -> Iterator[Race]:
+def _races() -> Iterator[Race]:
     for problem in (Counts(8, 200), Counts(200, 2000), Signal(100_000)):
         fun = partial(problem.value, xp=torch, data=tuple(map(torch.from_numpy, problem.data)))
         start, target = torch.from_numpy(problem.start), problem.target()
@@ -56,3 +55,8 @@ def races() -> Iterator[Race]:
                 yield Race(f"{method}: {problem.name}", ours, peers, target)
     yield squares_race(100)
     yield squares_race(100_000)
+
+
+def races() -> Iterator[Race]:
+    with patch("torch.autograd.grad", METER(torch.autograd.grad)):  # A backward pass is a call too.
+        yield from _races()

@@ -13,9 +13,9 @@ from benchmarks.meter import METER
 
 Run = Callable[[], Any]
 
-HEADER = """\
-| problem | Osculate | fastest peer | its time | ratio | ceiling | calls | MB |
-|---|--:|---|--:|--:|--:|--:|--:|"""
+COLUMNS = "problem", "Osculate", "fastest peer", "its time", "ratio", "ceiling"
+COLUMNS += "calls, ours / peer's", "MB, ours / peer's"
+HEADER = f"| {' | '.join(COLUMNS)} |\n|---|--:|---|--:|--:|--:|--:|--:|"
 TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
 # A peer that has missed the target for this many times our time (2 to 10 s) is given up on.
 PATIENCE = 20

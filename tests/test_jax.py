@@ -1,5 +1,7 @@
 """`minimize` and `least_squares` on JAX functions and pytrees."""
 
+import gc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -110,3 +112,27 @@ def test_a_change_to_what_the_function_reads_is_never_missed(loss):
         state["to"] = state["array"][:] = target
         result = osculate.minimize(loss, jnp.zeros(2), args=(state,))
         assert np.allclose(result.x, target, atol=1e-2)
+
+
+def test_a_custom_rule_does_not_defeat_reuse():
+    misses = []
+    for _ in range(2):
+        osculate.minimize(lambda x: jnp.sum((jax.nn.relu(x) - 2) ** 2), jnp.ones(2))
+        misses.append(jax_programs._kept.cache_info().misses)
+    assert misses[0] == misses[1]
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit])
+def test_no_data_outlive_their_solve(wrap):
+    data = jnp.arange(3.0)
+    reference = weakref.ref(data)
+    osculate.minimize(wrap(lambda x, data=data: jnp.cosh(x - data).sum()), jnp.zeros(3))
+    del data
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_derivative_rule_that_branches_on_values_runs_without_jit():
+    loss = jax.custom_vjp(lambda x: jnp.sum((x - 1) ** 2))
+    loss.defvjp(lambda x: (loss(x), x), lambda x, g: (2 * g * (x - 1) if x[0] > -5 else x,))
+    np.testing.assert_allclose(osculate.minimize(loss, jnp.zeros(2)).x, 1, atol=1e-3)

@@ -225,3 +225,14 @@ def test_the_edge_of_a_region_of_zeros_is_neither_noise_nor_a_wrong_slope(method
     result = minimize(lambda w: short(w) @ short(w), np.zeros(3), jac=jac, method=method)
     assert result.success
     assert result.fun < 1e-12
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "newton"])
+@pytest.mark.parametrize("start", [[-3, -2], [-30, 4], [-1, -7]])
+def test_level_ground_that_starts_at_a_hinge_is_a_minimum(method, start):
+    short = lambda x: max(0, 1 - x[0] - x[1])
+    fun = lambda x: 1 + (x[0] - x[1]) ** 2 + short(x) ** 2
+    jac = lambda x: 2 * (x - x[::-1] - short(x))
+    result = minimize(fun, start, jac=jac, method=method)
+    assert result.success
+    assert result.fun == pytest.approx(1, abs=1e-10)

@@ -166,3 +166,13 @@ def test_import_needs_neither_library_and_names_the_missing_extra():
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "osculate[torch]" in run.stderr
+
+
+def test_a_backward_pass_that_vmap_gets_wrong_gives_the_right_jacobian():
+    generator = torch.Generator().manual_seed(0)
+    points, anchors = (torch.rand(n, 2, generator=generator).double() for n in (3, 5))
+    fun = lambda x: (torch.cdist(x, anchors) - torch.cdist(points, anchors)).flatten()
+    result = osculate.least_squares(fun, points + 0.02)
+    assert result.success
+    expected = torch.autograd.functional.jacobian(fun, result.x).flatten(1)
+    torch.testing.assert_close(result.jac, expected, atol=1e-6, rtol=0)

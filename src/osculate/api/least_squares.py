@@ -23,8 +23,9 @@ from osculate.api.squares_options import (
 from osculate.api.workers import worker_map
 from osculate.core.bounds import is_free
 from osculate.derivatives.differences import SCHEMES
-from osculate.linalg.space import EPSILON, Array
+from osculate.linalg.space import Array
 from osculate.problems.libraries import library_of
+from osculate.squares.losses import FOR_ERRORS
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.solve import confirmed, solve
 from osculate.squares.tall import taped_jacobian
@@ -198,7 +199,7 @@ def _checked_pattern(sparsity: Any, task: Task) -> Any:
 
 def _result(task: Task, outcome: Outcome) -> Result:
     x, (lower, upper), residuals = outcome.x.copy(), task.setup[BOUNDS], outcome.residuals
-    _, local, weights = task.loss.weigh(residuals, EPSILON)
+    _, local, weights = task.loss.weigh(residuals, FOR_ERRORS)
     result = SquaresResult(x=x, fun=residuals, **verdict_fields(task, outcome))
     jacobian = outcome.jacobian
     if task.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:

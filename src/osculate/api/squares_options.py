@@ -66,7 +66,7 @@ def new_setup(start: Array, bounds: Any, names: Sequence[str] | None = None) -> 
 def require_inside(setup: Array, names: Sequence[str] | None = None) -> None:
     """Put pinned variables at their value, and refuse a start outside the other bounds."""
     np.copyto(setup[START], setup[LOWER], where=setup[LOWER] == setup[UPPER])
-    start, lower, upper = setup[:3]
+    start, lower, upper = setup[START], *setup[BOUNDS]
     for j in np.flatnonzero((start < lower) | (start > upper)).tolist():
         raise ValueError(
             f"Initial guess is outside of provided bounds: {names[j] if names else f'x[{j}]'} "

@@ -60,8 +60,28 @@ def _is_open_ended(valley: Valley, start: Vector) -> bool:
     behind = valley.rise(back)
     if not behind > max(10 * ahead * max(abs(travelled) / REACH, 1.0) ** 4, 1e4 * survey.worth):
         return False
-    # A ray of minima narrows toward its origin, where a slightly wrong course misses it.
     level, low = value + survey.level, value + 0.03 * behind
-    return valley.floor_beside(onward, level).value <= level and (
-        valley.floor_beside(back, low).value > low
-    )
+    if not valley.floor_beside(onward, level).value <= level:
+        return False
+    # A ray of minima narrows toward its origin, where a slightly wrong course misses it.
+    if not valley.floor_beside(back, low).value > low:
+        return False
+    blur = max(100 * ahead * (travelled / REACH) ** 2, survey.level)
+    return not _has_an_edge(valley, back, blur, 1e-2 * behind)
+
+
+def _has_an_edge(valley: Valley, back: Vector, least: float, most: float) -> bool:
+    """Say whether the level ground starts at a point, as a hinge's does, not at the end of a tail.
+
+    A tail takes as long for each tenfold fall as for the one before. Near an edge they crowd.
+    """
+    if not most > 100 * least:
+        return False
+    places = []
+    for rise in (least, math.sqrt(least * most), most):
+        near, far = 0.0, 1.0
+        for _ in range(16):
+            middle = 0.5 * (near + far)
+            near, far = (middle, far) if valley.rise(middle * back) < rise else (near, middle)
+        places.append(far)
+    return places[1] - places[0] < 0.2 * (places[2] - places[1])

@@ -88,6 +88,13 @@ class Problem(ABC):
             self.least_sizes = least
         return self.space.xp.maximum(abs(x), self.least_sizes)
 
+    def spans(self, x: Vector) -> Vector:
+        """Return a move that is large for each variable, even for one that is near zero."""
+        return self.space.xp.maximum(abs(x), self.lengths)
+
+    def inside(self, x: Vector) -> Vector:
+        return x if self.box is None else self.box.clip(x)
+
     def resolutions(self, x: Vector, direction: Vector) -> float:
         """Return the length of `direction`, in least moves over which gradients can be compared."""
         return self.space.largest(direction / self.sizes(x)) / math.sqrt(self.precision)
@@ -136,7 +143,7 @@ class Problem(ABC):
             length = length if forward >= length else -length
         for signed in (length, -length):
             ahead = self.space.move(x, signed, direction)
-            trial = self.evaluate(ahead if box is None else box.clip(ahead))
+            trial = self.evaluate(self.inside(ahead))
             if trial.gradient is not None and math.isfinite(trial.value):
                 change = trial.gradient - point.gradient
                 change /= signed

@@ -18,10 +18,7 @@ class Valley:
     def __init__(self, survey: Survey, point: Point) -> None:
         self.survey, self.point = survey, point
         self.problem, self.space = survey.problem, survey.space
-
-    @cached_property
-    def spans(self) -> Vector:
-        return self.space.xp.maximum(abs(self.point.x), self.problem.lengths)
+        self.spans = self.problem.spans(point.x)
 
     @cached_property
     def course(self) -> Vector:
@@ -42,13 +39,9 @@ class Valley:
         """Return the multiple of `course` that is nearest to `step`."""
         return self.space.dot(step, self.weights)
 
-    def _place(self, step: Vector) -> Vector:
-        x, box = self.point.x + step, self.problem.box
-        return x if box is None else box.clip(x)
-
     def rise(self, step: Vector) -> float:
         """Return the rise over a step, as far as bounds let it go; NaN if they stop a variable."""
-        x, here = self._place(step), self.point.x
+        x, here = self.problem.inside(self.point.x + step), self.point.x
         if ((x == here) & (here + step != here)).any():
             return math.nan
         return self.problem.value(x) - self.point.value
@@ -56,7 +49,7 @@ class Valley:
     def floor_beside(self, step: Vector, goal: float) -> Point:
         """Take a step, which may climb the valley's side; then descend across it, to `goal`."""
         problem, model, free = self.problem, self.survey.model, self.survey.free
-        far = problem.evaluate(self._place(step))
+        far = problem.evaluate(self.problem.inside(self.point.x + step))
         for _ in range(CORRECTIONS):
             if far.gradient is None or not far.value > goal:
                 break

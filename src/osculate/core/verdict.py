@@ -88,8 +88,7 @@ class Examiner:
     def _escape(self, direction: Vector, worth: float) -> bool:
         """Try both ways along a direction with no upward curvature, from near to far."""
         run, problem, point = self.run, self.problem, self.run.point
-        sizes = problem.space.xp.maximum(abs(point.x), problem.lengths)
-        direction = direction / problem.space.largest(direction / sizes)
+        direction = direction / problem.space.largest(direction / problem.spans(point.x))
         if problem.space.dot(direction, run.gradient) > 0:
             direction = -direction
         for way in (direction, -direction):
@@ -102,10 +101,9 @@ class Examiner:
         return False
 
     def _visit(self, step: Vector) -> Point:
-        point, box = self.run.point, self.problem.box
-        x = point.x + step
-        ceiling = point.value + 2 * self.problem.noise(point.value)
-        return self.problem.evaluate(x if box is None else box.clip(x), ceiling)
+        point, problem = self.run.point, self.problem
+        ceiling = point.value + 2 * problem.noise(point.value)
+        return problem.evaluate(problem.inside(point.x + step), ceiling)
 
     def _accept(self, trial: Point) -> bool:
         usable = (

@@ -13,6 +13,7 @@ from osculate.linalg.space import Vector
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
 # The share of the squared residual that a solve may leave.
 TIGHTEST, LOOSEST = 1e-6, 1e-2
+CREEPING = 100  # Steps after which loose solves are suspected of missing a narrow valley.
 SLOW = 10  # Products after which a better scale may save more than it costs.
 
 
@@ -28,6 +29,7 @@ class HessianFree(QuadraticModel):
     ) -> None:
         super().__init__(problem)
         self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
+        self.steps = 0
         automatic = preconditioner is None and metric is None
         self.rescaling = Rescaling(problem, SLOW if automatic else math.inf)
 
@@ -71,6 +73,9 @@ class HessianFree(QuadraticModel):
         before = dot(gradient, scaled := self.scale * gradient)
         after = before + 2 * dot(scaled, change) + squared
         self.forcing = min(max(after / before, TIGHTEST), LOOSEST) if before > 0 else LOOSEST
+        self.steps += 1
+        if self.steps > CREEPING:
+            self.forcing = TIGHTEST
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None

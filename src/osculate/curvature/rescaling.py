@@ -92,7 +92,7 @@ def refined(space: Space, scale: Vector, steps: Vector, changes: Vector) -> Vect
 
 
 class Rescaling:
-    """Does both for a model that keeps no steps, once its run has proved slow."""
+    """Equilibrates once, and then refines by steps, for a slow model that keeps none itself."""
 
     def __init__(self, problem: Problem, patience: float) -> None:
         """Take products after `patience` steps, and gather steps after four times as many."""

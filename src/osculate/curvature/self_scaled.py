@@ -68,7 +68,7 @@ class SelfScaled(Bfgs):
     """
 
     def __init__(self, problem: Problem, first: Any = None) -> None:
-        super().__init__(problem, "self-scaled", first)
+        super().__init__(problem, first=first)
         self._update = _compiled_update if self.space is NUMPY else partial(_update, self.space)
 
     def reset(self, scale: Vector) -> None:

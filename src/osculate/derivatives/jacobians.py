@@ -40,14 +40,15 @@ class DifferencedJacobian:
         self,
         function: Callable[[Array], Array],
         mapper: Callable[..., Any],
-        setup: Array,
+        x: Array,
+        bounds: Array,
         scheme: str,
         relative_step: Any,
     ) -> None:
         self.function, self.scheme = function, scheme
-        x, self.lower, self.upper = setup[:3]
+        self.lower, self.upper = bounds
         self.free = self.lower < self.upper
-        self.differences = self.new_differences(partial(mapper, function), x, setup[1:3])
+        self.differences = self.new_differences(partial(mapper, function), x, bounds)
         if relative_step is not None:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps)

@@ -6,13 +6,13 @@ that it closes over are arguments of the program, so new data need no new compil
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 Function = Callable[..., Any]
 
@@ -58,12 +58,14 @@ class Program:
 def _structure(part: Any) -> Hashable:
     """Describe a part of a program. Raise TypeError if it is not fit to be kept."""
     if isinstance(part, ClosedJaxpr):
-        # While a program holds a NumPy array, JAX's later traces miss changes to that array.
-        if any(isinstance(constant, np.ndarray) for constant in part.consts):
+        # It would keep the caller's data alive, and make JAX miss changes to a NumPy array.
+        if part.consts:
             raise TypeError
-        part = part if part.consts else part.jaxpr
+        part = part.jaxpr
     if isinstance(part, tuple | list):
         return type(part), *map(_structure, part)
+    if callable(part):  # A callback, and all that it closes over.
+        raise TypeError
     if not isinstance(part, Jaxpr):
         return hash(part), part
     made = (*part.constvars, *part.invars, *(out for step in part.eqns for out in step.outvars))
@@ -73,40 +75,39 @@ def _structure(part: Any) -> Hashable:
         literal = isinstance(atom, Literal)
         return (atom.aval, np.asarray(atom.val).tobytes()) if literal else numbers[atom]
 
-    steps = (
-        (
-            step.primitive,
-            *map(name, step.invars),
-            *step.params,
-            *map(_structure, step.params.values()),
+    def describe(step: JaxprEqn) -> Hashable:
+        # A custom derivative rule is a new object in each trace, and has done its work by now.
+        ruled = step.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call"))
+        settings = (
+            (key, _structure(value))
+            for key, value in step.params.items()
+            if not ruled or isinstance(value, ClosedJaxpr)
         )
-        for step in part.eqns
-    )
-    return tuple(variable.aval for variable in made), tuple(steps), *map(name, part.outvars)
+        return step.primitive, *map(name, step.invars), *settings
+
+    shapes = tuple(variable.aval for variable in made)
+    return shapes, tuple(map(describe, part.eqns)), *map(name, part.outvars)
 
 
-def _compile(jaxpr: Jaxpr, derivative: Function) -> Function:
-    def run(constants: list[Any], *vectors: Any) -> Any:
-        function = jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))
-        return derivative(lambda x: function(x)[0], *vectors)
-
-    return jax.jit(run)
+def _compile(jaxpr: Jaxpr) -> Function:
+    return jax.jit(lambda constants, *x: jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*x)[0])
 
 
 @lru_cache(maxsize=16)
-def _kept(program: Program, derivative: Function) -> Function:
-    return _compile(program.jaxpr, derivative)
+def _kept(program: Program) -> Function:
+    return _compile(program.jaxpr)
 
 
-def derivatives_of(function: Function, x: Any) -> Function:
-    """Return `run(derivative, *vectors)`, compiled unless `function` branches on values."""
+def compiled(derivative: Function, function: Function, *vectors: Any) -> Function:
+    """Return `derivative` of `function` for such vectors, compiled unless it branches on values."""
     try:
-        traced = jax.make_jaxpr(lambda x: function(x))(x)  # JAX would remember `function` itself.
+        # A new lambda, since JAX remembers the trace of a function that it has seen.
+        traced = jax.make_jaxpr(lambda *vectors: derivative(function, *vectors))(*vectors)
     except UNTRACEABLE:
-        return lambda derivative, *vectors: derivative(function, *map(jnp.asarray, vectors))
+        return lambda *vectors: derivative(function, *map(jnp.asarray, vectors))
     try:
-        compiled = cache(partial(_kept, Program(_structure(traced.jaxpr), traced.jaxpr)))
+        run = _kept(Program(_structure(traced.jaxpr), traced.jaxpr))
     except TypeError:
-        compiled = cache(partial(_compile, traced.jaxpr))
+        run = _compile(traced.jaxpr)
     constants = [jnp.array(one) if isinstance(one, np.ndarray) else one for one in traced.consts]
-    return lambda derivative, *vectors: compiled(derivative)(constants, *vectors)
+    return partial(run, constants)

@@ -69,24 +69,32 @@ def dense_jacobian(output: Tensor, layout: Layout) -> Tensor:
         parts = pull_back([output], layout.tensors, [unit.view(output.shape).to(output)])
         return layout.join(parts, layout.dtype)
 
-    return _images(row, output.numel(), layout.size, layout)
+    matrix = _images(row, output.numel(), layout.size, layout, True)
+    # Under `vmap`, some backward passes are wrong without a word; `cdist`'s is one.
+    weights = noise_like(matrix[:, 0])
+    allowed = weights.abs() @ matrix.abs()
+    allowed = layout.epsilon ** (1 / 3) * (allowed + layout.epsilon * allowed.max())
+    if ((weights @ matrix - row(weights)).abs() <= allowed).all():
+        return matrix
+    return _images(row, output.numel(), layout.size, layout, False)
 
 
 def _columns(output: Tensor, layout: Layout) -> Tensor | None:
     """Take the shorter way, if the function has the second derivatives for it."""
     try:
         push = PushForward([output], layout)
-        found = _images(lambda unit: push(unit)[0].reshape(-1), layout.size, output.numel(), layout)
+        column = lambda unit: push(unit)[0].reshape(-1)  # noqa: E731
+        found = _images(column, layout.size, output.numel(), layout, True)
     except RuntimeError:
         return None
     return found if push.is_sound(layout.epsilon ** (1 / 3), lambda v: v @ found) else None
 
 
-def _images(operator: Operator, count: int, width: int, layout: Layout) -> Tensor:
-    """Return the image of each unit vector as a row, several at a time if every operation can."""
+def _images(operator: Operator, count: int, width: int, layout: Layout, together: bool) -> Tensor:
+    """Return the image of each unit vector as a row; `together`, if every operation allows."""
     matrix = torch.empty(count, width, dtype=layout.dtype, device=layout.device)
     batch = max(1, min(64, BATCH_ROWS // max(count, width)))
-    places, together = torch.arange(count, device=layout.device), batch > 1
+    places, together = torch.arange(count, device=layout.device), together and batch > 1
     for start in range(0, count, batch):
         units = (places[start : start + batch, None] == places).to(layout.dtype)
         if together:

@@ -60,7 +60,7 @@ class Batch:
         self.plan, self.inputs = plan, inputs
         self.shape, self.points = inputs.ys.shape[:-1], inputs.ys.shape[-1]
         self.count, self.size = math.prod(self.shape), inputs.start.shape[-1]
-        # A task with no data, to check and hold the options.
+        # A task with blank data, to check and hold the options.
         self.task = task = Task(Residuals(np.copy, np.zeros(self.points)), np.zeros((4, self.size)))
         apply_fit_options(task, plan.options)
         exact = plan.jac is None and task.relative_step is None and inputs.ys.dtype.kind != "c"

@@ -145,9 +145,7 @@ DERIVED: dict[str, Any] = {
     ),
     "undetermined": lambda fit: _named(fit, np.isinf(fit.covariance.diagonal())),
     "fixed": lambda fit: _named(fit, _held(fit)),
-    "on_bound": lambda fit: _named(
-        fit, (fit.x == fit.task.setup[BOUNDS]).any(axis=0) & ~_held(fit)
-    ),
+    "on_bound": lambda fit: _named(fit, _at_a_bound(fit) & ~_held(fit)),
     "chi_squared": lambda fit: 2 * fit.cost,
     "reduced_chi_squared": quality.reduced_chi_squared,
     "r_squared": quality.r_squared,

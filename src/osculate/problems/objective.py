@@ -101,7 +101,7 @@ class Objective(Problem):
         self.hessian_evaluations += 1
         matrix, size = self.hess(point.x.copy()), len(point.x)
         if isinstance(matrix, np.ndarray) or not (issparse(matrix) or hasattr(matrix, "matvec")):
-            entries = matrix = np.array(matrix, float, copy=None, order="C", ndmin=2)
+            entries = matrix = np.array(matrix, float, order="C", ndmin=2)
             matrix = matrix.reshape(size, size) if matrix.shape == 2 * self.shape else matrix
         elif issparse(matrix):
             rows = matrix.format == "csr" and matrix.shape == (size, size)  # They are its columns.

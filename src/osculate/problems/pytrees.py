@@ -35,7 +35,7 @@ class Pytree(Library):
         first = next(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
         placed = first.committed and len(first.devices()) == 1
         self.device = next(iter(first.devices())) if placed else None
-        self.runner: Callable[..., Any] | None = None
+        self.compiled: dict[Any, Callable[..., Any]] = {}
 
     def _unflatten(self, flat: Any, place: Callable[[Any], Any] = lambda piece: piece) -> Any:
         leaves, ends = list(self.leaves), pairwise([0, *self.edges, len(flat)])
@@ -102,10 +102,11 @@ class Pytree(Library):
         return result
 
     def _run(self, function: Any, derivative: Any, *vectors: Vector) -> Array:
-        """A solve has one `function`. With no device chosen, JAX takes host arrays sooner."""
+        """With no device chosen, JAX takes host arrays sooner."""
         given = [self.from_host(one) if self.device else one.astype(self.dtype) for one in vectors]
-        self.runner = self.runner or jax_programs.derivatives_of(function, given[0])
-        return np.asarray(self.runner(derivative, *given)).astype(float)
+        if derivative not in self.compiled:
+            self.compiled[derivative] = jax_programs.compiled(derivative, function, *given)
+        return np.asarray(self.compiled[derivative](*given)).astype(float)
 
     def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
         both = self._run(self._value, jax_programs.gradient_and_value, x)

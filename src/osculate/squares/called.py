@@ -14,7 +14,7 @@ from osculate.linalg.symmetric import cholesky
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices
 from osculate.squares.descent import Settings
-from osculate.squares.losses import Loss, next_caution
+from osculate.squares.losses import FOR_ERRORS, Loss, next_caution
 from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, VectorDescent, X
 
 # From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
@@ -98,7 +98,7 @@ class CalledDescent(VectorDescent):
     def prepare_errors(self) -> None:
         """Weigh the rows by the loss's true curvature, as the covariance needs."""
         if not self.loss.is_linear:
-            self.caution = EPSILON
+            self.caution = FOR_ERRORS
             self.relinearize(self.jacobian)
 
     def pull_back(self) -> None:

@@ -36,7 +36,7 @@ def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
 
 def at(setup: Array, x: Array) -> Array:
     """Return the setup with x as its start."""
-    return np.vstack([x, setup[1:]])
+    return np.vstack([x, setup[START + 1 :]])
 
 
 class Judge:

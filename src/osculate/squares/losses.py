@@ -14,6 +14,7 @@ LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
 # The likelihood pulls the mean of an empty bin down to zero, and often ends there. Below this mean
 # the cost is a steep parabola, which a fit can rest on, where a wall of NaN would stop it short.
 LEAST_MEAN = 1e-10
+FOR_ERRORS = EPSILON  # The caution under which rows are weighed for the covariance.
 
 
 @jitable
@@ -66,7 +67,7 @@ def weigh(
             else:
                 total += excess - counts[i] * np.log1p(excess / counts[i])
             # In the errors, empty bins may not claim to rule out less than one count among them.
-            known = max(variance, scale) if caution <= EPSILON and counts[i] == 0 else variance
+            known = max(variance, scale) if caution == FOR_ERRORS and counts[i] == 0 else variance
             weights[i] = 1 / np.sqrt(known) if variance > 0 else 0.0
             residuals[i] = excess * weights[i] * (known / variance if known > variance else 1.0)
         else:

@@ -15,12 +15,12 @@ from osculate.linalg.compilation import (
     kernel,
     vector_kernel,
 )
-from osculate.linalg.space import EPSILON, Array, combine, dot
+from osculate.linalg.space import Array, combine, dot
 from osculate.linalg.structs import CompiledClass
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices, report_width
 from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
-from osculate.squares.losses import LINEAR, POISSON, next_caution, weigh
+from osculate.squares.losses import FOR_ERRORS, LINEAR, POISSON, next_caution, weigh
 from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, X
 from osculate.tape.interpreter import backward, forward, make_plan
 
@@ -165,7 +165,7 @@ class TapedDescent(DenseDescent):
         """Weigh the rows by the loss's true curvature, as the covariance needs."""
         if self.sample.loss != LINEAR:
             combine(self.vectors, TRIAL, 1.0, X, 0.0, X)
-            self.caution, self.ahead = EPSILON, np.nan
+            self.caution, self.ahead = FOR_ERRORS, np.nan
             self.linearize()
 
 

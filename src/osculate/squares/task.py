@@ -31,6 +31,7 @@ from osculate.squares.tall import CHUNK, TallDescent, taped_jacobian
 from osculate.squares.taped import Sample, run_fits
 from osculate.squares.tuning import tuned
 from osculate.squares.vectors import (
+    BOUNDS,
     COST,
     EVALUATIONS,
     GRADIENT,
@@ -155,7 +156,7 @@ class Task:
         x, differences = setup[START].copy(), None
         given = partial(taped_jacobian, self.tape) if self.tape is not None else self.jacobian
         if given is None:
-            plan = self.mapper, setup, self.scheme, self.relative_step
+            plan = self.mapper, setup[START], setup[BOUNDS], self.scheme, self.relative_step
             differences = (
                 DifferencedJacobian(self.residuals, *plan)
                 if self.pattern is None
