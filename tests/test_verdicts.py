@@ -236,3 +236,17 @@ def test_level_ground_that_starts_at_a_hinge_is_a_minimum(method, start):
     result = minimize(fun, start, jac=jac, method=method)
     assert result.success
     assert result.fun == pytest.approx(1, abs=1e-10)
+
+
+def test_an_unused_variable_stays_where_it_is_in_an_exact_fit():
+    design = np.random.default_rng(0).normal(size=(30, 4)) * [1, 1, 1, 0]
+    misses = lambda w: design @ (w - [1, 2, 3, 0])
+    derivatives = {"jac": lambda w: 2 * misses(w) @ design, "hess": lambda w: 2 * design.T @ design}
+    result = minimize(lambda w: misses(w) @ misses(w), np.ones(4), **derivatives)
+    assert result.success
+    np.testing.assert_allclose(result.x, [1, 2, 3, 1])
+
+
+def test_newton_does_not_creep_along_one_step_of_a_rounded_function():
+    start = [1.8951213247291925, -2.9835689989791114]
+    assert minimize(lambda x: round(rosen(x), 3), start, method="newton").nfev < 20_000

@@ -176,3 +176,12 @@ def test_a_backward_pass_that_vmap_gets_wrong_gives_the_right_jacobian():
     assert result.success
     expected = torch.autograd.functional.jacobian(fun, result.x).flatten(1)
     torch.testing.assert_close(result.jac, expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["newton", "hessian-free"])
+def test_an_operation_with_no_second_derivative_is_differenced(method):
+    anchors = torch.tensor([[0.0, 0], [4, 0], [0, 4], [4, 4]]).double()
+    start = torch.tensor([[1.0, 0.5]]).double()
+    result = osculate.minimize(lambda x: torch.cdist(x, anchors).sum(), start, method=method)
+    assert result.success
+    np.testing.assert_allclose(result.x, 2, atol=1e-5)

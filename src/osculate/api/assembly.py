@@ -10,7 +10,7 @@ from scipy.optimize import OptimizeWarning
 from osculate.api.inputs import choice, real_array, require_memory
 from osculate.api.options import resolve_method
 from osculate.core.damping import DampingRule
-from osculate.core.line_search import LONGEST_GUESS, LineSearch
+from osculate.core.line_search import FARTHEST, LONGEST_GUESS, LineSearch
 from osculate.core.model import Control, Model
 from osculate.core.problem import Problem
 from osculate.core.trust import Damping, TrustRegion
@@ -121,7 +121,7 @@ def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tup
         limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, 1000))
         model = HessianFree(problem, limit, options.get("preconditioner"), metric)
     if method == "newton":
-        return model, LineSearch(model)
+        return model, LineSearch(model, math.inf if problem.exact_gradient else FARTHEST)
     if method == "trust-region":
         radii = (
             options.get("initial_trust_radius", math.nan),

@@ -28,6 +28,8 @@ from osculate.problems.objective import Objective
 class ForeignObjective(Objective):
     """Derivatives that the caller gives are used; the library supplies the others."""
 
+    twice_differentiable = True
+
     def __init__(
         self, library: Library, fun: Any, jac: Any, hess: Any, hessp: Any, box: Box | None
     ) -> None:
@@ -57,8 +59,8 @@ class ForeignObjective(Objective):
     def hessian(self, point: Point) -> Any:
         if self.jac or self.hess or self.hessp:
             return super().hessian(point)
-        self.hessian_evaluations += 1
-        matrix = self.library.hessian(point.x)
+        if (matrix := self._automatic(self.library.hessian, point.x)) is None:
+            return super().hessian(point)
         if not math.isfinite(matrix.sum()):
             raise Halt(Reason.NOT_FINITE, "The Hessian holds NaN or infinity.")
         return 0.5 * (matrix + matrix.T)
@@ -66,10 +68,26 @@ class ForeignObjective(Objective):
     def hessian_product(self, point: Point, vector: Vector) -> Vector:
         if not self.hessp and (self.jac or self.hess):
             return super().hessian_product(point, vector)
-        self.hessian_evaluations += 1
         if self.hessp:
+            self.hessian_evaluations += 1
             return self.library.flatten(self.hessp(self.export(point.x), self.export(vector)))
-        return self.library.hessian_product(point.x, vector)
+        image = self._automatic(self.library.hessian_product, point.x, vector)
+        return super().hessian_product(point, vector) if image is None else image
+
+    def _automatic(self, derivative: Callable[..., Any], *vectors: Vector) -> Any:
+        """Return a second derivative, or None if the library has none for some operation.
+
+        Gradients are differenced then, so a fault of the function itself still shows.
+        """
+        if self.twice_differentiable:
+            try:
+                found = derivative(*vectors)
+            except (RuntimeError, ValueError):
+                self.twice_differentiable = False
+            else:
+                self.hessian_evaluations += 1
+                return found
+        return None
 
 
 def _square(library: Library, matrix: Any) -> Any:

@@ -14,6 +14,7 @@ SUFFICIENT = 1e-4
 TRIALS = range(40)
 # In the variables' own sizes. A longer step on a mere guess tends to land on a plateau.
 LONGEST_GUESS = 2.0
+FARTHEST = 100.0  # The same for a Newton step from differences, whose curvature noise can fake.
 # A variable that has grown by this factor, with the value still falling, is not coming back.
 RUNAWAY = 1e30
 Trial = tuple[float, float, float]  # length, value, slope

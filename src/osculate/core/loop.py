@@ -9,6 +9,7 @@ from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import first_scale
 from osculate.core.stopping import VALUE_TOLERANCE, Stopping, Tolerances
+from osculate.core.survey import MOST_PROBES
 from osculate.core.verdict import Examiner
 from osculate.linalg.space import Vector
 
@@ -27,6 +28,7 @@ class Run:
         self.iterations = self.idle = 0
         self.growth = self.recent_growth = math.inf
         self.start, self.had_effect = start.x, start.gradient != 0
+        self.previous: Point | None = None  # The last iterate, where its memory is no matter.
         self.move_to(start)
         self.restart()
 
@@ -103,16 +105,16 @@ class Run:
         examiner = Examiner(self)
         try:
             self._test_given(None)
-            opening = self.problem.box is not None
+            opening, small = self.problem.box is not None, len(self.gradient) <= MOST_PROBES
             while self.iterations < limit:
                 old = self.point
                 if opening:
                     opening = self._open()
                 elif self.idle > PATIENCE or not self.advance():
-                    self.idle = 0
                     examiner.examine()
                 if self.point.x is not old.x:
                     self.iterations += 1
+                    self.previous = old if small else None
                     if observe is not None:
                         observe()
                     if self.iterations % 32 == 0:

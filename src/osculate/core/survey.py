@@ -95,6 +95,12 @@ class Survey:
             if not self._advance(solver) or solver.remaining < 0.01 * first / self.size:
                 break
 
+    def note_curvature(self, direction: Vector, image: Vector, whole: float = 0.0) -> None:
+        """Keep the flattest direction. `whole` is the multiple that is as long as the variables."""
+        whole = whole or 1 / (self.space.largest(direction / self.sizes) or math.nan)
+        if (bend := whole * abs(whole * self.space.dot(image, direction))) < self.softness:
+            self.flattest, self.softness = direction, bend
+
     def _random(self) -> Vector:
         vector = self.space.random(len(self.gradient), 1) / self.problem.lengths
         return vector if self.free is None else vector * self.free
@@ -127,8 +133,7 @@ class Survey:
         image = image if self.free is None else image * self.free
         if self.effects is not None:
             self.effects += whole * abs(image) * self.sizes
-            if (bend := whole * abs(whole * self.space.dot(image, direction))) < self.softness:
-                self.flattest, self.softness = direction, bend
+            self.note_curvature(direction, image, whole)
         self.stiffness = max(self.stiffness, whole * self.space.dot(abs(image), self.sizes))
         if length and trial.gradient is not None:
             self._compare(trial)

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
+from osculate.core.line_search import FARTHEST
 from osculate.core.plateaus import find_plateau
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason
@@ -30,7 +31,7 @@ class Examiner:
         if refined := problem.refine(run.point):
             run.move_to(refined)
             return
-        point, failures = run.point, problem.failures
+        point, failures, run.idle = run.point, problem.failures, 0
         known_way_down = run.model.negative_curvature(point, run.free)
         survey = Survey(run.model, run.stopping, point, run.gradient, run.free)
         worth = max(min(survey.worth, 1e-3 * abs(point.value)), survey.noise)
@@ -45,6 +46,7 @@ class Examiner:
         survey.blocked &= not (survey.slight or run.stopping.has_vanished(point.value))
         settled = settled and not survey.blocked
         survey.find_way_down()
+        worth = max(worth, 2 * survey.decrease * settled)  # Any direction might pick that up.
         if survey.downward is not None and self._escape(survey.downward, worth):
             return
         doubtful = survey.suspect or survey.undefined or not survey.complete
@@ -77,7 +79,11 @@ class Examiner:
         run = self.run
         if survey.blocked and survey.downward is None and self._fall_back(survey):
             return True
-        moved = run.descend(survey.step, survey.noise)
+        step = survey.step
+        if not self.problem.exact_gradient:
+            reach = self.problem.space.largest(step / self.problem.spans(run.point.x))
+            step = step * (FARTHEST / reach) if reach > FARTHEST else step
+        moved = run.descend(step, survey.noise)
         if survey.blocked and survey.downward is not None:
             reach = run.stopping.reach(run.point, survey.downward)
             moved |= run.descend(survey.downward * (1e-3 / reach), survey.noise)
@@ -143,6 +149,8 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
+        if run.previous is not None and survey.free is None:
+            survey.note_curvature(point.x - run.previous.x, point.gradient - run.previous.gradient)
         valley = Valley(survey, run.point)
         if survey.is_noisy and (lower := valley.lower_point()) and self._accept(lower):
             return

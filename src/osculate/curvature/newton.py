@@ -92,11 +92,12 @@ class Newton(QuadraticModel):
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
                 lacking = 0.5 * self.length(step) - abs(self.space.dot(mode * self.metric, step))
                 step -= math.copysign(max(lacking, 0.0), self.space.dot(mode, gradient)) * mode
-                reach = self.space.reach(step, point.x, self.problem.lengths)
-                if self.problem.box is None and reach > 2 * LONGEST_GUESS:
-                    step *= 2 * LONGEST_GUESS / reach
         else:
             step = -self.matrix.solve(gradient)
+        if self.shift and self.problem.box is None:  # The shift, not the function, set the length.
+            reach = self.space.reach(step, point.x, self.problem.lengths)
+            if reach > 2 * LONGEST_GUESS:
+                step *= 2 * LONGEST_GUESS / reach
         return step if free is None else step * free, self.space.dot(step, gradient)
 
     def precondition(self, vector: Vector) -> Vector:
