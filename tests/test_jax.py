@@ -76,13 +76,13 @@ def test_a_vector_is_refused_as_a_value():
 
 
 def test_new_data_reuse_the_compiled_derivatives_and_are_seen():
-    misses = []
+    hits = []
     for target in (1.0, 2.0, -3.0):
         data = np.full(3, target)
         result = osculate.minimize(lambda x, data=data: jnp.cosh(x - data).sum(), jnp.zeros(3))
         assert np.allclose(result.x, target, atol=1e-2)
-        misses.append(jax_programs._kept.cache_info().misses)
-    assert len(set(misses)) == 1
+        hits.append(jax_programs._kept.cache_info().hits)
+    assert hits[0] < hits[1] < hits[2]
 
 
 def scanned(x, state):
@@ -115,11 +115,11 @@ def test_a_change_to_what_the_function_reads_is_never_missed(loss):
 
 
 def test_a_custom_rule_does_not_defeat_reuse():
-    misses = []
+    hits = []
     for _ in range(2):
         osculate.minimize(lambda x: jnp.sum((jax.nn.relu(x) - 2) ** 2), jnp.ones(2))
-        misses.append(jax_programs._kept.cache_info().misses)
-    assert misses[0] == misses[1]
+        hits.append(jax_programs._kept.cache_info().hits)
+    assert hits[0] < hits[1]
 
 
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit])

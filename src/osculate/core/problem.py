@@ -124,7 +124,11 @@ class Problem(ABC):
         return 0.5 * (columns + columns.T) + np.diag(error * diagonal)
 
     def hessian_product(self, point: Point, vector: Vector) -> Vector:
-        """Return the Hessian times `vector`; here, by a difference of gradients."""
+        """Return the Hessian times `vector`, by the best means at hand."""
+        return self.differenced_product(point, vector)
+
+    def differenced_product(self, point: Point, vector: Vector) -> Vector:
+        """Return the Hessian times `vector`, by a difference of gradients."""
         reach = self.resolutions(point.x, vector)
         if not reach > 0:
             return vector * 0.0

@@ -31,7 +31,8 @@ class HessianFree(QuadraticModel):
         self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
         self.steps = 0
         automatic = preconditioner is None and metric is None
-        self.rescaling = Rescaling(problem, SLOW if automatic else math.inf)
+        patience = SLOW if automatic else math.inf
+        self.rescaling = Rescaling(self.space, problem.hessian_product, patience)
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale if self.metric is None else 1 / self.metric)

@@ -1,5 +1,7 @@
 """L-BFGS in compact form, over a diagonal first matrix that is revised as the run goes."""
 
+from functools import partial
+
 from osculate.core.model import Model, masked_gradient
 from osculate.core.problem import Point, Problem
 from osculate.curvature.rescaling import equilibrated, refined
@@ -52,7 +54,8 @@ class LimitedBfgs(Model):
     def _rescale(self, point: Point, free: Vector | None) -> None:
         pairs, old = self.pairs, self.scale
         if pairs.stored == RESCALE_PERIOD and len(old) > pairs.capacity:  # Else the pairs span all.
-            self.scale = equilibrated(self.problem, old, point, free)
+            product = partial(self.problem.differenced_product, point)
+            self.scale = equilibrated(self.space, product, old, free)
         else:
             self.scale = refined(self.space, old, *pairs.squares())
         if self.scale is not old:

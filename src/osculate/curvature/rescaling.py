@@ -5,9 +5,12 @@ the very variables whose scale is too small; but they refine it where variables 
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-from osculate.core.problem import Point, Problem
+from osculate.core.problem import Point
 from osculate.core.scaling import geometric_mean
+from osculate.linalg.krylov import Operator
 from osculate.linalg.space import Space, Vector
 
 ROUNDS = 6  # Of four products each.
@@ -17,15 +20,14 @@ WORTHWHILE, SPREAD = 2.5, 1.3
 LEAST_GAIN = 6.0
 
 
-def equilibrated(problem: Problem, scale: Vector, point: Point, free: Vector | None) -> Vector:
+def equilibrated(space: Space, product: Operator, scale: Vector, free: Vector | None) -> Vector:
     """Return a D that gives the rows of √D H √D like norms, or `scale` itself if that does.
 
     After Bradley and Murray 2011.
     """
-    space = problem.space
     # A row follows its variable's scale if that stands alone, and its root if it is coupled.
     for attempt, power in enumerate((1.0, 2.0) * (ROUNDS // 2)):
-        excess = _excess(space, *_row_squares(problem, scale, point, free, 11 + 4 * attempt))
+        excess = _excess(space, *_row_squares(space, product, scale, free, 11 + 4 * attempt))
         if not power * space.largest(excess) > math.log(WORTHWHILE):
             break
         scale = scale * space.xp.exp(-power * excess)
@@ -34,18 +36,17 @@ def equilibrated(problem: Problem, scale: Vector, point: Point, free: Vector | N
 
 
 def _row_squares(
-    problem: Problem, scale: Vector, point: Point, free: Vector | None, seed: int
+    space: Space, product: Operator, scale: Vector, free: Vector | None, seed: int
 ) -> tuple[Vector, float]:
     """Estimate the rows' squared norms from four products.
 
     Also return what chance adds to the sum of the norms' squared logarithms.
     """
-    space = problem.space
 
     def squares(serial: int) -> Vector:
         direction = space.xp.sqrt(scale if free is None else scale * free)
         direction *= space.random(len(scale), seed + serial)
-        return problem.hessian_product(point, direction) ** 2
+        return product(direction) ** 2
 
     total, second = squares(0), squares(1)
     disagreement = _centred_logarithms(space, total / (second if free is None else second * free))
@@ -94,9 +95,11 @@ def refined(space: Space, scale: Vector, steps: Vector, changes: Vector) -> Vect
 class Rescaling:
     """Equilibrates once, and then refines by steps, for a slow model that keeps none itself."""
 
-    def __init__(self, problem: Problem, patience: float) -> None:
+    def __init__(
+        self, space: Space, product: Callable[[Point, Vector], Vector], patience: float
+    ) -> None:
         """Take products after `patience` steps, and gather steps after four times as many."""
-        self.problem, self.patience = problem, patience
+        self.space, self.product, self.patience = space, product, patience
         self.seen = self.gathered = 0
         self.probed = False
         self.steps: Vector = 0.0
@@ -109,7 +112,7 @@ class Rescaling:
     def add(self, scale: Vector, step: Vector, change: Vector) -> None:
         self.seen += 1
         wanted = self.seen > 4 * self.patience and self.gathered < 30
-        if wanted and (curvature := self.problem.space.dot(step, change)) > 0:
+        if wanted and (curvature := self.space.dot(step, change)) > 0:
             self.steps += step * (step / curvature)
             self.changes += (scale * change) ** 2 / curvature
             self.gathered += 1
@@ -118,9 +121,9 @@ class Rescaling:
         """Return a better scale if one is known, else `scale` itself."""
         if self.is_due:
             self.probed = True
-            return equilibrated(self.problem, scale, point, free)
+            return equilibrated(self.space, partial(self.product, point), scale, free)
         if self.gathered < 10:
             return scale
-        scale = refined(self.problem.space, scale, self.steps, self.changes)
+        scale = refined(self.space, scale, self.steps, self.changes)
         self.steps, self.changes, self.gathered = 0.0, 0.0, 0
         return scale

@@ -7,13 +7,16 @@ from osculate.core.problem import Point, Problem
 from osculate.curvature.rescaling import Rescaling
 from osculate.linalg.space import Vector
 
+SLOW = 16  # Steps after which a better scale may save more than it costs.
+
 
 class Steepest(Model):
     """The inverse Hessian is the diagonal scale, times sᵀy / yᵀDy from the last step."""
 
     def __init__(self, problem: Problem, rescale: bool) -> None:
         super().__init__(problem)
-        self.rescaling = Rescaling(problem, 16 if rescale else math.inf)
+        patience = SLOW if rescale else math.inf
+        self.rescaling = Rescaling(self.space, problem.differenced_product, patience)
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)

@@ -68,8 +68,6 @@ def _structure(part: Any) -> Hashable:
         part = part.jaxpr
     if isinstance(part, tuple | list):
         return type(part), *map(_structure, part)
-    if callable(part):  # A callback, and all that it closes over.
-        raise TypeError
     if not isinstance(part, Jaxpr):
         return hash(part), part
     made = (*part.constvars, *part.invars, *(out for step in part.eqns for out in step.outvars))
@@ -80,6 +78,8 @@ def _structure(part: Any) -> Hashable:
         return (atom.aval, np.asarray(atom.val).tobytes()) if literal else numbers[atom]
 
     def describe(step: JaxprEqn) -> Hashable:
+        if "callback" in step.params:  # It would keep alive all that it closes over.
+            raise TypeError
         # A custom derivative rule is a new object in each trace, and has done its work by now.
         ruled = step.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call"))
         settings = (

@@ -109,9 +109,7 @@ def _images(operator: Operator, count: int, width: int, layout: Layout, together
 
 
 def noise_like(tensor: Tensor, seed: int = 0) -> Tensor:
-    """Return repeatable normal noise, without drawing on the user's generators."""
+    """Return repeatable noise of unit variance, without drawing on the user's generators."""
     generator = torch.Generator(tensor.device).manual_seed(seed)
-    noise = torch.randn(
-        tensor.shape, generator=generator, device=tensor.device, dtype=torch.float32
-    )
-    return noise.to(tensor.dtype)
+    noise = torch.empty(tensor.shape, device=tensor.device, dtype=torch.float32)
+    return noise.uniform_(-(3**0.5), 3**0.5, generator=generator).to(tensor.dtype)

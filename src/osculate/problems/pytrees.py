@@ -103,7 +103,8 @@ class Pytree(Library):
 
     def _run(self, function: Any, derivative: Any, *vectors: Vector) -> Array:
         """With no device chosen, JAX takes host arrays sooner."""
-        given = [self.from_host(one) if self.device else one.astype(self.dtype) for one in vectors]
+        place = self.from_host if self.device else partial(np.asarray, dtype=self.dtype)
+        given = list(map(place, vectors))
         if derivative not in self.compiled:
             self.compiled[derivative] = jax_programs.compiled(derivative, function, *given)
         return np.asarray(self.compiled[derivative](*given)).astype(float)
