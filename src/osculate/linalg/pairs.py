@@ -20,8 +20,8 @@ Array = NDArray[Any]
 
 # From this size on, time goes to reading memory, and float32 rows halve it.
 SINGLE_PRECISION_SIZE = 20_000
-# Entries of a vector that stay in the first-level cache while every row passes over them.
-BLOCK = 1024
+# Entries of a vector that stay in cache while every row passes over them.
+BLOCK = 4096
 
 
 @kernel
@@ -104,13 +104,18 @@ def _descend(
         )
         for i in range(part.size):
             change[i] = scaled[i] / diagonal[i]
-        for j in range(used):
-            row, with_vector, with_change = rows[j, block], 0.0, 0.0
+        for j in range(0, used, 2):
+            step, scaled = rows[j, block], rows[j + 1, block]
+            step_part = step_change = scaled_part = scaled_change = 0.0
             for i in range(part.size):
-                with_vector += row[i] * part[i]
-                with_change += row[i] * change[i]
-            products[0, j] += with_vector
-            products[1, j] += with_change
+                step_part += step[i] * part[i]
+                step_change += step[i] * change[i]
+                scaled_part += scaled[i] * part[i]
+                scaled_change += scaled[i] * change[i]
+            products[0, j] += step_part
+            products[1, j] += step_change
+            products[0, j + 1] += scaled_part
+            products[1, j + 1] += scaled_change
     gamma, slope = compact_weights(tables, products, stored, fresh, 0.0), 0.0
     for start in range(0, size, BLOCK):
         block = slice(start, min(start + BLOCK, size))
