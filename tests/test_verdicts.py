@@ -250,3 +250,10 @@ def test_an_unused_variable_stays_where_it_is_in_an_exact_fit():
 def test_newton_does_not_creep_along_one_step_of_a_rounded_function():
     start = [1.8951213247291925, -2.9835689989791114]
     assert minimize(lambda x: round(rosen(x), 3), start, method="newton").nfev < 20_000
+
+
+@pytest.mark.parametrize("method", ["bfgs", "newton"])
+def test_a_faint_effect_that_is_above_the_noise_is_no_plateau(method):
+    weights = np.array([1.0, 1e-11])
+    fun, jac = lambda x: 1 + weights @ (x - 2) ** 2, lambda x: 2 * weights * (x - 2)
+    assert minimize(fun, [1.0, 1.0], jac=jac, method=method).success

@@ -27,7 +27,6 @@ class Run:
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
         self.growth = self.recent_growth = math.inf
-        self.start, self.had_effect = start.x, start.gradient != 0
         self.previous: Point | None = None  # The last iterate, where its memory is no matter.
         self.move_to(start)
         self.restart()

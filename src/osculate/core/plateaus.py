@@ -16,12 +16,14 @@ def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> str | Non
     # A variable that a bound holds at zero may rightly hide others.
     if survey.free is not None or survey.stopping.has_vanished(valley.point.value):
         return None
+    margin = 1 if survey.is_noisy else 10  # Measured noise has a margin of its own.
     for idle in _idle_sets(valley, had_effect):
         step = REACH * valley.spans * survey.space.random(len(idle), 6) * idle
-        if any(valley.rise(way) <= survey.level for way in (step, -step)):
+        if any(valley.rise(way) <= margin * survey.noise for way in (step, -step)):
             return f"{int(idle.sum())} of the variables have no effect"
     suspect = 1e9 * survey.worth
-    if survey.softness <= suspect and valley.bend <= suspect and _is_open_ended(valley, start):
+    flat = survey.softness <= suspect and valley.bend <= suspect
+    if flat and _is_open_ended(valley, start, margin * survey.worth):
         return "the value does not rise however far some variables go"
     return None
 
@@ -46,8 +48,8 @@ def _idle_sets(valley: Valley, had_effect: Vector) -> Iterator[Vector]:
         yield from (order.argsort() == rank for rank in range(min(count, MOST_SINGLED_OUT)))
 
 
-def _is_open_ended(valley: Valley, start: Vector) -> bool:
-    """Say whether the valley falls from the start to here, and is level from here on."""
+def _is_open_ended(valley: Valley, start: Vector, slack: float) -> bool:
+    """Say whether the valley falls from the start to here, and is level to `slack` from here on."""
     survey, value = valley.survey, valley.point.value
     travelled = valley.share(valley.point.x - start)
     if abs(travelled) < 0.1:
@@ -60,13 +62,13 @@ def _is_open_ended(valley: Valley, start: Vector) -> bool:
     behind = valley.rise(back)
     if not behind > max(10 * ahead * max(abs(travelled) / REACH, 1.0) ** 4, 1e4 * survey.worth):
         return False
-    level, low = value + survey.level, value + 0.03 * behind
+    level, low = value + slack, value + 0.03 * behind
     if not valley.floor_beside(onward, level).value <= level:
         return False
     # A ray of minima narrows toward its origin, where a slightly wrong course misses it.
     if not valley.floor_beside(back, low).value > low:
         return False
-    blur = max(100 * ahead * (travelled / REACH) ** 2, survey.level)
+    blur = max(100 * ahead * (travelled / REACH) ** 2, slack)
     return not _has_an_edge(valley, back, blur, 1e-2 * behind)
 
 

@@ -35,7 +35,6 @@ class Survey:
         # Whether noise, more than rounding, limits the accuracy and blurs the gradient.
         rounding = 1e3 * self.problem.precision * abs(point.value)
         self.is_noisy = self.worth == self.noise > rounding and not self.problem.exact_gradient
-        self.level = self.worth * (1 if self.is_noisy else 10)  # A rise that counts as none.
         self.step: Vector = None  # The Newton step.
         self.decrease = 0.0
         self.complete = True  # Whether nothing else is left of the gradient.

@@ -80,10 +80,8 @@ class Valley:
             sides = [self.floor_beside(way * self.course, goal) for way in (length, -length)]
             ahead, behind = (side.value - value for side in sides)
             # A parabola through the three may dip between them.
-            if min(ahead, behind) > 0 and (ahead - behind) ** 2 > 8 * (ahead + behind) * (
-                value - goal
-            ):
-                share = 0.5 * (behind - ahead) / (ahead + behind)
+            share = 0.5 * (behind - ahead) / (ahead + behind) if min(ahead, behind) > 0 else 0.0
+            if 0.25 * share * (behind - ahead) > value - goal:
                 sides.append(self.floor_beside(share * length * self.course, goal))
             for side in sides:
                 if side.value <= goal:

@@ -23,6 +23,7 @@ class Examiner:
 
     def __init__(self, run: Run) -> None:
         self.run, self.problem = run, run.problem
+        self.start, self.had_effect = run.point.x, run.point.gradient != 0
         self.verdict: Halt | None = None
         self.noise_measured_at: Vector = None
 
@@ -154,8 +155,10 @@ class Examiner:
         valley = Valley(survey, run.point)
         if survey.is_noisy and (lower := valley.lower_point()) and self._accept(lower):
             return
-        plateau = find_plateau(valley, run.start, run.had_effect)
-        if self._take_best(survey):
+        plateau = find_plateau(valley, self.start, self.had_effect)
+        # A slope that is too slight to matter still shows that this is not yet the plateau.
+        gain = survey.noise if plateau else survey.worth
+        if self._take_best(gain, 2 if survey.is_noisy else 10 if plateau else 100):
             return
         if plateau:
             raise Halt(Reason.PLATEAU, f"The run ended on a plateau, where {plateau}.")
@@ -165,13 +168,13 @@ class Examiner:
             f"at a value of {run.point.value:.6g}.",
         )
 
-    def _take_best(self, survey: Survey) -> bool:
-        """Go to a lower point that was met in passing, if a second call bears it out."""
+    def _take_best(self, gain: float, margin: float) -> bool:
+        """Go to a lower point that was met in passing, if a second call bears out a `gain`."""
         best, value = self.problem.best, self.run.point.value
-        if not (best and best.value < value - (2 if survey.is_noisy else 100) * survey.worth):
+        if not (best and best.value < value - margin * gain):
             return False
         again = self.problem.evaluate(best.x)
-        return again.value < value - survey.worth and self._accept(again)
+        return again.value < value - gain and self._accept(again)
 
     def _is_degenerate(self, old: Point, new: Point) -> bool:
         """Say whether a Newton step left much of the slope, as it does where curvature fades."""

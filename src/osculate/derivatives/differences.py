@@ -16,6 +16,13 @@ BEST_RATIO = EPSILON ** (-1 / 3)
 
 
 @kernel
+def _subtract_from_rows(rows: Array, vector: Array) -> None:
+    for j in range(len(rows)):
+        for i in range(rows.shape[1]):
+            rows[j, i] -= vector[i]
+
+
+@kernel
 def _divide_rows(rows: Array, divisors: Array) -> None:
     for j in range(len(rows)):
         inverse = 1 / divisors[j]
@@ -24,7 +31,7 @@ def _divide_rows(rows: Array, divisors: Array) -> None:
 
 
 @kernel
-def _row_norms(out: Array, rows: Array) -> None:
+def row_norms(out: Array, rows: Array) -> None:
     for j in range(len(rows)):
         out[j] = np.sqrt(dot(rows[j], rows[j]))
 
@@ -46,14 +53,15 @@ class Differences:
     def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
         """Return the change in the function as each variable moves; zero if not in `which`."""
         moving = range(len(x)) if which is None else which.nonzero()[0].tolist()
-        values = self.call_each(_displaced(x, x + offsets, moving))
+        values = self.call_each(_displaced(x, (x + offsets).tolist(), moving))
         if type(value) is np.ndarray:  # Each row is written once, and no list of them is held.
             changes = np.empty((len(moving), len(value)), x.dtype)
             for row, one in enumerate(values):
                 changes[row] = one
+            _subtract_from_rows(changes, value)
         else:
             changes = np.array(list(values))
-        changes -= value
+            changes -= value
         if len(moving) == len(x):
             return changes
         every = np.zeros(x.shape + np.shape(value))
@@ -68,7 +76,7 @@ class Differences:
         """Return the size of each variable's changes."""
         if changes.ndim == 1:
             return abs(changes)
-        _row_norms(norms := np.empty(len(changes)), changes)
+        row_norms(norms := np.empty(len(changes)), changes)
         return norms
 
     def forward(self, x: Array, value: Any) -> Array:
@@ -133,7 +141,7 @@ class Differences:
         return changes / self.spread(offsets, changes)
 
 
-def _displaced(x: Array, moved: Array, which: Any) -> Iterator[Array]:
+def _displaced(x: Array, moved: list[Any], which: Any) -> Iterator[Array]:
     for i in which:
         point = x.copy()
         point[i] = moved[i]

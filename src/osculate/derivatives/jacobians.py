@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.derivatives.differences import BEST_RATIO, Differences
+from osculate.derivatives.differences import BEST_RATIO, Differences, row_norms
 from osculate.derivatives.noise import measure_noise
 from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, NUMPY, Array
@@ -21,9 +21,10 @@ def _follow(steps: Array, x: Array, least: Array) -> None:
 
 @kernel
 def _suits(
-    norms: Array, x: Array, steps: Array, free: Array, size: float, precision: float
+    norms: Array, slopes: Array, x: Array, steps: Array, free: Array, size: float, precision: float
 ) -> bool:
     """Say whether every forward step changed the residuals well above noise, yet only slightly."""
+    row_norms(norms, slopes)
     terms = size * size
     for j in range(x.size):
         terms += (norms[j] * x[j]) ** 2
@@ -53,6 +54,7 @@ class DifferencedJacobian:
             steps = abs(relative_step) * BEST_RATIO * self.differences.steps
             self.differences.fix_steps(steps)
         self.least_steps = 0.1 * self.differences.steps
+        self.norms = np.empty(len(x))  # Room for those of the columns.
         self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.
         self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.
         self.noise = 0.0  # As measured, if it was.
@@ -84,7 +86,7 @@ class DifferencedJacobian:
         differences = self.differences
         _follow(steps := differences.steps, x, self.least_steps)
         slopes = differences.forward(x, residuals)
-        suits = _suits(differences.norms(slopes), x, steps, self.free, self.size, self.precision)
+        suits = _suits(self.norms, slopes, x, steps, self.free, self.size, self.precision)
         return slopes if suits else None
 
     def _use_calibration(self, x: Array, residuals: Array) -> Any:

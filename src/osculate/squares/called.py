@@ -11,11 +11,21 @@ from scipy.linalg import blas, lapack
 from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, Array
 from osculate.linalg.symmetric import cholesky
-from osculate.linalg.triangular import absorb, clear
-from osculate.squares.dense import DenseDescent, new_matrices
+from osculate.linalg.triangular import absorb, clear, squared_image
+from osculate.squares.dense import DenseDescent, new_matrices, solve_step
 from osculate.squares.descent import Settings
 from osculate.squares.losses import FOR_ERRORS, Loss, next_caution
-from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, VectorDescent, X
+from osculate.squares.vectors import (
+    CUTOFF,
+    ROWS,
+    STEP,
+    TRIAL,
+    WORK,
+    VectorDescent,
+    X,
+    length_and_slope,
+    release,
+)
 
 # From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
 BLOCKED_SIZE = 48
@@ -122,6 +132,16 @@ def _fold(fresh: Array, columns: Array, residuals: Array, block: Array) -> None:
         absorb(fresh, block, count)
 
 
+@kernel
+def _step(
+    vectors: Array, triangle: Array, factor: Array, columns: Array, shift: float, cutoff: float
+) -> tuple[float, float]:
+    release(vectors)
+    solve_step(vectors, triangle, factor, columns, shift, cutoff)
+    length, slope = length_and_slope(vectors)
+    return length, -slope - 0.5 * squared_image(triangle, vectors[STEP])
+
+
 class CalledDenseDescent(CalledDescent, DenseDescent):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -129,6 +149,12 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         self.divide(new_matrices(size))
         self.block = np.empty((size + 1, 264))
         self.ill_conditioned = False
+
+    def solve(self, damping: float) -> float:
+        """Do it in one call of a kernel: beside a cheap model, each one from Python counts."""
+        self.shift, matrices = damping, (self.triangle, self.factor, self.columns)
+        self.length, predicted = _step(self.vectors, *matrices, damping, self.cutoff)
+        return predicted
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
         columns = jacobian.T if weights is None else jacobian.T * weights

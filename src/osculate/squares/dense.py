@@ -73,7 +73,7 @@ def _factor(
 
 
 @kernel
-def _solve(
+def solve_step(
     vectors: Array, triangle: Array, factor: Array, columns: Array, shift: float, cutoff: float
 ) -> None:
     size, regular, free = len(triangle), True, True
@@ -139,7 +139,7 @@ class DenseDescent(VectorDescent):
         return cost if finite else np.nan
 
     def solve_free(self) -> None:
-        _solve(self.vectors, self.triangle, self.factor, self.columns, self.shift, self.cutoff)
+        solve_step(self.vectors, self.triangle, self.factor, self.columns, self.shift, self.cutoff)
 
     def apply_inverse(self, row: int) -> None:
         solve_normal(self.factor, self.vectors[row])

@@ -99,9 +99,9 @@ class DifferencedDescent(CalledDenseDescent):
         return self.reach() * math.sqrt(rate) <= 7e-7
 
     def conclude(self, predicted: float, noise: float) -> int:
-        """The secant makes the last step better, at no cost in calls."""
-        known = self.iterations > 1 and not self.carried
-        return super().conclude(self.accelerate(predicted) if known else predicted, noise)
+        """Where convergence is slow, the secant makes the last step better at no cost in calls."""
+        slow = self.iterations > 1 and not self.carried and predicted > 1e-3 * self.promised
+        return super().conclude(self.accelerate(predicted) if slow else predicted, noise)
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.triangle)

@@ -59,7 +59,7 @@ def _set_up(vectors: Array, setup: Array) -> bool:
 
 
 @kernel
-def _release(vectors: Array) -> None:
+def release(vectors: Array) -> None:
     for j in range(vectors.shape[1]):
         vectors[STEP, j] = vectors[PINNED, j] = 0.0
 
@@ -102,7 +102,7 @@ def _arrive(vectors: Array, linearized: bool) -> None:
 
 
 @vector_kernel
-def _length_and_slope(vectors: Array) -> tuple[float, float]:
+def length_and_slope(vectors: Array) -> tuple[float, float]:
     return math.sqrt(scaled_dot(vectors, STEP, STEP)), dot(vectors[GRADIENT], vectors[STEP])
 
 
@@ -231,12 +231,12 @@ class VectorDescent(Descent):
 
     def solve(self, damping: float) -> float:
         self.shift = damping
-        _release(self.vectors)
+        release(self.vectors)
         self.solve_free()
         return self.predict()
 
     def predict(self) -> float:
-        self.length, slope = _length_and_slope(self.vectors)
+        self.length, slope = length_and_slope(self.vectors)
         return -slope - 0.5 * self.curvature(STEP)
 
     def confine(self, predicted: float) -> float:
