@@ -9,7 +9,6 @@ from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import first_scale
 from osculate.core.stopping import VALUE_TOLERANCE, Stopping, Tolerances
-from osculate.core.survey import MOST_PROBES
 from osculate.core.verdict import Examiner
 from osculate.linalg.space import Vector
 
@@ -27,7 +26,6 @@ class Run:
         self.stopping = Stopping(self.problem, start, given)
         self.iterations = self.idle = 0
         self.growth = self.recent_growth = math.inf
-        self.previous: Point | None = None  # The last iterate, where its memory is no matter.
         self.move_to(start)
         self.restart()
 
@@ -104,7 +102,7 @@ class Run:
         examiner = Examiner(self)
         try:
             self._test_given(None)
-            opening, small = self.problem.box is not None, len(self.gradient) <= MOST_PROBES
+            opening = self.problem.box is not None
             while self.iterations < limit:
                 old = self.point
                 if opening:
@@ -113,7 +111,7 @@ class Run:
                     examiner.examine()
                 if self.point.x is not old.x:
                     self.iterations += 1
-                    self.previous = old if small else None
+                    examiner.trail.append(old)
                     if observe is not None:
                         observe()
                     if self.iterations % 32 == 0:

@@ -62,7 +62,7 @@ def _is_open_ended(valley: Valley, start: Vector, slack: float) -> bool:
     behind = valley.rise(back)
     if not behind > max(10 * ahead * max(abs(travelled) / REACH, 1.0) ** 4, 1e4 * survey.worth):
         return False
-    level, low = value + slack, value + 0.03 * behind
+    level, low = value + max(slack, 1e-3 * ahead), value + 0.03 * behind
     if not valley.floor_beside(onward, level).value <= level:
         return False
     # A ray of minima narrows toward its origin, where a slightly wrong course misses it.

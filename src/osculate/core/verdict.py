@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from typing import TYPE_CHECKING
 
 from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
@@ -10,7 +11,7 @@ from osculate.core.line_search import FARTHEST
 from osculate.core.plateaus import find_plateau
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason
-from osculate.core.survey import Survey
+from osculate.core.survey import MOST_PROBES, Survey
 from osculate.core.valleys import Valley
 from osculate.linalg.space import Vector
 
@@ -24,6 +25,8 @@ class Examiner:
     def __init__(self, run: Run) -> None:
         self.run, self.problem = run, run.problem
         self.start, self.had_effect = run.point.x, run.point.gradient != 0
+        # The last iterates, where their memory is no matter.
+        self.trail: deque[Point] = deque(maxlen=32 * (len(self.start) <= MOST_PROBES))
         self.verdict: Halt | None = None
         self.noise_measured_at: Vector = None
 
@@ -150,8 +153,10 @@ class Examiner:
                     return
                 if self._is_degenerate(point, trial) and self._overshoot(survey):
                     return
-        if run.previous is not None and survey.free is None:
-            survey.note_curvature(point.x - run.previous.x, point.gradient - run.previous.gradient)
+        if self.trail and survey.free is None:  # The run itself may have followed a valley.
+            level = point.value + 1e5 * survey.worth
+            old = next((one for one in self.trail if one.value <= level), self.trail[-1])
+            survey.note_curvature(point.x - old.x, point.gradient - old.gradient)
         valley = Valley(survey, run.point)
         if survey.is_noisy and (lower := valley.lower_point()) and self._accept(lower):
             return
