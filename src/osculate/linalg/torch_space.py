@@ -73,7 +73,7 @@ class TorchSpace(Space):
 
     @staticmethod
     def add_outer(upper: Any, left: Vector, right: Vector, square: float, cross: float) -> None:
-        upper.add_outer(left, TorchSpace.move(cross * right, 0.5 * square, left))
+        upper.add_outer(left, TorchSpace.move(0.5 * square * left, cross, right))
 
     @staticmethod
     def add_matrix(upper: Any, other: Any, factor: float) -> None:
