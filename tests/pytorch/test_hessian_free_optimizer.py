@@ -98,16 +98,25 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("hessian", [False, True])
-@pytest.mark.parametrize("body", BODIES)
-def test_classifies_with_any_kind_of_layer(body, hessian):
-    torch.manual_seed(0)
+def share_of_loss_left(body, hessian, seed=0):
+    torch.manual_seed(seed)
     x = torch.randn(60, 4, 4)
     y = x[:, :3].sum(2).argmax(1)
     model = nn.Sequential(*BODIES[body](), nn.Flatten(), nn.Linear(32, 3))
     optimizer = HessianFree(model.parameters(), "cross_entropy", hessian=hessian, max_cg=5)
     losses = [optimizer.step(lambda: (model(x), y)) for _ in range(12)]
-    assert losses[-1] < 0.3 * losses[0]
+    return losses[-1] / losses[0]
+
+
+@pytest.mark.parametrize("hessian", [False, True])
+@pytest.mark.parametrize("body", BODIES)
+def test_classifies_with_any_kind_of_layer(body, hessian):
+    assert share_of_loss_left(body, hessian) < 0.3
+
+
+@pytest.mark.parametrize("seed", [1, 4, 5, 6])
+def test_negative_curvature_after_the_warm_start_does_not_stall_training(seed):
+    assert share_of_loss_left("lstm", True, seed) < 0.1
 
 
 def test_a_curvature_batch_runs_once_a_step_and_the_loss_never_rises():

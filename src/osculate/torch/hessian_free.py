@@ -128,7 +128,8 @@ class HessianFree(FlatOptimizer):
             found, negative = iterates(
                 space, gradient, product, kronecker.apply, self._guess, limit
             )
-            if negative and not found:
+            # The warm start alone is no answer: it would keep every step on one line.
+            if negative and not any(iterate.depth for iterate in found):
                 self._damping = 2 * (self._damping - negative)  # Enough to mirror it.
             else:
                 self._damping -= negative
