@@ -119,7 +119,7 @@ def many_race(traces: int, points: int) -> Race:
         solver = optimistix.LevenbergMarquardt(tolerance, tolerance, linear_solver=linear)
         residuals = lambda p, y: ringing(t, *p, xp=jax.numpy) - y
         one = lambda y: optimistix.least_squares(residuals, solver, START, y, throw=False).value
-        compiled = jax.jit(jax.vmap(one))
+        compiled = jax.jit(jax.vmap(one)).lower(ys).compile()
         return lambda: compiled(ys).block_until_ready()
 
     ours = lambda: osculate.fit_many(lambda t, *p: ringing(t, *p), t, ys, START).x

@@ -17,7 +17,7 @@ COLUMNS = "problem", "Osculate", "fastest peer", "its time", "ratio", "ceiling"
 COLUMNS += "calls, ours / peer's", "MB, ours / peer's"
 HEADER = f"| {' | '.join(COLUMNS)} |\n|---|--:|---|--:|--:|--:|--:|--:|"
 TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
-# A peer that has missed the target for this many times our time (2 to 10 s) is given up on.
+# A peer that has missed the target for this many times our time (4 to 10 s) is given up on.
 PATIENCE = 20
 
 
@@ -57,7 +57,7 @@ def first_accurate(race: Race, runs: Sequence[Run], ours: float) -> tuple[float,
             continue
         if race.is_accurate(answer):
             return least_time(run, elapsed), run
-        if elapsed > min(max(PATIENCE * ours, 2.0), 10.0):
+        if elapsed > min(max(PATIENCE * ours, 4.0), 10.0):
             break
     return math.inf, None
 

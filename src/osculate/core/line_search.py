@@ -1,6 +1,7 @@
 """The one line search: strong Wolfe, and approximate Wolfe where values drown in noise.
 
 Nocedal and Wright, Numerical Optimization, section 3.5; Hager and Zhang 2005, section 4.
+Literals on the usual path are floats, since Python is slower on mixed operands.
 """
 
 import math
@@ -40,21 +41,21 @@ def search(
             x, along = box.move(start.x, length, direction)
         if trial > 2 and high is not None and not (x != start.x).any():
             break
-        point = problem.evaluate(x, first + 2 * noise)
+        point = problem.evaluate(x, first + 2.0 * noise)
         value = point.value
         rate = math.nan if point.gradient is None else space.dot(point.gradient, along)
         straight = along is direction
         due = length * slope if straight else min(space.dot(start.gradient, x - start.x), 0.0)
-        enough = value <= first + (SUFFICIENT * due if -due > 100 * noise else noise)
+        enough = value <= first + (SUFFICIENT * due if -due > 100.0 * noise else noise)
         # A long step that gained little of its promise, onto ground with no slope at all, has
         # probably jumped over the valley to a plateau.
         if value - first > 0.1 * due and abs(rate) * length < 1e-8 * abs(value) < first - value:
             enough = enough and (trial > 5 or not straight)
-        if enough and value <= low[1] + noise and rate - rate == 0:
+        if enough and value <= low[1] + noise and rate - rate == 0.0:
             if abs(rate) <= -flatness * slope or (rate > 0 and not straight):
-                return point, length * straight
+                return point, length if straight else 0.0
             if value < first - noise:
-                found = point, length * straight
+                found = point, length if straight else 0.0
             if rate * (length - low[0]) > 0:
                 high = low
             previous, low = low, (length, value, rate)
@@ -150,7 +151,7 @@ class LineSearch(Control):
                 share = self.longest / reach
             if self.modest:
                 share = min(share, self.modest / -slope)
-            if share < 1:
+            if share < 1.0:
                 step, slope = step * share, slope * share
         found, length = search(problem, point, step, slope, model.flatness)
         if found is not None:

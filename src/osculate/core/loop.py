@@ -44,21 +44,22 @@ class Run:
 
     def advance(self) -> bool:
         """Take the method's own step. False means that it sees none worth taking, or failed."""
-        point, gradient, free = self.point, self.gradient, self.free
+        problem, point, gradient, free = self.problem, self.point, self.gradient, self.free
         step, slope = self.control.propose(point, gradient, free)
-        if self.problem.box is not None:
+        if problem.box is not None:
             free, step, slope = self._respect_bounds(step, slope)
-        if not -math.inf < slope < 0:
+        if not -math.inf < slope < 0.0:
             return False
-        noise, stopping = self.problem.noise(point.value), self.stopping
-        near = -slope <= 2 * (noise + VALUE_TOLERANCE * abs(stopping.first - point.value))
+        value, stopping = point.value, self.stopping
+        noise = problem.noise(value)
+        near = -slope <= 2.0 * (noise + VALUE_TOLERANCE * abs(stopping.first - value))
         if near and self.model.informed and stopping.is_settled(point, step, -0.5 * slope):
             return False
         trial = self.control.take(point, gradient, free, step, slope)
         if trial is None:
             return False
-        self.idle = 0 if point.value - trial.value > noise else self.idle + 1
-        if self.problem.box is None:
+        self.idle = 0 if value - trial.value > noise else self.idle + 1
+        if problem.box is None:
             self.point, self.gradient = trial, trial.gradient
         else:
             self.move_to(trial)
@@ -99,7 +100,8 @@ class Run:
 
     def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
-        examiner = Examiner(self)
+        examiner, given = Examiner(self), self.stopping.given
+        remember = examiner.trail.append
         try:
             self._test_given(None)
             opening = self.problem.box is not None
@@ -111,14 +113,14 @@ class Run:
                     examiner.examine()
                 if self.point.x is not old.x:
                     self.iterations += 1
-                    examiner.trail.append(old)
+                    remember(old)
                     if observe is not None:
                         observe()
                     if self.iterations % 32 == 0:
                         self._watch(examiner)
                 if examiner.verdict is not None:
                     return examiner.verdict
-                if self.stopping.given is not None and self.point.x is not old.x:
+                if given is not None and self.point.x is not old.x:
                     self._test_given(old)
         except Halt as halt:
             return halt.with_traceback(None)

@@ -74,7 +74,7 @@ class Problem(ABC):
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""
         if not self.measured_noise:
-            return 4 * self.precision * abs(value)
+            return 4.0 * self.precision * abs(value)
         size = abs(value)
         shrink = min(1.0, size / self.measured_at) if self.measured_at else 1.0
         return max(4 * self.precision * size, self.measured_noise * shrink)
