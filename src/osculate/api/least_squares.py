@@ -25,6 +25,7 @@ from osculate.core.bounds import is_free
 from osculate.derivatives.differences import SCHEMES
 from osculate.linalg.space import Array
 from osculate.problems.libraries import library_of
+from osculate.squares.called import transposed_product
 from osculate.squares.losses import FOR_ERRORS
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.solve import confirmed, solve
@@ -206,7 +207,7 @@ def _result(task: Task, outcome: Outcome) -> Result:
         result.__dict__["tape"], gradient = task.tape, outcome.slopes()[0]
     else:
         jacobian = jacobian if task.tape is None else taped_jacobian(task.tape, x)
-        gradient = jacobian.T @ (residuals if weights is None else local * weights)
+        gradient = transposed_product(jacobian, residuals if weights is None else local * weights)
         result["jac"] = jacobian if weights is None else _weighted(jacobian, weights)
     result["grad"] = gradient
     result["optimality"] = float(abs(gradient * is_free(x, gradient, lower, upper)).max())

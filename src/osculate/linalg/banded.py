@@ -50,18 +50,22 @@ def _factor(out: Array, band: Array, shift: Array) -> bool:
 
 @kernel
 def _solve(out: Array, factor: Array, vector: Array) -> None:
+    """Each entry waits for the one before, so that one stays in a register and is used last."""
     rows, size = factor.shape
+    last = 0.0
     for j in range(size):
         total = vector[j]
-        for k in range(1, min(rows, j + 1)):
+        for k in range(2, min(rows, j + 1)):
             total -= factor[k, np.uint64(j - k)] * out[np.uint64(j - k)]
-        out[j] = total * factor[0, j]
+        link = factor[1, np.uint64(j - 1)] * factor[0, j] if rows > 1 and j else 0.0
+        out[j] = last = total * factor[0, j] - link * last
     for back in range(size):
         i = np.uint64(size - 1 - back)
         total = out[i]
-        for k in range(1, min(rows, back + 1)):
+        for k in range(2, min(rows, back + 1)):
             total -= factor[0, i] * factor[k, i] * out[i + np.uint64(k)]
-        out[i] = total
+        link = factor[0, i] * factor[1, i] if rows > 1 and back else 0.0
+        out[i] = last = total - link * last
 
 
 def band_rows(matrix: Any) -> int:

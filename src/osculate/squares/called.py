@@ -31,6 +31,13 @@ from osculate.squares.vectors import (
 BLOCKED_SIZE = 48
 
 
+def transposed_product(jacobian: Any, vector: Array) -> Array:
+    """Return Jᵀv. It leaves BLAS's threads asleep: they would contend with those of the model."""
+    if isinstance(jacobian, np.ndarray):
+        return np.einsum("ij,i->j", jacobian, vector)
+    return jacobian.T @ vector
+
+
 class CalledDescent(VectorDescent):
     """Subclasses do the linear algebra for one kind of Jacobian."""
 
@@ -113,7 +120,8 @@ class CalledDescent(VectorDescent):
 
     def pull_back(self) -> None:
         _, weighted, weights = self.loss.weigh(self.measured, self.caution)
-        self.vectors[WORK] = self.jacobian.T @ (weighted if weights is None else weighted * weights)
+        weighted = weighted if weights is None else weighted * weights
+        self.vectors[WORK] = transposed_product(self.jacobian, weighted)
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         """Say whether a Jacobian with this relative error could have moved the answer."""
