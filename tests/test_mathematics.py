@@ -13,6 +13,7 @@ from osculate.linalg.krylov import solve_definite
 from osculate.linalg.pairs import Pairs
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric
+from osculate.linalg.triangular import absorb
 from osculate.problems.objective import Objective
 
 
@@ -166,3 +167,14 @@ def test_a_banded_matrix_acts_as_its_dense_form(width, held):
         assert solver.factor(np.full(12, 0.01 - lowest))
         shifted = dense.matrix + (0.01 - lowest) * np.eye(12)
         np.testing.assert_allclose(shifted @ solver.solve(vector), vector)
+
+
+@pytest.mark.parametrize("exponent", range(-165, -149))
+def test_a_block_whose_squares_underflow_leaves_the_qr_factor_exact(exponent):
+    random, triangle = np.random.default_rng(0), np.zeros((3, 4))
+    blocks = random.normal(size=(2, 4, 50))
+    blocks[0, 1] *= 10.0**exponent  # The far tail of a peak.
+    rows = np.hstack(blocks).T
+    for block in blocks:
+        absorb(triangle, block, 50)
+    np.testing.assert_allclose(triangle[:, :3].T @ triangle, rows[:, :3].T @ rows, atol=1e-12)

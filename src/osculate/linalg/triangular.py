@@ -5,8 +5,12 @@ A `triangle` has shape (n, n + 1): the factor R, and beside it Qᵀ times the ri
 
 import numpy as np
 
-from osculate.linalg.compilation import kernel, vector_kernel
+from osculate.linalg.compilation import jitable, kernel, vector_kernel
 from osculate.linalg.space import Array
+
+# A smaller sum of squares, as in the far tail of a peak, has lost digits to underflow. A reflection
+# made from it would not be orthogonal, and would spoil the other columns.
+LEAST_SQUARE = 1e-300
 
 
 @vector_kernel
@@ -19,7 +23,7 @@ def reflect(triangle: Array, columns: Array, j: int, count: int, least: float) -
     squared = 0.0
     for i in range(count):
         squared += columns[j, i] * columns[j, i]
-    if squared <= least * least:
+    if squared <= max(least * least, LEAST_SQUARE):
         return False
     corner = triangle[j, j]
     pivot = -np.copysign(np.sqrt(corner * corner + squared), corner)
@@ -50,13 +54,19 @@ def absorb(triangle: Array, columns: Array, count: int) -> None:
         reflect(triangle, columns, j, count, 0.0)
 
 
+@jitable
+def _between(start: int, stop: int) -> range:
+    """Count unsigned: a loop that must test for negative indices does not vectorize."""
+    return range(np.uint64(start), np.uint64(stop))
+
+
 @vector_kernel
 def back_substitute(triangle: Array, vector: Array) -> None:
     """Solve Rx = vector in place. Where the diagonal is zero, so is x."""
     size = len(triangle)
     for j in range(size - 1, -1, -1):
         total = vector[j]
-        for k in range(j + 1, size):
+        for k in _between(j + 1, size):
             total -= triangle[j, k] * vector[k]
         vector[j] = total / triangle[j, j] if triangle[j, j] else 0.0
 
@@ -67,7 +77,7 @@ def solve_normal(triangle: Array, vector: Array) -> None:
     size = len(triangle)
     for j in range(size):
         entry = vector[j] = vector[j] / triangle[j, j] if triangle[j, j] else 0.0
-        for k in range(j + 1, size):
+        for k in _between(j + 1, size):
             vector[k] -= triangle[j, k] * entry
     back_substitute(triangle, vector)
 
@@ -78,7 +88,7 @@ def squared_image(triangle: Array, vector: Array) -> float:
     total = 0.0
     for j in range(len(triangle)):
         entry = 0.0
-        for k in range(j, len(triangle)):
+        for k in _between(j, len(triangle)):
             entry += triangle[j, k] * vector[k]
         total += entry * entry
     return total
