@@ -185,3 +185,15 @@ def test_an_operation_with_no_second_derivative_is_differenced(method):
     result = osculate.minimize(lambda x: torch.cdist(x, anchors).sum(), start, method=method)
     assert result.success
     np.testing.assert_allclose(result.x, 2, atol=1e-5)
+
+
+def test_large_matrices_are_factored_on_torchs_threads(monkeypatch):
+    monkeypatch.delattr(np.linalg, "cholesky")
+    random = torch.Generator().manual_seed(0)
+    design = torch.randn(400, 260, dtype=torch.float64, generator=random) / 30
+    truth, start = torch.ones(260, dtype=torch.float64), torch.zeros(260, dtype=torch.float64)
+    residuals = lambda x: torch.sinh(design @ (x - truth))
+    torch.testing.assert_close(osculate.least_squares(residuals, start).x, truth)
+    # It starts where the Hessian is indefinite, and so has no factor.
+    wells = lambda x: (x**2 - 1).square().sum() + residuals(x).square().sum()
+    torch.testing.assert_close(osculate.minimize(wells, start + 0.3, method="newton").x, truth)

@@ -36,7 +36,7 @@ class ForeignObjective(Objective):
         host_hess = hess and (lambda x: _square(library, hess(library.export(x))))
         super().__init__(fun, jac, host_hess, hessp, (library.size,), box)
         self.library, self.space, self.precision = library, library.space, library.precision
-        self.derivatives = "given" if jac else library.name
+        self.derivatives, self.algebra = "given" if jac else library.name, library.algebra
 
     def export(self, vector: Vector) -> Any:
         return self.library.export(vector)

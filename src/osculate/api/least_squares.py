@@ -141,6 +141,7 @@ def least_squares(
     task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
     if foreign:
         task.precision, task.automatic = foreign.precision(), foreign.given is None
+        task.algebra = foreign.library.algebra
     apply_options(
         task,
         None,

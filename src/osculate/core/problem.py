@@ -24,6 +24,7 @@ class Problem(ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
+    algebra: Any = np  # The library whose threads should work on large matrices.
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
     least_sizes: Vector = None

@@ -15,10 +15,10 @@ from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric, Symmetric
 
 
-def _solver_for(matrix: Any, last: Symmetric | None) -> Symmetric:
+def _solver_for(matrix: Any, last: Symmetric | None, algebra: Any) -> Symmetric:
     """Return `last` if it suits the matrix, whose pattern may change during a run."""
     if isinstance(matrix, np.ndarray):
-        return DenseSymmetric()
+        return DenseSymmetric(algebra)
     if rows := band_rows(matrix):
         fits = isinstance(last, BandedSymmetric) and len(last.band) >= rows
         return last if last and fits else BandedSymmetric(rows, matrix.shape[0])
@@ -48,7 +48,7 @@ class Newton(QuadraticModel):
         if point is not self.point:
             self.hessian = self.problem.hessian(point)
         self.point, self.free = point, free
-        self.matrix = _solver_for(self.hessian, self.matrix)
+        self.matrix = _solver_for(self.hessian, self.matrix, self.problem.algebra)
         self.matrix.load(self.hessian, free)
         self.shift = math.nan  # The shift of the factor at hand.
         self.metric = self._metric() if self.given_metric is None else self.given_metric

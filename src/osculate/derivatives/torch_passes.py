@@ -11,7 +11,7 @@ from osculate.linalg.krylov import Operator
 from osculate.linalg.torch_layout import Layout
 
 # Passes run together until they hold about this many rows of the output, or of the parameters.
-BATCH_ROWS = 2**14
+BATCH_ROWS = 2**15
 
 
 def pull_back(

@@ -9,7 +9,7 @@ from osculate.linalg.compilation import vector_kernel
 from osculate.linalg.space import NUMPY, Array
 from osculate.linalg.triangular import solve_normal
 
-# Below this, threads save less than they cost, and would go on to stall torch's or SciPy's.
+# Below this, threads save less than they cost.
 THREADED_SIZE = 256
 
 
@@ -32,17 +32,21 @@ def _cholesky(upper: Array, matrix: Array, shift: Array) -> bool:
     return True
 
 
-def cholesky(matrix: Array, shift: Array) -> Array | None:
-    """Return the upper factor of a symmetric matrix plus diag(shift), or None if it has none."""
+def cholesky(matrix: Array, shift: Array, algebra: Any = np) -> Array | None:
+    """Return the upper factor of a symmetric matrix plus diag(shift), or None if it has none.
+
+    `algebra` is the library whose threads the caller's function uses: others would contend.
+    """
     if len(matrix) < THREADED_SIZE:
         upper = np.zeros(matrix.shape)
         return upper if _cholesky(upper, matrix, shift) else None
     work = matrix.copy()
     work.reshape(-1)[:: len(work) + 1] += shift
-    try:  # NumPy's threads, as in the caller's own products: SciPy's would contend with them.
-        return np.linalg.cholesky(work, upper=True)
-    except np.linalg.LinAlgError:
+    try:
+        upper = algebra.linalg.cholesky(algebra.asarray(work, device="cpu"), upper=True)
+    except algebra.linalg.LinAlgError:
         return None
+    return np.ascontiguousarray(upper)
 
 
 class Symmetric(ABC):
@@ -84,6 +88,9 @@ class DenseSymmetric(Symmetric):
 
     triangle: Any
 
+    def __init__(self, algebra: Any = np) -> None:
+        self.algebra = algebra
+
     def load(self, matrix: Any, free: Array | None) -> None:
         if free is not None:
             diagonal = matrix.diagonal()
@@ -98,7 +105,7 @@ class DenseSymmetric(Symmetric):
         return NUMPY.multiply(self.matrix.T, vector, 1.0)
 
     def factor(self, shift: Array) -> bool:
-        self.triangle = cholesky(self.matrix, shift)
+        self.triangle = cholesky(self.matrix, shift, self.algebra)
         return self.triangle is not None
 
     def solve(self, vector: Array) -> Array:

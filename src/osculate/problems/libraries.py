@@ -20,6 +20,7 @@ class Library(ABC):
     shapes: list[tuple[int, ...]]
     precision: float  # The rounding of x, or of the function's results if they are coarser.
     space: Space = NUMPY  # Where the solver's vectors live.
+    algebra: Any = np  # The library whose threads should work on large matrices.
 
     def prefer_device(self) -> None:
         """Keep the solver's vectors beside x, if that is not on the host."""

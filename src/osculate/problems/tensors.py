@@ -20,7 +20,7 @@ HOST_DEVICES: tuple[str, ...] = ("cpu",)
 class Tensors(Library):
     """x is a tensor, or nested dicts, lists and tuples of them."""
 
-    name = "torch"
+    name, algebra = "torch", torch
 
     def __init__(self, x0: Any, function: Callable[[Any], Any]) -> None:
         self.form, self.function = x0, function

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class CalledDescent(VectorDescent):
     measured_noise = 0.0
     matrix_free = False
     precision = EPSILON
+    algebra: Any = np
 
     def __init__(
         self,
@@ -179,11 +181,14 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         """Get the factor from JᵀJ, several times sooner, unless that would lose half the digits."""
         if self.ill_conditioned:
             return False
-        gram = columns @ columns.T
+        share = partial(self.algebra.asarray, device="cpu")
+        shared = share(columns)
+        gram = np.asarray(shared @ shared.T)
         norms = np.sqrt(gram.diagonal())
-        upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)))
+        upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)), self.algebra)
         self.ill_conditioned = upper is None or not lapack.dtrcon(upper.T, uplo="L")[0] > 1e-4
         if upper is not None and not self.ill_conditioned:
             self.fresh[:, :-1] = upper * norms
-            self.fresh[:, -1] = blas.dtrsv(upper.T, columns @ residuals / norms, lower=True)
+            slopes = np.asarray(shared @ share(residuals)) / norms
+            self.fresh[:, -1] = blas.dtrsv(upper.T, slopes, lower=True)
         return not self.ill_conditioned

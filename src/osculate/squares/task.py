@@ -79,6 +79,7 @@ class Task:
     jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
     automatic = False  # Whether that Jacobian is an array library's, and so beyond doubt.
     precision = EPSILON  # The rounding of the residuals and of that Jacobian.
+    algebra: Any = np  # The library whose threads should work on large matrices.
     scheme = "2-point"
     pattern: Any = None
     relative_step: Any = None
@@ -172,6 +173,7 @@ class Task:
         kind, name = self._descent_for(first[1], differences is not None)
         settings = self.settings(name)
         descent = kind(self.residuals, differentiate, self.loss, first, len(x), settings)
+        descent.algebra = self.algebra
         if self.precision > EPSILON:
             # The margins on the noise, made for float64, would swallow half of float32's digits.
             descent.precision, descent.cutoff = self.precision / 32, 4 * self.precision
