@@ -194,6 +194,13 @@ def test_a_separated_group_is_a_plateau_unless_a_penalty_holds_it(method, given,
         assert result.success == bool(penalty)
 
 
+@pytest.mark.parametrize("method", ["cg", "trust-region"])
+@pytest.mark.parametrize("seed", [4, 10, 22, 58])
+def test_a_separated_baseline_does_not_deceive_a_method_without_a_matrix(method, seed):
+    fun = logistic(*with_a_pure_group(seed, True))[0]
+    assert not minimize(fun, np.zeros(4), method=method).success
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_line_or_ray_of_minima_is_no_plateau(seed):
     random, t = np.random.default_rng(seed), np.linspace(0, 3, 30)

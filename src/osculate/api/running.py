@@ -9,16 +9,14 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from osculate.api.assembly import assemble
-from osculate.api.inputs import (
-    checked_scale,
-)
+from osculate.api.inputs import checked_scale
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
 from osculate.api.results import Result, with_advice
 from osculate.core.loop import Run
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason, interruption
-from osculate.core.scaling import typical_lengths
+from osculate.core.scaling import choose_lengths
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
@@ -90,7 +88,7 @@ def _start(
         lengths = checked_scale(options["x_scale"], len(start.x))
         problem.set_lengths(space.from_host(lengths), None)
     else:
-        problem.set_lengths(typical_lengths(space, start), start.x)
+        choose_lengths(problem, start)
     return Run(*assemble(method, options, problem), start, given_tolerances(options, spoken))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from osculate.core.valleys import Valley
 from osculate.linalg.space import Vector
@@ -10,7 +11,13 @@ REACH = 0.3  # How far to look, in the variables' spans.
 MOST_SINGLED_OUT = 3  # Idle variables that are moved one at a time.
 
 
-def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> str | None:
+class Plateau(NamedTuple):
+    description: str
+    # Variables that may only seem idle, since their spans are too short to show in the value.
+    cramped: Vector = None
+
+
+def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> Plateau | None:
     """Describe the plateau that the valley's point lies on, if its survey hints at one."""
     survey = valley.survey
     # A variable that a bound holds at zero may rightly hide others.
@@ -20,12 +27,26 @@ def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> str | Non
     for idle in _idle_sets(valley, had_effect):
         step = REACH * valley.spans * survey.space.random(len(idle), 6) * idle
         if any(valley.rise(way) <= margin * survey.noise for way in (step, -step)):
-            return f"{int(idle.sum())} of the variables have no effect"
+            cramped = idle if _looks_quadratic(valley, step) else None
+            return Plateau(f"{int(idle.sum())} of the variables have no effect", cramped)
     suspect = 1e9 * survey.worth
     flat = survey.softness <= suspect and valley.bend <= suspect
     if flat and _is_open_ended(valley, start, margin * survey.worth):
-        return "the value does not rise however far some variables go"
+        return Plateau("the value does not rise however far some variables go")
     return None
+
+
+def _looks_quadratic(valley: Valley, step: Vector) -> bool:
+    """Say whether the slope changes evenly across a step both ways, as it does on no tail."""
+    problem, point = valley.problem, valley.point
+    if not problem.exact_gradient:
+        return False
+    sides = [problem.evaluate(problem.inside(point.x + way)) for way in (step, -step)]
+    here, ahead, behind = (
+        math.nan if one.gradient is None else valley.space.dot(one.gradient, step)
+        for one in (point, *sides)
+    )
+    return abs(ahead + behind - 2 * here) < 0.03 * (abs(ahead) + abs(behind))
 
 
 def _idle_sets(valley: Valley, had_effect: Vector) -> Iterator[Vector]:

@@ -2,25 +2,51 @@
 
 import math
 
-from osculate.core.problem import Point
+from osculate.core.problem import Point, Problem
 from osculate.linalg.space import Space, Vector
 
 SPREAD = 3.0  # The ratio of lengths that chance could explain.
+DOUBTFUL = 100.0  # A ratio that is worth a test.
+NUDGE = 1e-3  # The share of a length that the test moves by.
 
 
-def typical_lengths(space: Space, point: Point) -> Vector:
+def choose_lengths(problem: Problem, start: Point) -> None:
+    """Give the problem its variables' typical lengths.
+
+    A slope may be slight because its variable is in small units. It may also be zero but for
+    rounding, as an intercept's is on centred data; then a nudge changes it beyond all proportion.
+    """
+    space, x = problem.space, start.x
+    problem.set_lengths(lengths := typical_lengths(space, x, start.gradient), x)
+    if not (doubtful := (lengths > DOUBTFUL * lengths.min()) & (x == 0)).any():
+        return
+    changes = _slope_changes(problem, start, doubtful)
+    if (accidental := doubtful & ~(changes <= 1)).any():
+        usual = space.largest(_slope_changes(problem, start, ~doubtful)[~doubtful])
+        accidental &= ~(changes <= DOUBTFUL * usual)
+        problem.set_lengths(typical_lengths(space, x, start.gradient * ~accidental), x)
+
+
+def _slope_changes(problem: Problem, start: Point, moved: Vector) -> Vector:
+    """Nudge some variables downhill, and return the relative change in each slope."""
+    xp, gradient = problem.space.xp, start.gradient
+    image = problem.probe(start, -xp.sign(gradient) * problem.lengths * moved, NUDGE)[2]
+    return xp.where(gradient == 0, 0.0, NUDGE * abs(image / gradient))
+
+
+def typical_lengths(space: Space, x: Vector, gradient: Vector) -> Vector:
     """Guess how far each variable has to go, from the start and the gradient there.
 
     A variable in small units has a small value and a large derivative, while one that is small
     by accident has an ordinary derivative. So lengths differ only as far as both signs agree.
     """
     xp = space.xp
-    size = abs(point.x)
+    size = abs(x)
     common, sized = geometric_mean(space, size)
     by_size = size / common
     if sized and space.largest(xp.log(by_size)) <= math.log(SPREAD):  # No sizes differ by much.
         return xp.full_like(size, common)
-    steepness = abs(point.gradient)
+    steepness = abs(gradient)
     steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
     mean_steepness, sloped = geometric_mean(space, steepness)
     by_slope = mean_steepness / steepness

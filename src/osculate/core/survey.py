@@ -94,6 +94,19 @@ class Survey:
             if not self._advance(solver) or solver.remaining < 0.01 * first / self.size:
                 break
 
+    def overlong(self) -> Vector | None:
+        """Mark the variables whose sizes were guessed far too long, if there are any.
+
+        Steps would seem negligible beside such sizes, and probes would not stay near the point.
+        """
+        first, value = self.stopping.first, self.point.value
+        most = max(abs(first), abs(value)) * 0.02 / math.sqrt(self.problem.precision)
+        if not (self.stiffness > most and value < first):
+            return None
+        guessed = self.sizes > 10 * abs(self.point.x)
+        marked = guessed if self.effects is None else guessed & (self.effects > most)
+        return marked if marked.any() else None
+
     def note_curvature(self, direction: Vector, image: Vector, whole: float = 0.0) -> None:
         """Keep the flattest direction. `whole` is the multiple that is as long as the variables."""
         whole = whole or 1 / (self.space.largest(direction / self.sizes) or math.nan)

@@ -1,12 +1,12 @@
 """Look far along the flattest direction that a survey found, where its probes do not reach."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 
 from osculate.core.line_search import search
 from osculate.core.problem import Point
 from osculate.core.survey import Survey
-from osculate.linalg.krylov import Operator
+from osculate.linalg.krylov import ConjugateSolver, Operator
 from osculate.linalg.space import Vector
 
 CORRECTIONS = 10
@@ -50,17 +50,33 @@ class Valley:
         """Take a step, which may climb the valley's side; then descend across it, to `goal`."""
         problem, model, free = self.problem, self.survey.model, self.survey.free
         far = problem.evaluate(self.problem.inside(self.point.x + step))
-        for _ in range(CORRECTIONS):
+        for correction in range(CORRECTIONS):
             if far.gradient is None or not far.value > goal:
                 break
             # Noise along the valley can spoil the model, so the plain gradient is tried too.
-            lower = self._across(far, model.precondition, goal)
-            lower = lower or self._across(far, lambda pull: pull * self.spans**2, goal)
+            ways: list[Operator] = [model.precondition, self._plain]
+            if not self.survey.is_noisy:  # Dearer, so it leads only once the others prove slow.
+                ways.insert(len(ways) if correction < 3 else 0, partial(self._newton, far))
+            lower = next(filter(None, (self._across(far, way, goal) for way in ways)), None)
             if lower is None:
                 break
             model.learn(far, lower, free)
             far = lower
         return far
+
+    def _plain(self, pull: Vector) -> Vector:
+        move = pull * self.spans**2
+        return move - self.share(move) * self.course
+
+    def _newton(self, far: Point, pull: Vector) -> Vector:
+        """Solve with the curvature across the valley at `far`, which no model has learned."""
+        product = partial(self.problem.differenced_product, far)
+        solver = ConjugateSolver(self.space, -pull, product, self._plain)
+        for _ in range(min(len(pull) - 1, CORRECTIONS)):
+            if not (solver.remaining > 0 and 0 < solver.measure() < math.inf):
+                break
+            solver.advance()
+        return solver.step
 
     def _across(self, far: Point, precondition: Operator, goal: float) -> Point | None:
         """Return a point beside `far` that is a good part of the way down to `goal`."""

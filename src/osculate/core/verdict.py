@@ -50,6 +50,9 @@ class Examiner:
         survey.blocked &= not (survey.slight or run.stopping.has_vanished(point.value))
         settled = settled and not survey.blocked
         survey.find_way_down()
+        if (overlong := survey.overlong()) is not None:
+            run.revise_lengths(overlong, 0.1 * survey.sizes)
+            return
         worth = max(worth, 2 * survey.decrease * settled)  # Any direction might pick that up.
         if survey.downward is not None and self._escape(survey.downward, worth):
             return
@@ -165,8 +168,11 @@ class Examiner:
         gain = survey.noise if plateau else survey.worth
         if self._take_best(gain, 2 if survey.is_noisy else 10 if plateau else 100):
             return
+        if plateau and plateau.cramped is not None:
+            run.revise_lengths(plateau.cramped, 30 * valley.spans)
+            return
         if plateau:
-            raise Halt(Reason.PLATEAU, f"The run ended on a plateau, where {plateau}.")
+            raise Halt(Reason.PLATEAU, f"The run ended on a plateau, where {plateau.description}.")
         self.verdict = Halt(
             Reason.CONVERGED,
             f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
@@ -205,8 +211,9 @@ class Examiner:
                 if conflict and max(map(abs, conflict)) > 1e-6 * fall * zero:
                     self._reject_gradient(conflict, "it is wrong, or the function has a kink here")
                     return
-        misled = survey.size and (survey.blocked or survey.partial or not survey.curved)
-        if misled and (plain := survey.without_model()).curved and not plain.blocked:
+        promising = not settled and survey.decrease > 30 * survey.noise
+        misled = survey.blocked or survey.partial or promising or not survey.curved
+        if survey.size and misled and (plain := survey.without_model()).curved and not plain.blocked:
             if run.descend(plain.step, plain.worth):
                 return
             survey, settled = plain, plain.decrease <= plain.worth

@@ -1,0 +1,49 @@
+"""The start can mislead the guess at a variable's length. The answer and verdict must not care."""
+
+import numpy as np
+import pytest
+
+from osculate import minimize
+
+pytestmark = pytest.mark.parametrize("method", ["bfgs", "lbfgs", "cg", "trust-region"])
+
+
+def regression(seed, mean=0.0, units=1.0):
+    """With `mean` zero, the intercept's slope at the origin is nothing but rounding."""
+    random = np.random.default_rng(seed)
+    design = np.column_stack([np.ones(200), random.normal(size=(200, 4)) + 1])
+    y = design @ [0, 1, -0.5, 0.3, 0.8] + random.normal(size=200)
+    return design * units, (y - y.mean()) / y.std() + mean
+
+
+def assert_solved_in_float32(design, y, start, method):
+    torch = pytest.importorskip("torch")
+    rows, seen, x0 = (torch.tensor(array).float() for array in (design, y, start))
+    result = minimize(lambda w: (rows @ w - seen).square().sum(), x0, method=method)
+    sizes = abs(design).mean(axis=0)
+    assert result.success
+    np.testing.assert_allclose(
+        result.x.numpy() * sizes, np.linalg.lstsq(design / sizes, y)[0], atol=1e-2
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_centred_data_cost_no_more_calls_than_others(method, seed):
+    def calls(design, y):
+        return minimize(lambda w: np.sum((design @ w - y) ** 2), np.zeros(5), method=method).nfev
+
+    assert calls(*regression(seed)) < 1.5 * calls(*regression(seed, mean=0.3))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("mean", [0.0, 1e-5, 1e-3])
+@pytest.mark.parametrize("units", [1.0, 1e-4, 1e4, np.geomspace(1, 1e8, 5)])
+def test_a_slope_that_is_zero_by_symmetry_is_no_sign_of_small_units(method, seed, mean, units):
+    assert_solved_in_float32(*regression(seed, mean, units), np.zeros(5), method)
+
+
+@pytest.mark.parametrize("coefficient", [0.0, 1e-4, 1e-2])
+def test_a_minimum_near_a_tiny_start_is_no_plateau(method, coefficient):
+    design, y = regression(0)
+    y += design[:, 1] * (coefficient - np.linalg.lstsq(design, y)[0][1])
+    assert_solved_in_float32(design, y, np.full(5, 1e-8), method)
