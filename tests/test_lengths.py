@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import Bounds, lsq_linear
 
 from osculate import minimize
 
@@ -14,6 +15,10 @@ def regression(seed, mean=0.0, units=1.0):
     design = np.column_stack([np.ones(200), random.normal(size=(200, 4)) + 1])
     y = design @ [0, 1, -0.5, 0.3, 0.8] + random.normal(size=200)
     return design * units, (y - y.mean()) / y.std() + mean
+
+
+def squares(design, y):
+    return lambda w: (np.sum((design @ w - y) ** 2), 2 * (design @ w - y) @ design)
 
 
 def assert_solved_in_float32(design, y, start, method):
@@ -47,3 +52,24 @@ def test_a_minimum_near_a_tiny_start_is_no_plateau(method, coefficient):
     design, y = regression(0)
     y += design[:, 1] * (coefficient - np.linalg.lstsq(design, y)[0][1])
     assert_solved_in_float32(design, y, np.full(5, 1e-8), method)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("limit", [0.1, 2.0])
+def test_bounds_far_closer_than_the_guessed_lengths_do_not_make_a_run_crawl(method, seed, limit):
+    units = 1e4 * 10 ** np.random.default_rng(seed).uniform(-2, 2, 5)
+    design, y = regression(seed, 0.1, units)
+    both, bounds = squares(design, y), Bounds(-limit / units, limit / units)
+    result = minimize(both, np.zeros(5), jac=True, method=method, bounds=bounds, maxfev=400)
+    assert result.success
+    best = lsq_linear(design / units, y, (-limit, limit), "bvls").x
+    np.testing.assert_allclose(result.x * units, best, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [410, 747, 1436])
+def test_a_variable_that_rounding_keeps_off_its_bound_does_not_stall_a_run(method, seed):
+    random = np.random.default_rng(seed)
+    design, y = (random.normal(size=(20, 2)) + 1) * 1e-4, random.normal(size=20)
+    sizes = abs(design).mean(axis=0)
+    bounds = Bounds([0, -np.inf], 0.15 / sizes)
+    assert minimize(squares(design, y), 0.1 / sizes, jac=True, method=method, bounds=bounds).success

@@ -197,3 +197,12 @@ def test_large_matrices_are_factored_on_torchs_threads(monkeypatch):
     # It starts where the Hessian is indefinite, and so has no factor.
     wells = lambda x: (x**2 - 1).square().sum() + residuals(x).square().sum()
     torch.testing.assert_close(osculate.minimize(wells, start + 0.3, method="newton").x, truth)
+
+
+@pytest.mark.parametrize("seed", [65, 120, 199])
+def test_rounding_in_float32_does_not_keep_a_fit_going_round(seed):
+    random = np.random.default_rng(seed)
+    design = torch.tensor(random.normal(size=(1000, 2)) + 1).float()
+    y = torch.tensor(random.normal(size=1000)).float()
+    residuals = lambda w: torch.exp(design @ w / 3) - 1 - y / 3
+    assert osculate.least_squares(residuals, torch.full((2,), 0.1), max_nfev=35).success

@@ -155,7 +155,12 @@ class LineSearch(Control):
                 step, slope = step * share, slope * share
         found, length = search(problem, point, step, slope, model.flatness)
         if found is not None:
-            model.update(point, found, free, -slope * length * length * share)
+            expected = -slope * length * length * share
+            if free is not None and 0.0 < length * share < 1.0 and (step * ~free).any():
+                # Variables were sent to bounds that they did not need: the steps are too long.
+                model.shrink(max(length * share, 1e-3))
+                expected = 0.0
+            model.update(point, found, free, expected)
             if self.paced:  # Expect a like gain from the next step (Fletcher 1987, 2.6).
                 self.modest = 2 * max(point.value - found.value, 0.0) * (length * share <= 1)
         return found

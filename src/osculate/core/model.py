@@ -38,6 +38,10 @@ class Model(ABC):
         """Learn from a step. `expected` is the curvature sᵀBs that was assumed, or 0 if unknown."""
         return
 
+    def shrink(self, factor: float) -> None:
+        """Shorten every step, if `update` would not do so itself."""
+        return
+
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         """Learn from a nearby point that is not moved to."""
         return

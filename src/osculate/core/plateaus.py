@@ -20,17 +20,18 @@ class Plateau(NamedTuple):
 def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> Plateau | None:
     """Describe the plateau that the valley's point lies on, if its survey hints at one."""
     survey = valley.survey
-    # A variable that a bound holds at zero may rightly hide others.
-    if survey.free is not None or survey.stopping.has_vanished(valley.point.value):
+    if survey.stopping.has_vanished(valley.point.value):
         return None
     margin = 1 if survey.is_noisy else 10  # Measured noise has a margin of its own.
     for idle in _idle_sets(valley, had_effect):
         step = REACH * valley.spans * survey.space.random(len(idle), 6) * idle
         if any(valley.rise(way) <= margin * survey.noise for way in (step, -step)):
             cramped = idle if _looks_quadratic(valley, step) else None
-            return Plateau(f"{int(idle.sum())} of the variables have no effect", cramped)
+            # A variable that a bound holds at zero may rightly hide others.
+            if survey.free is None or cramped is not None:
+                return Plateau(f"{int(idle.sum())} of the variables have no effect", cramped)
     suspect = 1e9 * survey.worth
-    flat = survey.softness <= suspect and valley.bend <= suspect
+    flat = survey.free is None and survey.softness <= suspect and valley.bend <= suspect
     if flat and _is_open_ended(valley, start, margin * survey.worth):
         return Plateau("the value does not rise however far some variables go")
     return None
@@ -56,6 +57,7 @@ def _idle_sets(valley: Valley, had_effect: Vector) -> Iterator[Vector]:
     effects = effects * (valley.spans / survey.sizes) ** 2
     faint = survey.problem.faint_variables(valley.point.x)
     idle = (effects <= 1e6 * survey.worth) | faint
+    idle = idle if survey.free is None else idle & survey.free
     if not idle.any():
         return
     if int(idle.sum()) == survey.size:

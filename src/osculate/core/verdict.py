@@ -61,7 +61,7 @@ class Examiner:
         cornered = not survey.size and point.value < run.stopping.first
         if settled and not doubtful and (survey.curved or cornered):
             self._conclude(survey)
-        elif not self._fall_back(survey) and not self._learn_noise():
+        elif not (self._land(survey) or self._fall_back(survey) or self._learn_noise()):
             self._explain(survey, settled, problem.failures > failures)
 
     def audit(self) -> None:
@@ -125,6 +125,19 @@ class Examiner:
         if usable:
             self.run.move_to(trial)
         return usable
+
+    def _land(self, survey: Survey) -> bool:
+        """Put variables on a bound that only rounding keeps them from: it would cut every step."""
+        problem, point = self.problem, self.run.point
+        if problem.box is None:
+            return False
+        downhill = -problem.space.xp.sign(self.run.gradient)
+        step = 100 * problem.precision * problem.spans(point.x) * downhill
+        inside = problem.box.move(point.x, 1.0, step)[1]
+        if inside is step:
+            return False
+        trial = self._visit(step - inside)
+        return trial.value <= point.value + survey.noise and self._accept(trial)
 
     def _fall_back(self, survey: Survey) -> bool:
         """Try plain gradient descent, and start the model afresh if that does better."""
@@ -213,7 +226,8 @@ class Examiner:
                     return
         promising = not settled and survey.decrease > 30 * survey.noise
         misled = survey.blocked or survey.partial or promising or not survey.curved
-        if survey.size and misled and (plain := survey.without_model()).curved and not plain.blocked:
+        plain = survey.without_model() if survey.size and misled else None
+        if plain and plain.curved and not plain.blocked:
             if run.descend(plain.step, plain.worth):
                 return
             survey, settled = plain, plain.decrease <= plain.worth

@@ -60,6 +60,9 @@ class Bfgs(Model):
     def inverse_hessian(self) -> Any:
         return self.space.full_matrix(self.matrix, self.factor)
 
+    def shrink(self, factor: float) -> None:
+        self.factor *= factor
+
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         self.update(point, probe, free, 0.0)
 

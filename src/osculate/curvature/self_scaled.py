@@ -77,6 +77,10 @@ class SelfScaled(Bfgs):
         self.unexplored = self.space.diagonal_matrix(scale) if self.guesses_left else self.matrix
         self.share = float(self.guesses_left > 0)
 
+    def shrink(self, factor: float) -> None:
+        super().shrink(factor)
+        self.share *= factor
+
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         factor, self.share = self._update(
             self.matrix,

@@ -46,7 +46,9 @@ class Descent(ABC):
     promised: float  # The decrease that the last step was expected to bring.
     fall: float  # The decrease that it brought.
     gain: float  # Their ratio.
-    idle: int  # Steps in a row, below the noise, that promised no less than the one before.
+    # Steps below the noise that promised no less than the one before. They need not be in a row,
+    # since rounding can send a run round a cycle.
+    idle: int
     hopeful: bool  # Whether the step being tried will probably be taken as it is.
     iterations: int
     evaluations: int
@@ -196,7 +198,7 @@ class Descent(ABC):
         blind = predicted <= 10 * noise and abs(fall) <= 10 * noise
         if not ((fall > 0 or (blind and cost <= self.lowest + noise)) and self.move(cost, True)):
             return False
-        self.idle = self.idle + 1 if blind and predicted > 0.7 * self.promised else 0
+        self.idle = self.idle + int(predicted > 0.7 * self.promised) if blind else 0
         self.promised = predicted
         self.fall = self.fall_by_slopes() if blind else fall
         self.gain = self.fall / predicted

@@ -215,17 +215,18 @@ class Task:
 
         follow_accuracy()
         verdict, message = self._drive(descent, descent.start(setup))
-        for _ in range(2):
+        for _ in range(4):
             forward = differences.scheme == "2-point"
             stuck = verdict in (STALLED, NOT_FINITE) and descent.cost < math.inf
             blurred = verdict == CONVERGED and not descent.passed and forward
             if not (stuck or (blurred and descent.needs_sharper_jacobian(differences.error))):
                 break
-            before = differences.noise
+            noise, norms = differences.noise, descent.vectors[NORMS].copy()
             differences.sharpen()
             descent.relinearize()
             follow_accuracy()
-            if not forward and differences.noise <= 2 * before:
+            same = np.allclose(descent.vectors[NORMS], norms, rtol=0.5, atol=0.0)
+            if not forward and same and differences.noise <= 2 * noise:
                 break
             descent.resume(
                 self.settings("central" if isinstance(descent, DenseDescent) else "sparse")
