@@ -264,3 +264,21 @@ def test_a_faint_effect_that_is_above_the_noise_is_no_plateau(method):
     weights = np.array([1.0, 1e-11])
     fun, jac = lambda x: 1 + weights @ (x - 2) ** 2, lambda x: 2 * weights * (x - 2)
     assert minimize(fun, [1.0, 1.0], jac=jac, method=method).success
+
+
+def cluster(x):
+    """Five atoms in a plane: any shift or turn of a minimum is another."""
+    first, second = np.triu_indices(5, 1)
+    gaps = x.reshape(5, 2)[first] - x.reshape(5, 2)[second]
+    distances = np.hypot(*gaps.T)
+    pulls = np.exp(2 - 2 * distances)
+    forces = (4 * pulls * (1 - pulls) / distances)[:, None] * gaps
+    return np.sum(pulls**2 - 2 * pulls), ((np.eye(5)[first] - np.eye(5)[second]).T @ forces).ravel()
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "newton"])
+@pytest.mark.parametrize("seed", [61, 68, 69, 116, 290, 433])
+def test_bounds_that_cut_across_a_line_of_minima_do_not_make_it_a_plateau(method, seed):
+    start = 0.7 * np.random.default_rng(seed).normal(size=10)
+    bounds = list(zip(start - 1, start + 1, strict=True))
+    assert minimize(cluster, start, jac=True, method=method, bounds=bounds).success

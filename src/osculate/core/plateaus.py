@@ -75,6 +75,8 @@ def _is_open_ended(valley: Valley, start: Vector, slack: float) -> bool:
     """Say whether the valley falls from the start to here, and is level to `slack` from here on."""
     survey, value = valley.survey, valley.point.value
     travelled = valley.share(valley.point.x - start)
+    if (box := valley.problem.box) is not None:  # A clipped step would climb the valley's side.
+        travelled *= min(box.room(valley.point.x, -travelled * valley.course), 1.0)
     if abs(travelled) < 0.1:
         return False
     onward, back = math.copysign(REACH, travelled) * valley.course, -travelled * valley.course

@@ -40,9 +40,9 @@ class Valley:
         return self.space.dot(step, self.weights)
 
     def rise(self, step: Vector) -> float:
-        """Return the rise over a step, as far as bounds let it go; NaN if they stop a variable."""
+        """Return the rise over a step, as far as bounds let it go; NaN if that is hardly at all."""
         x, here = self.problem.inside(self.point.x + step), self.point.x
-        if ((x == here) & (here + step != here)).any():
+        if (abs(x - here) < 0.1 * abs((here + step) - here)).any():
             return math.nan
         return self.problem.value(x) - self.point.value
 
