@@ -72,14 +72,19 @@ def squares_race(name: str, fun: Any, start: Any, method: str | None = None, **g
     return Race(f"least_squares, {name}", ours, peers, as_low_as(ours, lambda x: fun(x) @ fun(x)))
 
 
+def saturating(rows: int, size: int) -> tuple[Any, Any]:
+    """Return a design, and noisy readings of tanh(design @ x)."""
+    random = np.random.default_rng(0)
+    design = random.normal(size=(rows, size)) / np.sqrt(size)
+    return design, np.tanh(design @ random.normal(size=size)) + 0.05 * random.normal(size=rows)
+
+
 def dense_races() -> Iterator[Race]:
     t, y = noisy(100)
     for method in ("trust-region", "levenberg-marquardt", "dogleg", "hessian-free"):
         yield squares_race(f"{method}: 100 × 5", lambda p: ringing(t, *p) - y, START, method)
     for rows, size in ((100, 5), (4000, 300)):
-        random = np.random.default_rng(0)
-        design = random.normal(size=(rows, size)) / np.sqrt(size)
-        seen = np.tanh(design @ random.normal(size=size)) + 0.05 * random.normal(size=rows)
+        design, seen = saturating(rows, size)
         fun = lambda x, design=design, seen=seen: np.tanh(design @ x) - seen
         jac = lambda x, design=design: design / np.cosh(design @ x)[:, None] ** 2
         yield squares_race(

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 
 class Meter:
@@ -36,3 +37,10 @@ class Meter:
 
 
 METER = Meter()
+
+
+def backward_passes_metered() -> Any:
+    """Return a context in which each of autograd's passes counts as a call."""
+    import torch
+
+    return patch("torch.autograd.grad", METER(torch.autograd.grad))

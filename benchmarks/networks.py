@@ -10,7 +10,7 @@ import torch_levenberg_marquardt
 from torch import nn
 
 import osculate.torch
-from benchmarks.meter import METER
+from benchmarks.meter import METER, backward_passes_metered
 from benchmarks.timing import Race
 
 MOST_SECONDS = 8
@@ -30,12 +30,13 @@ def by_closure(kind: Any, model: Any, x: Any, y: Any, **options: Any) -> Callabl
 
 
 def by_residuals(model: Any, x: Any, y: Any) -> Callable[[], Any]:
-    return partial(osculate.torch.LevenbergMarquardt(model.parameters()).step, lambda: model(x) - y)
+    optimizer = osculate.torch.LevenbergMarquardt(model.parameters())
+    return partial(optimizer.step, METER(lambda: model(x) - y))
 
 
 def by_outputs(model: Any, x: Any, y: Any) -> Callable[[], Any]:
     optimizer = osculate.torch.HessianFree(model.parameters(), loss="mse")
-    return partial(optimizer.step, lambda: (model(x), y))
+    return partial(optimizer.step, METER(lambda: (model(x), y)))
 
 
 def by_peer_residuals(model: Any, x: Any, y: Any) -> Callable[[], Any]:
@@ -81,4 +82,5 @@ def races() -> Iterator[Race]:
             run = partial(train, width=width, points=points, mark=mark)
             runs = {peer: [partial(run, stepper)] for peer, stepper in peers.items()}
             title = f"{name}: {width * (width + 5) + 1:,} weights, to {mark:g}"
-            yield Race(title, partial(run, ours), runs, lambda error, mark=mark: error <= mark)
+            with backward_passes_metered():
+                yield Race(title, partial(run, ours), runs, lambda error, mark=mark: error <= mark)

@@ -73,3 +73,33 @@ def test_a_variable_that_rounding_keeps_off_its_bound_does_not_stall_a_run(metho
     sizes = abs(design).mean(axis=0)
     bounds = Bounds([0, -np.inf], 0.15 / sizes)
     assert minimize(squares(design, y), 0.1 / sizes, jac=True, method=method, bounds=bounds).success
+
+
+def test_a_run_that_takes_no_step_returns_its_start(method):
+    both = squares(*regression(0, units=np.geomspace(1, 1e4, 5)))
+    assert not minimize(both, np.zeros(5), jac=True, method=method, maxiter=0).x.any()
+
+
+@pytest.mark.parametrize("bounds", [None, Bounds(0, np.inf)])
+def test_variables_at_zero_among_many_keep_their_lengths_on_a_warm_start(method, bounds):
+    random = np.random.default_rng(0)
+    weights, best = random.uniform(1, 2, 300), 1e3 * random.uniform(1, 2, 300)
+    best[:5] = 0
+    both = lambda x: (weights @ (x - best) ** 2, 2 * weights * (x - best))
+    start = best * (1 + 1e-6 * random.normal(size=300))
+    assert minimize(both, start, jac=True, method=method, bounds=bounds, maxfev=100).success
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_restart_without_a_gradient_at_a_minimum_near_zero_is_no_plateau(method, seed):
+    data = np.random.default_rng(seed).normal(size=100)
+    data = (data - data.mean()) / data.std()
+    normal = lambda p: 100 * p[1] + 0.5 * np.sum((data - p[0]) ** 2) * np.exp(-2 * p[1])
+    assert minimize(normal, minimize(normal, [1.0, 1.0]).x, method=method).success
+    assert minimize(lambda x: 1 + x @ x, [1e-8, 1e-8], method=method).success
+
+
+@pytest.mark.parametrize("seed", [6, 24, 28])
+def test_a_model_that_was_started_afresh_does_not_spoil_the_last_step(method, seed):
+    both = squares(*regression(seed, 0.1, 1e5))
+    assert minimize(both, np.zeros(5), jac=True, method=method).success

@@ -206,3 +206,14 @@ def test_rounding_in_float32_does_not_keep_a_fit_going_round(seed):
     y = torch.tensor(random.normal(size=1000)).float()
     residuals = lambda w: torch.exp(design @ w / 3) - 1 - y / 3
     assert osculate.least_squares(residuals, torch.full((2,), 0.1), max_nfev=35).success
+
+
+def test_an_intercept_of_zero_is_no_plateau_for_a_fit_in_float32():
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        design = random.normal(size=(100, 5))
+        design -= design.mean(axis=0)
+        design[:, 0] = 1
+        y = design @ random.normal(size=5) + random.normal(size=100)
+        design, y = torch.tensor(design).float(), torch.tensor(y - y.mean()).float()
+        assert osculate.least_squares(lambda x, a=design, y=y: a @ x - y, torch.zeros(5)).success

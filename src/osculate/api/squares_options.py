@@ -136,6 +136,7 @@ def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array
             matrix = scipy.sparse.csc_array(matrix, dtype=float, copy=True)
             matrix.sum_duplicates()
         elif not hasattr(matrix, "matvec"):
+            # An array library's own Jacobian is private already.
             matrix = np.array(matrix, ndmin=2, order="F", copy=None if task.automatic else True)
             if matrix.dtype.kind == "c":
                 matrix = np.vstack([matrix.real, matrix.imag])

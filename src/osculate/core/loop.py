@@ -42,12 +42,6 @@ class Run:
         self.model.reset(first_scale(space, lengths, self.point.x, self.gradient))
         self.control.reset()
 
-    def revise_lengths(self, which: Vector, lengths: Vector) -> None:
-        """Replace some of the first guesses at the variables' lengths, and start afresh."""
-        problem = self.problem
-        problem.set_lengths(problem.space.xp.where(which, lengths, problem.lengths), problem.origin)
-        self.restart()
-
     def advance(self) -> bool:
         """Take the method's own step. False means that it sees none worth taking, or failed."""
         problem, point, gradient, free = self.problem, self.point, self.gradient, self.free

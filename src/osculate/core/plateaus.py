@@ -14,6 +14,7 @@ MOST_SINGLED_OUT = 3  # Idle variables that are moved one at a time.
 class Plateau(NamedTuple):
     description: str
     # Variables that may only seem idle, since their spans are too short to show in the value.
+    # If there are any, it is a plateau only once longer spans have been tried.
     cramped: Vector = None
 
 
@@ -25,8 +26,10 @@ def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> Plateau |
     margin = 1 if survey.is_noisy else 10  # Measured noise has a margin of its own.
     for idle in _idle_sets(valley, had_effect):
         step = REACH * valley.spans * survey.space.random(len(idle), 6) * idle
+        # Differences may have had to go further to see any effect.
+        step = step / min(10 * valley.problem.resolutions(valley.point.x, step), 1.0)
         if any(valley.rise(way) <= margin * survey.noise for way in (step, -step)):
-            cramped = idle if _looks_quadratic(valley, step) else None
+            cramped = idle if _is_slope_linear(valley, step) else None
             # A variable that a bound holds at zero may rightly hide others.
             if survey.free is None or cramped is not None:
                 return Plateau(f"{int(idle.sum())} of the variables have no effect", cramped)
@@ -37,7 +40,7 @@ def find_plateau(valley: Valley, start: Vector, had_effect: Vector) -> Plateau |
     return None
 
 
-def _looks_quadratic(valley: Valley, step: Vector) -> bool:
+def _is_slope_linear(valley: Valley, step: Vector) -> bool:
     """Say whether the slope changes evenly across a step both ways, as it does on no tail."""
     problem, point = valley.problem, valley.point
     if not problem.exact_gradient:

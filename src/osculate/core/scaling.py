@@ -20,11 +20,13 @@ def choose_lengths(problem: Problem, start: Point) -> None:
     problem.set_lengths(lengths := typical_lengths(space, x, start.gradient), x)
     if not (doubtful := (lengths > DOUBTFUL * lengths.min()) & (x == 0)).any():
         return
+    best = problem.best, problem.lowest
     changes = _slope_changes(problem, start, doubtful)
     if (accidental := doubtful & ~(changes <= 1)).any():
         usual = space.largest(_slope_changes(problem, start, ~doubtful)[~doubtful])
         accidental &= ~(changes <= DOUBTFUL * usual)
         problem.set_lengths(typical_lengths(space, x, start.gradient * ~accidental), x)
+    problem.best, problem.lowest = best  # A run that takes no step returns its start.
 
 
 def _slope_changes(problem: Problem, start: Point, moved: Vector) -> Vector:

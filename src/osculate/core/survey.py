@@ -100,11 +100,17 @@ class Survey:
         Steps would seem negligible beside such sizes, and probes would not stay near the point.
         """
         first, value = self.stopping.first, self.point.value
+        # Above this, the shortest probe changes a slope by a fair part of the value's own range.
         most = max(abs(first), abs(value)) * 0.02 / math.sqrt(self.problem.precision)
-        if not (self.stiffness > most and value < first):
+        guessed = self.sizes > 10 * abs(self.point.x) if self.stiffness > most else None
+        if guessed is None or not (value < first and guessed.any()):
             return None
-        guessed = self.sizes > 10 * abs(self.point.x)
-        marked = guessed if self.effects is None else guessed & (self.effects > most)
+        effects = self.effects
+        if effects is None:
+            direction = self._random() * self.problem.lengths * self.sizes
+            effects = abs(self.problem.differenced_product(self.point, direction)) * self.sizes
+        marked = guessed & (effects > most)
+        marked = marked if self.free is None else marked & self.free
         return marked if marked.any() else None
 
     def note_curvature(self, direction: Vector, image: Vector, whole: float = 0.0) -> None:

@@ -18,6 +18,8 @@ from osculate.linalg.space import Vector
 if TYPE_CHECKING:
     from osculate.core.loop import Run
 
+MOST_REVISIONS = 20  # Of the variables' lengths. They take no step, so no other limit counts them.
+
 
 class Examiner:
     """Each call of `examine` moves the run, improves what it knows, or sets the verdict."""
@@ -29,6 +31,7 @@ class Examiner:
         self.trail: deque[Point] = deque(maxlen=32 * (len(self.start) <= MOST_PROBES))
         self.verdict: Halt | None = None
         self.noise_measured_at: Vector = None
+        self.revisions_left = MOST_REVISIONS
 
     def examine(self) -> None:
         run, problem = self.run, self.problem
@@ -50,8 +53,7 @@ class Examiner:
         survey.blocked &= not (survey.slight or run.stopping.has_vanished(point.value))
         settled = settled and not survey.blocked
         survey.find_way_down()
-        if (overlong := survey.overlong()) is not None:
-            run.revise_lengths(overlong, 0.1 * survey.sizes)
+        if self._revise_lengths(survey.overlong(), survey.sizes, 0.1):
             return
         worth = max(worth, 2 * survey.decrease * settled)  # Any direction might pick that up.
         if survey.downward is not None and self._escape(survey.downward, worth):
@@ -80,6 +82,17 @@ class Examiner:
         if not self.problem.distrust_gradient():
             claim = "The gradient gives a slope of {:.3g} where the values give {:.3g}"
             raise Halt(Reason.BAD_GRADIENT, f"{claim.format(*slopes)}: {cause}.")
+
+    def _revise_lengths(self, which: Vector | None, known: Vector, factor: float) -> bool:
+        """Give the marked variables a multiple of a `known` length, and start the model afresh."""
+        problem = self.problem
+        if which is None or not self.revisions_left:
+            return False
+        self.revisions_left -= 1
+        lengths = problem.space.xp.where(which, factor * known, problem.lengths)
+        problem.set_lengths(lengths, problem.origin)
+        self.run.restart()
+        return True
 
     def _follow(self, survey: Survey) -> bool:
         """Search along the Newton step; if its solve was blocked, along other ways down too."""
@@ -133,10 +146,10 @@ class Examiner:
             return False
         downhill = -problem.space.xp.sign(self.run.gradient)
         step = 100 * problem.precision * problem.spans(point.x) * downhill
-        inside = problem.box.move(point.x, 1.0, step)[1]
-        if inside is step:
+        unblocked = problem.box.move(point.x, 1.0, step)[1]
+        if unblocked is step:
             return False
-        trial = self._visit(step - inside)
+        trial = self._visit(step - unblocked)
         return trial.value <= point.value + survey.noise and self._accept(trial)
 
     def _fall_back(self, survey: Survey) -> bool:
@@ -181,8 +194,7 @@ class Examiner:
         gain = survey.noise if plateau else survey.worth
         if self._take_best(gain, 2 if survey.is_noisy else 10 if plateau else 100):
             return
-        if plateau and plateau.cramped is not None:
-            run.revise_lengths(plateau.cramped, 30 * valley.spans)
+        if plateau and self._revise_lengths(plateau.cramped, valley.spans, 30.0):
             return
         if plateau:
             raise Halt(Reason.PLATEAU, f"The run ended on a plateau, where {plateau.description}.")

@@ -10,7 +10,7 @@ from osculate.linalg.space import Array
 
 # A smaller sum of squares, as in the far tail of a peak, has lost digits to underflow. A reflection
 # made from it would not be orthogonal, and would spoil the other columns.
-LEAST_SQUARE = 1e-300
+SMALLEST_SQUARE = 1e-306
 
 
 @vector_kernel
@@ -23,7 +23,7 @@ def reflect(triangle: Array, columns: Array, j: int, count: int, least: float) -
     squared = 0.0
     for i in range(count):
         squared += columns[j, i] * columns[j, i]
-    if squared <= max(least * least, LEAST_SQUARE):
+    if squared <= max(least * least, SMALLEST_SQUARE):
         return False
     corner = triangle[j, j]
     pivot = -np.copysign(np.sqrt(corner * corner + squared), corner)

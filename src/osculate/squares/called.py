@@ -181,14 +181,14 @@ class CalledDenseDescent(CalledDescent, DenseDescent):
         """Get the factor from JᵀJ, several times sooner, unless that would lose half the digits."""
         if self.ill_conditioned:
             return False
-        share = partial(self.algebra.asarray, device="cpu")
-        shared = share(columns)
+        view = partial(self.algebra.asarray, device="cpu")
+        shared = view(columns)
         gram = np.asarray(shared @ shared.T)
         norms = np.sqrt(gram.diagonal())
         upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)), self.algebra)
         self.ill_conditioned = upper is None or not lapack.dtrcon(upper.T, uplo="L")[0] > 1e-4
         if upper is not None and not self.ill_conditioned:
             self.fresh[:, :-1] = upper * norms
-            slopes = np.asarray(shared @ share(residuals)) / norms
+            slopes = np.asarray(shared @ view(residuals)) / norms
             self.fresh[:, -1] = blas.dtrsv(upper.T, slopes, lower=True)
         return not self.ill_conditioned

@@ -204,9 +204,21 @@ class Judge:
             sloped = any(
                 self._rise(outcome, 1e-3 * t * step) < -1e-9 * outcome.cost for t in inside
             )
-            if sloped or (level and self._has_effect(j)):
+            if sloped or (
+                level and self._has_effect(j) and not self._is_linear(outcome, j, inside)
+            ):
                 return True
         return False
+
+    def _is_linear(self, outcome: Outcome, j: int, shares: list[float]) -> bool:
+        """Say whether column j keeps its norm over such shares of its size, as on no tail.
+
+        The parameter then looks faint only because its best value is near zero.
+        """
+        norm, probe = outcome.slopes()[1][j], self.task.variant(evaluation_limit=1, observe=None)
+        step = self.sizes(outcome.x) * (np.arange(len(outcome.x)) == j)
+        others = (probe.attempt(at(self.task.setup, outcome.x + t * step)) for t in shares)
+        return all(abs(other.slopes()[1][j] - norm) < 0.01 * norm for other in others)
 
     def _elsewhere(self, count: int) -> Array:
         random = np.random.default_rng(1)
