@@ -300,3 +300,17 @@ def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping():
     assert result.success
     assert result.cost < 0.9716
     assert len(calls) < 500
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-4])
+def test_a_noisy_fit_from_an_amplitude_of_zero_succeeds_only_at_the_minimum(noise):
+    t, successes = np.linspace(-5, 5, 80), 0
+    step = lambda p: float(p[0]) / (1 + np.exp((p[1] - t) / p[2])) + p[3]
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        y = step([1, 0.5, 0.5, 0.1]) + 0.03 * random.normal(size=80)
+        noisy = lambda p, y=y, random=random: step(p) - y + noise * random.normal(size=80)
+        result = least_squares(noisy, [0, 0, 1, 0])
+        successes += result.success
+        assert not result.success or 2 * result.cost < 0.15
+    assert successes >= 10

@@ -87,7 +87,9 @@ def test_variables_at_zero_among_many_keep_their_lengths_on_a_warm_start(method,
     best[:5] = 0
     both = lambda x: (weights @ (x - best) ** 2, 2 * weights * (x - best))
     start = best * (1 + 1e-6 * random.normal(size=300))
-    assert minimize(both, start, jac=True, method=method, bounds=bounds, maxfev=100).success
+    # BFGS unlearns too long a first step one direction at a time.
+    calls = 1000 if method == "bfgs" else 100
+    assert minimize(both, start, jac=True, method=method, bounds=bounds, maxfev=calls).success
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -57,6 +57,7 @@ class DifferencedJacobian:
         self.norms = np.empty(len(x))  # Room for those of the columns.
         self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.
         self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.
+        self.largest = 0.0  # The largest norm of the data or the residuals so far.
         self.noise = 0.0  # As measured, if it was.
         self.precision = EPSILON  # The noise, relative to `size`.
         self.calibrated_for: Any = None  # The columns' norms when the steps were last fitted.
@@ -70,7 +71,8 @@ class DifferencedJacobian:
     def __call__(self, x: Array, residuals: Array) -> Any:
         """Return the Jacobian: CSC, or else dense with its columns contiguous."""
         differences = self.differences
-        self.size = max(self.size, self.data_size, math.sqrt(NUMPY.dot(residuals, residuals)))
+        norm = max(self.data_size, math.sqrt(NUMPY.dot(residuals, residuals)))
+        self.size, self.largest = max(self.size, norm), max(self.largest, norm)
         if self.scheme == "cs":
             return self.matrix(differences.complex_step(x))
         if self.scheme == "2-point" and not differences.adaptive:
@@ -94,8 +96,10 @@ class DifferencedJacobian:
         differences = self.differences
         if self.scheme == "2-point":
             slopes = differences.forward(x, residuals)
+            slopes = self._without_noise(slopes, differences.steps / math.sqrt(differences.ratio))
         else:
             slopes = differences.central(x, residuals, self.precision * self.size, self.size)
+            slopes = self._without_noise(slopes, 2 * differences.steps)
         norms, before = differences.norms(slopes), self.calibrated_for
         stale = (norms > 100 * before) | (100 * norms < before)
         return None if differences.adaptive and stale.mean() > 0.02 else slopes
@@ -109,11 +113,19 @@ class DifferencedJacobian:
         self.noise = measure_noise(lambda t: self.function(x + t * direction), residuals)
         # Residuals that were large far from here say nothing of the rounding now.
         norm = max(math.sqrt(NUMPY.dot(residuals, residuals)), self.data_size)
-        self.size = max(norm, min(self.noise / EPSILON, 1e3 * self.size)) or self.size
+        self.size = max(norm, min(self.noise / EPSILON, 1e3 * self.largest)) or self.size
         self.precision = max(EPSILON, self.noise / self.size) if self.size else EPSILON
         slopes = self.differences.central(x, residuals, self.precision * self.size, self.size, 5)
+        slopes = self._without_noise(slopes, 2 * self.differences.steps)
         self.calibrated_for = self.differences.norms(slopes)
         return slopes
+
+    def _without_noise(self, slopes: Array, widths: Array) -> Array:
+        """Clear the columns that are nothing but noise: a step would follow them anywhere."""
+        deaf = self.differences.norms(slopes) * widths < 2.5 * self.noise
+        return (
+            np.where(self.differences.spread(deaf, slopes), 0.0, slopes) if deaf.any() else slopes
+        )
 
     def sharpen(self) -> None:
         """Use central differences from now on, with steps fitted afresh."""

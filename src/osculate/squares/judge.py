@@ -78,7 +78,7 @@ class Judge:
         return other if other.is_plain else self.review(other)
 
     def is_exact(self, outcome: Outcome) -> bool:
-        return bool(outcome.cost <= 100 * outcome.noise)
+        return bool(outcome.cost <= outcome.slack)
 
     def is_singular(self, outcome: Outcome) -> bool:
         return bool(undetermined(outcome, self.movable)[0].any())
@@ -86,9 +86,8 @@ class Judge:
     def _is_stationary(self, outcome: Outcome) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
         gradient, norms = outcome.slopes()
-        allowed = max(
-            100 * outcome.noise, (1e-12 if outcome.triangle is not None else 1e-9) * outcome.cost
-        )
+        share = 1e-12 if outcome.triangle is not None else 1e-9
+        allowed = max(outcome.slack, share * outcome.cost)
         by_curvature = gradient**2 <= 2 * allowed * norms**2
         by_reach = abs(gradient) * self.sizes(outcome.x) <= math.sqrt(allowed * outcome.cost)
         free = is_free(outcome.x, gradient, self.lower, self.upper)
@@ -190,20 +189,21 @@ class Judge:
         elif self.task.pattern is not None:
             faint &= np.diff(self.task.pattern.indptr) > 0
         held = self.movable & ~faint & ((x == self.lower) | (x == self.upper))
-        if (
-            held.any()
-        ):  # An amplitude that a bound holds at zero rightly hides its other parameters.
-            return False
+        if held.any():  # An amplitude that a bound holds at zero rightly hides other parameters.
+            if not (outcome.is_noisy and faint.any()):
+                return False
+            # Noise hides some too, and goes on doing so once the others are off their bounds.
+            inward = np.where(x == self.lower, 0.5, -0.5) * np.maximum(sizes, abs(self.start))
+            faint &= self._norms_at(self._clip(x + inward * held)) == 0
+        least = max(1e-9 * outcome.cost, outcome.noise)
         for j in np.flatnonzero(faint)[:MOST_PROBED].tolist():
             step = sizes * (np.arange(len(x)) == j)
             inside = [
                 t for t in (0.5, -0.5) if self.lower[j] <= x[j] + t * step[j] <= self.upper[j]
             ]
-            level = any(not self._rise(outcome, t * step) > 1e-9 * outcome.cost for t in inside)
+            level = any(not self._rise(outcome, t * step) > least for t in inside)
             # A column too small for its square to be held looks faint, though the slope is real.
-            sloped = any(
-                self._rise(outcome, 1e-3 * t * step) < -1e-9 * outcome.cost for t in inside
-            )
+            sloped = any(self._rise(outcome, 1e-3 * t * step) < -least for t in inside)
             if sloped or (
                 level and self._has_effect(j) and not self._is_linear(outcome, j, inside)
             ):
@@ -215,10 +215,18 @@ class Judge:
 
         The parameter then looks faint only because its best value is near zero.
         """
-        norm, probe = outcome.slopes()[1][j], self.task.variant(evaluation_limit=1, observe=None)
+        norm = outcome.slopes()[1][j]
         step = self.sizes(outcome.x) * (np.arange(len(outcome.x)) == j)
-        others = (probe.attempt(at(self.task.setup, outcome.x + t * step)) for t in shares)
-        return all(abs(other.slopes()[1][j] - norm) < 0.01 * norm for other in others)
+        others = (self._norms_at(outcome.x + t * step)[j] for t in shares)
+        return all(abs(other - norm) < 0.01 * norm for other in others)
+
+    def _norms_at(self, x: Array) -> Array:
+        """Return the norms of the Jacobian's columns."""
+        return self._glance(x).slopes()[1]
+
+    def _glance(self, x: Array) -> Outcome:
+        """Linearize at x, and take no step."""
+        return self.task.variant(evaluation_limit=1, observe=None).attempt(at(self.task.setup, x))
 
     def _elsewhere(self, count: int) -> Array:
         random = np.random.default_rng(1)
@@ -237,5 +245,4 @@ class Judge:
 
     def is_always_singular(self) -> bool:
         """Say whether the model's parameters are redundant wherever they stand."""
-        probe = self.task.variant(evaluation_limit=1, observe=None)
-        return not any(probe.attempt(at(self.task.setup, x)).regular for x in self._elsewhere(4))
+        return not any(self._glance(x).regular for x in self._elsewhere(4))

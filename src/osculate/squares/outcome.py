@@ -18,6 +18,7 @@ class Outcome:
     jacobian: Any = None
     derivatives = "tape"
     cutoff = CUTOFF  # The relative error of the Jacobian, with a margin.
+    is_noisy = False  # Whether the function was measured to be much noisier than rounding.
     message = ""
     matrix_free = False
     known_slopes: tuple[Array, Array]
@@ -52,6 +53,11 @@ class Outcome:
     def is_plain(self) -> bool:
         """Whether it converged with full rank, or by the caller's own test."""
         return self.reason is CONVERGED and (self.regular or self.passed > 0)
+
+    @property
+    def slack(self) -> float:
+        """A gain that noise puts out of reach. Rounding is only guessed, so it gets a margin."""
+        return self.noise * (2 if self.is_noisy else 100)
 
     def add_work(self, other: "Outcome") -> None:
         self.iterations += other.iterations

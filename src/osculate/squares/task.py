@@ -184,6 +184,7 @@ class Task:
         outcome = self._conclude(descent, *ending)
         outcome.residuals, outcome.jacobian = descent.residuals, descent.jacobian
         outcome.matrix_free = descent.matrix_free
+        outcome.is_noisy = differences is not None and differences.precision > 1e3 * EPSILON
         outcome.derivatives = (
             differences.scheme if differences else "tape" if self.tape else "given"
         )
