@@ -123,3 +123,18 @@ def test_nothing_of_size_n_squared_is_made(full_row):
     tracemalloc.stop()
     np.testing.assert_allclose(result.x, truth, atol=1e-6)
     assert peak < 200 * truth.nbytes
+
+
+@pytest.mark.parametrize("size", [50, 2000])
+@pytest.mark.parametrize("noise", [1e-3, 1e-4, 1e-6])
+def test_noise_in_the_function_does_not_end_a_fit_far_above_its_minimum(size, noise):
+    random = np.random.default_rng(0)
+    readings = lambda x: np.append(np.sinh(np.diff(x)), 0.3 * x)
+    seen = readings(random.random(size)) + 0.01 * random.normal(size=2 * size - 1)
+    links = scipy.sparse.diags_array([1.0, 1.0], offsets=[0, 1], shape=(size - 1, size))
+    given = {"jac_sparsity": scipy.sparse.vstack([links, scipy.sparse.eye_array(size)])}
+    clean = lambda x: readings(x) - seen
+    noisy = lambda x: clean(x) + noise * random.normal(size=len(seen))
+    best, result = (least_squares(fun, np.full(size, 0.5), **given) for fun in (clean, noisy))
+    assert result.success
+    assert np.sum(clean(result.x) ** 2) / 2 < 1.05 * best.cost

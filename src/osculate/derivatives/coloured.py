@@ -62,6 +62,11 @@ class ColouredDifferences(Differences):
     def norms(self, changes: Array) -> Array:
         return np.sqrt(np.bincount(self.owners, changes * changes, self.pattern.shape[1]))
 
+    def signals(self, changes: Array) -> Array:
+        """A column meets only its own rows' share of the noise."""
+        rows = np.maximum(np.diff(self.pattern.indptr), 1)
+        return self.norms(changes) * np.sqrt(self.pattern.shape[0] / rows)
+
 
 @kernel
 def _leverages(

@@ -79,6 +79,10 @@ class Differences:
         row_norms(norms := np.empty(len(changes)), changes)
         return norms
 
+    def signals(self, changes: Array) -> Array:
+        """Like `norms`, on the scale of the whole function's noise."""
+        return self.norms(changes)
+
     def forward(self, x: Array, value: Any) -> Array:
         offsets = np.empty(len(x))
         if forward_offsets(offsets, x, self.steps, self.ratio**-0.5, self.bounds):
@@ -115,7 +119,7 @@ class Differences:
             fresh = (near + bent * self.spread(a / (b - a), far)) / self.spread(a, far)
             if np.count_nonzero(which) < len(x):
                 fresh = np.where(self.spread(which, far), fresh, 0.0 if slopes is None else slopes)
-            slopes, rises, bends = fresh, self.norms(near), self.norms(bent)
+            slopes, rises, bends = fresh, self.signals(near), self.signals(bent)
             last = attempt >= attempts
             if not revise_steps(self.steps, which, x, a, rises, bends, noise, self.ratio, last):
                 break

@@ -122,10 +122,9 @@ class DifferencedJacobian:
 
     def _without_noise(self, slopes: Array, widths: Array) -> Array:
         """Clear the columns that are nothing but noise: a step would follow them anywhere."""
-        deaf = self.differences.norms(slopes) * widths < 2.5 * self.noise
-        return (
-            np.where(self.differences.spread(deaf, slopes), 0.0, slopes) if deaf.any() else slopes
-        )
+        differences = self.differences
+        deaf = differences.signals(slopes) * widths < 2.5 * self.noise
+        return np.where(differences.spread(deaf, slopes), 0.0, slopes) if deaf.any() else slopes
 
     def sharpen(self) -> None:
         """Use central differences from now on, with steps fitted afresh."""

@@ -50,7 +50,8 @@ class NormalDescent(CalledDescent):
         error, and it promises a decrease of about `blur` times the cost over the damping.
         """
         blur = 2 * self.cutoff**2 / len(self.residuals)
-        safe = blur / SPARSE_TOLERANCE
+        hidden = self.measured_noise / math.sqrt(self.cost) if self.cost else 0.0  # By noise.
+        safe = blur / max(SPARSE_TOLERANCE, 0.01 * hidden)
         if damping >= safe or safe <= LEAST_SHIFT:
             return super().solve(damping)
         if self.shift == safe and self.is_negligible(predicted := super().solve(safe)):

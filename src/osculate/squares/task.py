@@ -38,6 +38,7 @@ from osculate.squares.vectors import (
     HEADER,
     NOISE,
     NORMS,
+    SCALE,
     START,
     VERDICT,
     VectorDescent,
@@ -229,6 +230,8 @@ class Task:
             same = np.allclose(descent.vectors[NORMS], norms, rtol=0.5, atol=0.0)
             if not forward and same and differences.noise <= 2 * noise:
                 break
+            if descent.fade and not same:  # The old columns were noise, and so is their scale.
+                descent.vectors[SCALE] = descent.vectors[NORMS]
             descent.resume(
                 self.settings("central" if isinstance(descent, DenseDescent) else "sparse")
             )
