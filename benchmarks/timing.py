@@ -19,6 +19,7 @@ HEADER = f"| {' | '.join(COLUMNS)} |\n|---|--:|---|--:|--:|--:|--:|--:|"
 TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14)
 # A peer that has missed the target for this many times our time (4 to 10 s) is given up on.
 PATIENCE = 20
+TURNS_SECONDS = 3.0
 
 
 class Race(NamedTuple):
@@ -62,6 +63,17 @@ def first_accurate(race: Race, runs: Sequence[Run], ours: float) -> tuple[float,
     return math.inf, None
 
 
+def in_turns(runs: Sequence[Run], known: Sequence[float]) -> list[float]:
+    """Lower the `known` times by taking turns, so that a slow spell meets every run alike."""
+    least, end = list(known), time.perf_counter() + TURNS_SECONDS
+    while time.perf_counter() + sum(least) < end:
+        for i, run in enumerate(runs):
+            # Several in a row, since the first may meet cold caches or the other's threads.
+            repeats = min(math.ceil(0.2 / least[i]), 100)
+            least[i] = min(least[i], *(timed(run)[0] for _ in range(repeats)))
+    return least
+
+
 def peak_megabytes(run: Run) -> str:
     """Return the rise in resident memory during a run. Only Linux can tell."""
     if sys.platform != "linux":
@@ -101,5 +113,6 @@ def compare(race: Race) -> str:
     if run is None:
         return f"| {race.name} | {duration(ours)} | none reached the target | | | | | {memory} |"
     memory += " / " + peak_megabytes(run)
+    ours, peer = in_turns((race.ours, run), (ours, peer))
     cells = race.name, duration(ours), name, duration(peer), f"{peer / ours:.2f}×"
     return f"| {' | '.join((*cells, *limits(race, ours, peer, run), memory))} |"
