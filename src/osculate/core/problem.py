@@ -74,11 +74,11 @@ class Problem(ABC):
 
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""
-        if not self.measured_noise:
-            return 4.0 * self.precision * abs(value)
         size = abs(value)
-        shrink = min(1.0, size / self.measured_at) if self.measured_at else 1.0
-        return max(4 * self.precision * size, self.measured_noise * shrink)
+        rounding, measured = 4.0 * self.precision * size, self.measured_noise
+        if measured and size < self.measured_at:
+            measured *= size / self.measured_at
+        return measured if measured > rounding else rounding
 
     def sizes(self, x: Vector) -> Vector:
         """Return what a change in each variable is compared with."""

@@ -60,8 +60,7 @@ class Differences:
                 changes[row] = one
             _subtract_from_rows(changes, value)
         else:
-            changes = np.array(list(values))
-            changes -= value
+            changes = np.array([one - value for one in values])
         if len(moving) == len(x):
             return changes
         every = np.zeros(x.shape + np.shape(value))

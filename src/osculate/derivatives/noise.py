@@ -21,7 +21,8 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     """
     for spacing in SPACINGS:
         second = along(spacing)
-        if np.mean(second != centre) >= 0.5 * np.mean(centre != 0) and np.any(second != centre):
+        changed = np.count_nonzero(second != centre)
+        if changed and 2 * changed >= np.count_nonzero(centre):
             break
     else:
         return 0.0
@@ -40,4 +41,4 @@ def _deviation(along: Callable[[float], Any], centre: Any, second: Any, spacing:
     peak = float(abs(rough).max())
     if not 0 < peak < math.inf:
         return 0.0
-    return peak * math.sqrt(float(np.sum((rough / peak) ** 2)) / len(ROUGHNESS))
+    return peak * math.sqrt(float(((rough / peak) ** 2).sum()) / len(ROUGHNESS))

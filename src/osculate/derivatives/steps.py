@@ -26,6 +26,15 @@ def forward_offsets(out: Array, x: Array, steps: Array, share: float, bounds: Ar
 
 
 @kernel
+def steps_between(x: Array, other: Array, steps: Array) -> float:
+    """Return the most steps by which any variable differs between two points."""
+    most = 0.0
+    for j in range(len(x)):
+        most = max(most, abs(x[j] - other[j]) / steps[j])
+    return most
+
+
+@kernel
 def central_offsets(out: Array, which: Array, x: Array, steps: Array, bounds: Array) -> bool:
     """Write two steps: opposite ones, or both inward next to a bound.
 

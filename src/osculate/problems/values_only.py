@@ -11,6 +11,7 @@ from osculate.core.problem import Point
 from osculate.core.stopping import has_vanished
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
+from osculate.derivatives.steps import steps_between
 from osculate.linalg.space import Array, Vector
 from osculate.problems.objective import Objective
 
@@ -103,7 +104,7 @@ class ValuesOnly(Objective):
 
     def _forward_serves(self, x: Array) -> bool:
         """Forward differences do until steps are so short that their error would show."""
-        moved, self.last_x = self.space.largest((x - self.last_x) / self.differences.steps), x
+        moved, self.last_x = steps_between(x, self.last_x, self.differences.steps), x
         if moved < 1:
             self.derivatives = "3-point"
         return moved >= 1
