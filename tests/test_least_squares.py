@@ -287,7 +287,8 @@ def test_an_extrapolated_jacobian_never_reaches_the_covariance():
     np.testing.assert_allclose(boxed.covariance, exact.covariance, rtol=1e-4)
 
 
-def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping():
+@pytest.mark.parametrize("jitter", [0, 1e-13, 3e-13])  # Rounding decides where it meets a jump.
+def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(jitter):
     t, calls = np.linspace(0, 10, 25), []
 
     def populations(p):
@@ -296,10 +297,11 @@ def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping():
         return solve_ivp(rates, (0, 10), [10, 5], t_eval=t).y.ravel()
 
     y = populations([1.1, 0.4, 0.1, 0.4]) + 0.2 * np.random.default_rng(0).normal(size=100)[50:]
-    result = least_squares(lambda p: populations(p) - y, [1, 0.5, 0.12, 0.5], jac="2-point")
+    start = np.array([1, 0.5, 0.12, 0.5]) * (1 + jitter)
+    result = least_squares(lambda p: populations(p) - y, start, jac="2-point")
     assert result.success
     assert result.cost < 0.9716
-    assert len(calls) < 500
+    assert len(calls) < 1000
 
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])

@@ -49,6 +49,7 @@ class DifferencedDescent(CalledDenseDescent):
         super().__init__(*arguments)
         self.mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
         self.is_rough = False  # Whether the function's jumps ended the run, close to a minimum.
+        self.close_at = math.inf  # The cost where a Jacobian that proved right promised little.
         self.carried = False  # Whether the Jacobian is only extrapolated from the last point.
 
     def advance(self) -> int:
@@ -76,17 +77,28 @@ class DifferencedDescent(CalledDenseDescent):
         self.pending = out.T if mild else None
         return mild
 
+    def _variance(self) -> float:
+        return 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
+
+    def commit(self, cost: float, predicted: float, noise: float) -> bool:
+        """Note when the minimum is near: once the run sits on a jump, differences cannot tell."""
+        borne_out = abs(self.cost - cost - predicted) < 0.5 * predicted and not self.carried
+        if borne_out and (left := self.triangle[:, -1]) @ left < CLOSE**2 * self._variance():
+            self.close_at = self.cost
+        return super().commit(cost, predicted, noise)
+
     def _review(self) -> int:
         """A rough function, such as an adaptive integrator's, lets steps gain nothing for ever."""
         iterations, evaluations, cost = self.mark
         if self.iterations >= iterations + REVIEW:
             self.mark = self.iterations, self.evaluations, self.cost
-            variance = 2 * self.cost / max(len(self.residuals) - len(self.triangle), 1)
+            variance = self._variance()
             tries, fall = (self.evaluations - evaluations) / REVIEW, cost - self.cost
             if tries > 2 and fall < 1e-3 * variance:
                 left = self.solve(0.0)
                 if tries > 3 or fall < left:
-                    self.is_rough = left < 0.5 * CLOSE**2 * variance
+                    was_close = self.close_at - self.cost < variance
+                    self.is_rough = was_close or left < 0.5 * CLOSE**2 * variance
                     return CONVERGED if self.is_rough else STALLED
         return RUNNING
 
