@@ -287,8 +287,9 @@ def test_an_extrapolated_jacobian_never_reaches_the_covariance():
     np.testing.assert_allclose(boxed.covariance, exact.covariance, rtol=1e-4)
 
 
-@pytest.mark.parametrize("jitter", [0, 1e-13, 3e-13])  # Rounding decides where it meets a jump.
-def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(jitter):
+# Rounding decides where it meets a jump.
+@pytest.mark.parametrize(("jitter", "most"), [(0, 500), (1e-13, 1000), (3e-13, 1000)])
+def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(jitter, most):
     t, calls = np.linspace(0, 10, 25), []
 
     def populations(p):
@@ -301,7 +302,7 @@ def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(jitter):
     result = least_squares(lambda p: populations(p) - y, start, jac="2-point")
     assert result.success
     assert result.cost < 0.9716
-    assert len(calls) < 1000
+    assert len(calls) < most
 
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])
