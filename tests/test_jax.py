@@ -114,6 +114,28 @@ def test_a_change_to_what_the_function_reads_is_never_missed(loss):
         assert np.allclose(result.x, target, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, data: jnp.where(x > data, x - data, 2 * (data - x)) @ abs(x - data),
+        lambda x, data: jax.lax.scan(lambda s, d: (s + (d[0] - d[1]) ** 2, d), 0.0, (x, data))[0],
+        lambda x, data: jax.nn.softplus(x - data).sum() + jax.nn.softplus(data - x).sum(),
+    ],
+)
+def test_nested_programs_are_reused_on_new_data(loss):
+    misses = []
+    for data in (jnp.array([1.0, 2.0]), jnp.array([-2.0, 0.5])):
+        hits = jax_programs._kept.cache_info().hits
+        gradient = jax_programs.compiled(
+            jax_programs.gradient_and_value, lambda x, data=data: loss(x, data), jnp.zeros(2)
+        )
+        expected = jax.grad(loss)(jnp.zeros(2), data)
+        np.testing.assert_allclose(gradient(jnp.zeros(2))[:2], expected, rtol=1e-5)
+        misses.append(jax_programs._kept.cache_info().misses)
+    assert misses[0] == misses[1]
+    assert jax_programs._kept.cache_info().hits == hits + 1
+
+
 def test_a_custom_rule_does_not_defeat_reuse():
     hits = []
     for _ in range(2):

@@ -90,7 +90,7 @@ def _structure(part: Any) -> Hashable:
         return step.primitive, *map(name, step.invars), *settings
 
     shapes = tuple(variable.aval for variable in made)
-    return shapes, tuple(map(describe, part.eqns)), *map(name, part.outvars)
+    return shapes, len(part.invars), tuple(map(describe, part.eqns)), *map(name, part.outvars)
 
 
 def _compile(jaxpr: Jaxpr) -> Function:
@@ -109,9 +109,11 @@ def compiled(derivative: Function, function: Function, *vectors: Any) -> Functio
         traced = jax.make_jaxpr(lambda *vectors: derivative(function, *vectors))(*vectors)
     except UNTRACEABLE:
         return lambda *vectors: derivative(function, *map(jnp.asarray, vectors))
+    # From JAX 0.12 a jaxpr holds the values of its constants, unless they are replaced like this.
+    jaxpr = traced.jaxpr.replace(constvars=traced.jaxpr.constvars)
     try:
-        run = _kept(Program(_structure(traced.jaxpr), traced.jaxpr))
+        run = _kept(Program(_structure(jaxpr), jaxpr))
     except TypeError:
-        run = _compile(traced.jaxpr)
+        run = _compile(jaxpr)
     constants = [jnp.array(one) if isinstance(one, np.ndarray) else one for one in traced.consts]
     return partial(run, constants)
