@@ -1,11 +1,12 @@
-"""The compiled cache follows the source, wherever it has to live."""
+"""The first run after installing: where the cache lives, and who fills it."""
 
 import os
 import shutil
 import subprocess
 import sys
 
-from osculate.linalg import compilation
+from osculate.linalg import cache
+from osculate.squares.taped import SEPARATE
 
 SCRIPT = """
 import numpy as np
@@ -16,7 +17,7 @@ print(_reduce(np.ones(1), np.ones(1, bool), np.ones(1), np.ones(1), np.zeros(1),
 
 def test_an_edit_to_another_file_starts_a_new_cache(tmp_path):
     package = tmp_path / "osculate"
-    shutil.copytree(compilation.PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(cache.PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
     settings = os.environ | {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path)}
     folders = []
     for _ in range(2):
@@ -29,6 +30,44 @@ def test_an_edit_to_another_file_starts_a_new_cache(tmp_path):
 
 def test_a_read_only_package_keeps_the_hash_in_the_users_cache(monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)
-    folder = compilation._cache_folder()
-    assert not folder.startswith(str(compilation.PACKAGE))
-    assert os.path.basename(folder) == os.path.basename(compilation.CACHE_FOLDER)
+    first, written = cache._folders()
+    assert not written.is_relative_to(cache.PACKAGE)
+    assert written.name == first.name == cache.FOLDERS[0].name
+
+
+# Ctrl-C comes once one method is compiled, long after every thread has asked for the kernels.
+FIRST_FIT = """
+import signal, threading, numba, numpy as np, osculate
+from osculate.linalg import compilation, structs
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+compilation.core_count = lambda: 2
+helpers, compiled, start, compile = [], [], compilation._start_python, structs.c_function
+compilation._start_python = lambda statement: helpers.append(start(statement)) or helpers[-1]
+
+def compile_and_interrupt(*arguments):
+    compiled.append(compile(*arguments))
+    if len(compiled) == 1:
+        signal.raise_signal(signal.SIGINT)
+    return compiled[-1]
+
+structs.c_function = compile_and_interrupt
+settings = lambda: {name: value for name, value in vars(numba.config).items() if name.isupper()}
+before, t = settings(), np.linspace(0, 1, 20)
+try:
+    osculate.fit_many(lambda t, a: np.exp(a * t), t, np.ones((1000, 20)), [1.0], workers=4)
+except KeyboardInterrupt:
+    assert len(helpers) == 1 and helpers[0].returncode is not None
+    assert not any("ThreadPool" in thread.name for thread in threading.enumerate())
+    assert settings() == before
+    print(len(compiled))
+"""
+
+
+def test_a_first_fit_many_starts_one_compiler_and_ctrl_c_ends_it(tmp_path):
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", FIRST_FIT]
+    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("compiling") == 1
+    assert int(done.stdout) < len(SEPARATE)

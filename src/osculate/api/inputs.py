@@ -1,13 +1,13 @@
 """Checks of what callers pass in, shared by every front door."""
 
 import math
-import os
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
+from osculate.linalg.containers import memory_limit
 from osculate.linalg.space import Array
 
 
@@ -105,15 +105,14 @@ def _spread(side: Array, shape: tuple[int, ...]) -> Array:
 
 
 def require_memory(numbers: float, what: str, instead: str) -> None:
-    """Refuse at once a job whose float64 matrices would not fit in this machine."""
+    """Refuse at once a job whose float64 matrices would not fit in this machine or container."""
     if numbers < 1e7:
         return
-    posix = hasattr(os, "sysconf")
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if posix else 32e9
+    memory = memory_limit()
     if 8 * numbers > memory:
         raise TooLargeError(
-            f"{what} needs {8e-9 * numbers:,.0f} GB of memory, and this machine has "
-            f"{1e-9 * memory:,.0f} GB. {instead}"
+            f"{what} needs {8e-9 * numbers:,.1f} GB of memory, and this process may use "
+            f"{1e-9 * memory:,.1f} GB. {instead}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Let kernels use a plain Python class: its annotated fields on the stack, its methods compiled.
+"""Let kernels use a plain Python class: its annotated fields in an array, its methods compiled.
 
 Numba's own structs count references to every array on every access, which takes most of the time
 of a small fit and most of its compilation. These count nothing, so the caller of a kernel must
@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
@@ -26,7 +27,7 @@ from numba.extending import (
     register_model,
 )
 
-from osculate.linalg.compilation import INNER_OPTIONS, c_function
+from osculate.linalg.compilation import INNER_OPTIONS, c_function, is_cached
 
 
 class Struct(types.Type):
@@ -83,19 +84,19 @@ class CompiledClass:
         self.functions: dict[str, Any] = {}
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
-                _overload(name, _through_table(separate.index(name), self._signature(method)))
+                _overload(name, _through_table(name, separate.index(name), self._signature(method)))
             else:
                 _overload(name, method)
 
-        def allocate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = cgutils.alloca_once(
-                builder, context.get_value_type(struct.layout), zfill=True
-            )
+        def attach(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            words = context.make_array(fields["table"])(context, builder, args[0]).data
+            after_table = cgutils.gep_inbounds(builder, words, len(separate))
+            pointer = builder.bitcast(after_table, context.get_value_type(struct))
             builder.store(args[0], cgutils.gep_inbounds(builder, pointer, 0, 0))
             return pointer
 
-        # In a kernel, `new(table)` makes a blank object.
-        self.new: Any = intrinsic(lambda context, table: (struct(table), allocate))
+        # In a kernel, `view(state)` is the object in a copy of `blank`. It outlasts the call.
+        self.view: Any = intrinsic(lambda context, state: (struct(state), attach))
 
     def _signature(self, method: Callable[..., Any]) -> Any:
         *arguments, result = (
@@ -110,12 +111,23 @@ class CompiledClass:
             self.functions[name] = c_function(method, self._signature(method))
         return self.functions[name].address
 
+    def is_ready(self) -> bool:
+        """Say whether every separate method is loaded, or can be."""
+        return all(
+            name in self.functions or is_cached(method, self._signature(method))
+            for name, method in self.separate.items()
+        )
+
     @cached_property
-    def table(self) -> Any:
-        return np.array([self.compile(name) for name in self.separate], np.int64)
+    def blank(self) -> Any:
+        """The state of a new object: the table of addresses, and then its fields, all zero."""
+        table = np.array([self.compile(name) for name in self.separate], np.int64)
+        context = cpu_target.target_context
+        size = context.get_abi_sizeof(context.get_value_type(self.struct.layout))
+        return np.append(table, np.zeros(size // table.itemsize, np.int64))
 
 
-def _through_table(index: int, declared: Any) -> Callable[..., Any]:
+def _through_table(name: str, index: int, declared: Any) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, args[2]), signature.args[2], strict=True)
         values = [
@@ -129,7 +141,13 @@ def _through_table(index: int, declared: Any) -> Callable[..., Any]:
     jump: Any = intrinsic(
         lambda context, address, this, rest: (declared.return_type(address, this, rest), generate)
     )
-    return lambda self, *args: jump(self.table[index], self, args)
+
+    def call(self: Any, *args: Any) -> Any:
+        return jump(self.table[index], self, args)
+
+    # Numba tells closures of one name apart by a counter, which another process would repeat.
+    call.__qualname__ = f"call_{name}"
+    return call
 
 
 def _overload(name: str, method: Callable[..., Any]) -> None:

@@ -1,30 +1,36 @@
 """Least squares on a tape, a block of points at a time, with the whole loop compiled."""
 
 import sys
-from functools import lru_cache
+import threading
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.core.damping import DampingRule
 from osculate.linalg.compilation import (
+    JIT_DISABLED,
     constants,
     in_another_process,
-    is_cached,
     jitable,
     kernel,
     vector_kernel,
 )
 from osculate.linalg.space import Array, combine, dot
 from osculate.linalg.structs import CompiledClass
+from osculate.linalg.threads import check_cancelled
 from osculate.linalg.triangular import absorb, clear
 from osculate.squares.dense import DenseDescent, new_matrices, report_width
 from osculate.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.squares.losses import FOR_ERRORS, LINEAR, POISSON, next_caution, weigh
-from osculate.squares.vectors import CUTOFF, ROWS, TRIAL, WORK, X
+from osculate.squares.outcome import Interrupted, Outcome
+from osculate.squares.vectors import CUTOFF, EVALUATIONS, ROWS, TRIAL, WORK, X
 from osculate.tape.interpreter import backward, forward, make_plan
 
 BLOCK = 256  # Points whose rows of the tape stay in cache together.
+# Python sees Ctrl-C only between kernels, so one call does about this many operations on single
+# points. They take some hundredths of a second, or under one if all are special functions.
+WORK_PER_CALL = 2 * 10**7
 
 # What a sweep does besides adding up the cost.
 COST, FACTOR, PULL_BACK, JACOBIAN = constants(4)
@@ -53,6 +59,11 @@ class Workspace(NamedTuple):
 def workspace(code: Array, points: int) -> tuple[Array, Array, Array]:
     shape = len(code) + 1, min(points, BLOCK) + 8  # Rows a power of two apart would share a set.
     return np.empty((len(code), 3), bool), np.empty(shape), np.empty(shape)
+
+
+def work_per_point(code: Array, size: int) -> int:
+    """Count the tape's operations, and those of the QR factor, which are several times faster."""
+    return len(code) + size * size // 4
 
 
 @vector_kernel
@@ -129,6 +140,8 @@ class TapedDescent(DenseDescent):
     work: Workspace
     caution: float
     ahead: float  # The cost at TRIAL if `fresh` holds the factor there already, else NaN.
+    sweeps: int  # In this call of `fit_rows`.
+    paused: bool  # Whether the last call left a fit unfinished.
 
     def configure(self, sample: Sample) -> None:
         self.sample = sample
@@ -139,6 +152,7 @@ class TapedDescent(DenseDescent):
     def sweep(self, job: int) -> float:
         """Do `job` for every point, into `fresh`."""
         clear(self.fresh)
+        self.sweeps += 1
         begin, end = FIRST_POINT, self.sample.data.shape[1]
         return sweep(
             self.sample, self.work, self.vectors, job, self.caution, self.fresh, begin, end
@@ -195,12 +209,13 @@ COMPILED = CompiledClass(
     },
     SEPARATE,
 )
-_new_descent = COMPILED.new
+_descent_in = COMPILED.view
+_first_fit = threading.Lock()
 
 
 @kernel
 def fit_rows(
-    table: Array,
+    state: Array,
     shared: tuple[Any, ...],
     owns: Array,
     targets: Array,
@@ -211,25 +226,37 @@ def fit_rows(
     vectors: Array,
     matrices: Array,
     out: Array,
-) -> None:
+    first: int,
+    most_sweeps: int,
+) -> int:
     """Run one fit for each row of `out`. An input with a single row is shared by them all.
 
+    After `most_sweeps` it reports on the fit at hand, and returns the `first` row for the next
+    call, which goes on exactly where this one paused.
     Arguments are plain tuples and arrays, which Numba takes from Python many times faster.
     """
-    descent = _new_descent(table)
+    descent = _descent_in(state)
+    descent.sweeps = 0
     descent.work, descent.vectors = Workspace(*work), vectors
     descent.settings = unpack_settings(numbers)
     descent.divide(matrices)
     code, numerals, data, loss, loss_scale = shared
-    for k in range(len(out)):
-        own, target = owns[k % len(owns)], targets[k % len(targets)]
-        weight = weights[k % len(weights)]
-        descent.configure(Sample(code, numerals, data, own, target, weight, loss, loss_scale))
-        verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
-        while verdict == RUNNING:
+    for k in range(first, len(out)):
+        verdict = RUNNING
+        if not descent.paused:
+            own, target = owns[k % len(owns)], targets[k % len(targets)]
+            weight = weights[k % len(weights)]
+            descent.configure(Sample(code, numerals, data, own, target, weight, loss, loss_scale))
+            verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
+        while verdict == RUNNING and descent.sweeps < most_sweeps:
             verdict = descent.iterate()
-        descent.prepare_errors()
+        descent.paused = verdict == RUNNING
+        if not descent.paused:
+            descent.prepare_errors()
         descent.report(verdict, out[k])
+        if descent.sweeps >= most_sweeps:
+            return k if descent.paused else k + 1
+    return len(out)
 
 
 @lru_cache(maxsize=64)
@@ -244,16 +271,18 @@ def unpack_settings(numbers: Array) -> Settings:
     return Settings(int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], rule)
 
 
-def _prepare() -> None:
+@cache
+def _blank_state() -> Array:
     """On the first fit after installing, say why it waits, and compile on two cores."""
-    if is_cached(fit_rows):
-        return
-    print(
-        "osculate: compiling the fitting kernels; this takes some seconds, once.", file=sys.stderr
-    )
-    with in_another_process(f"from {__name__} import COMPILED; COMPILED.compile('sweep')"):
-        for name in SEPARATE[1:]:
-            COMPILED.compile(name)
+    with _first_fit:  # Other threads wait here, and then find it done.
+        check_cancelled()
+        if not COMPILED.is_ready():
+            notice = "osculate: compiling the fitting kernels; this takes some seconds, once."
+            print(notice, file=sys.stderr)
+            with in_another_process(f"from {__name__} import COMPILED; COMPILED.compile('sweep')"):
+                for name in SEPARATE[1:]:
+                    COMPILED.compile(name)
+        return COMPILED.blank
 
 
 def run_fits(
@@ -264,11 +293,32 @@ def run_fits(
     setups: Array,
     settings: Settings,
 ) -> Array:
-    """Return a report for each fit. `shared` is the tape, the loss and the loss's scale."""
-    if not fit_rows.overloads:  # type: ignore[attr-defined]
-        _prepare()
+    """Return a report for each fit. `shared` is the tape, the loss and the loss's scale.
+
+    Ctrl-C during a single fit raises `Interrupted`, with its best point.
+    """
     size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
-    out, numbers = np.empty((count, report_width(size))), _packed(settings)
-    memory = workspace(shared[0], shared[2].shape[1]), np.zeros((ROWS, size)), new_matrices(size)
-    fit_rows(COMPILED.table, shared, owns, targets, weights, setups, numbers, *memory, out)
+    code, points = shared[0], shared[2].shape[1]
+    out = np.zeros((count, report_width(size)))
+    # Solving for a step costs about as much as sweeping 4 points for each parameter.
+    most_sweeps = WORK_PER_CALL // ((points + 4 * size) * work_per_point(code, size))
+    try:
+        if most_sweeps == 0 or JIT_DISABLED:
+            from osculate.squares.tall import fit_rows_in_python
+
+            fit_rows_in_python(shared, owns, targets, weights, setups, settings, out)
+            return out
+        state, numbers, row = _blank_state().copy(), _packed(settings), 0
+        work, vectors, matrices = (
+            workspace(code, points),
+            np.zeros((ROWS, size)),
+            new_matrices(size),
+        )
+        given = state, shared, owns, targets, weights, setups, numbers, work, vectors, matrices, out
+        while (row := fit_rows(*given, row, most_sweeps)) < count:
+            check_cancelled()
+    except KeyboardInterrupt:
+        if count == 1 and out[0, EVALUATIONS]:
+            raise Interrupted(Outcome(out[0], size)) from None
+        raise
     return out

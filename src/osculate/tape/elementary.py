@@ -1,14 +1,14 @@
 """Elementary functions for the interpreter. The commonest are written out, to vectorize."""
 
+import ctypes
 import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from osculate.linalg.compilation import jitable, kernel
+from osculate.linalg.compilation import jitable, kernel, primitive
 from osculate.linalg.space import Array
 
 # Functions that `call_rows` knows. A larger number is the address of one of SciPy's.
@@ -37,7 +37,7 @@ def _reinterpret(source: Any, target: Any) -> Any:
 
         return target(source), generate
 
-    return intrinsic(typing)
+    return primitive(typing, lambda value: np.array(value, source.name).view(target.name)[()])
 
 
 _to_bits = _reinterpret(types.float64, types.int64)
@@ -54,7 +54,8 @@ def _call_typing(context: Any, address: Any, value: Any) -> Any:
     return types.float64(types.int64, types.float64), generate
 
 
-_call_address: Any = intrinsic(_call_typing)
+_CYTHON_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_int)
+_call_address = primitive(_call_typing, lambda address, x: _CYTHON_FUNCTION(int(address))(x, 0))
 
 
 @jitable
