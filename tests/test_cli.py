@@ -152,3 +152,31 @@ def test_compare_takes_a_formula_with_bounds(run):
     runs = run("compare", "(y - 5)^2 + x^2", *given)["runs"]
     assert [one["x"] for one in runs] == [pytest.approx({"x": 2, "y": 5})] * 2
     assert not run("compare", "x + y", "--methods", "bfgs", status=1)["runs"][0]["success"]
+
+
+@pytest.mark.parametrize("arguments", [["fit", "decay.csv", DECAY], ["compare", "booth"], ["-h"]])
+def test_a_closed_standard_output_is_an_error(capsys, monkeypatch, arguments):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main(arguments) == 2
+    assert "Standard output is closed" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", [["fit", "decay.csv", DECAY], ["--version"]])
+def test_a_full_standard_output_is_an_error(capsys, monkeypatch, arguments):
+    with open("/dev/full", "w") as full:  # Closing it would fail if any text were still waiting.
+        monkeypatch.setattr(sys, "stdout", full)
+        assert main(arguments) == 2
+    assert capsys.readouterr().err.startswith("osculate: Standard output cannot be written: No")
+
+
+def test_a_closed_standard_input_is_an_error(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["fit", "-", DECAY]) == 2
+    assert "Standard input is closed" in capsys.readouterr().err
+
+
+def test_notes_stay_out_of_the_json_when_standard_error_is_closed(run, monkeypatch):
+    write("gap.csv", t=[*T, 6], y=[*Y, ""])
+    monkeypatch.setattr(sys, "stderr", None)
+    assert run("fit", "gap.csv", DECAY, "--drop-bad-rows")["points"] == 40

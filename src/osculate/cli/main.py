@@ -1,9 +1,6 @@
 """The entry point: run a command, and turn whatever goes wrong into one line."""
 
 import argparse
-import io
-import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,6 +8,7 @@ from typing import NoReturn
 from osculate import __version__
 from osculate.cli import compare, fit
 from osculate.cli.output import say
+from osculate.cli.streams import OutputError, checked_output
 
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
@@ -34,25 +32,21 @@ def _parser() -> Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Return the exit status: 0, 1 if no minimum was found, or 2 for bad input."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has ± and ².
+    """Return the exit status: 0, 1 if no minimum was found, or 2 for bad input or output."""
     try:
-        with warnings.catch_warnings():
+        with checked_output(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *place: say(str(message))
             given = _parser().parse_args(arguments)
             status: int = given.run(given)
-            sys.stdout.flush()
             return status
-    except BrokenPipeError:  # Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return PIPE_CLOSED
     except KeyboardInterrupt:
         say("Interrupted.")
         return INTERRUPTED
     except OSError as error:
         say(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, OutputError) as error:
         say(str(error))
     except Exception as error:
         say(f"{type(error).__name__}: {error}")

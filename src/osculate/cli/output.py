@@ -3,12 +3,12 @@
 import json
 import math
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from osculate.cli.streams import write_error
 from osculate.fitting.plots import pyplot
 
 FORMAT_VERSION = 1
@@ -17,7 +17,7 @@ PICTURE_FORMATS = (".png", ".pdf", ".svg")
 
 def say(message: str) -> None:
     """Write one line on standard error."""
-    print("osculate:", " ".join(message.splitlines()), file=sys.stderr)
+    write_error("osculate: " + " ".join(message.splitlines()))
 
 
 def print_json(fields: dict[str, Any]) -> None:
