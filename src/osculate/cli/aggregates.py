@@ -10,7 +10,7 @@ MOST_DIGITS = 12  # Beyond these, the order of summation shows.
 HALF_DIGIT = 0.51  # The most that printing moves a number, with room for floating point.
 ROUNDING_SPREAD = 1.2  # Four standard deviations of a rounding error, in units of the last digit.
 DIGITS_SAMPLE = 100  # Rows that show how many digits a column is printed with.
-FEWEST_SUMMED = 3  # Of two rows, 1, 2, 3 would be a sum.
+FEWEST_SUMMED = 3  # One more if the sum does not stand out, since 0, 1, 2, 3 ends in a sum.
 FEWEST_AVERAGED = 5  # In fewer, a sweep such as 1, 2, 3, 2 would end in its mean.
 SUM_OVER_LARGEST = 2.1  # A series that doubles is also near the sum of its earlier terms.
 SUM_PRECISION = 0.02  # A sum is not rounded more coarsely than this share of itself.
@@ -91,7 +91,9 @@ def running_totals(values: Array, rows: Any, tries: Any) -> Any:
     # The chance that a number drawn from the column's range comes as close.
     chance = 2 * np.maximum(np.where(is_sum, off_sum, off_mean), half_digit) / spread
     doubles = np.isclose(row, 2 * values[rows - 1], rtol=SUM_PRECISION, atol=0)
-    exact = np.where(is_sum, ~doubles, is_mean) & (count >= FEWEST_AVERAGED)
+    exact = np.where(
+        is_sum, ~doubles & (count > FEWEST_SUMMED), is_mean & (count >= FEWEST_AVERAGED)
+    )
     exact &= chance * np.reshape(tries, (-1, 1)) < MOST_CHANCE
     found = (is_sum | is_mean).all(1) & (stands_out | exact).any(1)
     for k in np.flatnonzero(found & is_mean.all(1)):

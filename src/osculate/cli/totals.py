@@ -15,6 +15,7 @@ from osculate.cli.table import Columns, Table
 CATEGORY_ROWS = 3  # A label on this many rows, most of which do not add up, names a kind of data.
 CATEGORY_SAMPLE = 8  # Rows that are tried to settle that.
 FOOTER_ROWS = 8  # A sum, a mean and the other usual statistics.
+TOP_TRIES = 10  # Totals are seldom on top, so a match there must be this much less likely.
 SUBTOTAL_REACHES = 64, 1024, 16384  # Rows searched for the next subtotal, the cheapest first.
 
 
@@ -141,7 +142,7 @@ class _Search:
             hits = foot[running_totals(values, foot, len(rest) - foot)]
             yield from rest[hits[:1]].tolist()
         rest, values = np.flatnonzero(~self.found), self._without_found()
-        if len(rest) > 1 and running_totals(values[::-1], np.array([len(rest) - 1]), 1)[0]:
+        if len(rest) > 1 and running_totals(values[::-1], np.array([len(rest) - 1]), TOP_TRIES)[0]:
             yield int(rest[0])
 
     def _without_found(self) -> Any:
