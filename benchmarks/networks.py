@@ -1,7 +1,7 @@
 """The torch optimizers, until a network's squared error is below a mark"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from benchmarks.meter import METER, backward_passes_metered
 from benchmarks.timing import Race
 
 MOST_SECONDS = 8
+# The width of the hidden layers, the number of points, and the mark.
+SIZES = ((10, 300, 1e-4), (40, 2000, 3e-5))
 
 
 def by_closure(kind: Any, model: Any, x: Any, y: Any, **options: Any) -> Callable[[], Any]:
@@ -49,11 +51,12 @@ def by_adam(model: Any, x: Any, y: Any) -> Callable[[], Any]:
     return lambda: [step() for _ in range(20)]
 
 
-def train(stepper: Any, width: int, points: int, mark: float) -> float:
+def train(stepper: Any, width: int, points: int, mark: float, device: str) -> float:
     """Return the error when it has passed the mark, or when the time is up."""
     torch.manual_seed(0)
     layers = nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
     model, x = nn.Sequential(*layers).double(), 2 * torch.rand(points, 2, dtype=torch.float64) - 1
+    model, x = model.to(device), x.to(device)
     y = torch.exp(-4 * x.square().sum(1, keepdim=True)) + x[:, :1] * torch.sin(4 * x[:, 1:])
     step, end = stepper(model, x, y), time.perf_counter() + MOST_SECONDS
     while True:
@@ -64,7 +67,7 @@ def train(stepper: Any, width: int, points: int, mark: float) -> float:
             return error
 
 
-def races() -> Iterator[Race]:
+def races(device: str = "cpu", sizes: Sequence[tuple[int, int, float]] = SIZES) -> Iterator[Race]:
     exact = {"line_search_fn": "strong_wolfe", "tolerance_grad": 0, "tolerance_change": 0}
     first_order = {
         "torch.optim.LBFGS": partial(by_closure, torch.optim.LBFGS, **exact),
@@ -77,9 +80,9 @@ def races() -> Iterator[Race]:
         "HessianFree": (by_outputs, first_order),
         "LevenbergMarquardt": (by_residuals, {"torch-levenberg-marquardt": by_peer_residuals}),
     }
-    for width, points, mark in ((10, 300, 1e-4), (40, 2000, 3e-5)):
+    for width, points, mark in sizes:
         for name, (ours, peers) in entries.items():
-            run = partial(train, width=width, points=points, mark=mark)
+            run = partial(train, width=width, points=points, mark=mark, device=device)
             runs = {peer: [partial(run, stepper)] for peer, stepper in peers.items()}
             title = f"{name}: {width * (width + 5) + 1:,} weights, to {mark:g}"
             with backward_passes_metered():
