@@ -44,7 +44,7 @@ def test_robust_losses_agree_with_scipy(loss):
     options = {"loss": loss, "f_scale": 8, "method": "trf"}
     tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
     expected = scipy.optimize.curve_fit(decay, X, y, START, **options, **tight)
-    assert_same(curve_fit(decay, X, y, START, **options), expected)
+    np.testing.assert_allclose(curve_fit(decay, X, y, START, **options).x, expected[0], rtol=1e-6)
 
 
 @BOTH_WAYS

@@ -5,6 +5,7 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import rosen
 
@@ -39,6 +40,37 @@ def test_a_fit_shows_data_curve_bands_and_residuals():
 def test_a_model_that_holds_its_own_arrays():
     top, _ = curve_fit(lambda x, a, tau: a * np.exp(-X / tau), X, Y).plot()
     assert top.lines[1].get_xdata() == pytest.approx(X)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x, tau: np.exp(-x / tau) / np.exp(-x / tau).sum(),
+        lambda x, tau: np.cumsum(np.exp(-x / tau)),
+        lambda x, tau: np.convolve(np.exp(-x / tau), np.ones(5))[: len(x)],
+        lambda x, tau: np.exp(-(x - np.median(x)) / tau) / len(x),
+    ],
+)
+def test_the_curve_passes_through_the_fitted_values(shape):
+    fit = curve_fit(lambda x, a, tau: a * shape(x, tau), X, 3 * shape(X, 2), [1, 1])
+    assert np.interp(X, *fit.plot()[0].lines[1].get_data()) == pytest.approx(3 * shape(X, 2))
+
+
+def test_dates_are_the_axis():
+    days = pd.Series(pd.date_range("2020", periods=30))
+    top, _ = curve_fit(lambda t, a, b: a + b * t.dt.day, days, Y, [1, 1]).plot()
+    np.testing.assert_array_equal(top.lines[1].get_xdata(), days)
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_error_bars_have_the_size_that_the_fit_assumes(absolute):
+    sigma = 1e3 * (1 + X)
+    fit = curve_fit("a*exp(-x/tau)", X, Y, sigma=sigma, absolute_sigma=absolute)
+    top, bottom = fit.plot()
+    scale = 1 if absolute else np.sqrt(fit.reduced_chi_squared)
+    bars = np.ptp(np.array(top.collections[0].get_segments())[..., 1], axis=1)
+    assert bars == pytest.approx(2 * scale * sigma)
+    assert bottom.lines[0].get_ydata() == pytest.approx(-fit.fun / scale)
 
 
 def test_several_predictors_and_names_that_look_like_mathematics():

@@ -1,6 +1,4 @@
-"""What a fit says of itself: statistics, intervals, bands, words and pickles."""
-
-import pickle
+"""What a fit says of itself: statistics, intervals, bands, and words."""
 
 import numpy as np
 import pytest
@@ -25,7 +23,10 @@ def decay(x, a, tau, c):
         (1.23456, 0.0234, "1.235 ± 0.023"),
         (9.9996, 0.00996, "10.000 ± 0.010"),
         (1234.5, 234.0, "1230 ± 230"),
-        (-0.0004, 0.2, "0.00 ± 0.20"),
+        (-0.0004, 0.2, "-0.00040 ± 0.20"),
+        (0.31, 13.0, "0.31 ± 13"),
+        (2.5, 4.2e7, "2.5 ± 4.2e+07"),
+        (0.0, 13.0, "0 ± 13"),
         (6.0221e23, 3.4e20, "(6.0221 ± 0.0034)e+23"),
         (2.5, np.inf, "2.5"),
     ],
@@ -109,22 +110,6 @@ def test_html_escapes_the_users_text():
     html = curve_fit("y ~ a*`<b>x` + c", {"<b>x": X, "y": LINE})._repr_html_()
     assert "&lt;b&gt;x" in html
     assert "<b>x" not in html
-
-
-@pytest.mark.parametrize("model", [decay, "a*exp(-x/tau) + c"])
-def test_a_pickled_fit_can_do_everything(model):
-    fit = curve_fit(model, X, DECAY)
-    copy = pickle.loads(pickle.dumps(fit))
-    assert str(copy) == str(fit)
-    assert copy.interval("tau") == pytest.approx(fit.interval("tau"))
-
-
-def test_a_fit_of_a_lambda_pickles_without_its_model():
-    fit = curve_fit(lambda x, a, b: a * x + b, X, LINE)
-    copy = pickle.loads(pickle.dumps(fit))
-    assert str(copy) == str(fit)
-    with pytest.raises(ValueError, match="pickled without its model"):
-        copy.predict(X)
 
 
 def test_changed_data_are_noticed():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
     from osculate.fitting.fit_many import Fits, fit_many
+    from osculate.fitting.old_pickles import load_pickle
     from osculate.fitting.run_plots import plot_convergence, plot_paths
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "curve_fit",
     "fit_many",
     "least_squares",
+    "load_pickle",
     "methods",
     "minimize",
     "plot_convergence",
@@ -38,6 +40,7 @@ _HOMES = {
     "Reason": "core.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
+    "load_pickle": "fitting.old_pickles",
     "curve_fit": "fitting.curve_fit",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
     **dict.fromkeys(("Fits", "fit_many"), "fitting.fit_many"),

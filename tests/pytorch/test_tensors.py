@@ -217,3 +217,27 @@ def test_an_intercept_of_zero_is_no_plateau_for_a_fit_in_float32():
         y = design @ random.normal(size=5) + random.normal(size=100)
         design, y = torch.tensor(design).float(), torch.tensor(y - y.mean()).float()
         assert osculate.least_squares(lambda x, a=design, y=y: a @ x - y, torch.zeros(5)).success
+
+
+@pytest.mark.parametrize("way", ["closure", "args", "bounds", "jac", "residuals"])
+def test_a_solve_is_never_taken_for_a_constant(way):
+    weight = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    twice, start = 2 * weight, torch.zeros(1, dtype=torch.float64)
+    loss = lambda x, goal=twice: (x - goal).square().sum()
+    limits = torch.stack([-twice, twice])[None]
+    solve = {
+        "closure": lambda: osculate.minimize(loss, start),
+        "args": lambda: osculate.minimize(loss, start, (twice,)),
+        "bounds": lambda: osculate.minimize(lambda x: loss(x, 5), start, bounds=limits),
+        "jac": lambda: osculate.minimize(loss, start, jac=lambda x: 2 * (x - twice)),
+        "residuals": lambda: osculate.least_squares(lambda x: x - twice, start),
+    }[way]
+    x = solve().x
+    assert x.item() == pytest.approx(2)
+    for source in (weight, twice):
+        with pytest.raises(RuntimeError, match="cannot be differentiated"):
+            torch.autograd.grad(x.sum() + twice, source, retain_graph=True)
+    assert weight.grad is None
+    with torch.no_grad():
+        assert not solve().x.requires_grad
+    assert not osculate.minimize(lambda x: loss(x, 2), start.requires_grad_()).x.requires_grad

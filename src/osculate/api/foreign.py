@@ -123,8 +123,7 @@ def minimize_foreign(
     if "preconditioner" in options:
         given, export = with_arguments(options["preconditioner"], args, {}), library.export
         options["preconditioner"] = lambda x, v: library.flatten(given(export(x), export(v)))
-    problem = ForeignObjective(library, fun, jac, hess, hessp, box)
+    problem = ForeignObjective(library, library.function, jac, hess, hessp, box)
     result = solve(problem, lambda: problem.evaluate(x), x, method, spoken, options, callback)
-    if space is not NUMPY and method == "lbfgs":
-        result.pop("hess_inv", None)  # SciPy's operators act on the host.
+    library.guard(result, bounds)
     return result

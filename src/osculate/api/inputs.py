@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from osculate.api.wrappers import UnitsError, plain_array
 from osculate.linalg.containers import memory_limit
 from osculate.linalg.space import Array
 
@@ -14,10 +15,14 @@ from osculate.linalg.space import Array
 def real_array(value: Any, name: str) -> Array:
     """Return a float64 copy, with the entries in row order."""
     try:
-        array = np.asarray(value)
+        array = plain_array(value, name)
+        if array.dtype.kind in "mM":
+            raise TypeError("divide times by a unit, as in (t - t[0]) / np.timedelta64(1, 's')")
         if array.dtype.kind in "cSU":
             raise TypeError(f"its type is {array.dtype}")
         return array.astype(float, order="C")
+    except UnitsError:
+        raise
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of real numbers: {error}.") from None
 

@@ -11,12 +11,14 @@ from scipy.sparse.linalg import aslinearoperator
 from osculate.api.foreign_squares import ForeignResiduals
 from osculate.api.inputs import choice, require_finite, require_memory, starting_point
 from osculate.api.observers import watch
+from osculate.api.residuals import ResidualFunction
 from osculate.api.results import Result
 from osculate.api.squares_options import (
     UNSET,
     apply_options,
     checked_jacobian,
     new_setup,
+    require_gtol,
     require_inside,
     verdict_fields,
 )
@@ -26,7 +28,7 @@ from osculate.derivatives.differences import SCHEMES
 from osculate.linalg.space import Array
 from osculate.problems.libraries import library_of
 from osculate.squares.called import transposed_product
-from osculate.squares.losses import FOR_ERRORS
+from osculate.squares.losses import NEWTON
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.solve import confirmed, solve
 from osculate.squares.tall import taped_jacobian
@@ -37,26 +39,6 @@ from osculate.tape.traced import ParameterVector
 
 STATE = ("x", "cost", "optimality", "nit", "nfev")
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
-
-
-class ResidualFunction:
-    """The caller's function, giving a private flat array. It pickles, for worker processes."""
-
-    def __init__(self, fun: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self.fun, self.args, self.kwargs = fun, args, kwargs
-
-    def __call__(self, x: Array) -> Array:
-        values = np.array(self.fun(x, *self.args, **self.kwargs), ndmin=1)
-        if values.ndim > 1 or values.dtype.kind not in "fiubc" or values.size == 0:
-            raise ValueError(
-                "`fun` must return a vector of numbers, "
-                f"but it gave {values.dtype} of shape {values.shape}."
-            )
-        if x.dtype.kind == "c":  # A complex step.
-            return values
-        if values.dtype.kind == "c":
-            values = np.concatenate([values.real, values.imag])
-        return values.astype(float, copy=False)
 
 
 def least_squares(
@@ -116,7 +98,7 @@ def least_squares(
     >>> least_squares(lambda p: p[0] * np.exp(-p[1] * t) - 2.0**-t, [3, 1]).x.round(6)
     array([1.      , 0.693147])
     """
-    args, kwargs = args if isinstance(args, tuple | list) else (args,), kwargs or {}
+    args, kwargs = tuple(args) if np.iterable(args) else (args,), kwargs or {}
     foreign = ForeignResiduals(fun, x0, jac, bounds, args, kwargs) if library_of(x0) else None
     if foreign:
         fun, x0, jac, bounds = (
@@ -138,7 +120,8 @@ def least_squares(
                     f"`bounds` has {np.size(side)} entries for {len(start)} variables."
                 )
         require_inside(setup)
-    task = Task(Residuals(ResidualFunction(fun, args, kwargs)), setup)
+    function = ResidualFunction(fun, args, kwargs)
+    task = Task(Residuals(function), setup)
     if foreign:
         task.precision, task.automatic = foreign.precision(), foreign.given is None
         task.algebra = foreign.library.algebra
@@ -159,7 +142,8 @@ def least_squares(
     )
     with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
         if callable(jac):
-            task.jacobian = checked_jacobian(lambda x: jac(x, *args, **kwargs), task)
+            given = lambda x: function.without_masked_rows(jac(x, *args, **kwargs))  # noqa: E731
+            task.jacobian = checked_jacobian(given, task)
         elif jac is not None:
             task.scheme = choice(jac, SCHEMES, "`jac`")
         if jac_sparsity is not None and not callable(jac):
@@ -185,6 +169,8 @@ def least_squares(
         states = result["history"] = observer.history or []
         if not states or states[-1].cost > (1 + 1e-6) * result.cost:  # A search made the last gain.
             states.append(Result({key: result[key] for key in STATE}))
+    if foreign:
+        foreign.library.guard(result, foreign.given_bounds)
     if verbose:
         print(result)
     return result
@@ -201,8 +187,8 @@ def _checked_pattern(sparsity: Any, task: Task) -> Any:
 
 def _result(task: Task, outcome: Outcome) -> Result:
     x, (lower, upper), residuals = outcome.x.copy(), task.setup[BOUNDS], outcome.residuals
-    _, local, weights = task.loss.weigh(residuals, FOR_ERRORS)
-    result = SquaresResult(x=x, fun=residuals, **verdict_fields(task, outcome))
+    _, local, weights = task.loss.weigh(residuals, NEWTON)
+    result = SquaresResult(x=x, fun=residuals)
     jacobian = outcome.jacobian
     if task.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
         result.__dict__["tape"], gradient = task.tape, outcome.slopes()[0]
@@ -213,6 +199,8 @@ def _result(task: Task, outcome: Outcome) -> Result:
     result["grad"] = gradient
     result["optimality"] = float(abs(gradient * is_free(x, gradient, lower, upper)).max())
     result["active_mask"] = np.where(x <= lower, -1, x >= upper)
+    require_gtol(task, outcome, result.optimality)
+    result.update(verdict_fields(task, outcome))
     return result
 
 
@@ -232,7 +220,7 @@ class SquaresResult(Result):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tape holds addresses that mean nothing to another process.
-        return Result, ({"jac": self["jac"], **self},)
+        return Result(self, jac=self["jac"]).__reduce__()
 
     def __missing__(self, name: str) -> Any:
         if name != "jac" or "tape" not in vars(self):

@@ -1,21 +1,23 @@
 """`minimize`: the front door for a scalar function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from osculate.api.assembly import choose_method, uses_matrix
-from osculate.api.inputs import bound_arrays, choice, paired_bounds, starting_point
+from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
 from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
 from osculate.api.workers import worker_map
 from osculate.core.bounds import NumpyBox
-from osculate.derivatives.differences import SCHEMES
+from osculate.derivatives.differences import SCHEMES, GivenSteps
 from osculate.linalg.space import NUMPY, Array
 from osculate.problems.libraries import library_of
-from osculate.problems.objective import Objective, bind
+from osculate.problems.objective import Objective, UnfaithfulError, bind
 from osculate.problems.values_only import ValuesOnly
 
 # autograd's gradient costs as much as some tens of calls; a Hessian takes n gradients.
@@ -71,7 +73,7 @@ def minimize(
     >>> minimize(valley, [-1.2, 1.0]).x.round(6)
     array([1., 1.])
     """
-    if constraints is not None and (not isinstance(constraints, tuple | list) or constraints):
+    if constraints is not None and not (isinstance(constraints, Sized) and len(constraints) == 0):
         raise ValueError(
             "Osculate takes bounds but no general constraints: use scipy.optimize.minimize with "
             "method='SLSQP' or 'trust-constr' for those."
@@ -107,16 +109,21 @@ def minimize(
     if jac is True or callable(jac):
         problem = Objective(fun, jac, hess, hessp, shape, box)
         return solve(problem, lambda: problem.evaluate(x), x, method, spoken, options, callback)
-    plain = ValuesOnly(fun, None, hess, hessp, shape, box)
-    wants_hessian = hess is None and uses_matrix(method, options)
-    scheme, steps = _difference_plan(jac, x, options, wants_hessian)
+    scheme, steps = _difference_plan(
+        jac, len(x), options, not hess and uses_matrix(method, options)
+    )
     with worker_map(options.get("workers")) as mapper:
-        begin = lambda: plain.begin(x, scheme, mapper, steps)  # noqa: E731
-        result = solve(plain, begin, x, method, spoken, options, callback)
-    if result.derivatives == "autograd" and result.success:
-        fun(result.x.flatten())  # A function that keeps its argument must not keep a stand-in.
-        result["nfev"] += 1
-    return result
+
+        def run(plain: ValuesOnly, scheme: str) -> Result:
+            begin = partial(plain.begin, x, scheme, mapper, steps)
+            return solve(plain, begin, x, method, spoken, options, callback)
+
+        first = ValuesOnly(fun, None, hess, hessp, shape, box)
+        with suppress(UnfaithfulError):
+            return run(first, scheme)
+        second = ValuesOnly(fun, None, hess, hessp, shape, box)
+        second.evaluations = first.evaluations
+        return run(second, "2-point")
 
 
 def _flat(function: Callable[..., Any]) -> Callable[..., Array]:
@@ -124,15 +131,19 @@ def _flat(function: Callable[..., Any]) -> Callable[..., Array]:
 
 
 def _difference_plan(
-    jac: Any, x: Array, options: dict[str, Any], wants_hessian: bool
-) -> tuple[str, Array | None]:
-    """Return the scheme for derivatives, and the caller's own steps if there are any."""
-    steps = None
-    if "finite_diff_rel_step" in options:
-        steps = abs(options["finite_diff_rel_step"] * np.where(x == 0, 1.0, x))
-    elif "eps" in options:
-        steps = abs(options["eps"] * np.ones_like(x))
-    if jac is not None and jac is not False:
+    jac: Any, size: int, options: dict[str, Any], wants_hessian: bool
+) -> tuple[str, GivenSteps | None]:
+    """Return the scheme for derivatives, and the caller's own steps if there are any.
+
+    As in SciPy, `finite_diff_rel_step` goes with a named scheme, and `eps` with none.
+    """
+    named = jac is not None and jac is not False
+    option, steps = "finite_diff_rel_step" if named else "eps", None
+    if option in options:
+        steps = GivenSteps(real_array(options[option], option).reshape(-1), named)
+        if steps.sizes.size not in (1, size) or not np.isfinite(steps.sizes).all():
+            raise ValueError(f"`{option}` must be one finite number, or one for each variable.")
+    if named:
         return choice(jac, SCHEMES, "`jac`"), steps
-    pays = len(x) >= (AUTOGRAD_SIZE_FOR_HESSIANS if wants_hessian else AUTOGRAD_SIZE)
+    pays = size >= (AUTOGRAD_SIZE_FOR_HESSIANS if wants_hessian else AUTOGRAD_SIZE)
     return "autograd" if pays and steps is None and "workers" not in options else "2-point", steps

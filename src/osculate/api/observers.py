@@ -16,11 +16,17 @@ class Observer:
     """Is told of every iteration, with its state as a result."""
 
     def __init__(
-        self, callback: Callable[..., Any] | None, keep: bool, display: Display | None
+        self,
+        callback: Callable[..., Any] | None,
+        keep: bool,
+        display: Display | None,
+        is_trust_constr: bool = False,
     ) -> None:
-        self.callback, self.display = callback, display
+        """A callback of SciPy's trust-constr gets x and the state, and may return True to stop."""
+        self.callback, self.display, self.is_trust_constr = callback, display, is_trust_constr
         self.history: list[Result] | None = [] if keep else None
         self.parameters = _parameter_names(callback) if callback is not None else []
+        self.takes_state = len(self.parameters) == 2 or (is_trust_constr and _takes_two(callback))
 
     def record(self, describe: Callable[[], Result], slope: Callable[[], float]) -> None:
         if self.history is not None:
@@ -36,10 +42,10 @@ class Observer:
         state = describe()
         try:
             if self.parameters == ["intermediate_result"]:
-                self.callback(intermediate_result=state)
-            elif len(self.parameters) != 2:
-                self.callback(state.x)
-            elif self.callback(state.x, state):  # The form of SciPy's trust-constr.
+                stop = self.callback(intermediate_result=state)
+            else:
+                stop = self.callback(state.x, *[state] * self.takes_state)
+            if (self.is_trust_constr or self.takes_state) and stop:
                 raise StopIteration
         except StopIteration:
             raise Halt(Reason.STOPPED, "`callback` raised `StopIteration`.") from None
@@ -49,10 +55,12 @@ class Observer:
             self.display.close()
 
 
-def observer_for(callback: Any, keep: bool, progress: Any) -> Observer | None:
+def observer_for(
+    callback: Any, keep: bool, progress: Any, is_trust_constr: bool
+) -> Observer | None:
     display = display_for(progress)
     unwatched = display is None and callback is None and not keep
-    return None if unwatched else Observer(callback, keep, display)
+    return None if unwatched else Observer(callback, keep, display, is_trust_constr)
 
 
 def watch(
@@ -88,6 +96,14 @@ def watch(
 def _state(descent: VectorDescent) -> Result:
     x, counts = descent.vectors[X].copy(), {"nit": descent.iterations, "nfev": descent.evaluations}
     return Result(x=x, cost=descent.cost, optimality=optimality(descent.vectors), **counts)
+
+
+def _takes_two(callback: Any) -> bool:
+    try:
+        inspect.signature(callback).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _parameter_names(callback: Callable[..., Any]) -> list[str]:

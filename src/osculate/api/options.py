@@ -5,6 +5,7 @@ import numbers
 import warnings
 from typing import Any
 
+import numpy as np
 from scipy.optimize import OptimizeWarning
 
 from osculate.api.inputs import choice, suggestion
@@ -56,6 +57,8 @@ OTHERS = {
 WITHOUT_EFFECT = {
     *("c1", "maxls", "iprint", "eta", "inexact", "scale", "offset", "maxCGit", "stepmx"),
     *("accuracy", "minfev", "rescale", "verbose", "subproblem_maxiter", "initial_tr_radius"),
+    *("barrier_tol", "initial_barrier_parameter", "initial_barrier_tolerance"),
+    *("initial_constr_penalty", "sparse_jacobian", "factorization_method"),
 }
 KNOWN = {*COUNTS, *AMOUNTS, *POSITIVE, *OTHERS}
 
@@ -88,6 +91,7 @@ def checked_options(options: dict[str, Any] | None, keywords: dict[str, Any]) ->
 
 def _number(name: str, value: Any) -> float:
     least = COUNTS.get(name, 0)
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     real = isinstance(value, float | int | numbers.Real)
     if not (real and value >= least and (value or name not in POSITIVE)):
         need = "above 0" if name in POSITIVE else f"of at least {least}"

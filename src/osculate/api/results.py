@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
+from osculate.api.inverses import DenseInverse, InverseHessian, inverse_from
 from osculate.core.reasons import Reason
 
+PICKLE_VERSION = 1  # Of `Result`, `Fit` and `Fits`, which pickle as plain data.
 ADVICE = {
     Reason.BUDGET: "Raise the limit, or start again from the returned x.",
     Reason.STALLED: "The function may be noisy or have a kink here.",
@@ -18,11 +20,40 @@ ADVICE = {
 
 
 def with_advice(reason: Reason, message: str) -> str:
-    return f"{message} {ADVICE[reason]}" if reason in ADVICE else message
+    """Add the usual advice, unless the message names an option to change."""
+    return (
+        f"{message} {ADVICE[reason]}" if reason in ADVICE and "`gtol`" not in message else message
+    )
+
+
+def require_known_version(state: dict[str, Any]) -> None:
+    if (version := state.get("format_version", 0)) > PICKLE_VERSION:
+        raise ValueError(
+            f"This result was stored in format {version}, and this Osculate reads up to "
+            f"{PICKLE_VERSION}: upgrade it."
+        )
 
 
 class Result(OptimizeResult):
     """A `scipy.optimize.OptimizeResult` that also has `reason`, `method` and `derivatives`."""
+
+    __module__ = "osculate"  # Pickles hold this name.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        entries, state = dict(self.items()), {"format_version": PICKLE_VERSION}
+        if isinstance(entries.get("hess_inv"), InverseHessian | DenseInverse):
+            return (
+                Result,
+                (),
+                state | {"hess_inv": entries.pop("hess_inv").plain(), "entries": entries},
+            )
+        return Result, (), state | {"entries": entries}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_version(state)
+        self.update(state["entries"])
+        if "hess_inv" in state:
+            self["hess_inv"] = inverse_from(state["hess_inv"])
 
     def __repr__(self) -> str:
         if "reason" not in self:

@@ -3,13 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 
 from osculate.api.assembly import assemble
 from osculate.api.inputs import checked_scale
+from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
 from osculate.api.results import Result, with_advice
@@ -20,8 +21,10 @@ from osculate.core.scaling import choose_lengths
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
-from osculate.linalg.space import Array
-from osculate.problems.objective import Objective
+from osculate.linalg.space import NUMPY
+from osculate.problems.objective import Objective, UnfaithfulError
+
+LARGEST_LENGTH = 1e150
 
 
 def solve(
@@ -36,7 +39,7 @@ def solve(
     """Run a method from the point that `begin` evaluates, and describe how it ended."""
     problem.evaluation_limit = options.get("maxfev") or options.get("maxfun") or math.inf
     keep = bool(options.get("history") or options.get("return_all"))
-    observer = observer_for(callback, keep, options.get("progress"))
+    observer = observer_for(callback, keep, options.get("progress"), spoken == "trust-constr")
     run: Run | None = None
     with np.errstate(all="ignore"):
         try:
@@ -50,8 +53,19 @@ def solve(
             if observer:
                 observer.close()
     point = run.point if run else problem.best or Point(x, math.nan, None)
-    if problem.best and problem.lowest < point.value - problem.noise(point.value):
+    # A success holds for the point that was judged, and for no other.
+    lower = problem.lowest < point.value - problem.noise(point.value)
+    if (
+        problem.best
+        and lower
+        and not (halt.reason == Reason.CONVERGED and run and run.stopping.given)
+    ):
         point = problem.best
+    with np.errstate(all="ignore"):
+        if not problem.is_borne_out(point):
+            if halt.reason not in (Reason.STOPPED, Reason.INTERRUPTED):
+                raise UnfaithfulError
+            point = Point(point.x, problem.number(problem.fun(point.x.copy())), None)
     result = _state(problem, point, run.iterations if run else 0)
     result.update(
         success=halt.reason == Reason.CONVERGED,
@@ -80,8 +94,15 @@ def _start(
     space = problem.space
     if not math.isfinite(start.value):
         raise Halt(Reason.NOT_FINITE, f"The function is {start.value} at the start.")
-    if not space.largest(start.gradient) < math.inf:
+    size, slope = space.largest(start.x), space.largest(start.gradient)
+    if not slope < math.inf:
         raise Halt(Reason.NOT_FINITE, "The gradient holds NaN or infinity at the start.")
+    if size > LARGEST_LENGTH or slope > LARGEST_LENGTH * abs(start.value) > 0:
+        raise ValueError(
+            f"A variable's scale is beyond {1 / LARGEST_LENGTH:g} to {LARGEST_LENGTH:g}, which "
+            f"float64 can square: x reaches {size:.0e} and the gradient {slope:.0e}. "
+            "Change the units."
+        )
     if "initial_trust_radius" in options or "max_trust_radius" in options:
         options.setdefault("x_scale", 1.0)  # The caller's radius is in the caller's units.
     if "x_scale" in options:
@@ -95,8 +116,22 @@ def _start(
 def _iterate(run: Run, problem: Objective, limit: float, observer: Observer | None) -> Halt:
     if observer is None:
         return run.finish(limit)
-    describe = lambda: _state(problem, run.point, run.iterations)  # noqa: E731
-    slope = lambda: problem.space.largest(run.gradient)  # noqa: E731
+    slope, began = lambda: problem.space.largest(run.gradient), monotonic()
+
+    def describe() -> Result:
+        state = _state(problem, run.point, run.iterations)
+        if observer.is_trust_constr:
+            state.update(
+                grad=state.jac,
+                lagrangian_grad=problem.export(run.gradient),
+                optimality=slope(),
+                constr_violation=0.0,
+                niter=state.nit,
+                tr_radius=getattr(run.control, "radius", math.nan),
+                execution_time=monotonic() - began,
+            )
+        return state
+
     observer.record(describe, slope)
     return run.finish(limit, lambda: observer.notify(describe, slope))
 
@@ -120,9 +155,11 @@ def _add_extras(
     if isinstance(run.model, Bfgs):
         inverse = run.model.inverse_hessian()
         bounded = run.problem.box is not None and isinstance(inverse, np.ndarray)
-        result["hess_inv"] = inverse.view(DenseInverse) if bounded else inverse
-    elif isinstance(run.model, LimitedBfgs):
-        result["hess_inv"] = InverseHessian(run.model)
+        result["hess_inv"] = DenseInverse.of(inverse) if bounded else inverse
+    elif (
+        isinstance(run.model, LimitedBfgs) and run.problem.space is NUMPY
+    ):  # SciPy's are on the host.
+        result["hess_inv"] = InverseHessian(run.model.pairs, run.model.scale)
     elif isinstance(run.model, Newton) and result.success and run.model.point is not None:
         result["hess"] = run.model.hessian.copy()  # From the last iteration, a tiny step before x.
     if observer and observer.history is not None:
@@ -130,32 +167,3 @@ def _add_extras(
             result["history"] = observer.history
         if options.get("return_all"):
             result["allvecs"] = [state.x for state in observer.history]
-
-
-class DenseInverse(np.ndarray):
-    """An array that can also be read as SciPy's operator, which a bounded run returns there."""
-
-    def todense(self) -> Array:
-        return np.asarray(self)
-
-    def matvec(self, vector: Array) -> Array:
-        return self.todense() @ vector
-
-
-class InverseHessian(LinearOperator):
-    """L-BFGS's inverse Hessian. It holds the pairs but not the function, so it pickles."""
-
-    def __init__(self, model: LimitedBfgs) -> None:
-        self.pairs, self.scale = model.pairs, model.scale
-        self.shape, self.dtype = (len(model.scale),) * 2, np.dtype(float)
-
-    def _matvec(self, vector: Array) -> Any:
-        vector = np.array(vector, float).reshape(-1)
-        return (
-            -self.pairs.descend(self.scale, vector)[0] if self.pairs.stored else self.scale * vector
-        )
-
-    _rmatvec = _matvec
-
-    def todense(self) -> Any:
-        return self @ np.eye(self.shape[0])

@@ -10,12 +10,12 @@ import scipy.sparse
 from osculate.api.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
 from osculate.api.results import with_advice
 from osculate.core.reasons import Reason
-from osculate.linalg.space import EPSILON, Array
+from osculate.linalg.space import Array
 from osculate.squares.descent import DOGLEG, LEVENBERG_MARQUARDT, TRUST_REGION
 from osculate.squares.losses import LOSSES, POISSON, Loss
 from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
-from osculate.squares.tuning import chosen_control
+from osculate.squares.tuning import Tolerances, chosen_control
 from osculate.squares.vectors import BOUNDS, LOWER, SCALE, START, UPPER
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "automatic"})()
@@ -106,7 +106,9 @@ def apply_options(
     if loss != "linear":
         task.loss = checked_loss(loss, f_scale, counts)
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
-        task.tolerances = _tolerances(ftol, xtol, gtol)
+        # SciPy runs MINPACK for "lm", and by default for `curve_fit`, which alone gives `counts`.
+        minpack = method in ("lm", "levenberg-marquardt") or (method is None and counts is not None)
+        task.tolerances = _tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
         task.setup[SCALE] = 1 / checked_scale(x_scale, task.setup.shape[1])
     if max_nfev is not None and not max_nfev >= 1:
@@ -120,11 +122,14 @@ def apply_options(
     task.evaluation_limit = max_nfev
 
 
-def _tolerances(*given: Any) -> tuple[float, float, float]:
-    if all(one is not UNSET and (one is None or one < EPSILON) for one in given):
-        raise ValueError("At least one of `ftol`, `xtol` and `gtol` must be above machine epsilon.")
-    ftol, xtol, gtol = (0.0 if one is UNSET or one is None else float(one) for one in given)
-    return ftol, xtol, gtol
+def _tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
+    if all(one is None for one in given.values()):
+        raise ValueError("At least one of `ftol`, `xtol` and `gtol` must not be None.")
+    numbers = {name: 0.0 if one is UNSET or one is None else one for name, one in given.items()}
+    for name, number in numbers.items():
+        if not number >= 0:
+            raise ValueError(f"`{name}` must be a number of at least 0, not {number!r}.")
+    return Tolerances(scaled=scaled, **{name: float(one) for name, one in numbers.items()})
 
 
 def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array], Any]:
@@ -147,6 +152,19 @@ def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array
         return matrix
 
     return jacobian
+
+
+def require_gtol(task: Task, outcome: Outcome, optimality: float) -> None:
+    """Deny success to a run that has met no test of the caller's."""
+    given = task.tolerances
+    if given is None or not given.needs_gradient:
+        return
+    if outcome.reason == Reason.CONVERGED and optimality > given.gtol:
+        outcome.reason, outcome.passed = Reason.STALLED, 0
+        outcome.message = (
+            f"This is a minimum, but rounding keeps the gradient at {optimality:.3g}, above "
+            f"gtol = {given.gtol:g}. Raise `gtol`, or leave it out."
+        )
 
 
 def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:

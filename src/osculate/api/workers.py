@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from osculate.linalg.threads import core_count
+
 
 @contextmanager
 def worker_map(workers: Any) -> Iterator[Callable[..., Any]]:
@@ -14,7 +16,7 @@ def worker_map(workers: Any) -> Iterator[Callable[..., Any]]:
     elif callable(workers):
         yield workers
     elif isinstance(workers, int) and (workers > 1 or workers == -1):
-        with multiprocessing.Pool(None if workers == -1 else workers) as pool:
+        with multiprocessing.Pool(core_count() if workers == -1 else workers) as pool:
             yield pool.imap
     else:
         raise ValueError(f"`workers` must be a count, -1 or a map function, not {workers!r}.")

@@ -30,7 +30,7 @@ def fit_groups(data: Dataset, options: dict[str, Any], given: Namespace) -> str 
     found = _fit_all(data, members, options)
     failed = [one for one in found if not one["success"]]
     if given.plot and len(failed) < len(found):
-        save_picture(_draw(data, members, found, given.by), given.plot)
+        save_picture(_draw(data, members, found, given), given.plot)
     if given.json:
         head = {"formula": data.model.text, "loss": given.loss, "by": given.by}
         print_json(head | {"success": not failed, "groups": found})
@@ -81,14 +81,15 @@ def _row(fit: dict[str, Any]) -> list[str]:
     return [label, *values, f"{fit['points']:,}", f"{fit['chi_squared']:.6g}", verdict]
 
 
-def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], by: str) -> Any:
+def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], given: Namespace) -> Any:
     top, bottom = plots.new_axes(2)
     along_x = data.x.ndim == 1
     for fit, colour in zip(found, cycle(COLOURS)):
         rows = members[fit["group"]]
-        x, y, sigma = data.x[..., rows], data.y[rows], data.sigma
-        sigma = None if sigma is None else sigma[rows]
-        fitted = _curve(data, fit, x, len(y))
+        x, y = data.x[..., rows], data.y[rows]
+        fitted, sigma = _curve(data, fit, x, len(y)), None
+        if data.sigma is not None:
+            sigma = data.sigma[rows] * (1.0 if given.absolute_sigma else _scatter(fit))
         places = x if along_x else fitted
         plots.draw_points(top, places, y, sigma, color=colour, label=plots.literal(fit["group"]))
         plots.draw_points(
@@ -100,8 +101,14 @@ def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], by: st
     plots.label_axes(top, bottom, data.model, along_x, data.sigma is not None)
     top.set_title(plots.literal(data.model.text), fontsize="medium", wrap=True)
     if len(found) <= len(COLOURS):  # Beyond that, colours repeat.
-        top.legend(title=plots.literal(by), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        title = plots.literal(given.by)
+        top.legend(title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return top.figure
+
+
+def _scatter(fit: dict[str, Any]) -> float:
+    """Return the factor that turns a group's relative sigmas into standard deviations."""
+    return math.sqrt(fit["chi_squared"] / fit["dof"]) if fit["dof"] > 0 else math.nan
 
 
 def _curve(data: Dataset, fit: dict[str, Any], x: Array, count: int) -> Array:

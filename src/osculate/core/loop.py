@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from osculate.core.line_search import check_runaway, search
 from osculate.core.model import Control, Model
+from osculate.core.polishing import shrink_gradient
 from osculate.core.problem import Point
 from osculate.core.reasons import Halt, Reason, interruption
 from osculate.core.scaling import first_scale
@@ -109,6 +110,8 @@ class Run:
                 old = self.point
                 if opening:
                     opening = self._open()
+                elif examiner.verdict is not None:
+                    self._polish()
                 elif self.idle > PATIENCE or not self.advance():
                     examiner.examine()
                 if self.point.x is not old.x:
@@ -118,7 +121,7 @@ class Run:
                         observe()
                     if self.iterations % 32 == 0:
                         self._watch(examiner)
-                if examiner.verdict is not None:
+                if examiner.verdict is not None and not (given and given.needs_gradient):
                     return examiner.verdict
                 if given is not None and self.point.x is not old.x:
                     self._test_given(old)
@@ -127,6 +130,20 @@ class Run:
         except KeyboardInterrupt:
             return interruption()
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
+
+    def _polish(self) -> None:
+        """At a minimum of the values, go on toward the caller's `gtol`."""
+        given = self.stopping.given
+        assert given is not None
+        if passed := self.stopping.given_test(None, self.point, self.gradient):
+            raise Halt(Reason.CONVERGED, passed)
+        if not shrink_gradient(self):
+            norm = self.stopping.gradient_norm(self.point, self.gradient, given.norm)
+            raise Halt(
+                Reason.STALLED,
+                f"This is a minimum, but rounding keeps the gradient's norm at {norm:.3g}, above "
+                f"gtol = {given.gradient:g}. Raise `gtol`, or leave it out.",
+            )
 
     def _open(self) -> bool:
         """Take a projected gradient step, which finds many bounds at once; say if more are due.

@@ -24,6 +24,7 @@ class Problem(ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
+    reserved = 0
     algebra: Any = np  # The library whose threads should work on large matrices.
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
@@ -67,7 +68,13 @@ class Problem(ABC):
 
     def overspent(self) -> Halt:
         self.evaluations -= 1
-        return Halt(Reason.BUDGET, f"The limit of {self.evaluation_limit} evaluations is spent.")
+        limit = self.evaluation_limit + self.reserved
+        return Halt(Reason.BUDGET, f"The limit of {limit} evaluations is spent.")
+
+    def reserve(self, calls: int) -> None:
+        """Keep this many calls of the budget for after the run."""
+        self.evaluation_limit += self.reserved - calls
+        self.reserved = calls
 
     def set_lengths(self, lengths: Vector, origin: Vector) -> None:
         self.lengths, self.origin, self.least_sizes = lengths, origin, None

@@ -26,6 +26,9 @@ class Reason(IntEnum):
         return format(str(self), spec)
 
 
+Reason.__module__ = "osculate"  # Pickles hold this name.
+
+
 class Halt(Exception):
     """Ends a run from any depth; the loop turns it into a result."""
 

@@ -7,6 +7,7 @@ from osculate.linalg.space import Space, Vector
 
 SPREAD = 3.0  # The ratio of lengths that chance could explain.
 DOUBTFUL = 100.0  # A ratio that is worth a test.
+ROUNDING = 1e-15
 NUDGE = 1e-3  # The share of a length that the test moves by.
 
 
@@ -49,7 +50,11 @@ def typical_lengths(space: Space, x: Vector, gradient: Vector) -> Vector:
     if sized and space.largest(xp.log(by_size)) <= math.log(SPREAD):  # No sizes differ by much.
         return xp.full_like(size, common)
     steepness = abs(gradient)
-    steepness *= steepness > 1e-15 * space.largest(steepness)  # What rounding leaves of a zero.
+    effect = steepness * size
+    # Drop what rounding leaves of a zero, unless a large variable explains so slight a slope.
+    steepness *= (steepness > ROUNDING * space.largest(steepness)) | (
+        effect > math.sqrt(ROUNDING) * space.largest(effect)
+    )
     mean_steepness, sloped = geometric_mean(space, steepness)
     by_slope = mean_steepness / steepness
     if not sloped:

@@ -28,6 +28,12 @@ class Tolerances(NamedTuple):
     relative_step: float | None = None
     absolute: bool = False  # Whether `value` limits the decrease itself, not its share.
 
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether only `gradient` can give success. The others hold once no step is left."""
+        others = self.value, self.step, self.relative_step
+        return self.gradient is not None and all(other is None for other in others)
+
 
 class Stopping:
     """Judges steps and decreases against the scale that the run itself has shown."""
@@ -64,14 +70,18 @@ class Stopping:
     def reach(self, point: Point, step: Vector) -> float:
         return self.problem.space.largest(step / self.problem.sizes(point.x))
 
+    def gradient_norm(self, point: Point, gradient: Vector, order: float) -> float:
+        """Return the norm of the projected gradient, as L-BFGS-B defines it."""
+        if (box := self.problem.box) is not None:
+            gradient = gradient.clip(point.x - box.upper, point.x - box.lower)
+        return float(self.problem.space.xp.linalg.norm(gradient, order))
+
     def given_test(self, old: Point | None, point: Point, gradient: Vector) -> str | None:
         """Return a description of the caller's test that `point` passes, if any."""
         given, space = self.given, self.problem.space
         assert given is not None
         if given.gradient is not None:
-            if self.problem.box is not None:
-                gradient = point.x - self.problem.box.clip(point.x - gradient)
-            norm = float(space.xp.linalg.norm(gradient, given.norm))
+            norm = self.gradient_norm(point, gradient, given.norm)
             if norm <= given.gradient:
                 return f"The gradient's norm is {norm:.3g}, within gtol = {given.gradient:g}."
         if old is None:

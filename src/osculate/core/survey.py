@@ -77,6 +77,15 @@ class Survey:
         if leverage <= harmless and solver.remaining > 0:  # The model's own step is the best guess.
             self.step = self.step - self._precondition(solver.residual)
 
+    def inexact_newton_step(self, forcing: float) -> Vector:
+        """Return a step that leaves this share of the gradient, whatever it gains in value."""
+        solver = ConjugateSolver(self.space, self.gradient, self._product, self._precondition)
+        enough = forcing**2 * self.space.dot(self.gradient, self.gradient)
+        for _ in range(min(2 * self.size, MOST_PROBES)):
+            if not (self._advance(solver) and self.space.dot(*[solver.residual] * 2) > enough):
+                break
+        return solver.step
+
     def without_model(self) -> "Survey":
         """Solve again with no help from the model, which a singular Hessian can mislead."""
         other = Survey(self.model, self.stopping, self.point, self.gradient, self.free)

@@ -1,7 +1,7 @@
 """Finite differences whose steps suit each variable's scale and the function's noise."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,18 @@ def row_norms(out: Array, rows: Array) -> None:
         out[j] = np.sqrt(dot(rows[j], rows[j]))
 
 
+class GivenSteps(NamedTuple):
+    """The caller's steps: absolute, or relative to the current x as in SciPy."""
+
+    sizes: Any
+    are_relative: bool
+
+    def at(self, x: Array) -> Array:
+        return abs(
+            self.sizes * (np.where(x == 0, 1.0, x) if self.are_relative else np.ones_like(x))
+        )
+
+
 class Differences:
     """Derivatives of a function with a number or a vector as its value, one row a variable."""
 
@@ -45,10 +57,11 @@ class Differences:
         self.ratio = BEST_RATIO
         self.steps = (abs(x) + (x == 0)) / BEST_RATIO  # Of central differences.
         self.adaptive = True
+        self.given: GivenSteps | None = None
 
-    def fix_steps(self, steps: Array) -> None:
+    def fix_steps(self, given: GivenSteps, x: Array) -> None:
         """Use the caller's own steps, for forward and central differences alike."""
-        self.steps, self.ratio, self.adaptive = steps, 1.0, False
+        self.given, self.steps, self.ratio, self.adaptive = given, given.at(x), 1.0, False
 
     def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
         """Return the change in the function as each variable moves; zero if not in `which`."""
@@ -83,6 +96,8 @@ class Differences:
         return self.norms(changes)
 
     def forward(self, x: Array, value: Any) -> Array:
+        if self.given:
+            self.steps = self.given.at(x)
         offsets = np.empty(len(x))
         if forward_offsets(offsets, x, self.steps, self.ratio**-0.5, self.bounds):
             changes = self.changes(x, value, offsets)
@@ -104,7 +119,8 @@ class Differences:
 
         Variables whose step proves far off are differenced again, up to `attempts` times.
         """
-        noise *= self.adaptive
+        if self.given:
+            self.steps, noise = self.given.at(x), 0.0
         if noise:
             self.ratio = min(max(size / noise, 1e3) ** (1 / 3), BEST_RATIO)
         bounds, offsets, which = self.bounds, np.empty((2, len(x))), np.ones(len(x), bool)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.derivatives.differences import BEST_RATIO, Differences, row_norms
+from osculate.derivatives.differences import BEST_RATIO, Differences, GivenSteps, row_norms
 from osculate.derivatives.noise import measure_noise
 from osculate.linalg.compilation import kernel
 from osculate.linalg.space import EPSILON, NUMPY, Array
@@ -51,8 +51,7 @@ class DifferencedJacobian:
         self.free = self.lower < self.upper
         self.differences = self.new_differences(partial(mapper, function), x, bounds)
         if relative_step is not None:
-            steps = abs(relative_step) * BEST_RATIO * self.differences.steps
-            self.differences.fix_steps(steps)
+            self.differences.fix_steps(GivenSteps(relative_step, True), x)
         self.least_steps = 0.1 * self.differences.steps
         self.norms = np.empty(len(x))  # Room for those of the columns.
         self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.

@@ -1,17 +1,26 @@
 """The fitted curve at new points, with its confidence and prediction bands."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from osculate.api.inputs import real_array
+from osculate.api.wrappers import plain_array
 from osculate.fitting import data
-from osculate.fitting.quality import quantile, variance_scale
+from osculate.fitting.quality import quantile, scatter
 from osculate.linalg.space import Array
 from osculate.squares.losses import POISSON
 from osculate.squares.task import Task
 from osculate.squares.vectors import BOUNDS
+
+Model = Callable[[Array], Array]
+
+FIRST_STEP, MOST_STEPS = 1e-2, 12  # In standard errors. Each further step is a tenth as long.
+LEAST_MOVE = 1e-10  # Relative to a parameter.
+# Ratios of a second difference to the first: one that is good enough, and one that says nothing.
+STRAIGHT, ROUGH = 1e-4, 0.1
 
 
 @dataclass(frozen=True)
@@ -46,39 +55,78 @@ def predict(fit: Any, task: Task, x: Any, level: float, sigma: Any) -> Predictio
 
     def model(parameters: Array) -> Array:
         """Real and imaginary parts go along a last axis, and each gets its own band."""
-        values = np.array(curve.model(x, *parameters), kind)
-        if values.ndim == 0 and isinstance(x, np.ndarray) and x.ndim == 1:
+        values = data.aligned(curve.at(x, parameters), curve.axes)
+        values = np.array(plain_array(values, "f(x)"), kind)
+        if values.ndim == 0 and getattr(x, "ndim", 0) == 1:
             values = np.full(x.shape, values)
         return values[..., None].view(float)
 
     def export(parts: Array) -> Any:
         return np.ascontiguousarray(parts).view(kind)[..., 0][()]
 
-    def band(variance: Array) -> tuple[Any, Any]:
-        return export(value - reach * np.sqrt(variance)), export(value + reach * np.sqrt(variance))
+    def band(below: Any, above: Any) -> tuple[Any, Any]:
+        """Widen the curve's own error by these distances."""
+        ends = centre - np.hypot(reach * error, below), centre + np.hypot(reach * error, above)
+        lower, upper = (np.maximum(end, 0.0) for end in ends) if counts else ends
+        return export(lower), export(upper)
 
     with np.errstate(all="ignore"):
-        value = model(fit.x)
-        variance = _variance(fit, task.setup, model, value)
-        noise = _noise(task, value, sigma, at_data)
-        wide = None if noise is None else band(variance + variance_scale(fit) * noise)
-        return Prediction(export(value), export(np.sqrt(variance)), level, band(variance), wide)
+        value, counts = model(fit.x), task.loss.kind == POISSON
+        centre = np.maximum(value, 0.0) if counts else value
+        error = _standard_error(fit, task.setup[BOUNDS], model, value)
+        deviation = _new_sigma(task, value, sigma, at_data)
+        if counts:
+            wide = band(*_poisson_reach(centre, level))
+        elif deviation is not None:
+            wide = band(*[reach * scatter(fit, level) * deviation] * 2)
+        else:
+            wide = None
+        return Prediction(export(value), export(error), level, band(0.0, 0.0), wide)
 
 
-def _variance(fit: Any, setup: Array, model: Any, value: Array) -> Array:
-    """Carry the covariance through the model's slopes (the delta method)."""
-    errors = np.sqrt(fit.covariance.diagonal())
-    known = np.isfinite(errors)
-    # A small share of the standard error suits any units, and parameters that are zero.
-    steps = np.where(known, 1e-4 * errors, 1e-4 * abs(fit.x) + 1e-8) + 4 * np.spacing(abs(fit.x))
-    slopes = np.zeros((*value.shape, len(errors)))
-    for j in np.flatnonzero(errors):
-        step = steps * (np.arange(len(errors)) == j)
-        ahead, behind = (np.clip(fit.x + side * step, *setup[BOUNDS]) for side in (1, -1))
-        slopes[..., j] = (model(ahead) - model(behind)) / (ahead[j] - behind[j])
-    covariance = np.where(np.outer(known, known), fit.covariance, 0.0)
-    variance = np.maximum(np.sum(slopes @ covariance * slopes, axis=-1), 0.0)
-    return np.where(slopes[..., ~known].any(axis=-1), np.inf, variance)
+def _standard_error(fit: Any, bounds: Array, model: Model, value: Array) -> Array:
+    """Add up the model's slopes along the columns of the covariance's root (the delta method)."""
+    error = np.zeros(value.shape)
+    for column in fit.uncertainty.root(fit.covariance).T:
+        error = np.hypot(error, _slope(model, fit.x, value, column, bounds))
+    for j in np.flatnonzero(np.isinf(fit.covariance.diagonal())):
+        step = (abs(fit.x[j]) or 1.0) * np.eye(len(fit.x))[j]
+        error[_slope(model, fit.x, value, step, bounds) != 0] = np.inf
+    return error
+
+
+def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array) -> Array:
+    """Return a central difference, with a step that neither curvature nor rounding spoils."""
+    if not direction.any():
+        return np.zeros(value.shape)
+    longest = np.min((np.ptp(bounds, axis=0) / abs(2 * direction))[direction != 0])
+    # The step must show in the digits of some parameter.
+    length = min(max(FIRST_STEP, LEAST_MOVE / np.nanmax(abs(direction / x))), longest)
+    best, least = np.full(value.shape, np.nan), np.inf
+    for _ in range(MOST_STEPS):
+        # Beside a bound the pair moves inward, and keeps its direction.
+        step = length * direction
+        middle = np.clip(x, bounds[0] + abs(step), bounds[1] - abs(step))
+        ahead, behind = (model(np.clip(middle + way, *bounds)) for way in (step, -step))
+        bend = ahead + behind - 2 * (value if np.array_equal(middle, x) else model(middle))
+        rise, bend = (np.linalg.norm(one[np.isfinite(value)]) for one in (ahead - behind, bend))
+        blur = float(bend / rise) if bend else 0.0
+        if blur >= least and least < ROUGH:  # Rounding has taken over.
+            break
+        if blur < least:
+            best, least = (ahead - behind) / (2 * length), blur
+        if least < STRAIGHT:
+            break
+        length /= 10
+    return best
+
+
+def _poisson_reach(mean: Array, level: float) -> tuple[Array, Array]:
+    """Return how far below and above its mean a count may fall."""
+    from scipy.stats import poisson  # It is slow to import.
+
+    lower, upper = (poisson.ppf(0.5 + 0.5 * side * level, mean) for side in (-1, 1))
+    return np.maximum(mean - lower, 0.0), np.maximum(upper - mean, 0.0)
 
 
 def data_sigma(task: Task) -> Array | None:
@@ -89,17 +137,17 @@ def data_sigma(task: Task) -> Array | None:
     )
 
 
-def _noise(task: Task, value: Array, sigma: Any, at_data: bool) -> Any:
-    """Return the variance of a new measurement, in the units of `sigma`; None if it is unknown."""
+def _new_sigma(task: Task, value: Array, sigma: Any, at_data: bool) -> Any:
+    """Return the `sigma` of a new measurement, or None if it is unknown."""
     given = data_sigma(task)
     if sigma is not None:
         if given is None:
             raise ValueError("The fit had no `sigma`, so its scatter sets the prediction band.")
         sigma = real_array(sigma, "sigma")
         data.check_sigma(sigma)
-        return np.broadcast_to(sigma, value.shape[:-1])[..., None] ** 2
+        return np.broadcast_to(sigma, value.shape[:-1])[..., None]
     if given is None:
-        return np.maximum(value, 0.0) if task.loss.kind == POISSON else 1.0
+        return 1.0
     if np.ptp(given) == 0:
-        return given[0] ** 2
-    return given[: value[..., 0].size].reshape(*value.shape[:-1], 1) ** 2 if at_data else None
+        return given[0]
+    return given[: value[..., 0].size].reshape(*value.shape[:-1], 1) if at_data else None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +11,21 @@ from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
+from osculate.fitting.robust import robust_dispersion
 from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
 from osculate.linalg.space import EMPTY, Array
 from osculate.linalg.threads import map_in_threads
 from osculate.squares import vectors as report
 from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
-from osculate.squares.solve import agrees
+from osculate.squares.solve import agrees, beside, is_generic
 from osculate.squares.taped import run_fits
 from osculate.squares.task import Residuals, Task
 from osculate.squares.vectors import SCALE
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
 from osculate.tape.trace import trace
+from osculate.tape.values import taped_values
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
 # A row of results holds these, then the parameters and then their errors.
@@ -53,6 +54,12 @@ class _Begun(Task):
         return first or super().attempt(setup)
 
 
+def _own_predictors(tape: Recorder, count: int, points: int) -> list[Any]:
+    """Return stand-ins for predictors that differ from fit to fit."""
+    tape.own_shape = (points,)
+    return [tape.emit(op.OWN_DATA, k, 0, 0) for k in range(count)]
+
+
 class Batch:
     """Only the calling thread ever calls the model."""
 
@@ -72,9 +79,9 @@ class Batch:
         self.any_fitted = False
 
     def _call_with_stand_ins(self, tape: Recorder) -> Any:
-        tape.own_shape = (self.points,)
-        own = [tape.emit(op.OWN_DATA, k, 0, 0) for k in range(len(self.inputs.predictors))]
-        return self.plan.model(self._x_from(own), *tape.parameters)
+        own = _own_predictors(tape, len(self.inputs.predictors), self.points)
+        curve = data.Curve(self.plan.model, self._x_from(own), EMPTY)
+        return curve.at(curve.x, tape.parameters)
 
     def _x_from(self, own: Any) -> Any:
         return self.plan.x if not len(own) else own if self.plan.x else own[0]
@@ -105,6 +112,9 @@ class Batch:
                         advance(-rows.start)
                         return False
                     self.any_fitted = True
+                if not self.pointwise:
+                    for k in np.flatnonzero(plain & chunk.missing.any(axis=1)).tolist():
+                        plain[k] = self._holds_without_gaps(chunk, k, reports[k])
                 doubtful = np.flatnonzero(chunk.usable & ~plain)
                 advance(len(plain) - len(doubtful))
                 for k in doubtful.tolist():
@@ -113,20 +123,37 @@ class Batch:
         return True
 
     def _is_pointwise(self) -> bool:
-        """Say whether a weight of zero is the same as leaving a point out: not for x - x[0]."""
-        (model, x), whole = self.plan[:2], self.task.tape
-        if whole is None or self.inputs.predictors:
+        """Say whether a weight of zero provably equals leaving a point out: not for x - x[0].
+
+        It does if the model takes x as a stand-in, which allows only elementwise operations, and
+        neither asks for its length nor brings arrays of its own.
+        """
+        x, own = self.plan.x, len(self.inputs.predictors)
+        shared = type(x) is np.ndarray and x.ndim <= 2 and x.shape[-1:] == (self.points,)
+        if self.task.tape is None or not (own or shared):
+            return False
+        count, stacked = (own, x) if own else (x.size // self.points, x.ndim == 2)
+
+        def call(tape: Recorder) -> Any:
+            rows = _own_predictors(tape, count, self.points)
+            output = self.plan.model(rows if stacked else rows[0], *tape.parameters)
+            return tape.refuse() if tape.shapes or tape.arrays else output
+
+        return trace(call, self.size, (self.points,)) is not None
+
+    def _holds_without_gaps(self, chunk: Chunk, k: int, row: Array) -> bool:
+        """Check a fit with gaps against the model on its kept points, as `curve_fit` calls it."""
+        outcome, (x, y, _) = Outcome(row, self.size), self._data_for(chunk, k)
+        kept = ~entry(chunk.missing, k)
+        x = data.kept_of(data.predictors(x), kept)
+        try:
+            values = data.Curve(self.plan.model, x, y[kept])(outcome.x.copy())
+        except Exception:  # It holds arrays of its own, so it can only be called on every point.
             return True
-
-        def holds_for(kept: Array) -> bool:
-            shape = (int(kept.sum()),)
-            part = trace(lambda t: model(data.kept_of(x, kept), *t.parameters), self.size, shape)
-            same = partial(np.array_equal, equal_nan=True)
-            # A model that holds an array of its own, such as a template, cannot take fewer points.
-            return part is None or all(map(same, part, (*whole[:2], whole.data[:, kept])))
-
-        odd = np.arange(self.points) % 2 == 1
-        return holds_for(odd) and holds_for(~odd)
+        task = self._task_for(chunk, k)
+        residuals = (values - y[kept]) * entry(chunk.weights, k)[kept]
+        cost = task.loss.weigh(residuals, 1.0)[0]
+        return agrees(cost, outcome) and is_generic(outcome, task.setup)
 
     def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Array, Array]:
         """Fill the rows of the fits that end plainly. Return the reports, and which those are."""
@@ -146,19 +173,28 @@ class Batch:
                 reports[:, report.REGULAR] > 0
             )
             plain &= chunk.usable & (chunk.freedom > 0) & (reports[:, report.STILL] == 0)
-            if not self.pointwise:
-                plain &= ~chunk.missing.any(axis=1)
+            plain &= reports[:, report.NOISE] > 0  # Else squares have underflowed.
+            if task.tolerances is not None and task.tolerances.needs_gradient:
+                plain &= reports[:, report.PASSED] > 0
             body, chi_squared = reports[:, report.HEADER :], 2 * reports[:, report.COST, None]
-            absolute = self.plan.absolute_sigma or loss.kind == POISSON
             variances = body[:, size : size * (size + 1) : size + 1]
-            errors = np.sqrt(
-                variances * (1.0 if absolute else chi_squared / chunk.freedom[:, None])
-            )
+            errors = np.sqrt(variances * self._dispersion(chunk, body[:, :size], chi_squared))
             found = np.hstack(
                 [reports[:, report.VERDICT, None], chi_squared, body[:, :size], errors]
             )
             np.copyto(out, found, where=plain[:, None])
         return chunk, reports, plain
+
+    def _dispersion(self, chunk: Chunk, xs: Array, chi_squared: Array) -> Any:
+        """Return the factor on each fit's (JᵀJ)⁻¹, as a column."""
+        tape, loss, absolute = self.task.tape, self.task.loss, self.plan.absolute_sigma
+        if not loss.is_robust:
+            return 1.0 if absolute or loss.kind == POISSON else chi_squared / chunk.freedom[:, None]
+        assert tape is not None
+        residuals = taped_values(tape, chunk.owns, xs) - chunk.ys
+        residuals *= chunk.weights if chunk.weights.size else 1.0
+        residuals = np.where(chunk.missing, np.nan, residuals)
+        return robust_dispersion(loss, residuals, chunk.free, absolute).of_estimate[:, None]
 
     def _task_for(self, chunk: Chunk, k: int) -> _Begun:
         """Return fit k as `curve_fit` would pose it, but with the model called on all of x."""
@@ -178,9 +214,18 @@ class Batch:
         return self._x_from(entry(chunk.owns, k)), chunk.ys[k], sigma
 
     def _is_confirmed(self, chunk: Chunk, k: int, row: Array) -> bool:
-        outcome = Outcome(row, self.size)
+        """Check the tape against real calls, as `curve_fit` would for fit k."""
+        assert self.task.tape is not None
+        outcome, task = Outcome(row, self.size), self._task_for(chunk, k)
+        outcomes = [outcome]
+        if not is_generic(outcome, task.setup):
+            x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
+            shared = *self.task.tape, task.loss.kind, task.loss.scale
+            glance = task.variant(evaluation_limit=1).settings("exact")
+            nearby = run_fits(shared, x, y, weights, beside(outcome.x, task.setup)[None], glance)
+            outcomes.append(Outcome(nearby[0], self.size))
         try:
-            return agrees(self._task_for(chunk, k).cost(outcome.x), outcome)
+            return all(agrees(task.cost(one.x), one) for one in outcomes)
         except Exception:  # Then each fit meets the model's fault by itself.
             return False
 

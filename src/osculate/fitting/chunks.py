@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from osculate.api.wrappers import plain_array
 from osculate.linalg.space import Array
 from osculate.squares.task import NO_OWN_DATA
 from osculate.squares.vectors import LOWER, START, UPPER
@@ -30,7 +31,7 @@ def _rows(array: Any, shape: tuple[int, ...], rows: slice) -> Array:
     else:
         index = np.unravel_index(np.arange(rows.start, rows.stop), shape)[1 - array.ndim :]
         part = array[tuple(k % size for k, size in zip(index, array.shape, strict=False))]
-    return np.ma.filled(part.astype(complex if part.dtype.kind == "c" else float, "C"), np.nan)
+    return plain_array(part.astype(complex if part.dtype.kind == "c" else float, "C"), "ys")
 
 
 class Chunk:
@@ -64,7 +65,8 @@ class Chunk:
             self.weights = np.where(self.missing, 0.0, self.weights if self.sigma.size else 1.0)
 
         used = points - np.count_nonzero(self.missing, axis=1)
-        self.freedom = used - np.count_nonzero(lower < upper, axis=1)
+        self.free = np.count_nonzero(lower < upper, axis=1)
+        self.freedom = used - self.free
         inside = ~(start < lower) & ~(start > upper) & ~np.isinf(start) & (lower <= upper)
         # The others would make `curve_fit` raise, and so they fail alone.
         self.usable = sound.all(axis=1) & inside.all(axis=1) & (self.freedom >= 0) & (used > 0)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import update_wrapper
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgError, cholesky
 
 from osculate.api.inputs import real_array, require_finite
+from osculate.api.wrappers import has_units, plain_array
 from osculate.linalg.space import EMPTY, FLOAT, Array
 
 OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
@@ -18,21 +19,59 @@ def numeric(values: Any, name: str) -> Array:
     """Return float64, or complex if the values are, without a copy where that is possible."""
     if type(values) is np.ndarray and values.dtype is FLOAT:
         return values
-    if np.ma.isMaskedArray(values):
-        values = np.ma.filled(values.astype(np.result_type(values.dtype, float)), np.nan)
-    return np.asarray(values, complex) if np.iscomplexobj(values) else real_array(values, name)
+    if has_units(values):
+        values = plain_array(values, name)
+    if np.iscomplexobj(values):
+        return np.asarray(plain_array(values, name), complex)
+    return real_array(values, name)
+
+
+def is_lazy(array: Any) -> bool:
+    """Say whether this is a Dask array. Wrappers such as xarray's only look like one."""
+    return hasattr(type(array), "rechunk") and hasattr(array, "__dask_graph__")
+
+
+def is_labelled(x: Any) -> bool:
+    """Say whether x is an object of pandas or xarray that has an index."""
+    return hasattr(type(x), "loc") or hasattr(type(x), "get_loc")
 
 
 def predictors(xdata: Any) -> Any:
-    """Return arrays for what is array-like. Any other object goes to the model as it is."""
-    if isinstance(xdata, np.ndarray) and xdata.dtype.kind in "fiubc":
-        return numeric(xdata, "xdata")
-    if isinstance(xdata, list | tuple | range) or (hasattr(xdata, "to_numpy") and xdata.ndim == 1):
-        try:
+    """Return arrays for plain numbers. Any other object goes to the model as it is."""
+    if type(xdata) is np.ndarray:
+        return numeric(xdata, "xdata") if xdata.dtype.kind in "fiubc" else xdata
+    if has_units(xdata):
+        return xdata
+    if is_labelled(xdata):  # Integers would overflow, and float32 would cost the fit its digits.
+        dtype = getattr(xdata, "dtype", FLOAT)
+        return xdata.astype(float) if dtype.kind in "fiu" and dtype != FLOAT else xdata
+    if isinstance(xdata, np.ndarray | list | tuple | range) or hasattr(xdata, "isna"):
+        with suppress(ValueError):
             return numeric(xdata, "xdata")
-        except ValueError:
-            return xdata
     return xdata
+
+
+def axes_of(values: Any) -> tuple[Any, ...]:
+    """Return the names of an xarray's axes."""
+    return tuple(values.dims) if hasattr(type(values), "dims") else ()
+
+
+def aligned(values: Any, axes: tuple[Any, ...]) -> Any:
+    """Put an xarray's axes in this order, if it has these very axes."""
+    return values.transpose(*axes) if axes and set(axes_of(values)) == set(axes) else values
+
+
+def standard_deviations(sigma: Any, ydata: Any) -> Array | None:
+    if sigma is None:
+        return None
+    units = {str(one.attrs["units"]) for one in (sigma, ydata) if "units" in _attributes(one)}
+    if len(units) > 1:
+        raise ValueError(f"`sigma` and `ydata` differ in units: {' and '.join(sorted(units))}.")
+    return real_array(aligned(sigma, axes_of(ydata)), "sigma")
+
+
+def _attributes(values: Any) -> Any:
+    return values.attrs if is_labelled(values) and hasattr(values, "attrs") else ()
 
 
 def protected(x: Any) -> Any:
@@ -44,7 +83,11 @@ def protected(x: Any) -> Any:
 
 
 def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
-    if not isinstance(values, np.ndarray) or values.dtype.kind not in "fc":
+    if type(values) is not np.ndarray:
+        if not (is_labelled(values) and hasattr(values, "dtype")) or has_units(values):
+            return
+        values = np.asarray(values)
+    if values.dtype.kind not in "fc":
         return
     if not (values.ndim == 1 and values.dtype is FLOAT and values.dot(values) < np.inf):
         require_finite(values, name, advice)
@@ -70,7 +113,7 @@ def _parts(x: Any) -> Iterator[Any]:
 def _nan_in(x: Any) -> Array:
     if hasattr(x, "isna"):
         return np.asarray(x.isna())
-    return np.asarray(x != x if isinstance(x, np.ndarray) else False)
+    return np.asarray(x != x if hasattr(x, "dtype") else False)
 
 
 def _points_come(x: Any, shape: tuple[int, ...]) -> str | None:
@@ -97,6 +140,8 @@ def kept_of(x: Any, kept: Array) -> Any:
 
     def cut(part: Any) -> Any:
         order = _points_come(predictors(part), kept.shape)
+        if order and hasattr(type(part), "dims") and kept.ndim > 1:
+            return predictors(part).stack(point=part.dims[: kept.ndim])[..., kept.ravel()]
         return predictors(part)[(..., kept) if order == "last" else kept] if order else part
 
     if isinstance(x, dict):
@@ -171,36 +216,34 @@ def flat(values: Array) -> Array:
     return values if values.flags.writeable else values.copy()
 
 
-class _OnCopy:
-    """A model that writes to its x, and so gets a new one at every call."""
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        update_wrapper(self, model)
-        self.model = model
-
-    def __call__(self, x: Any, *parameters: Any) -> Any:
-        return self.model(x.copy(), *parameters)
-
-
 class Curve:
     """The model at the data's x, as a function of a vector of parameters."""
+
+    writes_to_x = False  # Then it gets a new x at every call.
+    axes: tuple[Any, ...] = ()  # The names of the data's axes, if they have any.
 
     def __init__(self, model: Callable[..., Any], x: Any, y: Array) -> None:
         self.model, self.x = model, protected(x)
         self.shape, self.is_complex = y.shape, y.dtype.kind == "c"
 
+    def at(self, x: Any, parameters: Any) -> Any:
+        """Call the model, which may not change the caller's x."""
+        if type(x) is not np.ndarray and is_labelled(x):
+            return self.model(x.copy(deep=hasattr(x, "dtype")), *parameters)
+        return self.model(x.copy() if self.writes_to_x else x, *parameters)
+
     def __call__(self, parameters: Array) -> Array:
         try:
-            values = self.model(self.x, *parameters)
+            values = self.at(self.x, parameters)
         except (ValueError, TypeError) as error:
             if not (isinstance(self.x, np.ndarray) and re.search("read-?only", str(error))):
                 raise
-            self.model = self.model if type(self.model) is _OnCopy else _OnCopy(self.model)
-            values = self.model(self.x, *parameters)
+            self.writes_to_x = True
+            values = self.at(self.x, parameters)
         plain = type(values) is np.ndarray and values.dtype is FLOAT and not self.is_complex
         if plain and values.shape == self.shape:
             return values.ravel()
-        values = self._shaped(np.asarray(values))
+        values = self._shaped(plain_array(aligned(values, self.axes), "f(x)"))
         if parameters.dtype.kind == "c":  # A complex step.
             return values.ravel()
         if values.dtype.kind == "c" and not self.is_complex:

@@ -1,20 +1,20 @@
 """The result of `curve_fit`."""
 
+import copy
 import math
-import pickle
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from osculate.api.results import Result
 from osculate.fitting import quality
+from osculate.fitting.covariance import Uncertainty
+from osculate.fitting.data import protected
 from osculate.fitting.parameters import parameter_names
 from osculate.linalg.space import Array
-from osculate.squares.judge import undetermined
 from osculate.squares.losses import LOSSES
-from osculate.squares.outcome import Outcome
 from osculate.squares.task import Task
 from osculate.squares.vectors import BOUNDS, LOWER, UPPER
 
@@ -30,7 +30,9 @@ class Fit(Result):
     at first use.
     """
 
-    task: Task  # What was fitted, for intervals, bands and plots.
+    __module__ = "osculate"  # Pickles hold this name.
+    uncertainty: Uncertainty
+    witnesses: Array
     unpacked: tuple[Any, ...]
 
     def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
@@ -58,14 +60,23 @@ class Fit(Result):
         return plot_fit(self, self._task(with_data=True), ax, level)
 
     def _task(self, with_data: bool) -> Task:
-        if "task" not in vars(self):
-            raise ValueError(
-                "This fit was pickled without its model, which cannot be pickled. Use a formula, "
-                "or a function defined at the top of a module."
-            )
+        task = self.task
         if with_data and not quality.is_current(self):
             raise ValueError("The data or the model have changed since this fit: fit them again.")
-        return self.task
+        if not with_data and not quality.has_same_model(self):
+            raise ValueError(
+                "The model no longer gives the fitted values: `xdata`, or a variable that the "
+                "model reads, has changed since this fit. Fit again, or give the model its own "
+                "copy, as `functools.partial` does."
+            )
+        return task
+
+    @cached_property
+    def task(self) -> Task:
+        """What was fitted, for intervals, bands and plots. After a pickle it opens at first use."""
+        from osculate.fitting.storage import open_task
+
+        return open_task(vars(self)["stored_problem"])
 
     def __repr__(self) -> str:
         from osculate.fitting.report import as_text
@@ -99,24 +110,37 @@ class Fit(Result):
         return self[key]
 
     def __dir__(self) -> list[str]:
-        return sorted({*self.keys(), *DERIVED, *(n for n in vars(Fit) if not n.startswith("_"))})
+        return sorted({*self.keys(), *DERIVED, "interval", "predict", "plot"})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        entries = {key: self[key] for key in (*self.keys(), *DERIVED)}
-        attributes: dict[str, Any] = {"unpacked": self.unpacked}
+        from osculate.fitting.storage import fit_state
+
+        return Fit, (), fit_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from osculate.fitting.storage import restore_fit
+
+        restore_fit(self, state)
+
+    def __copy__(self) -> "Fit":
+        other = Fit(self.items())
+        other.__dict__.update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fit":
+        """The copy has its own numbers and data. It shares the model, as a function would be."""
+        other = memo[id(self)] = copy.copy(self)
+        own = {name: part for name, part in vars(self).items() if name != "task"}
+        other.update(copy.deepcopy(dict(self.items()), memo))
+        other.__dict__.update(copy.deepcopy(own, memo))
         if "task" in vars(self):
-            # A tape holds addresses that mean nothing to another process.
-            task = self.task.variant(tape=None, jacobian=None, observe=None)
-            with suppress(pickle.PicklingError, AttributeError, TypeError):
-                pickle.dumps(task)
-                attributes["task"] = task
-        return _restore, (entries, attributes)
-
-
-def _restore(entries: dict[str, Any], attributes: dict[str, Any]) -> Fit:
-    fit = Fit(entries)
-    fit.__dict__.update(attributes)
-    return fit
+            residuals = copy.copy(self.task.residuals)
+            residuals.model, residuals.target = copy.copy(residuals.model), residuals.target.copy()
+            curve: Any = residuals.model
+            if isinstance(curve.x, np.ndarray):
+                curve.x = protected(curve.x.copy())
+            other.__dict__["task"] = self.task.variant(residuals=residuals)
+        return other
 
 
 def _named(fit: Fit, marked: Array) -> list[str]:
@@ -160,6 +184,8 @@ DERIVED: dict[str, Any] = {
 class FitError(RuntimeError):
     """No minimum was found. `fit` holds the best point seen, and `reason` says why."""
 
+    __module__ = "osculate"
+
     def __init__(self, message: str, fit: Fit) -> None:
         super().__init__(message, fit)
         self.fit = fit
@@ -167,20 +193,3 @@ class FitError(RuntimeError):
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-def covariance(task: Task, outcome: Outcome, freedom: int, absolute: bool) -> Array:
-    """Return the covariance, with infinite rows and columns for undetermined parameters."""
-    variance = 1.0 if absolute else 2 * outcome.cost / freedom if freedom > 0 else math.inf
-    if outcome.regular and variance < math.inf:
-        return outcome.inverse * variance
-    movable = task.setup[LOWER] < task.setup[UPPER]
-    if outcome.triangle is None or not variance < math.inf:
-        return np.where(np.outer(movable, movable), math.inf, 0.0)
-    lost, inverse = undetermined(outcome, movable)
-    if not absolute:  # A redundant parameter uses up no degree of freedom.
-        rank = np.trace(inverse @ outcome.triangle[:, :-1].T @ outcome.triangle[:, :-1])
-        variance *= freedom / (freedom + movable.sum() - min(round(rank), movable.sum()))
-    return np.where(
-        np.logical_or.outer(lost, lost) & np.outer(movable, movable), math.inf, inverse * variance
-    )

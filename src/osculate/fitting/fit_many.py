@@ -3,14 +3,16 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from osculate.api.inputs import bound_arrays, require_finite
+from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.api.squares_options import require_inside
+from osculate.api.wrappers import has_units
 from osculate.core.reasons import Reason
 from osculate.fitting import data
 from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
@@ -46,12 +48,22 @@ class Fits:
         arrays = compute(self.x, self.stderr, self.chi_squared, self.reason, **options)
         return Fits(self.names, *arrays)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format_version": PICKLE_VERSION} | vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_version(state)
+        vars(self).update({field.name: state[field.name] for field in fields(self)})
+
     def __repr__(self) -> str:
         head = f"Fits of {', '.join(self.names)}, shape {self.reason.shape}"
-        if _is_lazy(self.reason):
+        if data.is_lazy(self.reason):
             return f"{head}: lazy; call .compute()"
         counts = zip(*np.unique(self.reason, return_counts=True), strict=True)
         return f"{head}: " + ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+
+
+Fits.__module__ = "osculate"  # Pickles hold this name.
 
 
 def fit_many(
@@ -92,6 +104,8 @@ def fit_many(
     array([[ 2.,  1.],
            [ 3., -1.]])
     """
+    if data.axes_of(sigma):
+        sigma = data.standard_deviations(sigma, ys)
     ys = _array(ys, "ys")
     if isinstance(model, str):
         from osculate.fitting.formula import bind_formula
@@ -107,7 +121,7 @@ def fit_many(
     inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
     plan = Plan(model, data.protected(x), given.names, absolute_sigma, nan_policy, jac, options)
-    if _is_lazy(ys):
+    if data.is_lazy(ys):
         rows = _lazily(plan, inputs)
     else:
         threads = core_count() if workers in (None, -1) else workers
@@ -117,13 +131,11 @@ def fit_many(
     return Fits(given.names, *arrays, rows[..., REASON].astype(np.int8))
 
 
-def _is_lazy(array: Any) -> bool:
-    return hasattr(array, "__dask_graph__")
-
-
 def _array(values: Any, name: str) -> Any:
     """Leave large arrays where and as they are."""
-    if not (isinstance(values, np.ndarray) or _is_lazy(values)):
+    if data.axes_of(values):
+        values = values.data
+    if not (isinstance(values, np.ndarray) or data.is_lazy(values)) or has_units(values):
         values = data.numeric(values, name)
     if values.dtype.kind not in ("fiubc" if name == "ys" else "fiub"):
         raise ValueError(f"`{name}` cannot be an array of {values.dtype}.")
@@ -138,13 +150,15 @@ def _split_predictors(
         parts = tuple(_array(part if np.ndim(part) else [part], "x") for part in x)
         if all(_broadcasts(part.shape, ys.shape) for part in parts):
             return True, parts
-    if not (_is_lazy(x) or (isinstance(x, np.ndarray) and x.ndim > 1)):
+    if np.ndim(ys) > 1 and len(data.axes_of(x)) > 1:
+        x = x.data
+    if not (data.is_lazy(x) or (isinstance(x, np.ndarray) and x.ndim > 1)):
         x = data.predictors(x)
-    if not (_is_lazy(x) or isinstance(x, np.ndarray)):
+    if not (data.is_lazy(x) or isinstance(x, np.ndarray)):
         return x, ()
     extra = x.ndim - ys.ndim
     if ys.ndim == 1 or extra not in (0, 1) or not _broadcasts(x.shape[extra:], ys.shape):
-        return data.predictors(np.asarray(x) if _is_lazy(x) else x), ()
+        return data.predictors(np.asarray(x) if data.is_lazy(x) else x), ()
     if x.ndim == 2 and (len(x) <= MOST_PARAMETERS or x.shape[1] == 1):
         # A row for each fit, or for each predictor? The model knows.
         shared = data.protected(data.predictors(np.asarray(x)))
@@ -174,7 +188,7 @@ def _check(
     data.check_nan_policy(nan_policy, x, np.empty(0))
     if nan_policy != "omit":
         data.check_finite_data(x, "x")
-        if sigma.ndim == 1 and not _is_lazy(sigma):
+        if sigma.ndim == 1 and not data.is_lazy(sigma):
             data.check_sigma(sigma)
     if given.start.ndim == 1 and np.isinf(given.start).any():
         require_finite(given.start, "p0")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from osculate.api.inputs import suggestion
-from osculate.fitting.data import numeric
+from osculate.fitting.data import is_lazy, numeric
 from osculate.fitting.grammar import Name, Steps, evaluate, names_in, normalized, parse
 
 
@@ -135,9 +135,8 @@ def _columns(table: Any) -> dict[str, Any]:
 
 def _numbers(columns: dict[str, Any], name: str) -> Any:
     require_column(name, columns)
-    # A Dask array stays lazy.
     values = columns[name]
-    return values if hasattr(values, "__dask_graph__") else numeric(values, name)
+    return values if is_lazy(values) else numeric(values, name)
 
 
 def bind_formula(

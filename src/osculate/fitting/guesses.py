@@ -29,7 +29,14 @@ def rows_of(task: Task) -> Array:
     curve: Any = task.residuals.model
     x, points = curve.x, task.residuals.count
     try:
-        values = np.asarray(list(x.values()) if isinstance(x, dict) else x, float)
+        x = (
+            list(x.values())
+            if isinstance(x, dict)
+            else x.magnitude
+            if hasattr(type(x), "m_as")
+            else x
+        )
+        values = np.asarray(x, float)
     except (TypeError, ValueError):
         values = np.empty(0)
     if not values.size or values.size % points or not np.isfinite(values.sum()):

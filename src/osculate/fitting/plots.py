@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from osculate.api.wrappers import has_units
 from osculate.fitting.bands import data_sigma
 from osculate.fitting.formula import Formula
+from osculate.fitting.quality import scatter
 from osculate.linalg.space import Array
 from osculate.squares.losses import POISSON
 from osculate.squares.task import Task
 
 INK, ACCENT = "#30363d", "#0072b2"
 MOST_ERROR_BARS, CLOUD = 500, 5000  # Points.
+# At this many of the data, a smooth curve must meet the fitted values to this share of their range.
+MOST_CHECKED, AGREEMENT = 500, 1e-6
 
 
 def pyplot() -> Any:
@@ -75,11 +79,13 @@ def plot_fit(fit: Any, task: Task, ax: Any, level: float) -> Any:
     y, fitted, sigma = task.residuals.target, curve(fit.x), data_sigma(task)
     if task.loss.kind == POISSON:
         sigma = np.sqrt(np.where(fitted > 0, fitted, np.nan))
-    along_x = isinstance(curve.x, np.ndarray) and curve.x.shape == y.shape
-    x = curve.x if along_x else fitted
+    elif sigma is not None and not fit.absolute_sigma:  # Only the ratios of the sigmas are known.
+        sigma = sigma * scatter(fit) if 0 < scatter(fit) < np.inf else None
+    places = _places(curve.x, y.shape)
+    along_x, x = places is not None, fitted if places is None else places
     draw_points(top, x, y, sigma, label="data")
     if along_x:
-        _draw_curve(top, fit, x, level)
+        _draw_curve(top, fit, x, fitted, level)
     else:  # With several predictors there is no one curve, so compare the data with the model.
         top.plot(*[[x.min(), x.max()]] * 2, color=ACCENT, label="fit", zorder=3)
     if bottom is not None:
@@ -93,22 +99,46 @@ def plot_fit(fit: Any, task: Task, ax: Any, level: float) -> Any:
     return ax
 
 
-def _draw_curve(ax: Any, fit: Any, x: Array, level: float) -> None:
-    grid, order = grid_over(x), slice(None)
+def _places(x: Any, shape: tuple[int, ...]) -> Array | None:
+    """Return x as numbers or dates along an axis, if it has one for each point."""
+    if getattr(x, "shape", None) != shape:
+        return None
+    if has_units(x):
+        x = getattr(x, "magnitude", x)
+    places = np.asarray(x, "datetime64[ns]" if x.dtype.kind == "M" else None)
+    return places if places.dtype.kind in "fM" else None
+
+
+def _between_points(fit: Any, x: Array, fitted: Array, level: float) -> tuple[Array, Any] | None:
+    """Return a fine grid and the prediction on it, if that passes through the fitted values.
+
+    It does not if the model sums, convolves or normalizes over x, or holds arrays of its own.
+    """
+    if x.dtype.kind != "f":
+        return None
+    checked = np.argsort(x)[np.linspace(0, len(x) - 1, min(len(x), MOST_CHECKED)).astype(int)]
+    grid = np.union1d(grid_over(x), x[checked])
     try:
         smooth = fit.predict(grid, level)
-    except (ValueError, IndexError):  # The model holds arrays as long as the data.
-        smooth = None
-    if smooth is None or smooth.value.shape != grid.shape:
-        smooth, order = fit.predict(None, level), np.argsort(x)  # type: ignore[assignment]
-        grid = x[order]
-    ax.plot(grid, smooth.value[order], color=ACCENT, linewidth=1.8, label="fit", zorder=3)
+    except Exception:  # The model works on the data's own x, and may ask anything of it.
+        return None
+    if smooth.value.shape != grid.shape:
+        return None
+    miss = abs(smooth.value[np.searchsorted(grid, x[checked])] - fitted[checked]).max()
+    return (grid, smooth) if miss <= AGREEMENT * np.ptp(fitted) else None
+
+
+def _draw_curve(ax: Any, fit: Any, x: Array, fitted: Array, level: float) -> None:
+    grid, smooth = _between_points(fit, x, fitted, level) or (x, fit.predict(None, level))
+    order = np.argsort(grid)
+    grid = grid[order]
+    ax.plot(grid, smooth.value.ravel()[order], color=ACCENT, linewidth=1.8, label="fit", zorder=3)
     low, high = ax.get_ylim()
     bands = ("confidence", smooth.confidence, 0.35), ("prediction", smooth._prediction, 0.12)
     for name, band, alpha in bands:
         if band is not None and fit.success and np.isfinite(band).any():
             style = {"color": ACCENT, "alpha": alpha, "linewidth": 0, "zorder": 1}
             label = f"{100 * level:g}% {name}"
-            ax.fill_between(grid, band[0][order], band[1][order], label=label, **style)
+            ax.fill_between(grid, *(end.ravel()[order] for end in band), label=label, **style)
     # A wide band must not flatten the data.
     ax.set_ylim(np.clip(ax.get_ylim(), low - 0.5 * (high - low), high + 0.5 * (high - low)))

@@ -11,16 +11,18 @@ MOST_CORRELATIONS = 10
 
 
 def rounded(value: float, error: float) -> str:
-    """Write value ± error, with two digits of the error and the value to the same place.
+    """Write value ± error, with two digits of the error, and the value to that place or two digits.
 
-    >>> rounded(12.3456, 0.0996), rounded(1.2345e-6, 2.1e-8)
-    ('12.35 ± 0.10', '(1.234 ± 0.021)e-06')
+    >>> rounded(12.3456, 0.0996), rounded(1.2345e-6, 2.1e-8), rounded(0.312, 13.2)
+    ('12.35 ± 0.10', '(1.234 ± 0.021)e-06', '0.31 ± 13')
     """
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.6g}" if error != 0 else f"{value:.12g}"
     if error < 1e-13 * abs(value):  # The value has no digits at that place.
         return f"{value:.13g} ± {error:.1e}"
     place = _exponent(f"{error:.1e}") - 1
+    if value and _exponent(f"{value:.1e}") <= place:
+        return f"{_two_digits(value)} ± {_two_digits(error)}"
     size = max(_exponent(f"{value:e}") if value else place, place + 1)
     power = 0 if -4 < size < 6 and place <= 1 else size
     pair = " ± ".join(
@@ -28,6 +30,11 @@ def rounded(value: float, error: float) -> str:
         for number in (value, error)
     )
     return f"({pair})e{power:+03d}" if power else pair
+
+
+def _two_digits(number: float) -> str:
+    exponent = _exponent(scientific := f"{number:.1e}")
+    return f"{float(scientific):.{max(1 - exponent, 0)}f}" if -5 < exponent < 3 else scientific
 
 
 def _exponent(scientific: str) -> int:
@@ -103,7 +110,8 @@ def _sections(fit: Any) -> tuple[list[str], dict[str, Sequence[Sequence[str]]]]:
     loss = "" if fit.loss == "linear" else f", {fit.loss} loss"
     source = "the scatter of the data"
     if fit.absolute_sigma:
-        source = "counting statistics" if fit.loss == "poisson" else "the given sigma"
+        sources = {"poisson": "counting statistics", "linear": "the given sigma"}
+        source = sources.get(fit.loss, "the given sigma or the scatter, if that is more")
     head = [
         f"Fit of {fit.model_name}",
         f"{verdict}: {len(fit.fun):,} points, {fit.dof:,} degrees of freedom{loss}",

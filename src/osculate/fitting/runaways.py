@@ -34,8 +34,8 @@ def has_run_away(task: Task, outcome: Outcome) -> bool:
         sound = held.reason == Reason.CONVERGED and held.regular and inside
         return False if held.cost <= level else (sound or None)
 
-    lost, inverse = undetermined(outcome, lower < upper)
-    lost |= inverse.diagonal() * 2 * outcome.cost / task.points > (VAGUE * x) ** 2
+    lost, root = undetermined(outcome, lower < upper)
+    lost |= np.sum(root**2, axis=1) * 2 * outcome.cost / task.points > (VAGUE * x) ** 2
     return any(
         rises(j, 2.0) is False and any(rises(j, 100.0**-k) for k in range(1, 9))
         for j in np.flatnonzero(lost).tolist()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.fitting.data import Curve
+from osculate.fitting.data import Curve, is_labelled
 from osculate.linalg.space import Array
 from osculate.squares.losses import LINEAR, POISSON
 from osculate.squares.outcome import Outcome
@@ -37,13 +37,13 @@ class Sample:
         """Say whether the curve is much steeper at the points than from one to the next."""
         curve: Any = self.task.residuals.model
         x = self.rows[0]
-        if not isinstance(curve.x, np.ndarray) or curve.x.shape != x.shape:
+        if getattr(curve.x, "shape", None) != x.shape:
             return False
-        nudged = x.copy()
-        nudged[self.order[:-1]] += 1e-4 * np.diff(x[self.order])
+        nudge = np.zeros(len(x))
+        nudge[self.order[:-1]] = 1e-4 * np.diff(x[self.order])
         with suppress(Exception):  # The model may be defined at the data's own points only.
             values = curve(outcome.x.copy()).copy()
-            near = curve.model(nudged, *outcome.x) - values
+            near = np.asarray(curve.at(curve.x + nudge, outcome.x)) - values
             far = np.diff(values[self.order])
             return bool(1e8 * (near @ near) > 2.5 * (far @ far))
         return False
@@ -87,12 +87,18 @@ def _standing_out(values: Array, count: int) -> Array:
 
 def _pointwise(curve: Any, kept: Array, trials: Array) -> Curve | None:
     """Return the curve on some of its points, unless its values depend on the others."""
-    if not isinstance(curve, Curve) or not isinstance(curve.x, np.ndarray) or curve.is_complex:
+    if not isinstance(curve, Curve) or curve.is_complex:
         return None
-    leading = curve.x.shape[: -len(curve.shape)]
-    if curve.x.shape != leading + curve.shape:
+    whole, axes = curve.x, len(curve.shape)
+    if getattr(whole, "shape", ())[-axes:] != curve.shape:
         return None
-    part = Curve(curve.model, curve.x.reshape(*leading, -1)[..., kept], np.empty(len(kept)))
+    if isinstance(whole, np.ndarray):
+        few = whole.reshape(*whole.shape[:-axes], -1)[..., kept]
+    elif is_labelled(whole) and whole.ndim == 1:
+        few = getattr(whole, "iloc", whole)[kept]
+    else:
+        return None
+    part = Curve(curve.model, few, np.empty(len(kept)))
     with suppress(Exception):  # The model may hold arrays as long as the data.
         for x in trials:
             values = part(x.copy())

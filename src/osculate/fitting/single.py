@@ -11,17 +11,22 @@ from osculate.api.observers import watch
 from osculate.api.squares_options import (
     apply_options,
     checked_jacobian,
+    require_gtol,
     require_inside,
     verdict_fields,
 )
+from osculate.core.bounds import is_free
 from osculate.derivatives.differences import SCHEMES
 from osculate.fitting import data
-from osculate.fitting.fit import Fit, covariance
+from osculate.fitting.covariance import estimate
+from osculate.fitting.fit import Fit
 from osculate.fitting.guesses import guesser
 from osculate.fitting.parameters import default_start
+from osculate.fitting.quality import witnesses
 from osculate.linalg.space import Array
 from osculate.squares.losses import POISSON
 from osculate.squares.outcome import Outcome
+from osculate.squares.ranges import require_data_range
 from osculate.squares.solve import solve
 from osculate.squares.task import Residuals, Task
 from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
@@ -67,6 +72,8 @@ def quiet_fit(
     if y.ndim == 0:  # One target for however many values the model gives.
         y = np.full(np.shape(f(x, *setup[START])), y)
     curve = data.Curve(f, x, y)
+    if y.ndim > 1:
+        curve.axes = data.axes_of(ydata)
     task = Task(Residuals(curve, data.flat(y), data.weights_from(sigma, y)), setup)
     if options:
         apply_fit_options(task, options)
@@ -76,7 +83,7 @@ def quiet_fit(
     elif jac is not None:
         task.scheme = choice(jac, SCHEMES, "`jac`")
     elif y.dtype.kind != "c" and task.relative_step is None:
-        task.tape = trace(lambda tape: f(curve.x, *tape.parameters), setup.shape[1], y.shape)
+        task.tape = trace(lambda tape: curve.at(curve.x, tape.parameters), setup.shape[1], y.shape)
     observer = watch(task, progress, callback)
     try:
         return fit_task(task, absolute_sigma, unknown, names, full_output)
@@ -89,7 +96,7 @@ def _data(
     xdata: Any, ydata: Any, sigma: Any, check_finite: bool | None, nan_policy: str | None
 ) -> tuple[Any, Array, Array | None]:
     x, y = data.predictors(xdata), data.numeric(ydata, "ydata")
-    sigma = None if sigma is None else real_array(sigma, "sigma")
+    sigma = data.standard_deviations(sigma, ydata)
     if nan_policy is not None:
         data.check_nan_policy(nan_policy, x, y)
     if nan_policy == "omit":
@@ -147,6 +154,7 @@ def fit_task(
     setup, points = task.setup, task.residuals.count
     size = setup.shape[1] if names is None else int(np.sum(setup[LOWER] < setup[UPPER]))
     require_enough_points(size, points)
+    require_data_range(task.residuals)
     if unknown is None:
         outcome = solve(task, guesser(task))
     else:
@@ -156,10 +164,14 @@ def fit_task(
     if not outcome.cost < math.inf:
         outcome.message = (
             "The model, or its derivative, is not finite at the start; give another `p0`, "
-            "or look for NaN in `xdata`."
+            "or look for NaN in `xdata`, or masked entries in the model's own arrays."
         )
+    if task.tolerances is not None:
+        gradient = outcome.slopes()[0]
+        free = is_free(outcome.x, gradient, *setup[BOUNDS])
+        require_gtol(task, outcome, float(abs(gradient * free).max()))
     absolute = absolute or task.loss.kind == POISSON
-    x, spread = outcome.x.copy(), covariance(task, outcome, points - size, absolute)
+    x, (spread, uncertainty) = outcome.x.copy(), estimate(task, outcome, size, absolute)
     fields = verdict_fields(task, outcome)
     fit = Fit(
         fields,
@@ -170,11 +182,14 @@ def fit_task(
         absolute_sigma=absolute,
     )
     fit.__dict__.update(
-        task=task, unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread)
+        task=task,
+        uncertainty=uncertainty,
+        witnesses=witnesses(task.residuals.target).copy(),
+        unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread),
     )
     if names is not None:
         fit["names"] = names
-    if not (outcome.regular and (absolute or points > size)):
+    if not (outcome.regular and uncertainty.variance < math.inf):
         fit["undetermined"] = fit.undetermined
     return fit
 

@@ -12,6 +12,7 @@ from osculate.fitting.symmetries import TURN, slower_aliases, tidied
 from osculate.linalg.space import Array
 from osculate.squares.judge import at
 from osculate.squares.outcome import Outcome
+from osculate.squares.ranges import require_range
 from osculate.squares.search import (
     MOST_POINTS,
     exploring,
@@ -58,6 +59,7 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
         if sample is whole or _is_final(whole, best):
             break
     assert best is not None
+    require_range(task, best)
     if has_run_away(task, best):
         best.reason = Reason.PLATEAU
         best.message = (

@@ -3,7 +3,7 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Library(ABC):
     """A function of x in the caller's form (an array, or a tree of them), seen on flat vectors."""
 
     name: str
+    function: Callable[[Any], Any]
     shapes: list[tuple[int, ...]]
     precision: float  # The rounding of x, or of the function's results if they are coarser.
     space: Space = NUMPY  # Where the solver's vectors live.
@@ -24,6 +25,10 @@ class Library(ABC):
 
     def prefer_device(self) -> None:
         """Keep the solver's vectors beside x, if that is not on the host."""
+        return
+
+    def guard(self, result: Any, bounds: Any) -> None:
+        """Keep the library from differentiating a result as if it were a constant."""
         return
 
     @abstractmethod

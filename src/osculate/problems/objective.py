@@ -28,6 +28,10 @@ def bind(function: Any, args: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     return function if plain else Bound(function, args, shape)
 
 
+class UnfaithfulError(Exception):
+    """A run has followed derivatives of something other than the caller's function."""
+
+
 class Objective(Problem):
     """The function gets a copy of x and its output is copied, so either may be a reused buffer."""
 
@@ -46,6 +50,10 @@ class Objective(Problem):
     def export(self, vector: Vector) -> Any:
         """Return a copy of `vector` in the form that x0 had."""
         return vector.reshape(self.shape).copy()
+
+    def is_borne_out(self, point: Point) -> bool:
+        """Check the end of a run against the caller's own function, if a stand-in was used."""
+        return True
 
     def compute(self, x: Vector, ceiling: float) -> Point:
         self.evaluations += 1
@@ -78,7 +86,7 @@ class Objective(Problem):
             )
         if array.dtype.kind == "f":
             self.precision = max(self.precision, float(np.finfo(array.dtype).eps))
-        return float(array.item())
+        return math.nan if np.ma.is_masked(value) else float(array.item())
 
     def vector(self, value: Any, what: str) -> Array:
         array = np.asarray(value)
@@ -87,6 +95,8 @@ class Objective(Problem):
                 f"{what} must be real and shaped like x, {self.shape}, "
                 f"but it is {array.dtype} of shape {array.shape}."
             )
+        if np.ma.is_masked(value):
+            array = np.where(value.mask, np.nan, array)
         return array.astype(float, "C").ravel()
 
     def hessian(self, point: Point) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from osculate.derivatives.torch_dependence import Undifferentiable, reaches_other_leaves
 from osculate.derivatives.torch_passes import dense_jacobian, pull_back
 from osculate.linalg.space import NUMPY, Array, Vector
 from osculate.linalg.torch_layout import Layout
@@ -23,13 +24,34 @@ class Tensors(Library):
     name, algebra = "torch", torch
 
     def __init__(self, x0: Any, function: Callable[[Any], Any]) -> None:
-        self.form, self.function = x0, function
+        self.form, self.given = x0, function
+        self.is_tracked = torch.is_grad_enabled()
+        self.has_other_leaves: bool | None = None  # Known after the first call.
         like = next(leaf for leaf in leaves(x0) if isinstance(leaf, Tensor))
         self.layout = Layout([_variable(leaf, like) for leaf in leaves(x0)])
         self.shapes = [tuple(shape) for shape in self.layout.shapes]
         self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
         self.graph: Any = None
         self.graph_at: Vector = None  # Where `graph`, a result and its variables, was recorded.
+
+    def function(self, x: Any) -> Any:
+        result = self.given(x)
+        if self.has_other_leaves is None:
+            self.has_other_leaves = reaches_other_leaves(_tensors_in(result), _tensors_in(x))
+        return result
+
+    def guard(self, result: Any, bounds: Any) -> None:
+        if not self.is_tracked:
+            return
+        limits = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
+        sources = [limit for limit in _tensors_in(limits) if limit.requires_grad]
+        if self.has_other_leaves:  # One more call gives a graph that leads to all of them.
+            copies = (part.detach().requires_grad_().clone() for part in leaves(result.x))
+            sources += _tensors_in(self.given(_rebuild(self.form, copies)))
+        for key in ("x", "fun", "jac", "grad") if sources else ():
+            if parts := _tensors_in(result.get(key)):
+                guarded = (Undifferentiable.apply(part, *sources) for part in parts)
+                result[key] = _rebuild(result[key], guarded)
 
     def prefer_device(self) -> None:
         if self.layout.device.type not in HOST_DEVICES:
@@ -77,8 +99,7 @@ class Tensors(Library):
         """Return the result and the variables. The function gets copies that it may overwrite."""
         variables = [part.detach().requires_grad_() for part in self._parts(x)]
         result = self.function(_rebuild(self.form, (part.clone() for part in variables)))
-        parts = [part for part in leaves(result) if isinstance(part, Tensor)]
-        for part in parts:
+        for part in _tensors_in(result):
             if part.is_floating_point():
                 self.precision = max(self.precision, torch.finfo(part.dtype).eps)
         return result, self.layout.over(variables)
@@ -137,6 +158,10 @@ class Tensors(Library):
         if not residuals.requires_grad:
             raise _detached()
         return self.to_host(dense_jacobian(residuals, variables))
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _detached() -> ValueError:

@@ -9,13 +9,16 @@ import numpy as np
 from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.core.problem import Point
 from osculate.core.stopping import has_vanished
-from osculate.derivatives.differences import Differences
+from osculate.derivatives.differences import Differences, GivenSteps
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
 from osculate.linalg.space import Array, Vector
 from osculate.problems.objective import Objective
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
+# autograd is checked at a point, and this far from it relative to the variables, to this accuracy.
+NEARBY, SAME_VALUE = 1e-3, 1e-10
+CHECK_CALLS = 3  # What that takes at the answer. They are kept back from the caller's budget.
 
 
 class ValuesOnly(Objective):
@@ -27,7 +30,7 @@ class ValuesOnly(Objective):
     refined_at: Array | None = None
 
     def begin(
-        self, x: Array, scheme: str, mapper: Callable[..., Any], steps: Array | None
+        self, x: Array, scheme: str, mapper: Callable[..., Any], steps: GivenSteps | None
     ) -> Point:
         """Choose the derivatives and return the start. `scheme` may also be "autograd"."""
         bounds = None if self.box is None else (self.box.lower, self.box.upper)
@@ -43,7 +46,7 @@ class ValuesOnly(Objective):
             start.gradient, self.exact_gradient = self.differences.complex_step(x), True
         elif scheme != "autograd" or not self._adopt_autograd(start):
             if steps is not None:
-                self.differences.fix_steps(steps)
+                self.differences.fix_steps(steps, x)
             update_noise(self, start, math.inf, thorough=False)
             start.gradient = self._central(x, start.value, 6)
         return start
@@ -61,14 +64,38 @@ class ValuesOnly(Objective):
             yield point
 
     def _adopt_autograd(self, start: Point) -> bool:
-        """Use autograd if it gives the function's own value, and its slope at random."""
+        self.reserve(CHECK_CALLS)
         traced = self._autograd(start.x)
-        if traced is None or not math.isclose(traced.value, start.value, rel_tol=1e-10):
-            return False
-        if slope_conflict(self, traced, inward_direction(self, start.x, 4)):
+        if traced is None or not self._is_faithful(traced):
+            self.reserve(0)
             return False
         start.gradient, self.derivatives, self.exact_gradient = traced.gradient, "autograd", True
         return True
+
+    def _is_faithful(self, traced: Point) -> bool:
+        """Say whether autograd follows the real function at a point, and beside it.
+
+        Stand-ins may take another path through the function, and a term that they lose may vanish
+        at one point. It does not where every variable has moved at random.
+        """
+        best = self.best, self.lowest
+        near = self._autograd(traced.x + NEARBY * inward_direction(self, traced.x, 4))
+        faithful = near is not None and all(map(self._has_real_value, (traced, near)))
+        if faithful and near is not None and self.derivatives != "autograd":
+            faithful = not slope_conflict(self, near, inward_direction(self, near.x, 5))
+        self.best, self.lowest = best
+        return faithful
+
+    def _has_real_value(self, traced: Point) -> bool:
+        real, slack = self._call(traced.x), SAME_VALUE * abs(traced.value)
+        return abs(real - traced.value) <= slack or not (math.isfinite(real) or slack < math.inf)
+
+    def is_borne_out(self, point: Point) -> bool:
+        """The real function has the last call, so it keeps no stand-in."""
+        if self.derivatives != "autograd" or not math.isfinite(point.value):
+            return True
+        self.reserve(0)
+        return self._is_faithful(point)
 
     def _autograd(self, x: Array) -> Point | None:
         from osculate.derivatives.automatic import value_and_gradient

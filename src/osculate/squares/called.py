@@ -115,7 +115,7 @@ class CalledDescent(VectorDescent):
         self.rounding = max(self.rounding * self.precision / EPSILON, 2 * self.measured_noise)
 
     def prepare_errors(self) -> None:
-        """Weigh the rows by the loss's true curvature, as the covariance needs."""
+        """Weigh the rows as the covariance needs."""
         if not self.loss.is_linear:
             self.caution = FOR_ERRORS
             self.relinearize(self.jacobian)

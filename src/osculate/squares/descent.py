@@ -28,6 +28,9 @@ class Settings(NamedTuple):
     ftol: float = 0.0
     xtol: float = 0.0
     gtol: float = 0.0
+    scaled: bool = (
+        False  # Whether they are MINPACK's: `gtol` is a cosine, and `xtol` applies to D·x.
+    )
     rule: DampingRule = DampingRule()
 
 

@@ -18,20 +18,23 @@ MOST_PROBED = 10  # Variables that are tested one at a time.
 
 
 def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
-    """Return which parameters the data do not determine, and (JᵀJ)⁻¹ for the others."""
-    norms, size = outcome.slopes()[1], len(movable)
+    return covariance_root(outcome.triangle[:, :-1], outcome.cutoff, movable)
+
+
+def covariance_root(r_factor: Array, cutoff: float, movable: Array) -> tuple[Array, Array]:
+    """Return which parameters the data do not determine, and B with BBᵀ = (JᵀJ)⁻¹ for the rest."""
+    norms = np.linalg.norm(r_factor, axis=0)
     seen = movable & (norms > 1e-150)
-    lost, inverse = movable & ~seen, np.zeros((size, size))
-    if seen.any():
-        _, singular, right = np.linalg.svd(outcome.triangle[:, :-1][:, seen] / norms[seen])
-        kept = singular > 2 * outcome.cutoff * singular[0]
-        leak = (
-            math.sqrt(outcome.cutoff) * 0.1 if kept.all() else outcome.cutoff / singular[kept][-1]
-        )
-        lost[seen] = np.linalg.norm(right[~kept], axis=0) > min(max(10 * leak, 1e-7), 1e-2)
-        root = right[kept] / singular[kept, None] / norms[seen]
-        inverse[np.ix_(seen, seen)] = root.T @ root
-    return lost, inverse
+    lost = movable & ~seen
+    if not seen.any():
+        return lost, np.empty((len(movable), 0))
+    _, singular, right = np.linalg.svd(r_factor[:, seen] / norms[seen])
+    kept = singular > 2 * cutoff * singular[0]
+    leak = cutoff / singular[kept][-1]
+    lost[seen] = np.linalg.norm(right[~kept], axis=0) > min(max(10 * leak, 1e-7), 1e-2)
+    root = np.zeros((len(movable), np.count_nonzero(kept)))
+    root[seen] = (right[kept] / singular[kept, None] / norms[seen]).T
+    return lost, root
 
 
 def at(setup: Array, x: Array) -> Array:

@@ -14,7 +14,8 @@ LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
 # The likelihood pulls the mean of an empty bin down to zero, and often ends there. Below this mean
 # the cost is a steep parabola, which a fit can rest on, where a wall of NaN would stop it short.
 LEAST_MEAN = 1e-10
-FOR_ERRORS = EPSILON  # The caution under which rows are weighed for the covariance.
+# Cautions with a meaning of their own: rows as SciPy weighs them, and as the covariance needs them.
+NEWTON, FOR_ERRORS = EPSILON, 0.0
 
 
 @jitable
@@ -37,7 +38,10 @@ def row_weight(z: Any, first: Any, second: Any, caution: float) -> Any:
     """Return the factor on a row of the Jacobian (Triggs et al. 2000, section 4.3).
 
     A caution of 1 is reweighted least squares, which never oversteps; near 0 it is Newton's method.
+    The covariance of a robust fit is a multiple of that of a plain one, so its rows count alike.
     """
+    if caution == FOR_ERRORS:
+        return 0.0 * first + 1.0
     return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, caution * first), EPSILON))
 
 
@@ -89,7 +93,11 @@ class Loss:
 
     def __init__(self, kind: int | Callable[[Array], Any], scale: float, counts: Array) -> None:
         self.kind, self.scale, self.counts = kind, scale, counts
-        self.is_linear = kind == LINEAR
+        self.is_linear, self.is_robust = kind == LINEAR, kind not in (LINEAR, POISSON)
+
+    def influence(self, residuals: Array) -> Array:
+        """Return ψ, a robust loss's derivative by each residual."""
+        return self.weigh(residuals.ravel(), FOR_ERRORS)[1].reshape(residuals.shape)
 
     def weigh(self, residuals: Array, caution: float) -> tuple[float, Array, Array | None]:
         """Return the cost, the local residuals, and the weights of the Jacobian's rows."""

@@ -2,25 +2,29 @@
 
 import math
 
+import numpy as np
+
 from osculate.core.reasons import Reason
-from osculate.linalg.space import Array
+from osculate.linalg.space import NUMPY, Array
 from osculate.squares.judge import Judge, at
 from osculate.squares.outcome import Interrupted, Outcome
+from osculate.squares.ranges import require_range
 from osculate.squares.search import Guesser, near, promising_starts
 from osculate.squares.task import Task
-from osculate.squares.vectors import START
+from osculate.squares.vectors import BOUNDS, START
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
 RECOVERY_EFFORT = 64
 RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for a search.
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
+# Relative to a variable: a distance that still counts as a special place, and a move away from it.
+SPECIAL, NEARBY = 1e-6, 1e-3
 
 
 def solve(task: Task, guess: Guesser | None = None) -> Outcome:
     """Return the final outcome, with its residuals. `guess` supplies starts for a recovery."""
     outcome = reviewed(task, task.setup)
-    if outcome.cost < 1e-290 and not outcome.iterations and task.residuals(outcome.x.copy()).any():
-        raise ValueError("The residuals are below 1e-145, too small to square: change their units.")
+    require_range(task, outcome)
     if _deserves_recovery(task, outcome):
         try:
             outcome = search(task, outcome, guess or near(task.setup[START]), RECOVERY_EFFORT)
@@ -38,11 +42,41 @@ def confirmed(task: Task, outcome: Outcome, guess: Guesser | None) -> Outcome:
     cost = task.loss.weigh(outcome.residuals, 1.0)[0]
     # Differences get past an infinite derivative, such as that of √x at a bound of zero.
     singular = outcome.reason in (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
-    if agrees(cost, outcome) and not singular:
+    if agrees(cost, outcome) and not singular and _agrees_nearby(task, outcome):
+        outcome.cost = cost
+        return outcome
+    if outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):  # The caller wants no more runs.
         outcome.cost = cost
         return outcome
     task.tape = None
     return solve(task, guess)
+
+
+def is_generic(outcome: Outcome, setup: Array) -> bool:
+    """Say whether x is as good as random, so that functions which agree there are the same.
+
+    A term that a tape lacks may well vanish at a start, at a bound or at zero.
+    """
+    for x, start, lower, upper, _ in zip(outcome.x.tolist(), *setup.tolist(), strict=True):
+        near = SPECIAL * abs(start)
+        if lower < upper and (abs(x) <= near or abs(x - start) <= near or x in (lower, upper)):
+            return False
+    return not outcome.still
+
+
+def beside(x: Array, setup: Array) -> Array:
+    """Return a setup that starts near x, where every variable has moved."""
+    sizes = np.maximum(abs(x), abs(setup[START]))
+    step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
+    ahead, behind = (np.clip(x + way, *setup[BOUNDS]) for way in (step, -step))
+    return at(setup, np.where(abs(ahead - x) >= abs(behind - x), ahead, behind))
+
+
+def _agrees_nearby(task: Task, outcome: Outcome) -> bool:
+    if not task.is_compiled or is_generic(outcome, task.setup):
+        return True
+    nearby = task.variant(evaluation_limit=1, observe=None).attempt(beside(outcome.x, task.setup))
+    return agrees(task.cost(nearby.x), nearby)
 
 
 def agrees(cost: float, outcome: Outcome) -> bool:
@@ -80,7 +114,8 @@ def reviewed(task: Task, setup: Array) -> Outcome:
 
 
 def _judged(task: Task, setup: Array, outcome: Outcome) -> Outcome:
-    claimed = (outcome.derivatives == "given" and not task.automatic) or task.pattern is not None
+    claimed = outcome.derivatives in ("given", "tape") and not (task.automatic or task.is_compiled)
+    claimed |= task.pattern is not None
     ended = outcome.reason in (Reason.CONVERGED, Reason.STALLED)
     if claimed and ended and Judge(task.variant(setup=setup)).contradicts(outcome):
         outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0

@@ -29,7 +29,7 @@ from osculate.squares.losses import LINEAR, Loss
 from osculate.squares.outcome import Interrupted, Outcome
 from osculate.squares.tall import CHUNK, TallDescent, taped_jacobian
 from osculate.squares.taped import Sample, run_fits
-from osculate.squares.tuning import tuned
+from osculate.squares.tuning import Tolerances, tuned
 from osculate.squares.vectors import (
     BOUNDS,
     COST,
@@ -72,6 +72,11 @@ class Residuals:
             return solve_triangular(self.weight, rows, lower=True, check_finite=False)
         return (rows.T * self.weight).T if self.weight.size else rows
 
+    def unwhiten(self, residuals: Array) -> Array:
+        if self.weight.ndim == 2:
+            return self.weight @ residuals
+        return residuals / self.weight if self.weight.size else residuals
+
 
 class Task:
     """`setup` has four rows: the start, the bounds, and the caller's scale or zeros."""
@@ -90,7 +95,7 @@ class Task:
     matrix_free = dense_only = False
     bold = False  # Whether to start with undamped steps, which solve a linear problem at once.
     evaluation_limit: float | None = None
-    tolerances: tuple[float, float, float] | None = None  # The caller's ftol, xtol and gtol.
+    tolerances: Tolerances | None = None
     observe: Callable[[VectorDescent], None] | None = None
 
     def __init__(self, residuals: Residuals, setup: Array) -> None:
@@ -221,8 +226,12 @@ class Task:
             forward = differences.scheme == "2-point"
             stuck = verdict in (STALLED, NOT_FINITE) and descent.cost < math.inf
             blurred = verdict == CONVERGED and not descent.passed and forward
-            if not (stuck or (blurred and descent.needs_sharper_jacobian(differences.error))):
+            blurred = blurred and descent.needs_sharper_jacobian(differences.error)
+            # The caller's `gtol` is for the true gradient, which forward differences only estimate.
+            by_gradient = verdict == CONVERGED and forward and descent.settings.gtol > 0
+            if not (stuck or blurred or (by_gradient and descent.passed <= 1)):
                 break
+            descent.passed = 0
             noise, norms = differences.noise, descent.vectors[NORMS].copy()
             differences.sharpen()
             descent.relinearize()
@@ -255,8 +264,11 @@ class Task:
     def _conclude(self, descent: Any, verdict: int, message: str) -> Outcome:
         vectors, size = descent.vectors, descent.vectors.shape[1]
         dense = isinstance(descent, DenseDescent)
-        if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
-            descent.prepare_errors()
+        try:
+            if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
+                descent.prepare_errors()
+        except KeyboardInterrupt:
+            verdict = Reason.INTERRUPTED
         report = np.empty(report_width(size) if dense else HEADER + size)
         descent.report(int(verdict), report)
         outcome = Outcome(report, size)

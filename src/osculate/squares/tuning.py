@@ -1,6 +1,7 @@
 """The settings that suit each kind of Jacobian."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from osculate.squares.descent import LEVENBERG_MARQUARDT, TRUST_REGION, Settings
 
@@ -15,6 +16,23 @@ TOLERANCES = {
 }
 
 
+class Tolerances(NamedTuple):
+    """The caller's, as in `Settings`."""
+
+    ftol: float
+    xtol: float
+    gtol: float
+    scaled: bool
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether only `gtol` can give success.
+
+        `ftol` and `xtol` hold once no step is left, and a cosine is then zero to rounding.
+        """
+        return self.gtol > 0 and not (self.scaled or self.ftol or self.xtol)
+
+
 def chosen_control(asked: int | None, size: int, sparse: bool) -> int:
     # Finding the damping for a radius takes several factorizations, so large problems steer by λ.
     default = LEVENBERG_MARQUARDT if sparse or size > 200 else TRUST_REGION
@@ -27,7 +45,7 @@ def tuned(
     size: int,
     control: int | None,
     evaluation_limit: float | None,
-    tolerances: tuple[float, float, float] | None,
+    tolerances: Tolerances | None,
 ) -> Settings:
     settings = Settings(
         control=chosen_control(control, size, kind == "sparse"),
@@ -37,5 +55,4 @@ def tuned(
     )
     if tolerances is None:
         return settings
-    ftol, xtol, gtol = tolerances
-    return settings._replace(tolerance=0.0, ftol=ftol, xtol=xtol, gtol=gtol)
+    return settings._replace(tolerance=0.0, **tolerances._asdict())

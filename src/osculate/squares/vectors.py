@@ -135,6 +135,16 @@ def optimality(vectors: Array) -> float:
 
 
 @kernel
+def _cosine(vectors: Array, cost: float) -> float:
+    """Return the largest cosine between the residuals and a free column of the Jacobian."""
+    largest = 0.0
+    for j in range(vectors.shape[1]):
+        if vectors[GRADIENT, j] and vectors[FREE, j]:
+            largest = max(largest, abs(vectors[GRADIENT, j]) / vectors[NORMS, j])
+    return largest / math.sqrt(2 * cost) if cost > 0 else 0.0
+
+
+@kernel
 def _add_damped(vectors: Array, out: int, damping: float, source: int) -> None:
     for j in range(vectors.shape[1]):
         vectors[out, j] += damping * vectors[SCALE, j] * (vectors[SCALE, j] * vectors[source, j])
@@ -205,14 +215,22 @@ class VectorDescent(Descent):
     def iterate(self) -> int:
         """Like `advance`, with the caller's own tests as SciPy states them."""
         v, settings = self.vectors, self.settings
-        if settings.gtol and optimality(v) < settings.gtol:
-            self.passed = 1
-            return CONVERGED
+        if settings.gtol:
+            slope = _cosine(v, self.cost) if settings.scaled else optimality(v)
+            if slope < settings.gtol:
+                self.passed = 1
+                return CONVERGED
         verdict = self.advance()
         if verdict == RUNNING and (settings.ftol or settings.xtol):
-            step, size = math.sqrt(dot(v[LAST_STEP], v[LAST_STEP])), math.sqrt(dot(v[X], v[X]))
+            if settings.scaled:
+                step, size = scaled_dot(v, LAST_STEP, LAST_STEP), math.sqrt(scaled_dot(v, X, X))
+            else:
+                step, size = (
+                    dot(v[LAST_STEP], v[LAST_STEP]),
+                    settings.xtol + math.sqrt(dot(v[X], v[X])),
+                )
             by_cost = self.gain > 0.25 and self.fall < settings.ftol * (self.cost + self.fall)
-            by_step = step < settings.xtol * (settings.xtol + size)
+            by_step = math.sqrt(step) < settings.xtol * size
             if by_cost or by_step:
                 self.passed = 4 if by_cost and by_step else 2 if by_cost else 3
                 return CONVERGED

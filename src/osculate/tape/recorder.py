@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 LONGEST = 4000  # Operations. A longer model is called as a black box.
 MOST_STACKED = 32  # Separate expressions in one array. Each is computed at every point.
+MASKS_AND_UNITS = ("filled", "unit", "units")  # What marks an array that is more than its numbers.
 
 
 class Untraceable(TypeError):
@@ -101,8 +102,10 @@ class Recorder:
         if kind is self.stand_in:
             return operand.row if operand.tape is self else self.refuse()
         if kind is not float and kind is not int:
+            if kind is not np.ndarray and any(hasattr(kind, name) for name in MASKS_AND_UNITS):
+                self.refuse()
             array = np.asarray(operand)
-            if array.dtype.kind not in "fiubO" or hasattr(operand, "filled"):  # A masked array.
+            if array.dtype.kind not in "fiubO":
                 self.refuse()
             if array.dtype.kind == "O":
                 return self._gathered(array)

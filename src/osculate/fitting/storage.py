@@ -1,0 +1,144 @@
+"""A `Fit` as versioned plain data, for pickles.
+
+The caller's own objects, such as the model, are sealed in bytes that are opened only when they are
+needed. So the numbers open anywhere, even where the model cannot be imported.
+"""
+
+import pickle
+import sys
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from osculate.api.results import PICKLE_VERSION, require_known_version
+from osculate.fitting.covariance import Uncertainty
+from osculate.fitting.data import Curve
+from osculate.fitting.fit import DERIVED, Fit
+from osculate.fitting.formula import Formula
+from osculate.linalg.space import Array
+from osculate.squares.losses import LOSSES, Loss
+from osculate.squares.task import Residuals, Task
+from osculate.squares.vectors import LOWER, SCALE, START, UPPER
+from osculate.tape.trace import trace
+
+PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
+SETUP = {"start": START, "lower": LOWER, "upper": UPPER, "scale": SCALE}
+# A model may refer to fits, even to its own. Those are stored without their models.
+_is_sealing = ContextVar("is_sealing", default=False)
+
+
+def fit_state(fit: Fit) -> dict[str, Any]:
+    entries = {key: fit[key] for key in (*fit.keys(), *DERIVED)}
+    problem = vars(fit).get("stored_problem") or _problem(fit.task)
+    return {
+        "format_version": PICKLE_VERSION,
+        "entries": entries,
+        "full_output": fit.unpacked[2:],
+        "uncertainty": fit.uncertainty._asdict(),
+        "witnesses": fit.witnesses,
+        "problem": problem,
+    }
+
+
+def restore_fit(fit: Fit, state: dict[str, Any]) -> None:
+    require_known_version(state)
+    fit.update(state["entries"])
+    fit.__dict__.update(
+        unpacked=(fit.x, fit.covariance, *state["full_output"]),
+        uncertainty=Uncertainty(**state["uncertainty"]),
+        witnesses=state["witnesses"],
+        stored_problem=state["problem"],
+    )
+
+
+def _problem(task: Task) -> dict[str, Any]:
+    curve: Any = task.residuals.model
+    model, kind = curve.model, task.loss.kind
+    return {
+        "model": stored_formula(model) if isinstance(model, Formula) else sealed(model),
+        "x": stored_x(curve.x),
+        "writes_to_x": curve.writes_to_x,
+        "y": task.residuals.target,  # Flat, with any imaginary parts last.
+        "shape": curve.shape,
+        "axes": curve.axes,
+        "is_complex": curve.is_complex,
+        "weight": task.residuals.weight,
+        "loss": sealed(kind) if callable(kind) else LOSSES[kind],
+        "loss_scale": task.loss.scale,
+        "was_traced": task.tape is not None,
+        "scheme": task.scheme,
+        "diff_step": task.relative_step,
+    } | {name: task.setup[row] for name, row in SETUP.items()}
+
+
+def stored_formula(model: Any) -> dict[str, Any]:
+    columns = [*model.predictors, *model.responses]
+    return {"formula": model.text, "columns": columns, "parameters": model.parameters}
+
+
+def stored_x(x: Any) -> Any:
+    return x if type(x) is np.ndarray and x.dtype.kind != "O" else sealed(x)
+
+
+def sealed(item: Any) -> dict[str, Any]:
+    """Store an object of the caller's by name, and by value too if its code has no importable home.
+
+    Code that is stored by value runs only on the same version of Python.
+    """
+    stored: dict[str, Any] = {"python": PYTHON}
+    if _is_sealing.get():
+        return stored
+    token = _is_sealing.set(True)
+    try:
+        with suppress(Exception):  # An object may refuse in any way.
+            stored["by_name"] = pickle.dumps(item)
+        with suppress(Exception):
+            whole = cloudpickle.dumps(item)
+            if b"cloudpickle" in whole:
+                stored["by_value"] = whole
+    finally:
+        _is_sealing.reset(token)
+    return stored
+
+
+def _opened(stored: Any, what: str) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    if "formula" in stored:
+        return Formula(stored["formula"], stored["columns"], stored["parameters"])
+    cause = stored.get("cause", "it could not be pickled")
+    if "by_value" in stored and stored["python"] != PYTHON:
+        cause = f"its code is for {stored['python']}"
+    for way in ("by_value", "by_name") if stored["python"] == PYTHON else ("by_name",):
+        if way in stored:
+            try:
+                return pickle.loads(stored[way])
+            except Exception as error:
+                cause = str(error)
+    raise ValueError(
+        f"This fit was pickled without its {what}, or that cannot be opened here: {cause}. It has "
+        "its numbers, but no intervals, predictions or plots."
+    )
+
+
+def open_task(problem: dict[str, Any]) -> Task:
+    model, x = _opened(problem["model"], "model"), _opened(problem["x"], "`xdata`")
+    y: Array = problem["y"]
+    blank = np.broadcast_to(0j if problem["is_complex"] else 0.0, problem["shape"])
+    curve = Curve(model, x, blank)
+    curve.writes_to_x, curve.axes = problem["writes_to_x"], problem["axes"]
+    setup = np.empty((len(SETUP), len(problem["start"])))
+    for name, row in SETUP.items():
+        setup[row] = problem[name]
+    # The kernels take arrays that they could write to, and a pickle's buffers may be read-only.
+    y, weight = (np.require(side, requirements="W") for side in (y, problem["weight"]))
+    task, loss = Task(Residuals(curve, y, weight), setup), _opened(problem["loss"], "loss")
+    task.loss = Loss(loss if callable(loss) else LOSSES.index(loss), problem["loss_scale"], y)
+    task.scheme, task.relative_step = problem["scheme"], problem["diff_step"]
+    if problem["was_traced"]:
+        call = lambda tape: curve.at(curve.x, tape.parameters)  # noqa: E731
+        task.tape = trace(call, setup.shape[1], curve.shape)
+    return task
