@@ -10,8 +10,8 @@ import numba
 import numpy as np
 import pytest
 
-from osculate.linalg import cache
-from osculate.linalg.compilation import c_function, is_cached, kernel
+from osculate.compiled import cache
+from osculate.compiled.kernels import c_function, is_cached, kernel
 
 
 def double(x):
@@ -117,7 +117,7 @@ def test_paths_are_no_longer_than_those_of_the_bytecode(folder):
 
 RACE = """
 import sys, numpy as np
-from osculate.linalg.compilation import kernel
+from osculate.compiled.kernels import kernel
 double = kernel(lambda x: x + x)
 print(flush=True), input()
 for name in sys.argv[1:]:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from osculate import minimize
-from osculate.linalg import containers
-from osculate.linalg.threads import core_count
+from osculate.compiled import containers
+from osculate.compiled.threads import core_count
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="Control groups have POSIX paths.")
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from osculate import curve_fit, fit_many
-from osculate.fitting.formula import Formula
-from osculate.fitting.grammar import FUNCTIONS, evaluate, parse
+from osculate.formula.grammar import FUNCTIONS, evaluate, parse
+from osculate.formula.model import Formula
 
 T = np.linspace(0, 5, 40)
 Y = 3 * np.exp(-T / 2) + 0.5

@@ -5,12 +5,12 @@ import shutil
 import subprocess
 import sys
 
-from osculate.linalg import cache
-from osculate.squares.taped import SEPARATE
+from osculate.compiled import cache
+from osculate.solvers.squares.taped import SEPARATE
 
 SCRIPT = """
 import numpy as np
-from osculate.core.bounds import _reduce
+from osculate.problems.bounds import _reduce
 print(_reduce(np.ones(1), np.ones(1, bool), np.ones(1), np.ones(1), np.zeros(1), np.full(1, 2.0)))
 """
 
@@ -38,7 +38,8 @@ def test_a_read_only_package_keeps_the_hash_in_the_users_cache(monkeypatch):
 # Ctrl-C comes once one method is compiled, long after every thread has asked for the kernels.
 FIRST_FIT = """
 import signal, threading, numba, numpy as np, osculate
-from osculate.linalg import compilation, structs
+from osculate.compiled import kernels as compilation
+from osculate.compiled import structs
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 compilation.core_count = lambda: 2

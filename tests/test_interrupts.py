@@ -9,9 +9,9 @@ import pytest
 from numba.core import event
 
 from osculate import Reason, curve_fit, fit_many, least_squares
-from osculate.linalg import cache, threads
-from osculate.linalg.compilation import kernel
-from osculate.squares import tall, taped
+from osculate.compiled import cache, threads
+from osculate.compiled.kernels import kernel
+from osculate.solvers.squares import tall, taped
 
 T = np.linspace(0, 10, 600)
 START = np.array([1.0, 2.5, 2.0, 1.0, 7.5, 2.0])

@@ -6,15 +6,15 @@ import scipy.sparse
 from objectives import ROSENBROCK, bowl, definite, quadratic
 
 from osculate import minimize
-from osculate.core.damping import DampingRule, next_damping
-from osculate.core.line_search import search
+from osculate.arrays.pairs import Pairs
 from osculate.linalg.banded import BandedSymmetric, band_rows
 from osculate.linalg.krylov import solve_definite
-from osculate.linalg.pairs import Pairs
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric
 from osculate.linalg.triangular import absorb
 from osculate.problems.objective import Objective
+from osculate.steps.damping import DampingRule, next_damping
+from osculate.steps.line_search import search
 
 
 def textbook_update(inverse, step, change):

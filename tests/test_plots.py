@@ -109,5 +109,5 @@ def test_importing_the_package_loads_no_reports():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    unwanted = {"matplotlib", "duckdb", "osculate.fitting.report", "osculate.fitting.formula"}
+    unwanted = {"matplotlib", "duckdb", "osculate.reports.report", "osculate.formula.model"}
     assert not unwanted & set(loaded.stdout.split())

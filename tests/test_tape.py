@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.special as special
 
-from osculate.squares.tall import taped_jacobian
+from osculate.solvers.squares.tall import taped_jacobian
 from osculate.tape import interpreter as op
 from osculate.tape.functions import SLOPES, SPELLED
 from osculate.tape.trace import trace

@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import OptimizeWarning
 
 from osculate import FitError, curve_fit
-from osculate.fitting.formula import Formula
+from osculate.formula.model import Formula
 
 # Each formula, with its parameters when x spans `u` from `o` on and y is of size `v`.
 CURVES = {

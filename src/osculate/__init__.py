@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from osculate.api.least_squares import least_squares
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
-    from osculate.core.reasons import Reason
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
     from osculate.fitting.fit_many import Fits, fit_many
     from osculate.fitting.old_pickles import load_pickle
-    from osculate.fitting.run_plots import plot_convergence, plot_paths
+    from osculate.problems.reasons import Reason
+    from osculate.reports.run_plots import plot_convergence, plot_paths
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,14 +37,14 @@ __all__ = [
 _HOMES = {
     "minimize": "api.minimize",
     "Result": "api.results",
-    "Reason": "core.reasons",
+    "Reason": "problems.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
     "load_pickle": "fitting.old_pickles",
     "curve_fit": "fitting.curve_fit",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
     **dict.fromkeys(("Fits", "fit_many"), "fitting.fit_many"),
-    **dict.fromkeys(("plot_convergence", "plot_paths"), "fitting.run_plots"),
+    **dict.fromkeys(("plot_convergence", "plot_paths"), "reports.run_plots"),
 }
 
 

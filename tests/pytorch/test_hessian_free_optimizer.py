@@ -6,7 +6,7 @@ from small_problems import data, error, flat, network
 from torch import nn
 from torch.nn import functional
 
-from osculate.linalg.torch_layout import Layout
+from osculate.arrays.torch_layout import Layout
 from osculate.torch import HessianFree
 from osculate.torch.curvature import BatchProblem
 from osculate.torch.kronecker import Kronecker

@@ -5,7 +5,7 @@ import torch
 from small_problems import data, flat, network, train
 from torch import nn
 
-from osculate.linalg.torch_layout import Layout
+from osculate.arrays.torch_layout import Layout
 from osculate.torch import LevenbergMarquardt, gram
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.ranks import Ranks

@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeWarning
 
-from osculate.api.inputs import choice, real_array, require_memory
 from osculate.api.options import resolve_method
-from osculate.core.damping import DampingRule
-from osculate.core.line_search import FARTHEST, LONGEST_GUESS, LineSearch
-from osculate.core.model import Control, Model
-from osculate.core.problem import Problem
-from osculate.core.trust import Damping, TrustRegion
 from osculate.curvature.bfgs import UPDATES, Bfgs
 from osculate.curvature.conjugate import FORMULAS, Conjugate
 from osculate.curvature.hessian_free import HessianFree
@@ -21,6 +15,12 @@ from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
 from osculate.curvature.self_scaled import SelfScaled
 from osculate.curvature.steepest import Steepest
+from osculate.problems.inputs import choice, real_array, require_memory
+from osculate.problems.problem import Problem
+from osculate.steps.damping import DampingRule
+from osculate.steps.line_search import FARTHEST, LONGEST_GUESS, LineSearch
+from osculate.steps.model import Control, Model
+from osculate.steps.trust import Damping, TrustRegion
 
 # Up to here, BFGS saves more in evaluations than its matrix costs.
 DENSE_SIZE = 300

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import bound_arrays, paired_bounds, require_finite, starting_point
+from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.derivatives.steps import central_offsets
-from osculate.linalg.space import EPSILON, NUMPY, Array
+from osculate.problems.inputs import bound_arrays, paired_bounds, require_finite, starting_point
 from osculate.problems.objective import bind
 
 MOST_SHOWN = 20

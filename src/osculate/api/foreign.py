@@ -17,12 +17,12 @@ from osculate.api.foreign_inputs import (
 )
 from osculate.api.results import Result
 from osculate.api.running import solve
-from osculate.core.bounds import Box, NumpyBox
-from osculate.core.problem import Point
-from osculate.core.reasons import Halt, Reason
-from osculate.linalg.space import NUMPY, Vector
+from osculate.arrays.space import NUMPY, Vector
+from osculate.problems.bounds import Box, NumpyBox
 from osculate.problems.libraries import Library
 from osculate.problems.objective import Objective
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Halt, Reason
 
 
 class ForeignObjective(Objective):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array
 from osculate.api.squares_options import split_bounds
+from osculate.arrays.space import Array, Vector
 from osculate.derivatives.differences import SCHEMES
-from osculate.linalg.space import Array, Vector
+from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array
 from osculate.problems.libraries import Library, library_of
 
 

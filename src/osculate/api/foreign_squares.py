@@ -13,7 +13,7 @@ from osculate.api.foreign_inputs import (
     with_arguments,
 )
 from osculate.api.results import Result
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 
 
 class ForeignResiduals:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from osculate.linalg.pairs import Pairs
-from osculate.linalg.space import Array
+from osculate.arrays.pairs import Pairs
+from osculate.arrays.space import Array
 
 
 class DenseInverse(np.ndarray):

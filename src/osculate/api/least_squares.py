@@ -9,9 +9,7 @@ import scipy.sparse
 from scipy.sparse.linalg import aslinearoperator
 
 from osculate.api.foreign_squares import ForeignResiduals
-from osculate.api.inputs import choice, require_finite, require_memory, starting_point
 from osculate.api.observers import watch
-from osculate.api.residuals import ResidualFunction
 from osculate.api.results import Result
 from osculate.api.squares_options import (
     UNSET,
@@ -23,17 +21,19 @@ from osculate.api.squares_options import (
     verdict_fields,
 )
 from osculate.api.workers import worker_map
-from osculate.core.bounds import is_free
+from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
-from osculate.linalg.space import Array
+from osculate.problems.bounds import is_free
+from osculate.problems.inputs import choice, require_finite, require_memory, starting_point
 from osculate.problems.libraries import library_of
-from osculate.squares.called import transposed_product
-from osculate.squares.losses import NEWTON
-from osculate.squares.outcome import Interrupted, Outcome
-from osculate.squares.solve import confirmed, solve
-from osculate.squares.tall import taped_jacobian
-from osculate.squares.task import Residuals, Task
-from osculate.squares.vectors import BOUNDS
+from osculate.problems.losses import NEWTON
+from osculate.problems.residuals import ResidualFunction
+from osculate.solvers.squares.called import transposed_product
+from osculate.solvers.squares.outcome import Interrupted, Outcome
+from osculate.solvers.squares.tall import taped_jacobian
+from osculate.solvers.squares.task import Residuals, Task
+from osculate.solvers.squares.vectors import BOUNDS
+from osculate.starts.recovery import confirmed, solve
 from osculate.tape.trace import trace
 from osculate.tape.traced import ParameterVector
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from osculate.api.assembly import choose_method, uses_matrix
-from osculate.api.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
 from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
 from osculate.api.workers import worker_map
-from osculate.core.bounds import NumpyBox
+from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
-from osculate.linalg.space import NUMPY, Array
+from osculate.problems.bounds import NumpyBox
+from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.objective import Objective, UnfaithfulError, bind
 from osculate.problems.values_only import ValuesOnly

@@ -6,10 +6,10 @@ from typing import Any
 
 from osculate.api.progress import Display, LiveLine, display_for
 from osculate.api.results import Result
-from osculate.core.reasons import Halt, Reason
-from osculate.squares.tall import CHUNK
-from osculate.squares.task import Task
-from osculate.squares.vectors import VectorDescent, X, optimality
+from osculate.problems.reasons import Halt, Reason
+from osculate.solvers.squares.tall import CHUNK
+from osculate.solvers.squares.task import Task
+from osculate.solvers.squares.vectors import VectorDescent, X, optimality
 
 
 class Observer:

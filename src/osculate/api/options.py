@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeWarning
 
-from osculate.api.inputs import choice, suggestion
-from osculate.core.stopping import Tolerances
+from osculate.problems.inputs import choice, suggestion
+from osculate.verdict.stopping import Tolerances
 
 METHODS = (
     "newton",

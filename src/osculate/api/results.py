@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from osculate.api.inverses import DenseInverse, InverseHessian, inverse_from
-from osculate.core.reasons import Reason
+from osculate.problems.reasons import Reason
 
 PICKLE_VERSION = 1  # Of `Result`, `Fit` and `Fits`, which pickle as plain data.
 ADVICE = {

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from osculate.api.assembly import assemble
-from osculate.api.inputs import checked_scale
 from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
 from osculate.api.results import Result, with_advice
-from osculate.core.loop import Run
-from osculate.core.problem import Point
-from osculate.core.reasons import Halt, Reason, interruption
-from osculate.core.scaling import choose_lengths
+from osculate.arrays.space import NUMPY
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
-from osculate.linalg.space import NUMPY
+from osculate.problems.inputs import checked_scale
+from osculate.problems.metric import choose_lengths
 from osculate.problems.objective import Objective, UnfaithfulError
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Halt, Reason, interruption
+from osculate.solvers.minimize import Run
 
 LARGEST_LENGTH = 1e150
 
@@ -78,9 +78,16 @@ def solve(
     if run:
         _add_extras(result, run, observer, options)
     if options.get("stderr"):
-        from osculate.api.likelihood import add_errors
+        from osculate.sensitivity.likelihood import likelihood_covariance
 
-        add_errors(result, problem, point)
+        covariance = likelihood_covariance(problem, point, result.success)
+        result.update(
+            covariance=covariance,
+            stderr=np.sqrt(covariance.diagonal()).reshape(problem.shape),
+            nfev=problem.evaluations,
+            njev=problem.gradient_evaluations,
+            nhev=problem.hessian_evaluations,
+        )
     if options.get("disp"):
         print(result)
         if not result.success:

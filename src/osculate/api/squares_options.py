@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from osculate.api.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
 from osculate.api.results import with_advice
-from osculate.core.reasons import Reason
-from osculate.linalg.space import Array
-from osculate.squares.descent import DOGLEG, LEVENBERG_MARQUARDT, TRUST_REGION
-from osculate.squares.losses import LOSSES, POISSON, Loss
-from osculate.squares.outcome import Outcome
-from osculate.squares.task import Task
-from osculate.squares.tuning import Tolerances, chosen_control
-from osculate.squares.vectors import BOUNDS, LOWER, SCALE, START, UPPER
+from osculate.arrays.space import Array
+from osculate.problems.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
+from osculate.problems.losses import LOSSES, POISSON, Loss
+from osculate.problems.reasons import Reason
+from osculate.solvers.squares.descent import DOGLEG, LEVENBERG_MARQUARDT, TRUST_REGION
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.task import Task
+from osculate.solvers.squares.tuning import Tolerances, chosen_control
+from osculate.solvers.squares.vectors import BOUNDS, LOWER, SCALE, START, UPPER
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "automatic"})()
 CONTROLS = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from osculate.linalg.threads import core_count
+from osculate.compiled.threads import core_count
 
 
 @contextmanager

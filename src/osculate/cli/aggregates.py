@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 
 MOST_DIGITS = 12  # Beyond these, the order of summation shows.
 HALF_DIGIT = 0.51  # The most that printing moves a number, with room for floating point.

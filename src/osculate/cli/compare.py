@@ -6,17 +6,17 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from osculate.api.inputs import choice, suggestion
 from osculate.api.minimize import minimize
 from osculate.api.options import METHODS
 from osculate.api.results import Result
 from osculate.cli import settings
 from osculate.cli.output import check_picture, print_json, save_picture, say
-from osculate.core.reasons import Reason
-from osculate.fitting.formula import Formula
-from osculate.fitting.plots import literal, pyplot
-from osculate.fitting.report import aligned
-from osculate.fitting.run_plots import plot_convergence, plot_paths
+from osculate.formula.model import Formula
+from osculate.problems.inputs import choice, suggestion
+from osculate.problems.reasons import Reason
+from osculate.reports.plots import literal, pyplot
+from osculate.reports.report import aligned
+from osculate.reports.run_plots import plot_convergence, plot_paths
 
 EXAMPLE = 'osculate compare "(1-x)^2 + 100*(y-x^2)^2" --start x=-1.2,y=1 --plot paths.png'
 # Each function, and its usual start.

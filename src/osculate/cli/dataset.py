@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from osculate.arrays.space import Array
 from osculate.cli.extent import Extent
 from osculate.cli.source import read_source
 from osculate.cli.table import Columns, Table
 from osculate.cli.totals import find_totals
-from osculate.fitting.formula import Formula
-from osculate.fitting.grammar import normalized
-from osculate.linalg.space import Array
+from osculate.formula.grammar import normalized
+from osculate.formula.model import Formula
 
 
 class Dataset(NamedTuple):

@@ -10,7 +10,7 @@ from osculate.cli.cells import is_number, is_word, width
 from osculate.cli.labels import mentions_total
 from osculate.cli.quoting import split
 from osculate.cli.table import Columns, Table
-from osculate.fitting.grammar import normalized
+from osculate.formula.grammar import normalized
 
 STEADY_ROWS = 3  # This many good rows on end are data. Fewer may be numbers in a preamble.
 TREND_ROWS = 1000  # The rows above a break that show how the predictor advances.

@@ -13,8 +13,8 @@ from osculate.cli.dataset import Dataset, load
 from osculate.cli.output import check_picture, print_json, save_picture, say
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.plots import literal
-from osculate.squares.losses import LOSSES
+from osculate.problems.losses import LOSSES
+from osculate.reports.plots import literal
 
 EXAMPLE = 'osculate fit decay.csv "y ~ a*exp(-t/tau) + c" --bounds tau=0: --plot decay.png'
 JSON_FIELDS = (

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from osculate.arrays.space import Array
 from osculate.cli.dataset import Dataset
 from osculate.cli.output import print_json, save_picture
-from osculate.core.reasons import Reason
-from osculate.fitting import plots
 from osculate.fitting.fit_many import fit_many
-from osculate.fitting.report import aligned, rounded
-from osculate.fitting.run_plots import COLOURS
-from osculate.linalg.space import Array
+from osculate.problems.reasons import Reason
+from osculate.reports import plots
+from osculate.reports.report import aligned, rounded
+from osculate.reports.run_plots import COLOURS
 
 MOST_DRAWN = 200
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from osculate.cli.cells import is_number, width
 from osculate.cli.quoting import SEPARATORS, split
 from osculate.cli.settings import entries
-from osculate.fitting.grammar import normalized
+from osculate.formula.grammar import normalized
 
 MOST_PREAMBLE = 1000  # Lines above the header.
 SAMPLE_ROWS = 50  # Enough to get past rows of units, and past a few gaps in the data.

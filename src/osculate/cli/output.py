@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from osculate.cli.streams import write_error
-from osculate.fitting.plots import pyplot
+from osculate.reports.plots import pyplot
 
 FORMAT_VERSION = 1
 PICTURE_FORMATS = (".png", ".pdf", ".svg")

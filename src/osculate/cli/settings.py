@@ -5,8 +5,8 @@ from argparse import ArgumentParser
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from osculate.api.inputs import suggestion
-from osculate.fitting.grammar import normalized
+from osculate.formula.grammar import normalized
+from osculate.problems.inputs import suggestion
 
 
 def add_list(parser: ArgumentParser, flag: str, form: str, purpose: str) -> None:

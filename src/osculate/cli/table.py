@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from osculate.arrays.space import Array
 from osculate.cli.cells import notation_advice
 from osculate.cli.header import SAMPLE_ROWS
 from osculate.cli.labels import ANY_LABEL
@@ -14,9 +15,8 @@ from osculate.cli.quoting import LINE_BREAK
 from osculate.cli.rows import Rows
 from osculate.cli.settings import entries
 from osculate.cli.source import Source
-from osculate.fitting.formula import require_column
-from osculate.fitting.grammar import normalized
-from osculate.linalg.space import Array
+from osculate.formula.grammar import normalized
+from osculate.formula.model import require_column
 
 # Column names never reach SQL: cells are c0, c1 and so on, and the rest is bound as parameters.
 ROWS = """read_csv($path, auto_detect = false, header = $header, delim = $delimiter, quote = '"',

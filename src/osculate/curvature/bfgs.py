@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from osculate.core.model import Model, masked_gradient
-from osculate.core.problem import Point, Problem
-from osculate.linalg.compilation import jitable
-from osculate.linalg.space import Vector
+from osculate.arrays.space import Vector
+from osculate.compiled.kernels import jitable
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import Model, masked_gradient
 
 UPDATES = ("self-scaled", "textbook", "broyden")
 

@@ -1,9 +1,9 @@
 """Nonlinear conjugate gradients, preconditioned by a diagonal that is revised at restarts."""
 
-from osculate.core.model import masked_gradient
-from osculate.core.problem import Point, Problem
+from osculate.arrays.space import Vector
 from osculate.curvature.steepest import Steepest
-from osculate.linalg.space import Vector
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import masked_gradient
 
 FORMULAS = ("hager-zhang", "polak-ribiere", "fletcher-reeves")
 

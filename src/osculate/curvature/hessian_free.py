@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from osculate.core.model import masked_gradient
-from osculate.core.problem import Point, Problem
-from osculate.core.trust import QuadraticModel
+from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import Rescaling
 from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
-from osculate.linalg.space import Vector
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import masked_gradient
+from osculate.steps.trust import QuadraticModel
 
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
 # The share of the squared residual that a solve may leave.

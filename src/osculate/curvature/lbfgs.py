@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from osculate.core.model import Model, masked_gradient
-from osculate.core.problem import Point, Problem
+from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import equilibrated, refined
-from osculate.linalg.space import Vector
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import Model, masked_gradient
 
 RESCALE_PERIOD = 32  # Steps. A new scale costs as much as several of them.
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from osculate.core.line_search import LONGEST_GUESS
-from osculate.core.problem import Point, Problem
-from osculate.core.reasons import Halt, Reason
-from osculate.core.trust import QuadraticModel
+from osculate.arrays.space import EPSILON, Array, Vector
 from osculate.linalg.banded import BandedSymmetric, band_rows
-from osculate.linalg.space import EPSILON, Array, Vector
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric, Symmetric
+from osculate.problems.problem import Point, Problem
+from osculate.problems.reasons import Halt, Reason
+from osculate.steps.line_search import LONGEST_GUESS
+from osculate.steps.trust import QuadraticModel
 
 
 def _solver_for(matrix: Any, last: Symmetric | None, algebra: Any) -> Symmetric:

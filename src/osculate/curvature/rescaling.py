@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from osculate.core.problem import Point
-from osculate.core.scaling import geometric_mean
+from osculate.arrays.space import Space, Vector
 from osculate.linalg.krylov import Operator
-from osculate.linalg.space import Space, Vector
+from osculate.problems.metric import geometric_mean
+from osculate.problems.problem import Point
 
 ROUNDS = 6  # Of four products each.
 # The ratio of curvatures that is worth another round, and one that chance could explain in steps.

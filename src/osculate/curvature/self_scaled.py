@@ -4,12 +4,12 @@ import math
 from functools import partial
 from typing import Any
 
-import osculate.linalg.space as compiled_space
-from osculate.core.model import masked_gradient
-from osculate.core.problem import Point, Problem
+import osculate.arrays.space as compiled_space
+from osculate.arrays.space import NUMPY, Vector
+from osculate.compiled.kernels import allocating, kernel
 from osculate.curvature.bfgs import Bfgs, broyden_update
-from osculate.linalg.compilation import allocating, kernel
-from osculate.linalg.space import NUMPY, Vector
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import masked_gradient
 
 
 @allocating

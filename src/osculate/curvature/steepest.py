@@ -2,10 +2,10 @@
 
 import math
 
-from osculate.core.model import Model, masked_gradient
-from osculate.core.problem import Point, Problem
+from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import Rescaling
-from osculate.linalg.space import Vector
+from osculate.problems.problem import Point, Problem
+from osculate.steps.model import Model, masked_gradient
 
 SLOW = 16  # Steps after which a better scale may save more than it costs.
 

@@ -15,7 +15,7 @@ from autograd.core import make_vjp
 from autograd.tracer import getval, isbox
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 
 
 def _unwrap(item: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from osculate.arrays.space import EPSILON, Array
+from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, Mapper
 from osculate.derivatives.jacobians import DifferencedJacobian
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import EPSILON, Array
 
 
 @kernel

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from osculate.arrays.space import EPSILON, Array, dot
+from osculate.compiled.kernels import kernel
 from osculate.derivatives.steps import central_offsets, forward_offsets, revise_steps
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import EPSILON, Array, dot
 
 Mapper = Callable[[Iterable[Array]], Iterable[Any]]  # Calls the function at each point.
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from osculate.arrays.space import EPSILON, NUMPY, Array
+from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, GivenSteps, row_norms
 from osculate.derivatives.noise import measure_noise
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import EPSILON, NUMPY, Array
 
 
 @kernel

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from osculate.arrays.space import Array
 from osculate.derivatives.differences import Differences, Mapper
-from osculate.linalg.space import Array
 
 LONGEST = 1e-2  # The longest step, relative to the variables.
 

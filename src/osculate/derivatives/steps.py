@@ -7,8 +7,8 @@ Wright 1983). A forward step is √K times shorter.
 
 import numpy as np
 
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import kernel
 
 
 @kernel

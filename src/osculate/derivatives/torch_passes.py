@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from osculate.arrays.torch_layout import Layout
 from osculate.linalg.krylov import Operator
-from osculate.linalg.torch_layout import Layout
 
 # Passes run together until they hold about this many rows of the output, or of the parameters.
 BATCH_ROWS = 2**15

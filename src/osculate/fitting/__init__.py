@@ -1,1 +1,1 @@
-"""Fitting models to data: one curve or millions, with their uncertainty."""
+"""`curve_fit`, `fit_many` and their results."""

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.core.reasons import Reason
-from osculate.fitting import data
+from osculate.arrays.space import EMPTY, Array
+from osculate.compiled.threads import map_in_threads
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
-from osculate.fitting.robust import robust_dispersion
 from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
-from osculate.linalg.space import EMPTY, Array
-from osculate.linalg.threads import map_in_threads
-from osculate.squares import vectors as report
-from osculate.squares.losses import POISSON
-from osculate.squares.outcome import Outcome
-from osculate.squares.solve import agrees, beside, is_generic
-from osculate.squares.taped import run_fits
-from osculate.squares.task import Residuals, Task
-from osculate.squares.vectors import SCALE
+from osculate.problems import data
+from osculate.problems.losses import POISSON
+from osculate.problems.reasons import Reason
+from osculate.sensitivity.robust import robust_dispersion
+from osculate.solvers.squares import vectors as report
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.taped import run_fits
+from osculate.solvers.squares.task import Residuals, Task
+from osculate.solvers.squares.vectors import SCALE
+from osculate.starts.recovery import agrees, beside, is_generic
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
 from osculate.tape.trace import trace

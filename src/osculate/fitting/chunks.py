@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.api.wrappers import plain_array
-from osculate.linalg.space import Array
-from osculate.squares.task import NO_OWN_DATA
-from osculate.squares.vectors import LOWER, START, UPPER
+from osculate.arrays.space import Array
+from osculate.arrays.wrappers import plain_array
+from osculate.solvers.squares.task import NO_OWN_DATA
+from osculate.solvers.squares.vectors import LOWER, START, UPPER
 
 
 class Inputs(NamedTuple):

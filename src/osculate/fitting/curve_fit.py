@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeWarning
 
-from osculate.api.inputs import require_finite, starting_point
 from osculate.api.squares_options import (
     new_setup,
 )
+from osculate.arrays.space import Array
 from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.parameters import Parameters
 from osculate.fitting.single import quiet_fit
-from osculate.linalg.space import Array
+from osculate.problems.inputs import require_finite, starting_point
 
 
 def curve_fit(
@@ -75,7 +75,7 @@ def curve_fit(
     2.0
     """
     if isinstance(f, str):
-        from osculate.fitting.formula import bind_formula
+        from osculate.formula.model import bind_formula
 
         f, xdata, ydata, sigma = bind_formula(f, xdata, ydata, sigma, p0, bounds, fixed)
     elif ydata is None:

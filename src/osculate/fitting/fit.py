@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osculate.api.results import Result
-from osculate.fitting import quality
-from osculate.fitting.covariance import Uncertainty
-from osculate.fitting.data import protected
+from osculate.arrays.space import Array
 from osculate.fitting.parameters import parameter_names
-from osculate.linalg.space import Array
-from osculate.squares.losses import LOSSES
-from osculate.squares.task import Task
-from osculate.squares.vectors import BOUNDS, LOWER, UPPER
+from osculate.problems.data import protected
+from osculate.problems.losses import LOSSES
+from osculate.sensitivity import quality
+from osculate.sensitivity.covariance import Uncertainty
+from osculate.solvers.squares.task import Task
+from osculate.solvers.squares.vectors import BOUNDS, LOWER, UPPER
 
 if TYPE_CHECKING:
-    from osculate.fitting.bands import Prediction
+    from osculate.sensitivity.bands import Prediction
 
 
 class Fit(Result):
@@ -37,7 +37,7 @@ class Fit(Result):
 
     def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
         """Return a parameter's profile-likelihood interval, which may be lopsided or open."""
-        from osculate.fitting.intervals import interval
+        from osculate.sensitivity.intervals import interval
 
         return interval(self, self._task(with_data=True), name, level)
 
@@ -46,7 +46,7 @@ class Fit(Result):
 
         `sigma` is that of new measurements. It is needed only if the data's own varies.
         """
-        from osculate.fitting.bands import predict
+        from osculate.sensitivity.bands import predict
 
         return predict(self, self._task(with_data=False), x, level, sigma)
 
@@ -55,7 +55,7 @@ class Fit(Result):
 
         `ax` is one axes, for the curve alone, or a pair whose second takes the residuals.
         """
-        from osculate.fitting.plots import plot_fit
+        from osculate.reports.plots import plot_fit
 
         return plot_fit(self, self._task(with_data=True), ax, level)
 
@@ -79,12 +79,12 @@ class Fit(Result):
         return open_task(vars(self)["stored_problem"])
 
     def __repr__(self) -> str:
-        from osculate.fitting.report import as_text
+        from osculate.reports.report import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from osculate.fitting.report import as_html
+        from osculate.reports.report import as_html
 
         return as_html(self)
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import bound_arrays, require_finite
 from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.api.squares_options import require_inside
-from osculate.api.wrappers import has_units
-from osculate.core.reasons import Reason
-from osculate.fitting import data
+from osculate.arrays.wrappers import has_units
+from osculate.compiled.threads import core_count
 from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
 from osculate.fitting.chunks import Inputs
 from osculate.fitting.parameters import Parameters
 from osculate.fitting.single import check_counts, require_enough_points
-from osculate.linalg.threads import core_count
+from osculate.problems import data
+from osculate.problems.inputs import bound_arrays, require_finite
+from osculate.problems.reasons import Reason
 from osculate.tape.trace import MOST_PARAMETERS
 
 
@@ -108,7 +108,7 @@ def fit_many(
         sigma = data.standard_deviations(sigma, ys)
     ys = _array(ys, "ys")
     if isinstance(model, str):
-        from osculate.fitting.formula import bind_formula
+        from osculate.formula.model import bind_formula
 
         model, x, ys, sigma = bind_formula(model, x, ys, sigma, p0, bounds, fixed)
     if ys.ndim == 0 or ys.shape[-1] == 0:

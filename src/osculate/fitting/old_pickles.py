@@ -14,10 +14,10 @@ import numpy as np
 
 import osculate
 from osculate.api.inverses import DenseInverse, inverse_from, plain_pairs
+from osculate.arrays.space import Array
 from osculate.fitting.fit import Fit
-from osculate.fitting.quality import witnesses
 from osculate.fitting.storage import sealed, stored_formula, stored_x
-from osculate.linalg.space import Array
+from osculate.sensitivity.quality import witnesses
 
 
 def load_pickle(file: IO[bytes] | str | os.PathLike[str]) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import real_array, suggestion
 from osculate.api.squares_options import split_bounds
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.problems.inputs import real_array, suggestion
 
 
 def _takes_a_number(argument: inspect.Parameter) -> bool:

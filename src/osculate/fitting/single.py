@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.inputs import choice, real_array, suggestion
 from osculate.api.observers import watch
 from osculate.api.squares_options import (
     apply_options,
@@ -15,21 +14,22 @@ from osculate.api.squares_options import (
     require_inside,
     verdict_fields,
 )
-from osculate.core.bounds import is_free
+from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
-from osculate.fitting import data
-from osculate.fitting.covariance import estimate
 from osculate.fitting.fit import Fit
-from osculate.fitting.guesses import guesser
 from osculate.fitting.parameters import default_start
-from osculate.fitting.quality import witnesses
-from osculate.linalg.space import Array
-from osculate.squares.losses import POISSON
-from osculate.squares.outcome import Outcome
-from osculate.squares.ranges import require_data_range
-from osculate.squares.solve import solve
-from osculate.squares.task import Residuals, Task
-from osculate.squares.vectors import BOUNDS, LOWER, START, UPPER
+from osculate.problems import data
+from osculate.problems.bounds import is_free
+from osculate.problems.inputs import choice, real_array, suggestion
+from osculate.problems.losses import POISSON
+from osculate.sensitivity.covariance import estimate
+from osculate.sensitivity.quality import witnesses
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.ranges import require_data_range
+from osculate.solvers.squares.task import Residuals, Task
+from osculate.solvers.squares.vectors import BOUNDS, LOWER, START, UPPER
+from osculate.starts.guesses import guesser
+from osculate.starts.recovery import solve
 from osculate.tape.trace import trace
 
 # Options of `least_squares` and `leastsq`, and those of them that change nothing here.
@@ -158,7 +158,7 @@ def fit_task(
     if unknown is None:
         outcome = solve(task, guesser(task))
     else:
-        from osculate.fitting.unaided import solve_unaided
+        from osculate.starts.unaided import solve_unaided
 
         outcome = solve_unaided(task, unknown)
     if not outcome.cost < math.inf:

@@ -14,14 +14,14 @@ import cloudpickle
 import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
-from osculate.fitting.covariance import Uncertainty
-from osculate.fitting.data import Curve
+from osculate.arrays.space import Array
 from osculate.fitting.fit import DERIVED, Fit
-from osculate.fitting.formula import Formula
-from osculate.linalg.space import Array
-from osculate.squares.losses import LOSSES, Loss
-from osculate.squares.task import Residuals, Task
-from osculate.squares.vectors import LOWER, SCALE, START, UPPER
+from osculate.formula.model import Formula
+from osculate.problems.data import Curve
+from osculate.problems.losses import LOSSES, Loss
+from osculate.sensitivity.covariance import Uncertainty
+from osculate.solvers.squares.task import Residuals, Task
+from osculate.solvers.squares.vectors import LOWER, SCALE, START, UPPER
 from osculate.tape.trace import trace
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"

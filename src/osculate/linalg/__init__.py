@@ -1,1 +1,1 @@
-"""Dense, sparse and Krylov solves, and the vector operations of an array library."""
+"""Dense, banded, sparse and Schur solves, and truncated conjugate gradients."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import kernel
 from osculate.linalg.symmetric import Symmetric
 
 WIDEST = 16  # Diagonals above the main one.

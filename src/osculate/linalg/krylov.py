@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from osculate.linalg.compilation import jitable
-from osculate.linalg.space import NUMPY, Array, Space, Vector
+from osculate.arrays.space import NUMPY, Array, Space, Vector
+from osculate.compiled.kernels import jitable
 
 Operator = Callable[[Vector], Vector]
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import NUMPY, Array
+from osculate.arrays.space import NUMPY, Array
+from osculate.compiled.kernels import kernel
 
 LARGEST_REST = 10_000
 

@@ -8,10 +8,10 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import spilu
 
-from osculate.linalg.compilation import kernel
+from osculate.arrays.space import NUMPY, Array
+from osculate.compiled.kernels import kernel
 from osculate.linalg.krylov import solve_definite
 from osculate.linalg.schur import SchurFactor
-from osculate.linalg.space import NUMPY, Array
 from osculate.linalg.symmetric import Symmetric
 
 LARGEST_FACTOR = 300_000_000  # Entries; at 16 bytes each, about 5 GB.

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from osculate.linalg.compilation import jitable
+from osculate.arrays.space import NUMPY, Array
+from osculate.compiled.kernels import jitable
 from osculate.linalg.krylov import distance_to_sphere
-from osculate.linalg.space import NUMPY, Array
 from osculate.linalg.symmetric import Symmetric
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from osculate.linalg.compilation import vector_kernel
-from osculate.linalg.space import NUMPY, Array
+from osculate.arrays.space import NUMPY, Array
+from osculate.compiled.kernels import vector_kernel
 from osculate.linalg.triangular import solve_normal
 
 # Below this, threads save less than they cost.

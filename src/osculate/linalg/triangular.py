@@ -5,8 +5,8 @@ A `triangle` has shape (n, n + 1): the factor R, and beside it Qᵀ times the ri
 
 import numpy as np
 
-from osculate.linalg.compilation import jitable, kernel, vector_kernel
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import jitable, kernel, vector_kernel
 
 # A smaller sum of squares, as in the far tail of a peak, has lost digits to underflow. A reflection
 # made from it would not be orthogonal, and would spoil the other columns.

@@ -1,1 +1,1 @@
-"""The caller's function, in any array library, as a problem for the solvers."""
+"""What is solved: objectives, residuals, bounds, losses and the metric of the variables."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.linalg.space import NUMPY, Array, Space, Vector
+from osculate.arrays.space import NUMPY, Array, Space, Vector
 
 NUMBERS = frozenset((float, int, np.float64))
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csc_array, issparse
 
-from osculate.core.bounds import Box
-from osculate.core.problem import Point, Problem
-from osculate.core.reasons import Halt, Reason
-from osculate.linalg.space import EMPTY, FLOAT, NUMPY, Array, Vector
+from osculate.arrays.space import EMPTY, FLOAT, NUMPY, Array, Vector
+from osculate.problems.bounds import Box
+from osculate.problems.problem import Point, Problem
+from osculate.problems.reasons import Halt, Reason
 
 
 class Bound:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from osculate.arrays.space import Array, Vector
 from osculate.derivatives import jax_programs
-from osculate.linalg.space import Array, Vector
 from osculate.problems.libraries import Library, not_a_number
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from osculate.arrays.space import NUMPY, Array, Vector
+from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import TorchSpace, widest_float
 from osculate.derivatives.torch_dependence import Undifferentiable, reaches_other_leaves
 from osculate.derivatives.torch_passes import dense_jacobian, pull_back
-from osculate.linalg.space import NUMPY, Array, Vector
-from osculate.linalg.torch_layout import Layout
-from osculate.linalg.torch_space import TorchSpace, widest_float
 from osculate.problems.libraries import Library, leaves, not_a_number
 
 # Devices whose memory NumPy shares, so that the compiled kernels can serve them.

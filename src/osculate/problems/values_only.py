@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from osculate.core.diagnosis import inward_direction, slope_conflict, update_noise
-from osculate.core.problem import Point
-from osculate.core.stopping import has_vanished
+from osculate.arrays.space import Array, Vector
 from osculate.derivatives.differences import Differences, GivenSteps
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
-from osculate.linalg.space import Array, Vector
+from osculate.problems.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.problems.objective import Objective
+from osculate.problems.problem import Point
+from osculate.verdict.stopping import has_vanished
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
 # autograd is checked at a point, and this far from it relative to the variables, to this accuracy.

@@ -1,15 +1,12 @@
 """Elementary functions for the interpreter. The commonest are written out, to vectorize."""
 
-import ctypes
 import math
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
-from osculate.linalg.compilation import jitable, kernel, primitive
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.intrinsics import call_address, from_bits, to_bits
+from osculate.compiled.kernels import jitable, kernel
 
 # Functions that `call_rows` knows. A larger number is the address of one of SciPy's.
 SCALAR_FUNCTIONS = (
@@ -30,38 +27,10 @@ SINE_SERIES = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(17, 1, -
 COSINE_SERIES = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(16, 0, -2))
 
 
-def _reinterpret(source: Any, target: Any) -> Any:
-    def typing(context: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.bitcast(args[0], context.get_value_type(target))
-
-        return target(source), generate
-
-    return primitive(typing, lambda value: np.array(value, source.name).view(target.name)[()])
-
-
-_to_bits = _reinterpret(types.float64, types.int64)
-_from_bits = _reinterpret(types.int64, types.float64)
-
-
-def _call_typing(context: Any, address: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        # Cython's functions take a flag after their arguments.
-        kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), ir.IntType(32)])
-        function = builder.inttoptr(args[0], kind.as_pointer())
-        return builder.call(function, [args[1], ir.IntType(32)(0)])
-
-    return types.float64(types.int64, types.float64), generate
-
-
-_CYTHON_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_int)
-_call_address = primitive(_call_typing, lambda address, x: _CYTHON_FUNCTION(int(address))(x, 0))
-
-
 @jitable
 def _low_bits(whole: float) -> int:
     """Return an integer that ends in the bits of `whole`. AVX2 has no vector conversion."""
-    return _to_bits(whole + 1.5 * 2.0**52)
+    return to_bits(whole + 1.5 * 2.0**52)
 
 
 def _exp_rows(rows: Array, out: int, source: int, count: int) -> None:
@@ -76,8 +45,8 @@ def _exp_rows(rows: Array, out: int, source: int, count: int) -> None:
             odd, even = odd * (rest * rest) + first, even * (rest * rest) + second
         # 2**power is applied in halves, so that results near either end of the range are right.
         biased = _low_bits(power + 2046) & 4095
-        value = (1 + (rest + rest * rest * (even + rest * odd))) * _from_bits((biased >> 1) << 52)
-        value *= _from_bits((biased - (biased >> 1)) << 52)
+        value = (1 + (rest + rest * rest * (even + rest * odd))) * from_bits((biased >> 1) << 52)
+        value *= from_bits((biased - (biased >> 1)) << 52)
         rows[out, i] = value if x == x else x
 
 
@@ -85,9 +54,9 @@ def _log_rows(rows: Array, out: int, source: int, count: int) -> None:
     for i in range(count):
         x = rows[source, i]
         tiny = x < 1e-300
-        bits = _to_bits(x * 2.0**64 if tiny else x)
-        power = (bits - _to_bits(math.sqrt(0.5))) >> 52
-        excess = _from_bits(bits - (power << 52)) - 1  # Between √½ - 1 and √2 - 1.
+        bits = to_bits(x * 2.0**64 if tiny else x)
+        power = (bits - to_bits(math.sqrt(0.5))) >> 52
+        excess = from_bits(bits - (power << 52)) - 1  # Between √½ - 1 and √2 - 1.
         ratio = excess / (2 + excess)  # log(1 + excess) = 2 artanh(ratio)
         series = 0.0
         for coefficient in LOG_SERIES:
@@ -129,7 +98,7 @@ def call_rows(rows: Array, out: int, source: int, function: int, count: int) -> 
     for i in range(count):
         x = rows[source, i]
         if function >= len(SCALAR_FUNCTIONS):
-            y = _call_address(function, x)
+            y = call_address(function, x)
         elif function < 3:
             y = np.sin(x) if function == 0 else np.cos(x) if function == 1 else np.tan(x)
         elif function < 6:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import scipy.special as special
-from numba.extending import get_cython_function_address
 
+from osculate.compiled.intrinsics import cython_address
 from osculate.tape import interpreter as op
 from osculate.tape import layout
 from osculate.tape.elementary import SCALAR_FUNCTIONS
@@ -73,7 +73,7 @@ def _function_number(name: str) -> int:
     for symbol, capsule in cython_special.__pyx_capi__.items():
         named = symbol.removeprefix("__pyx_fuse_").lstrip("0123456789") == name
         if named and '"double (double, int __pyx_skip_dispatch)"' in repr(capsule):
-            return int(get_cython_function_address(cython_special.__name__, symbol))
+            return int(cython_address(cython_special.__name__, symbol))
     raise Untraceable
 
 

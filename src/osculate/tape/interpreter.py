@@ -6,8 +6,8 @@ parameters, row n is spare, and the last row is the output.
 
 import numpy as np
 
-from osculate.linalg.compilation import jitable, kernel
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import jitable, kernel
 from osculate.tape.elementary import call_rows, exp_rows, log_rows
 
 PARAMETER, CONSTANT, DATA, OWN_DATA = range(4)  # Leaves: `a` says which one.

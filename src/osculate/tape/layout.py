@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import MOST_STACKED, Recorder, live_rows
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 from osculate.tape import interpreter as op
 
 if TYPE_CHECKING:

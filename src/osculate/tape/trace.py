@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 from osculate.tape import interpreter as op
 from osculate.tape.layout import joined
 from osculate.tape.recorder import Recorder, live_rows

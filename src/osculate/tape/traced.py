@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
 from osculate.tape import interpreter as op
 from osculate.tape import layout
 from osculate.tape.functions import FUNCTIONS, UFUNCS

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from osculate.linalg.compilation import kernel
-from osculate.linalg.space import Array
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import kernel
 from osculate.tape.interpreter import forward, make_plan
 from osculate.tape.trace import Tape
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from osculate.core.bounds import Box
-from osculate.core.problem import Point, Problem
-from osculate.linalg.space import Vector
-from osculate.linalg.torch_layout import Layout
-from osculate.linalg.torch_space import TorchSpace, widest_float
+from osculate.arrays.space import Vector
+from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import TorchSpace, widest_float
+from osculate.problems.bounds import Box
+from osculate.problems.problem import Point, Problem
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import widest_float
 from osculate.derivatives.torch_passes import PushForward, pull_back
 from osculate.linalg.krylov import Operator
-from osculate.linalg.torch_layout import Layout
-from osculate.linalg.torch_space import widest_float
 from osculate.torch.losses import Batch, Loss, OutputCurvature
 from osculate.torch.optimizer import not_finite, require_graph
 from osculate.torch.ranks import Ranks

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from osculate.core.damping import DampingRule, next_damping
-from osculate.linalg.torch_layout import Layout
-from osculate.squares.descent import LEVENBERG_MARQUARDT, Descent, Settings
+from osculate.arrays.torch_layout import Layout
+from osculate.solvers.squares.descent import LEVENBERG_MARQUARDT, Descent, Settings
+from osculate.steps.damping import DampingRule, next_damping
 from osculate.torch.gram import Gram
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.losses import residual_blocks

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from osculate.api.inputs import require_memory
+from osculate.problems.inputs import require_memory
 from osculate.torch.jacobian import BlockJacobian, Piece
 from osculate.torch.ranks import Ranks
 

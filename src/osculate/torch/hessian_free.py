@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from osculate.core.damping import DampingRule, next_damping
-from osculate.linalg.torch_layout import Layout
-from osculate.linalg.torch_space import TorchSpace
+from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import TorchSpace
+from osculate.steps.damping import DampingRule, next_damping
 from osculate.torch.curvature import BatchProblem, Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss

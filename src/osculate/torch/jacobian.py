@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from osculate.api.inputs import require_memory
+from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import widest_float
 from osculate.derivatives.torch_passes import dense_jacobian, noise_like
-from osculate.linalg.torch_layout import Layout
-from osculate.linalg.torch_space import widest_float
+from osculate.problems.inputs import require_memory
 from osculate.torch.owners import Owners, in_order
 from osculate.torch.tape import Tape
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from osculate.linalg.torch_layout import Layout
+from osculate.arrays.torch_layout import Layout
 from osculate.torch.optimizer import not_finite
 from osculate.torch.ranks import Ranks
 from osculate.torch.tape import Tape

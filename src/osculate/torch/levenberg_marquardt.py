@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from osculate.linalg.torch_layout import Layout
+from osculate.arrays.torch_layout import Layout
 from osculate.torch.descent import NetworkDescent
 from osculate.torch.losses import Batch
 from osculate.torch.optimizer import FlatOptimizer, require_number

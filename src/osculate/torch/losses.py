@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-from osculate.api.inputs import choice
 from osculate.derivatives.torch_passes import pull_back
+from osculate.problems.inputs import choice
 from osculate.torch.ranks import Ranks
 
 # The class that `cross_entropy` leaves out of its mean.

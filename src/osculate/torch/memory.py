@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from osculate.core.model import Model
-from osculate.linalg.torch_space import TorchPairs, UpdatedMatrix
+from osculate.arrays.torch_space import TorchPairs, UpdatedMatrix
+from osculate.steps.model import Model
 
 
 def remember(part: Any) -> dict[str, Any]:

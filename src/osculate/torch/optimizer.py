@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from osculate.linalg.torch_layout import Layout
+from osculate.arrays.torch_layout import Layout
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 

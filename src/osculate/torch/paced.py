@@ -4,12 +4,12 @@ A network's loss is flat in most directions, so a model does best if it expects 
 those it has not explored. These two expect as much as lets the first trial be accepted.
 """
 
-from osculate.core.problem import Point, Problem
+from osculate.arrays.space import Vector
+from osculate.arrays.torch_space import TorchPairs
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.conjugate import Conjugate
 from osculate.curvature.lbfgs import LimitedBfgs
-from osculate.linalg.space import Vector
-from osculate.linalg.torch_space import TorchPairs
+from osculate.problems.problem import Point, Problem
 
 # The weight of the last step in a running geometric mean of lengths.
 RECENCY = 0.2

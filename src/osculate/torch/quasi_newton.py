@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from osculate.api.inputs import choice, require_memory
-from osculate.core.line_search import LineSearch
-from osculate.core.loop import Run
-from osculate.core.model import Model
-from osculate.core.problem import Point, Problem
-from osculate.core.reasons import Halt
-from osculate.core.stopping import Tolerances
+from osculate.arrays.torch_layout import Layout
 from osculate.curvature.conjugate import FORMULAS
-from osculate.linalg.torch_layout import Layout
+from osculate.problems.inputs import choice, require_memory
+from osculate.problems.problem import Point, Problem
+from osculate.problems.reasons import Halt
+from osculate.solvers.minimize import Run
+from osculate.steps.line_search import LineSearch
+from osculate.steps.model import Model
 from osculate.torch.closure_problem import ClosureProblem, checked_bounds
 from osculate.torch.memory import recall, remember
 from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
 from osculate.torch.paced import PacedBroyden, PacedLbfgs, RestartedConjugate
+from osculate.verdict.stopping import Tolerances
 
 # Iterations in a row that may gain less than the loss's rounding before a step ends.
 PATIENCE = 20

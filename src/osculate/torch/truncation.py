@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from osculate.core.line_search import interpolate
+from osculate.arrays.torch_space import TorchSpace
 from osculate.curvature.hessian_free import has_levelled
 from osculate.linalg.krylov import ConjugateSolver, Operator
-from osculate.linalg.torch_space import TorchSpace
+from osculate.steps.line_search import interpolate
 
 # A step that gains this share of its promise is taken without looking at earlier iterates.
 GOOD = 0.5

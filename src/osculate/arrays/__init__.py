@@ -1,0 +1,1 @@
+"""Vector operations and flattening, for each array library."""

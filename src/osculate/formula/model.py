@@ -1,0 +1,161 @@
+"""A formula as a model: which of its names are data, and which are parameters."""
+
+import inspect
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from osculate.formula.grammar import Name, Steps, evaluate, names_in, normalized, parse
+from osculate.problems.data import is_lazy, numeric
+from osculate.problems.inputs import suggestion
+
+
+class Formula:
+    """A model `f(x, *parameters)`, where x is one predictor, or several stacked.
+
+    Parameters are in order of first appearance. `declared` are names that the caller has said are
+    parameters, which settles those that look like a column or a constant.
+    """
+
+    def __init__(self, text: str, columns: Collection[str], declared: Collection[str] = ()) -> None:
+        self.text, (self.left, self.right) = normalized(text), parse(text)
+        self.constants = {
+            name: value
+            for name, value in _constants(self.left + self.right).items()
+            if name not in columns and name not in declared
+        }
+        self.responses = [name for name in names_in(self.left) if name not in self.constants]
+        names = [name for name in names_in(self.right) if name not in self.constants]
+        self.predictors = [name for name in names if name in columns]
+        self.parameters = [name for name in names if name not in columns]
+        self._check(columns, declared)
+
+    def _check(self, columns: Collection[str], declared: Collection[str]) -> None:
+        for name in self.parameters:
+            for column in columns:
+                if name.casefold() == column.casefold() and name not in declared:
+                    raise ValueError(
+                        f"{name!r} differs from the column {column!r} only in case. Write "
+                        f"{column!r} for the data; for a parameter, rename it or give it a start."
+                    )
+        if not self.parameters:
+            raise ValueError("The formula has no parameters: each of its names is data.")
+
+    def require_response(self) -> None:
+        if not self.responses:
+            raise ValueError("Name the data to fit on the left of the formula, as in 'y ~ a*x'.")
+
+    def require_data(self, columns: Collection[str]) -> None:
+        """Refuse a formula in which a mistaken name has turned data into a parameter."""
+        for step in self.right:
+            if isinstance(step, Name) and step.quoted:
+                require_column(step.text, columns)
+        if not self.predictors and len(self.parameters) > 1:
+            raise ValueError(
+                f"The formula uses none of the data ({', '.join(columns)}): "
+                f"{', '.join(self.parameters)} would all be parameters."
+            )
+        for name in self.responses:
+            if name in self.parameters:
+                raise ValueError(f"{name!r} is on both sides of the formula.")
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        names = ["_" * (1 + max(map(len, self.parameters))), *self.parameters]
+        kind = inspect.Parameter.POSITIONAL_ONLY  # The kind that may be named `lambda`.
+        return inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+    def __call__(self, x: Any, *parameters: Any) -> Any:
+        if len(parameters) != len(self.parameters):
+            raise ValueError(
+                f"The formula has {len(self.parameters)} parameters "
+                f"({', '.join(self.parameters)}), but {len(parameters)} values were given."
+            )
+        x = self.select(x) if _is_table(x) else x
+        if len(self.predictors) > 1 and len(x) != len(self.predictors):
+            raise ValueError(f"The formula needs values for {', '.join(self.predictors)}.")
+        data = dict(zip(self.predictors, x if len(self.predictors) > 1 else [x], strict=False))
+        values = self.constants | data | dict(zip(self.parameters, parameters, strict=True))
+        return evaluate(self.right, values)
+
+    def select(self, table: Any) -> Any:
+        """Return the model's x from a table. A constant model gets the row numbers."""
+        columns = _columns(table)
+        if not self.predictors:
+            return np.arange(float(len(next(iter(columns.values()), ()))))
+        arrays = [_numbers(columns, name) for name in self.predictors]
+        return arrays[0] if len(arrays) == 1 else np.stack(np.broadcast_arrays(*arrays))
+
+    def response(self, table: Any) -> Any:
+        """Return the left side, from a table."""
+        self.require_response()
+        columns = _columns(table)
+        data = {name: _numbers(columns, name) for name in self.responses}
+        with np.errstate(all="ignore"):
+            return evaluate(self.left, self.constants | data)
+
+    @property
+    def response_label(self) -> str:
+        if len(self.left) > 1:
+            return self.text.replace("=", "~").split("~")[0].strip()
+        return self.responses[0] if self.responses else "y"
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _constants(steps: Steps) -> dict[str, float]:
+    """`e` is Euler's number only if every use raises it to a power: it is a common parameter."""
+    uses = [step.raised for step in steps if isinstance(step, Name) and step.text == "e"]
+    return {"pi": math.pi, "π": math.pi} | ({"e": math.e} if all(uses) else {})
+
+
+def require_column(name: str, columns: Collection[str]) -> None:
+    if name not in columns:
+        for column in columns:
+            if name.casefold() == column.casefold():
+                raise ValueError(f"{name!r} differs from the column {column!r} only in case.")
+        raise ValueError(f"There is no column {name!r}.{suggestion(name, columns)}")
+
+
+def _is_table(x: Any) -> bool:
+    return isinstance(x, Mapping) or hasattr(x, "columns") or _is_records(x)
+
+
+def _is_records(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.names is not None
+
+
+def _columns(table: Any) -> dict[str, Any]:
+    keys = table.dtype.names if _is_records(table) else getattr(table, "columns", table)
+    return {normalized(str(key)): table[key] for key in keys}
+
+
+def _numbers(columns: dict[str, Any], name: str) -> Any:
+    require_column(name, columns)
+    values = columns[name]
+    return values if is_lazy(values) else numeric(values, name)
+
+
+def bind_formula(
+    text: str, x: Any, y: Any, sigma: Any, *settings: Any
+) -> tuple[Formula, Any, Any, Any]:
+    """Return the model, and its x, y and sigma. `settings` are the start, bounds and fixed values.
+
+    If `x` is no table, it is the variable that the formula calls x, or else t.
+    """
+    declared = [name for given in settings if isinstance(given, Mapping) for name in given]
+    if not _is_table(x):
+        names = names_in(parse(text)[1])
+        x = {"t" if "t" in names and "x" not in names else "x": x}
+    columns = _columns(x)
+    model = Formula(text, columns, declared)
+    model.require_data(columns)
+    if y is None:
+        y = model.response(columns)
+    elif len(model.left) > 1:
+        y = model.response(columns | dict.fromkeys(model.responses[:1], y))
+    sigma = _numbers(columns, normalized(sigma)) if isinstance(sigma, str) else sigma
+    return model, model.select(columns), y, sigma

@@ -1,0 +1,267 @@
+"""The data of a fit, checked and made flat, and the model as a function of its parameters."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky
+
+from osculate.arrays.space import EMPTY, FLOAT, Array
+from osculate.arrays.wrappers import has_units, plain_array
+from osculate.problems.inputs import real_array, require_finite
+
+OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
+
+
+def numeric(values: Any, name: str) -> Array:
+    """Return float64, or complex if the values are, without a copy where that is possible."""
+    if type(values) is np.ndarray and values.dtype is FLOAT:
+        return values
+    if has_units(values):
+        values = plain_array(values, name)
+    if np.iscomplexobj(values):
+        return np.asarray(plain_array(values, name), complex)
+    return real_array(values, name)
+
+
+def is_lazy(array: Any) -> bool:
+    """Say whether this is a Dask array. Wrappers such as xarray's only look like one."""
+    return hasattr(type(array), "rechunk") and hasattr(array, "__dask_graph__")
+
+
+def is_labelled(x: Any) -> bool:
+    """Say whether x is an object of pandas or xarray that has an index."""
+    return hasattr(type(x), "loc") or hasattr(type(x), "get_loc")
+
+
+def predictors(xdata: Any) -> Any:
+    """Return arrays for plain numbers. Any other object goes to the model as it is."""
+    if type(xdata) is np.ndarray:
+        return numeric(xdata, "xdata") if xdata.dtype.kind in "fiubc" else xdata
+    if has_units(xdata):
+        return xdata
+    if is_labelled(xdata):  # Integers would overflow, and float32 would cost the fit its digits.
+        dtype = getattr(xdata, "dtype", FLOAT)
+        return xdata.astype(float) if dtype.kind in "fiu" and dtype != FLOAT else xdata
+    if isinstance(xdata, np.ndarray | list | tuple | range) or hasattr(xdata, "isna"):
+        with suppress(ValueError):
+            return numeric(xdata, "xdata")
+    return xdata
+
+
+def axes_of(values: Any) -> tuple[Any, ...]:
+    """Return the names of an xarray's axes."""
+    return tuple(values.dims) if hasattr(type(values), "dims") else ()
+
+
+def aligned(values: Any, axes: tuple[Any, ...]) -> Any:
+    """Put an xarray's axes in this order, if it has these very axes."""
+    return values.transpose(*axes) if axes and set(axes_of(values)) == set(axes) else values
+
+
+def standard_deviations(sigma: Any, ydata: Any) -> Array | None:
+    if sigma is None:
+        return None
+    units = {str(one.attrs["units"]) for one in (sigma, ydata) if "units" in _attributes(one)}
+    if len(units) > 1:
+        raise ValueError(f"`sigma` and `ydata` differ in units: {' and '.join(sorted(units))}.")
+    return real_array(aligned(sigma, axes_of(ydata)), "sigma")
+
+
+def _attributes(values: Any) -> Any:
+    return values.attrs if is_labelled(values) and hasattr(values, "attrs") else ()
+
+
+def protected(x: Any) -> Any:
+    """Return a view that a model cannot change, as `x -= centre` would for every later call."""
+    if isinstance(x, np.ndarray):
+        x = x.view()
+        x.setflags(write=False)
+    return x
+
+
+def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
+    if type(values) is not np.ndarray:
+        if not (is_labelled(values) and hasattr(values, "dtype")) or has_units(values):
+            return
+        values = np.asarray(values)
+    if values.dtype.kind not in "fc":
+        return
+    if not (values.ndim == 1 and values.dtype is FLOAT and values.dot(values) < np.inf):
+        require_finite(values, name, advice)
+
+
+def check_nan_policy(policy: Any, x: Any, y: Any) -> None:
+    if policy == "propagate":
+        raise ValueError("`nan_policy='propagate'` is not supported by this function.")
+    if policy not in ("raise", "omit", None):
+        raise ValueError("nan_policy must be one of {'raise', 'omit', None}.")
+    if policy == "raise" and (np.isnan(y).any() or any(_nan_in(part).any() for part in _parts(x))):
+        raise ValueError(f"The input contains nan values.{OMIT_ADVICE}")
+
+
+def _parts(x: Any) -> Iterator[Any]:
+    """Yield x, or else each predictor of a dict or of a tuple that makes no single array."""
+    if isinstance(x, dict | tuple | list):
+        yield from map(predictors, x.values() if isinstance(x, dict) else x)
+    else:
+        yield x
+
+
+def _nan_in(x: Any) -> Array:
+    if hasattr(x, "isna"):
+        return np.asarray(x.isna())
+    return np.asarray(x != x if hasattr(x, "dtype") else False)
+
+
+def _points_come(x: Any, shape: tuple[int, ...]) -> str | None:
+    """Say whether x has its points "last", "first" (as a table does), or nowhere to be seen."""
+    if isinstance(x, np.ndarray) and x.shape[x.ndim - len(shape) :] == shape:
+        return "last"
+    return "first" if getattr(x, "shape", ())[: len(shape)] == shape else None
+
+
+def gaps_in(x: Any, shape: tuple[int, ...]) -> Array:
+    """Mark the points, laid out in this shape, at which some predictor is NaN."""
+    gaps = np.zeros(shape, bool)
+    for part in _parts(x):
+        order, nan = _points_come(part, shape), _nan_in(part)
+        if order == "last":
+            gaps |= nan.reshape(-1, *shape).any(axis=0)
+        elif order and nan.any():
+            gaps |= nan.reshape(*shape, -1).any(axis=-1)
+    return gaps
+
+
+def kept_of(x: Any, kept: Array) -> Any:
+    """Return x at some of its points. Of a dict or a tuple, parts of other sizes stay whole."""
+
+    def cut(part: Any) -> Any:
+        order = _points_come(predictors(part), kept.shape)
+        if order and hasattr(type(part), "dims") and kept.ndim > 1:
+            return predictors(part).stack(point=part.dims[: kept.ndim])[..., kept.ravel()]
+        return predictors(part)[(..., kept) if order == "last" else kept] if order else part
+
+    if isinstance(x, dict):
+        return {name: cut(part) for name, part in x.items()}
+    if isinstance(x, tuple | list):
+        return tuple(map(cut, x))
+    if not _points_come(x, kept.shape):
+        raise ValueError(
+            f"Cannot omit points: `xdata` does not match the shape of `ydata`, {kept.shape}."
+        )
+    return cut(x)
+
+
+def without_nan(x: Any, y: Array, sigma: Array | None) -> tuple[Any, Array, Array | None]:
+    """Leave out each point where x or y is NaN, and its sigma."""
+    missing = np.isnan(y) | gaps_in(x, y.shape)
+    if not missing.any():
+        return x, y, sigma
+    if missing.all():
+        raise ValueError("Every point has a NaN, so none is left to fit.")
+    x = kept_of(x, ~missing)
+    if sigma is not None and sigma.shape == y.shape:
+        sigma = sigma[~missing]
+    elif sigma is not None and sigma.shape == (y.size, y.size):
+        sigma = sigma[np.ix_(~missing.ravel(), ~missing.ravel())]
+    elif sigma is not None and sigma.size != 1:
+        raise _wrong_shape(sigma, y)
+    return x, y[~missing], sigma
+
+
+def check_sigma(sigma: Array) -> None:
+    wrong = ~(sigma > 0)
+    if wrong.any():
+        index = np.unravel_index(np.argmax(wrong), sigma.shape)
+        place = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(
+            f"`sigma` must be positive, but sigma{place} is {sigma[index]}. "
+            "For counts with empty bins, use loss='poisson' and no sigma."
+        )
+
+
+def _wrong_shape(sigma: Array, y: Array) -> ValueError:
+    return ValueError(f"`sigma` has shape {sigma.shape}, but `ydata` has shape {y.shape}.")
+
+
+def weights_from(sigma: Array | None, y: Array) -> Array:
+    """Return 1/sigma for each real number in y, or the Cholesky factor of their covariance."""
+    if sigma is None:
+        return EMPTY
+    parts = 1 + (y.dtype.kind == "c")
+    if sigma.size == 1 or sigma.shape == y.shape:
+        check_sigma(sigma)
+        return np.tile(
+            np.broadcast_to(1 / (sigma if sigma.size > 1 else sigma.item()), y.shape).ravel(), parts
+        )
+    if sigma.shape != (y.size, y.size):
+        raise _wrong_shape(sigma, y)
+    require_finite(sigma, "sigma")
+    if abs(sigma - sigma.T).max() > 1e-6 * abs(sigma).max():
+        raise ValueError("`sigma`, as a covariance matrix, must be symmetric.")
+    try:
+        return np.kron(np.eye(parts), cholesky(sigma, lower=True))
+    except LinAlgError:
+        raise ValueError("`sigma`, as a covariance matrix, must be positive definite.") from None
+
+
+def flat(values: Array) -> Array:
+    """Return a vector of real numbers: for complex values, the real parts and then the rest."""
+    if values.dtype.kind == "c":
+        return np.concatenate([values.real.ravel(), values.imag.ravel()])
+    values = values.ravel()
+    return values if values.flags.writeable else values.copy()
+
+
+class Curve:
+    """The model at the data's x, as a function of a vector of parameters."""
+
+    writes_to_x = False  # Then it gets a new x at every call.
+    axes: tuple[Any, ...] = ()  # The names of the data's axes, if they have any.
+
+    def __init__(self, model: Callable[..., Any], x: Any, y: Array) -> None:
+        self.model, self.x = model, protected(x)
+        self.shape, self.is_complex = y.shape, y.dtype.kind == "c"
+
+    def at(self, x: Any, parameters: Any) -> Any:
+        """Call the model, which may not change the caller's x."""
+        if type(x) is not np.ndarray and is_labelled(x):
+            return self.model(x.copy(deep=hasattr(x, "dtype")), *parameters)
+        return self.model(x.copy() if self.writes_to_x else x, *parameters)
+
+    def __call__(self, parameters: Array) -> Array:
+        try:
+            values = self.at(self.x, parameters)
+        except (ValueError, TypeError) as error:
+            if not (isinstance(self.x, np.ndarray) and re.search("read-?only", str(error))):
+                raise
+            self.writes_to_x = True
+            values = self.at(self.x, parameters)
+        plain = type(values) is np.ndarray and values.dtype is FLOAT and not self.is_complex
+        if plain and values.shape == self.shape:
+            return values.ravel()
+        values = self._shaped(plain_array(aligned(values, self.axes), "f(x)"))
+        if parameters.dtype.kind == "c":  # A complex step.
+            return values.ravel()
+        if values.dtype.kind == "c" and not self.is_complex:
+            raise ValueError(
+                "The model gives complex values but `ydata` is real. Make `ydata` complex, or "
+                "return the part that was measured."
+            )
+        return flat(values.astype(complex if self.is_complex else float))
+
+    def _shaped(self, values: Array) -> Array:
+        if values.dtype.kind not in "fiubc":
+            raise ValueError(f"The model must return numbers, but it gave {values.dtype}.")
+        if values.size == np.prod(self.shape) and min(values.ndim, len(self.shape)) == 1:
+            return values
+        try:
+            return np.broadcast_to(values, self.shape)
+        except ValueError:
+            raise ValueError(
+                f"The lengths do not match: the model gives shape {values.shape} for `xdata`, "
+                f"but `ydata` has shape {self.shape}."
+            ) from None

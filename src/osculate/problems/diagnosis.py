@@ -1,0 +1,57 @@
+"""Tests of the function itself, for when it does not behave as its derivatives say."""
+
+import math
+
+from osculate.arrays.space import Vector
+from osculate.derivatives.noise import measure_noise
+from osculate.problems.problem import Point, Problem
+
+
+def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
+    """Return a random direction, as long as the variables, with room for a tenth of it."""
+    direction = problem.space.random(len(x), seed) * problem.sizes(x)
+    if problem.box is None:
+        return direction
+    ahead, behind = (problem.box.clip(x + length * direction) - x for length in (0.1, -0.1))
+    return 10 * problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind)
+
+
+def update_noise(problem: Problem, point: Point, most: float, thorough: bool = True) -> bool:
+    """Measure the noise around `point`, and say whether it is well above what was assumed.
+
+    Roughness beyond `most` is taken for a steep wall, not for noise.
+    """
+    direction, assumed = inward_direction(problem, point.x, 2), problem.noise(point.value)
+    deviation = measure_noise(
+        lambda length: problem.value(point.x + float(length) * direction), point.value, thorough
+    )
+    if deviation > most:
+        return False
+    problem.measured_noise, problem.measured_at = 4 * deviation, abs(point.value)
+    return problem.measured_noise > 2 * assumed
+
+
+def slope_conflict(problem: Problem, point: Point, direction: Vector) -> tuple[float, float] | None:
+    """Return the gradient's slope along `direction` and the values' slope, if they differ.
+
+    The values' slope must be the same over two lengths, so noise and curvature cannot fake it.
+    """
+    space, x = problem.space, point.x
+    reach = space.largest(direction / problem.sizes(x))
+    if not 0 < reach < math.inf:
+        return None
+    direction, noise = direction / reach, problem.noise(point.value)
+    room = math.inf if problem.box is None else problem.box.room(x, direction)
+    claimed, previous = space.dot(point.gradient, direction), math.nan
+    for length in (1e-3, 1e-4, 1e-5, 1e-6, 1e-7):
+        if 2 * length >= room or length < 100 * problem.precision:
+            continue
+        near, far = (problem.value(x + t * direction) - point.value for t in (length, 2 * length))
+        seen = (4 * near - far) / (2 * length)
+        doubt = abs(seen - previous) + 10 * noise / length
+        if abs(seen - claimed) > max(10 * doubt, 0.01 * abs(claimed)) and doubt == doubt:
+            return claimed, seen
+        if abs(seen - claimed) <= 0.01 * abs(claimed):
+            break
+        previous = seen
+    return None

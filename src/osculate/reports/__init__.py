@@ -1,0 +1,1 @@
+"""Fits and runs as text and pictures."""

@@ -1,0 +1,1 @@
+"""What the factor at the answer tells: covariance, bands and profiles."""

@@ -1,0 +1,68 @@
+"""The covariance of a fit, and the factor that it comes from."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.sensitivity.robust import robust_dispersion
+from osculate.solvers.squares.judge import covariance_root, undetermined
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.task import Task
+from osculate.solvers.squares.vectors import LOWER, UPPER
+
+
+class Uncertainty(NamedTuple):
+    """The covariance is variance × (RᵀR)⁻¹. Sums of its entries cancel, so bands start from R."""
+
+    r_factor: Array | None
+    cutoff: float  # R's relative error, below which it has lost rank; 0 if it has not.
+    variance: float
+    cost_variance: float  # Along a profile, twice the cost rises by this times χ².
+
+    def root(self, covariance: Array) -> Array:
+        """Return B with BBᵀ the covariance, leaving out what the data do not determine."""
+        errors = np.sqrt(covariance.diagonal())
+        if not self.variance < math.inf:
+            return np.empty((len(errors), 0))
+        if self.r_factor is not None:
+            root = covariance_root(self.r_factor, self.cutoff, errors > 0)[1]
+            return root * math.sqrt(self.variance)
+        errors = np.where(errors < math.inf, errors, 0.0)
+        scales = np.outer(errors, errors)
+        values, axes = np.linalg.eigh(np.where(scales > 0, covariance / scales, 0.0))
+        return errors[:, None] * axes * np.sqrt(np.maximum(values, 0.0))
+
+
+def estimate(task: Task, outcome: Outcome, size: int, absolute: bool) -> tuple[Array, Uncertainty]:
+    """Return the covariance of `size` free parameters; infinite for those that are undetermined."""
+    triangle = outcome.triangle
+    if outcome.regular:
+        variances = _variances(task, outcome, size, absolute)
+        if variances[0] < math.inf:
+            return outcome.inverse * variances[0], Uncertainty(triangle[:, :-1], 0.0, *variances)
+    movable = task.setup[LOWER] < task.setup[UPPER]
+    both = np.outer(movable, movable)
+    if triangle is None or not outcome.cost < math.inf:
+        return np.where(both, math.inf, 0.0), Uncertainty(None, 0.0, math.inf, math.inf)
+    lost, root = undetermined(outcome, movable)
+    # A redundant parameter uses up no degree of freedom.
+    rank = root.shape[1] if task.residuals.count > size else size
+    variances = (
+        _variances(task, outcome, rank, absolute)[0],
+        _variances(task, outcome, size, absolute)[1],
+    )
+    lost |= not variances[0] < math.inf
+    covariance = np.where(both, root @ root.T * variances[0], 0.0)
+    covariance[np.logical_or.outer(lost, lost) & both] = math.inf
+    return covariance, Uncertainty(triangle[:, :-1], outcome.cutoff, *variances)
+
+
+def _variances(task: Task, outcome: Outcome, size: int, absolute: bool) -> tuple[float, float]:
+    if task.loss.is_robust:
+        found = robust_dispersion(task.loss, outcome.residuals[None], size, absolute)
+        return float(found.of_estimate[0]), float(found.of_cost[0])
+    freedom = task.residuals.count - size
+    variance = 1.0 if absolute else 2 * outcome.cost / freedom if freedom > 0 else math.inf
+    return variance, variance

@@ -1,0 +1,111 @@
+"""Standard errors at the minimum of a negative log-likelihood, from its true Hessian.
+
+A quasi-Newton matrix only has to give good steps, and may be far from the Hessian's inverse.
+"""
+
+import math
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from osculate.arrays.space import Array
+from osculate.problems.inputs import require_memory
+from osculate.problems.objective import Objective
+from osculate.problems.problem import Point
+
+RISE = 1e-5  # The second difference to aim for: a step of 0.003 standard errors.
+
+
+def likelihood_covariance(problem: Objective, point: Point, is_minimum: bool) -> Array:
+    """Errors are 0 if pinned, NaN on a bound or after a failure, and infinite if undetermined."""
+    size = len(point.x)
+    require_memory(6.0 * size * size, "The covariance", "Leave out `stderr`.")
+    covariance = np.full((size, size), math.nan)
+    if is_minimum:
+        problem.evaluation_limit = math.inf
+        curvature = Curvature(problem, point)
+        free, pinned = curvature.room > 0, curvature.lower == curvature.upper
+        covariance[pinned] = covariance[:, pinned] = 0.0
+        if free.any():
+            with np.errstate(all="ignore"):
+                covariance[np.ix_(free, free)] = curvature.inverse(free)[np.ix_(free, free)]
+    return covariance
+
+
+class Curvature:
+    """The Hessian as BᵀHB, where the columns of the basis B are the steps of its differences."""
+
+    def __init__(self, problem: Objective, point: Point) -> None:
+        self.problem, self.point, host, box = problem, point, problem.space.to_host, problem.box
+        self.x, self.noise = host(point.x), problem.noise(point.value)
+        limits: Any = (host(box.lower), host(box.upper)) if box else (-np.inf, np.inf)
+        self.lower, self.upper = np.broadcast_arrays(*limits, self.x)[:2]
+        self.room = np.minimum(self.x - self.lower, self.upper - self.x)
+        self.rise = max(RISE, math.sqrt(self.noise))
+
+    def inverse(self, free: Array) -> Array:
+        sizes = self.problem.space.to_host(self.problem.sizes(self.point.x))
+        if self.problem.hess is not None or self.problem.hessp is not None:
+            hessian: Any = self.problem.hessian(self.point)
+            hessian = hessian.toarray() if scipy.sparse.issparse(hessian) else hessian
+            diagonal = hessian.diagonal()
+            basis = np.diag(np.where(diagonal > 0, diagonal**-0.5, sizes))[:, free]
+            return _invert(basis, basis.T @ hessian @ basis, 1e-14 * len(sizes), 1e-6)
+        basis = np.column_stack([self._fitted(step) for step in np.diag(1e-4 * sizes)[free]])
+        coarse = self._measure(basis)
+        for _ in range(2):  # Along the principal axes, strong correlations cost no accuracy.
+            if not np.isfinite(coarse).all():
+                break
+            values, axes = np.linalg.eigh(coarse)
+            if values[0] > 0.01 * values[-1]:
+                break
+            basis = np.column_stack([self._fitted(step) for step in (basis @ axes).T])
+            coarse = self._measure(basis)
+        # Richardson's extrapolation, which also exposes a rise that is not quadratic.
+        fine = (16 * self._measure(basis / 2) - coarse) / 3
+        scale = np.maximum(abs(coarse.diagonal()), 1e5 * self.noise + 1e-300) ** -0.5
+        return _invert(basis * scale, fine * scale * scale[:, None], 1e-3, 3.0)
+
+    def _at(self, step: Array, ceiling: float = -math.inf) -> Point:
+        return self.problem.compute(self.problem.space.from_host(self.x + step), ceiling)
+
+    def _second_difference(self, step: Array) -> float:
+        return self._at(step).value + self._at(-step).value - 2 * self.point.value
+
+    def _fitted(self, step: Array) -> Array:
+        """Scale a step to the wanted rise, within the bounds and the function's domain."""
+        longest = min(0.5 * np.min((self.room / abs(step))[step != 0]), 1e6)
+        length = min(1.0, longest)
+        for _ in range(12):
+            rise = abs(self._second_difference(length * step))
+            factor = math.sqrt(self.rise / max(rise, 1e-4 * self.rise)) if rise < math.inf else 0.1
+            if 0.5 < factor < 2 or (factor > 1 and length == longest):
+                break
+            length = min(length * max(factor, 0.01), longest)
+        return length * step
+
+    def _measure(self, basis: Array) -> Array:
+        steps, host = basis.T, self.problem.space.to_host
+        if self.problem.exact_gradient:
+            sides = [self._at(step, math.inf).gradient for step in (*steps, *-steps)]
+            slopes = np.array([self.x * math.nan if one is None else host(one) for one in sides])
+            matrix = (slopes[: len(steps)] - slopes[len(steps) :]) @ basis
+            return 0.25 * (matrix + matrix.T)
+        matrix = np.diag([self._second_difference(step) for step in steps])
+        for i, j in combinations(range(len(steps)), 2):
+            both = self._second_difference(steps[i] + steps[j])
+            matrix[i, j] = matrix[j, i] = 0.5 * (both - matrix[i, i] - matrix[j, j])
+        return matrix
+
+
+def _invert(basis: Array, matrix: Array, least: float, leak: float) -> Array:
+    """Return B·matrix⁻¹·Bᵀ, infinite for variables that move along an axis with no curvature."""
+    if not np.isfinite(matrix).all():
+        return np.full((len(basis),) * 2, math.nan)
+    values, axes = np.linalg.eigh(matrix)
+    kept = values > least
+    root = basis @ axes[:, kept] / np.sqrt(values[kept])
+    lost = np.linalg.norm(basis @ axes[:, ~kept], axis=1) > leak * np.linalg.norm(root, axis=1)
+    return np.where(np.logical_or.outer(lost, lost), math.inf, root @ root.T)

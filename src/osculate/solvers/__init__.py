@@ -1,0 +1,1 @@
+"""The loops. Each is state, a step, and a status."""

@@ -1,0 +1,215 @@
+"""The least-squares loop. It handles only numbers, so it runs compiled or in any array library."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from osculate.linalg.subproblems import next_shift
+from osculate.problems.reasons import Reason
+from osculate.steps.damping import DampingRule, next_damping, next_radius
+
+LEVENBERG_MARQUARDT, TRUST_REGION, DOGLEG = range(3)
+
+# What `advance` returns besides a `Reason`, as plain integers for compiled code.
+RUNNING = -1
+CONVERGED, BUDGET = int(Reason.CONVERGED), int(Reason.BUDGET)
+STALLED, NOT_FINITE = int(Reason.STALLED), int(Reason.NOT_FINITE)
+
+
+class Settings(NamedTuple):
+    """A tolerance of zero is off. The caller's three have SciPy's meanings."""
+
+    control: int = TRUST_REGION
+    evaluation_limit: float = math.inf
+    tolerance: float = 1e-19  # The decrease that may be left, relative to the cost.
+    damping: float = 1e-4  # The first one.
+    corrections: int = 3  # The most second-order corrections to one step...
+    content: float = 0.6  # ...which a gain ratio above this makes needless.
+    ftol: float = 0.0
+    xtol: float = 0.0
+    gtol: float = 0.0
+    scaled: bool = (
+        False  # Whether they are MINPACK's: `gtol` is a cosine, and `xtol` applies to D·x.
+    )
+    rule: DampingRule = DampingRule()
+
+
+class Descent(ABC):
+    """Minimizes ½‖r‖² by steps v = -(JᵀJ + λD²)⁻¹Jᵀr. Subclasses hold the vectors and J."""
+
+    settings: Settings
+    cost: float
+    first_cost: float
+    lowest: float  # The least cost so far.
+    rounding: float  # The norm of the noise in the residuals.
+    length: float  # ‖D·step‖.
+    tolerance: float
+    damping: float
+    radius: float
+    promised: float  # The decrease that the last step was expected to bring.
+    fall: float  # The decrease that it brought.
+    gain: float  # Their ratio.
+    # Steps below the noise that promised no less than the one before. They need not be in a row,
+    # since rounding can send a run round a cycle.
+    idle: int
+    hopeful: bool  # Whether the step being tried will probably be taken as it is.
+    iterations: int
+    evaluations: int
+    jacobians: int
+
+    @abstractmethod
+    def solve(self, damping: float) -> float:
+        """Set the step and its `length`, and return the decrease that the model predicts."""
+
+    @abstractmethod
+    def evaluate(self) -> float:
+        """Return the cost at the end of the step."""
+
+    @abstractmethod
+    def correct(self) -> float:
+        """Improve the step s to s - (JᵀJ + λD²)⁻¹(Jᵀr(x + s) + λD²s); return ‖D·change‖."""
+
+    @abstractmethod
+    def uncorrect(self) -> None:
+        """Undo the last correction."""
+
+    @abstractmethod
+    def move(self, cost: float, linearize: bool) -> bool:
+        """Go to the end of the step, whose cost is given, unless J is not finite there."""
+
+    def confine(self, predicted: float) -> float:
+        """Keep the step within the bounds, and return the decrease predicted then."""
+        return predicted
+
+    def accelerate(self, predicted: float) -> float:
+        """Allow for the curvature that JᵀJ leaves out, and return the decrease predicted then."""
+        return predicted
+
+    def fall_by_slopes(self) -> float:
+        """Return the last step's decrease by the trapezoid rule, which noise does not hide."""
+        return self.promised
+
+    def reach(self) -> float:
+        """Return the step's largest entry, relative to its variable."""
+        return 1.0
+
+    def sensitivity(self) -> float:
+        """Return (D²s)ᵀ(JᵀJ + λD²)⁻¹(D²s). Only trust regions need it."""
+        raise NotImplementedError
+
+    def dogleg(self) -> float:
+        """Like `solve`, along Powell's path to `radius`."""
+        raise NotImplementedError
+
+    def begin(self, cost: float) -> None:
+        """Start from a point that has been linearized."""
+        self.cost = self.first_cost = self.lowest = cost
+        self.tolerance, self.damping = self.settings.tolerance, self.settings.damping
+        self.promised, self.fall, self.gain = math.inf, math.inf, 1.0
+        self.idle = self.iterations = 0
+
+    def noise(self) -> float:
+        """Return the change in cost that rounding alone could explain."""
+        return self.rounding * (math.sqrt(2 * self.cost) + self.rounding)
+
+    def advance(self) -> int:
+        """Take one step and return RUNNING, or else return the reason why none is taken."""
+        noise, verdict = self.noise(), STALLED
+        for failures in range(100):
+            predicted = self.propose()
+            if failures == 0 and (predicted <= noise or self.is_negligible(predicted)):
+                # Only the unrestrained step can say whether this is the minimum.
+                predicted = self.solve(0.0)
+                if self.is_negligible(predicted) or (self.idle >= 3 and predicted <= noise):
+                    return self.conclude(predicted, noise)
+                self.radius, self.damping = max(self.radius, self.length), min(self.damping, 1e-8)
+            if self.idle >= 6:
+                break
+            if self.evaluations >= self.settings.evaluation_limit:
+                return BUDGET
+            if failures == 0 and self.fall < 1e-3 * self.cost and predicted > 1e-3 * self.promised:
+                predicted = self.accelerate(predicted)
+            length, unconfined = self.length, predicted
+            predicted = self.confine(predicted)
+            self.hopeful = failures == 0 and self.gain > self.settings.content
+            cost = self.attempt(predicted, noise) if predicted > 0 else math.inf
+            if self.commit(cost, predicted, noise):
+                self.adjust(self.gain, unconfined, length, failures)
+                return RUNNING
+            self.adjust(-1.0, unconfined, length, failures)
+            if predicted > 0:
+                verdict = STALLED if self.cost <= cost < math.inf else NOT_FINITE
+            if failures and unconfined <= max(noise, self.tolerance * self.cost):
+                break
+        return verdict
+
+    def rate(self, predicted: float) -> float:
+        """Return the share of a decrease that a step leaves undone, as seen so far."""
+        return min(max(predicted / self.promised, 1e-4), 1.0)
+
+    def is_negligible(self, predicted: float) -> bool:
+        """Say whether the step just solved for would leave nothing that matters."""
+        left = predicted * self.rate(predicted)
+        if left <= self.tolerance * self.cost or predicted <= 0.01 * self.rounding**2:
+            return True
+        return self.cost <= 1e-40 * self.first_cost and self.reach() <= 1e-10
+
+    def conclude(self, predicted: float, noise: float) -> int:
+        """Take the last step, which needs no new Jacobian."""
+        self.hopeful = False
+        affordable = self.evaluations < self.settings.evaluation_limit
+        if affordable and predicted > 0 and self.confine(predicted) > 0:
+            cost = self.evaluate()
+            if cost <= self.cost + min(noise, 1e-6 * self.cost):
+                self.move(cost, False)
+        return CONVERGED
+
+    def propose(self) -> float:
+        if self.settings.control == LEVENBERG_MARQUARDT:
+            return self.solve(self.damping)
+        if self.settings.control == DOGLEG:
+            return self.dogleg()
+        # Moré 1978. From below the root, Newton's iteration rises to it without overshooting.
+        shift = predicted = 0.0
+        for _ in range(20):
+            predicted = self.solve(shift)
+            if not self.length > 1.1 * self.radius:
+                break
+            shift = next_shift(shift, self.length, self.sensitivity(), self.radius)
+        return predicted
+
+    def attempt(self, predicted: float, noise: float) -> float:
+        """Return the cost after the step, bent to follow the valley if it fell short."""
+        cost, length, settings = self.evaluate(), self.length, self.settings
+        if not (predicted > 100 * noise and cost < math.inf):
+            return cost
+        for _ in range(settings.corrections):
+            enough = self.cost - cost >= settings.content * predicted
+            if enough or self.evaluations >= settings.evaluation_limit:
+                break
+            self.hopeful = False
+            corrected = self.evaluate() if self.correct() <= 0.5 * length else math.inf
+            if not corrected < cost:
+                self.uncorrect()
+                break
+            cost = corrected
+        return cost
+
+    def commit(self, cost: float, predicted: float, noise: float) -> bool:
+        """Move if the cost fell, or if both it and the prediction are lost in the noise."""
+        fall, self.lowest = self.cost - cost, min(self.lowest, self.cost)
+        blind = predicted <= 10 * noise and abs(fall) <= 10 * noise
+        if not ((fall > 0 or (blind and cost <= self.lowest + noise)) and self.move(cost, True)):
+            return False
+        self.idle = self.idle + int(predicted > 0.7 * self.promised) if blind else 0
+        self.promised = predicted
+        self.fall = self.fall_by_slopes() if blind else fall
+        self.gain = self.fall / predicted
+        self.iterations += 1
+        return True
+
+    def adjust(self, gain: float, predicted: float, length: float, failures: int) -> None:
+        curvature = 2 * predicted / (length * length) if length * length > 0 else 0.0
+        damping = next_damping(self.settings.rule, self.damping, gain, failures, curvature)
+        self.damping = max(damping, 1e-40)
+        self.radius = next_radius(self.radius, length, gain)

@@ -1,0 +1,53 @@
+"""Refuse a problem whose squares float64 cannot hold, which would end in a wrong verdict."""
+
+import math
+
+import numpy as np
+
+from osculate.arrays.space import Array, dot
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.task import Residuals, Task
+from osculate.solvers.squares.vectors import BOUNDS, START
+
+SMALLEST, LARGEST = 1e-145, 1e150
+STEP = 1e-3  # Relative to a variable, to measure its derivative.
+FELT = 1e-9  # A smaller relative change in the residuals does not count as an effect.
+
+
+def require_data_range(residuals: Residuals) -> None:
+    data = residuals.whiten(residuals.target)
+    if not SMALLEST**2 < dot(data, data) < LARGEST**2 and (size := _largest(data)):
+        raise _refusal("The data, divided by any `sigma`, are", size)
+
+
+def require_range(task: Task, outcome: Outcome) -> None:
+    """Look into a run that ended without full rank, or with a cost near the ends of the range."""
+    if outcome.is_plain and SMALLEST**2 < outcome.cost < LARGEST**2:
+        return
+    start, data = task.setup[START], task.residuals
+    first = data(start.copy())
+    size = _largest(data.whiten(data.target)) or _largest(first)
+    if _is_outside(size):
+        raise _refusal("The residuals at the start are", size)
+    for j in np.flatnonzero(start):
+        if _is_outside(size / abs(start[j])):
+            moved = np.clip(start * (1 - STEP * (np.arange(len(start)) == j)), *task.setup[BOUNDS])
+            change = _largest(data(moved.copy()) - first)
+            slope = max(change / abs(moved[j] - start[j]), math.ulp(0.0))
+            if FELT * size < change < size and _is_outside(slope):
+                raise _refusal(f"The derivative by parameter {j} is", slope)
+
+
+def _largest(values: Array) -> float:
+    return float(abs(values).max(initial=0.0))
+
+
+def _is_outside(size: float) -> bool:
+    return 0 < size < SMALLEST or LARGEST < size < math.inf
+
+
+def _refusal(subject: str, size: float) -> ValueError:
+    return ValueError(
+        f"{subject} about {size:.0e}, too {'small' if size < 1 else 'large'} to square. Least "
+        f"squares needs {SMALLEST:g} to {LARGEST:g}: change the units, or the start."
+    )

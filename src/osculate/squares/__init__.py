@@ -1,1 +1,0 @@
-"""Least squares: one Gauss-Newton loop, over taped, dense, sparse and matrix-free Jacobians."""

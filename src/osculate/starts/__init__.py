@@ -1,0 +1,1 @@
+"""Searching for a start, outside the solvers."""

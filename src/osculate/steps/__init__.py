@@ -1,0 +1,1 @@
+"""How far to go: the line search, the trust region and damping."""

@@ -1,0 +1,78 @@
+"""The two halves of a method: a curvature model (which way) and a step control (how far)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from osculate.arrays.space import Vector
+from osculate.problems.problem import Point, Problem
+
+
+class Model(ABC):
+    """An estimate of the Hessian. Its gradients are zero on variables that a bound holds."""
+
+    # The line search stops once the slope has fallen to this share of its first value.
+    flatness = 0.9
+    # A variable that reaches its bound within this share of a step is treated as on it.
+    nearness = 0.02
+    # Whether a step of length one is more than a guess.
+    informed = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.space = problem, problem.space
+
+    def reset(self, scale: Vector) -> None:
+        """Forget everything, and take diag(scale) as the inverse Hessian."""
+        self.scale, self.informed = scale, False
+
+    @abstractmethod
+    def direction(
+        self, point: Point, gradient: Vector, free: Vector | None
+    ) -> tuple[Vector, float]:
+        """Return the step to the model's minimum, and its product with `gradient`."""
+
+    def precondition(self, vector: Vector) -> Vector:
+        """Apply a positive definite estimate of the inverse Hessian."""
+        return self.scale * vector
+
+    def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
+        """Learn from a step. `expected` is the curvature sᵀBs that was assumed, or 0 if unknown."""
+        return
+
+    def shrink(self, factor: float) -> None:
+        """Shorten every step, if `update` would not do so itself."""
+        return
+
+    def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
+        """Learn from a nearby point that is not moved to."""
+        return
+
+    def negative_curvature(self, point: Point, free: Vector | None) -> Vector | None:
+        """Return a direction in which the function curves down, if the model knows one."""
+        return None
+
+
+class Control(ABC):
+    """Turns a model into the next point."""
+
+    # Returns a step from a point, given its gradient and free mask, and the step's slope.
+    propose: Callable[[Point, Vector, Vector | None], tuple[Vector, float]]
+
+    @abstractmethod
+    def take(
+        self, point: Point, gradient: Vector, free: Vector | None, step: Vector, slope: float
+    ) -> Point | None:
+        """Return a better point, trying `step` first, or None if there is none to be found."""
+
+    def reset(self) -> None:
+        """Forget how far the model could be trusted."""
+        return
+
+
+def masked_gradient(old: Point, new: Point, free: Vector | None, problem: Problem) -> Vector:
+    """Return the new gradient, with the old entries where a bound held the variable.
+
+    A model that sees no change there learns the Hessian of the free variables alone.
+    """
+    if free is None:
+        return new.gradient
+    return problem.space.xp.where(free, new.gradient, old.gradient)

@@ -1,0 +1,1 @@
+"""The stopping test, the certificate, and the check of given derivatives."""
