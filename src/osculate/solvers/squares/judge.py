@@ -57,7 +57,7 @@ class Judge:
 
     def review(self, outcome: Outcome) -> Outcome:
         """Return the outcome with its final reason; or a better one, if it ended at a kink."""
-        if outcome.reason == Reason.STALLED:
+        if outcome.reason == Reason.STALLED and not outcome.message:  # Else the cause is known.
             outcome = self._review_stall(outcome)
         if outcome.reason == Reason.CONVERGED and not outcome.passed and self._on_plateau(outcome):
             outcome.reason = Reason.PLATEAU
