@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import OptimizeWarning
 
 from osculate.problems.inputs import choice, suggestion
-from osculate.verdict.stopping import Tolerances
+from osculate.verdict.tolerances import Tolerances
 
 METHODS = (
     "newton",

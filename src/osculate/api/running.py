@@ -55,11 +55,7 @@ def solve(
     point = run.point if run else problem.best or Point(x, math.nan, None)
     # A success holds for the point that was judged, and for no other.
     lower = problem.lowest < point.value - problem.noise(point.value)
-    if (
-        problem.best
-        and lower
-        and not (halt.reason == Reason.CONVERGED and run and run.stopping.given)
-    ):
+    if problem.best and lower and not (halt.reason == Reason.CONVERGED and run and run.given):
         point = problem.best
     with np.errstate(all="ignore"):
         if not problem.is_borne_out(point):

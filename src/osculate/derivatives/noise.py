@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
+STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
 # Uneven, so that steps do not keep time with the function's rounding.
 OFFSETS = np.array([0.0, 1.0, 2.17, 2.93, 4.21, 5.08, 5.87])
 # Rows that are orthogonal to every cubic at those offsets: what they see is noise.
@@ -27,6 +28,9 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     else:
         return 0.0
     noise = _deviation(along, centre, second, spacing)
+    if thorough and np.linalg.norm(second - centre) > STEEP * np.linalg.norm(centre):
+        # On so steep a wall, the rounding of x itself looks like noise.
+        return min(noise, _deviation(along, centre, along(STEEP * spacing), STEEP * spacing))
     if thorough and spacing < 1e-6:
         wide = _deviation(along, centre, along(1e-6), 1e-6)
         if wide <= 1e-6 * np.linalg.norm(centre):

@@ -6,6 +6,8 @@ from osculate.arrays.space import Vector
 from osculate.derivatives.noise import measure_noise
 from osculate.problems.problem import Point, Problem
 
+DEVIATIONS = 4.0  # What chance can explain.
+
 
 def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
     """Return a random direction, as long as the variables, with room for a tenth of it."""
@@ -16,18 +18,22 @@ def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
     return 10 * problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind)
 
 
+def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
+    """Return the change in the value that chance could explain, as calls around `point` show."""
+    direction = inward_direction(problem, point.x, 2)
+    along = lambda length: problem.value(point.x + float(length) * direction)  # noqa: E731
+    return DEVIATIONS * measure_noise(along, point.value, thorough)
+
+
 def update_noise(problem: Problem, point: Point, most: float, thorough: bool = True) -> bool:
     """Measure the noise around `point`, and say whether it is well above what was assumed.
 
     Roughness beyond `most` is taken for a steep wall, not for noise.
     """
-    direction, assumed = inward_direction(problem, point.x, 2), problem.noise(point.value)
-    deviation = measure_noise(
-        lambda length: problem.value(point.x + float(length) * direction), point.value, thorough
-    )
-    if deviation > most:
+    assumed, noise = problem.noise(point.value), noise_near(problem, point, thorough)
+    if noise > DEVIATIONS * most:
         return False
-    problem.measured_noise, problem.measured_at = 4 * deviation, abs(point.value)
+    problem.measured_noise, problem.measured_at = noise, abs(point.value)
     return problem.measured_noise > 2 * assumed
 
 

@@ -10,6 +10,12 @@ from osculate.arrays.space import Space, Vector
 from osculate.problems.bounds import Box
 from osculate.problems.reasons import Halt, Reason
 
+VANISHED = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
+
+
+def has_vanished(value: float, first: float) -> bool:
+    return abs(value) <= VANISHED * (first - value)
+
 
 class Point:
     """A place, with the value there. The gradient is None where it was not worth computing."""
@@ -25,6 +31,8 @@ class Problem(ABC):
 
     exact_gradient = True
     reserved = 0
+    noise_measured_at: Vector = None
+    revisions_left = 20
     algebra: Any = np  # The library whose threads should work on large matrices.
     # The typical magnitude of each variable, set at the start of a run.
     lengths: Vector = None
@@ -78,6 +86,26 @@ class Problem(ABC):
 
     def set_lengths(self, lengths: Vector, origin: Vector) -> None:
         self.lengths, self.origin, self.least_sizes = lengths, origin, None
+
+    def shorten_lengths(self, probes: Any, first: float) -> bool:
+        point, sizes = probes.point, probes.sizes
+        most = max(abs(first), abs(point.value)) * 0.02 / math.sqrt(self.precision)
+        if not (probes.stiffness > most and point.value < first and self.revisions_left):
+            return False
+        guessed = sizes > 10 * abs(point.x)
+        if not guessed.any():
+            return False
+        effects = probes.effects
+        if effects is None:
+            direction = probes.random() * self.lengths * sizes
+            effects = abs(self.differenced_product(point, direction)) * sizes
+        marked = guessed & (effects > most)
+        marked = marked if probes.free is None else marked & probes.free
+        if not marked.any():
+            return False
+        self.revisions_left -= 1
+        self.set_lengths(self.space.xp.where(marked, 0.1 * sizes, self.lengths), self.origin)
+        return True
 
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""

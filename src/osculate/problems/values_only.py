@@ -12,8 +12,7 @@ from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
 from osculate.problems.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.problems.objective import Objective
-from osculate.problems.problem import Point
-from osculate.verdict.stopping import has_vanished
+from osculate.problems.problem import Point, has_vanished
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
 # autograd is checked at a point, and this far from it relative to the variables, to this accuracy.

@@ -10,11 +10,23 @@ from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.solvers.polishing import shrink_gradient
 from osculate.steps.line_search import check_runaway, search
 from osculate.steps.model import Control, Model
-from osculate.verdict.examiner import Examiner
-from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping, Tolerances
+from osculate.verdict.certificate import certify
+from osculate.verdict.probed_site import ProbedSite
+from osculate.verdict.site import Finding
+from osculate.verdict.stalls import audit
+from osculate.verdict.stopping import Stopping
+from osculate.verdict.tolerances import Tolerances, gradient_norm
+from osculate.verdict.trail import Trail
 
 # Steps in a row that may gain less than the noise before the point is examined.
 PATIENCE = 5
+MILESTONE, WATCH = (
+    16,
+    32,
+)  # Iterations between those that are kept, and between looks for a runaway.
+FIRST_DRIFT = 64
+NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
+MOST_EXAMINATIONS = 30  # In a row that find no lower point. Each may revise lengths or the noise.
 
 
 class Run:
@@ -24,7 +36,7 @@ class Run:
         self, model: Model, control: Control, start: Point, given: Tolerances | None = None
     ) -> None:
         self.model, self.control, self.problem = model, control, model.problem
-        self.stopping = Stopping(self.problem, start, given)
+        self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
         self.iterations = self.idle = 0
         self.growth = self.recent_growth = math.inf
         self.move_to(start)
@@ -53,7 +65,7 @@ class Run:
             return False
         value, stopping = point.value, self.stopping
         noise = problem.noise(value)
-        near = -slope <= 2.0 * (noise + VALUE_TOLERANCE * abs(stopping.first - value))
+        near = -slope <= 2.0 * (noise + stopping.share * abs(stopping.first - value))
         if near and self.model.informed and stopping.is_settled(point, step, -0.5 * slope):
             return False
         trial = self.control.take(point, gradient, free, step, slope)
@@ -101,8 +113,9 @@ class Run:
 
     def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
-        examiner, given = Examiner(self), self.stopping.given
-        remember = examiner.trail.append
+        self.trail = Trail(self.problem, self.point)
+        given, remember, verdict = self.given, self.trail.append, None
+        note_value = self.stopping.values.append if self.stopping.is_large else None
         try:
             self._test_given(None)
             opening = self.problem.box is not None
@@ -110,19 +123,21 @@ class Run:
                 old = self.point
                 if opening:
                     opening = self._open()
-                elif examiner.verdict is not None:
+                elif verdict is not None:
                     self._polish()
                 elif self.idle > PATIENCE or not self.advance():
-                    examiner.examine()
+                    verdict = self._examine()
                 if self.point.x is not old.x:
                     self.iterations += 1
                     remember(old)
+                    if note_value is not None:
+                        note_value(old.value)
                     if observe is not None:
                         observe()
-                    if self.iterations % 32 == 0:
-                        self._watch(examiner)
-                if examiner.verdict is not None and not (given and given.needs_gradient):
-                    return examiner.verdict
+                    if self.iterations % MILESTONE == 0:
+                        self._watch()
+                if verdict is not None and not (given and given.needs_gradient):
+                    return verdict
                 if given is not None and self.point.x is not old.x:
                     self._test_given(old)
         except Halt as halt:
@@ -131,19 +146,44 @@ class Run:
             return interruption()
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
 
+    def _examine(self) -> Halt | None:
+        """The method sees no step. Return a success, raise a failure, or else get it going again."""
+        self.idle = 0
+        if refined := self.problem.refine(self.point):
+            self.move_to(refined)
+            return None
+        site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
+        return self._follow(certify(site))
+
+    def _follow(self, finding: Finding) -> Halt | None:
+        old, new = self.point, finding.point
+        if new is not old:
+            if finding.reason is None and not finding.restart:
+                self.model.update(old, new, self.free, 0.0)
+            self.move_to(new)
+        if finding.reason is None:
+            self.restart() if finding.restart else self.control.reset()
+            return None
+        if finding.reason != Reason.CONVERGED:
+            raise Halt(finding.reason, finding.message)
+        return Halt(finding.reason, finding.message)
+
     def _polish(self) -> None:
         """At a minimum of the values, go on toward the caller's `gtol`."""
-        given = self.stopping.given
+        given, problem, point = self.given, self.problem, self.point
         assert given is not None
-        if passed := self.stopping.given_test(None, self.point, self.gradient):
+        if passed := given.passed(problem, None, point):
             raise Halt(Reason.CONVERGED, passed)
-        if not shrink_gradient(self):
-            norm = self.stopping.gradient_norm(self.point, self.gradient, given.norm)
+        slack = max(problem.noise(point.value), self.stopping.negligible(point.value))
+        better = shrink_gradient(self.model, point, self.free, point.value + NOISE_MARGIN * slack)
+        if better is None:
+            norm = gradient_norm(problem, point.x, point.gradient, given.norm)
             raise Halt(
                 Reason.STALLED,
                 f"This is a minimum, but rounding keeps the gradient's norm at {norm:.3g}, above "
                 f"gtol = {given.gradient:g}. Raise `gtol`, or leave it out.",
             )
+        self.move_to(better)
 
     def _open(self) -> bool:
         """Take a projected gradient step, which finds many bounds at once; say if more are due.
@@ -156,8 +196,11 @@ class Run:
         changed = self.free is not None and (held is None or bool((held != self.free).any()))
         return self.iterations == 0 or (changed and self.iterations < 3)
 
-    def _watch(self, examiner: Examiner) -> None:
+    def _watch(self) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
+        self.trail.mark(self.point)
+        if self.iterations % WATCH:
+            return
         growth = check_runaway(self.problem, self.point)
         faded = abs(self.point.value) < 1e-60 * (self.stopping.first - self.point.value)
         if faded and growth > 1.05 * self.recent_growth and not self._is_collapsing():
@@ -165,8 +208,13 @@ class Run:
         self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
             return
-        if self.problem.evaluations > 4 * self.iterations:
-            examiner.audit()
+        if self.iterations >= FIRST_DRIFT:
+            site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
+            if finding := site.follow_drift():
+                self._follow(finding)
+        struggles = self.problem.evaluations > 4 * self.iterations
+        if struggles and (finding := audit(self.problem, self.point)):
+            self._follow(finding)
         if self.iterations >= 128:  # Rounding can slow a runaway to a crawl.
             check_runaway(self.problem, self.point, max(1e10, 1.5 * self.growth))
             self.growth = growth
@@ -177,10 +225,9 @@ class Run:
         return bool(((x != 0) & (abs(x) < 1e-15 * self.problem.lengths)).any())
 
     def _test_given(self, old: Point | None) -> None:
-        if self.stopping.given is None:
-            return
-        if self.stopping.given_test(old, self.point, self.gradient):
-            self.move_to(self.problem.refine(self.point) or self.point)
-            passed = self.stopping.given_test(old, self.point, self.gradient)
+        given, problem = self.given, self.problem
+        if given is not None and given.passed(problem, old, self.point):
+            self.move_to(problem.refine(self.point) or self.point)
+            passed = given.passed(problem, old, self.point)
             if passed and self.model.negative_curvature(self.point, self.free) is None:
                 raise Halt(Reason.CONVERGED, passed)

@@ -20,7 +20,7 @@ from osculate.torch.closure_problem import ClosureProblem, checked_bounds
 from osculate.torch.memory import recall, remember
 from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
 from osculate.torch.paced import PacedBroyden, PacedLbfgs, RestartedConjugate
-from osculate.verdict.stopping import Tolerances
+from osculate.verdict.tolerances import Tolerances
 
 # Iterations in a row that may gain less than the loss's rounding before a step ends.
 PATIENCE = 20

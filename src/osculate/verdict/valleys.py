@@ -1,105 +1,105 @@
-"""Look far along the flattest direction that a survey found, where its probes do not reach."""
+"""Minimize across a valley, with some variables held, by Newton steps from probes."""
 
 import math
-from functools import cached_property, partial
 
 from osculate.arrays.space import Vector
-from osculate.linalg.krylov import ConjugateSolver, Operator
-from osculate.problems.problem import Point
+from osculate.linalg.krylov import Operator
+from osculate.problems.bounds import is_free
+from osculate.problems.diagnosis import update_noise
+from osculate.problems.problem import Point, Problem
 from osculate.steps.line_search import search
-from osculate.verdict.survey import Survey
+from osculate.steps.model import Model
+from osculate.verdict.probes import NewtonStep, Probes
+from osculate.verdict.site import Floor
 
-CORRECTIONS = 10
+MOST_STEPS, MOST_PROBES = 25, 20
+FORCING = 1e-3  # The share of the slope that a Newton step may leave.
+SETTLED = 0.05  # A floor is known well enough if a step promises this share of its height.
+MOSTLY = 0.5  # ...if it promises this share of the height.
+LONGEST_STEP = 1.0  # In spans.
+WOLFE_C2 = 0.5
 
 
-class Valley:
-    """`point` is that of the survey, or a short step from it."""
+def find_floor(
+    model: Model,
+    x: Vector,
+    movable: Vector,
+    normal: Vector,
+    level: float,
+    noise: float,
+    calls: float,
+) -> Floor:
+    """Descend until it is clear how the floor compares with `level`, give or take `noise`."""
+    problem, dot = model.problem, model.space.dot
 
-    def __init__(self, survey: Survey, point: Point) -> None:
-        self.survey, self.point = survey, point
-        self.problem, self.space = survey.problem, survey.space
-        self.spans = self.problem.spans(point.x)
+    def precondition(vector: Vector) -> Vector:
+        """Apply the model's inverse Hessian, less its part along the valley."""
+        valley = model.precondition(normal)
+        share = dot(valley, vector) / (dot(valley, normal) or 1.0)
+        return model.precondition(vector) - share * valley
 
-    @cached_property
-    def course(self) -> Vector:
-        """The flattest direction, as long as moves some variable by its span."""
-        return self.survey.flattest / self.space.largest(self.survey.flattest / self.spans)
+    point = problem.evaluate(problem.inside(x))
+    if abs(point.value - level) <= noise:  # No climb up the side would cancel a fall so exactly.
+        return Floor(point, True)
+    by_model, last_call = True, problem.evaluations + calls
+    for _ in range(MOST_STEPS):
+        if (
+            problem.evaluations >= last_call
+            or point.gradient is None
+            or not math.isfinite(point.value)
+        ):
+            break
+        enough = max(SETTLED * abs(point.value - level), noise)
+        probes = Probes(problem, point, _free(problem, point, movable), model.learn)
+        way = precondition if by_model else probes.by_metric
+        newton = _newton_step(
+            probes, way, enough, point.value - level, int(min(calls, MOST_PROBES))
+        )
+        if newton.decrease <= enough and newton.leverage <= enough:
+            return Floor(point, True)
+        lower = _descend(problem, point, newton.step if probes.is_curved else probes.downward)
+        if lower is None or point.value - lower.value <= enough / 10:
+            if not by_model:
+                return Floor(lower or point, newton.decrease <= enough)
+            by_model, lower = False, _recalibrated(problem, lower or point)
+        point = lower or point
+    return Floor(point, False)
 
-    @cached_property
-    def bend(self) -> float:
-        """The curvature along `course`, as the survey measured it."""
-        return self.survey.softness * self.space.largest(self.course / self.survey.sizes) ** 2
 
-    @cached_property
-    def weights(self) -> Vector:
-        weights = self.course / self.spans**2
-        return weights / self.space.dot(weights, self.course)
+def _recalibrated(problem: Problem, point: Point) -> Point:
+    """Difference steps that suited the valley's floor may be far too short on its side."""
+    if problem.exact_gradient:
+        return point
+    update_noise(problem, point, math.inf, thorough=False)
+    return problem.refine(point) or point
 
-    def share(self, step: Vector) -> float:
-        """Return the multiple of `course` that is nearest to `step`."""
-        return self.space.dot(step, self.weights)
 
-    def rise(self, step: Vector) -> float:
-        """Return the rise over a step, as far as bounds let it go; NaN if that is hardly at all."""
-        x, here = self.problem.inside(self.point.x + step), self.point.x
-        if (abs(x - here) < 0.1 * abs((here + step) - here)).any():
-            return math.nan
-        return self.problem.value(x) - self.point.value
+def _free(problem: Problem, point: Point, movable: Vector) -> Vector:
+    if (box := problem.box) is None:
+        return movable
+    return movable & is_free(point.x, point.gradient, box.lower, box.upper)
 
-    def floor_beside(self, step: Vector, goal: float) -> Point:
-        """Take a step, which may climb the valley's side; then descend across it, to `goal`."""
-        problem, model, free = self.problem, self.survey.model, self.survey.free
-        far = problem.evaluate(self.problem.inside(self.point.x + step))
-        for correction in range(CORRECTIONS):
-            if far.gradient is None or not far.value > goal:
-                break
-            # Noise along the valley can spoil the model, so the plain gradient is tried too.
-            ways: list[Operator] = [model.precondition, self._plain]
-            if not self.survey.is_noisy:  # Dearer, so it leads only once the others prove slow.
-                ways.insert(len(ways) if correction < 3 else 0, partial(self._newton, far))
-            lower = next(filter(None, (self._across(far, way, goal) for way in ways)), None)
-            if lower is None:
-                break
-            model.learn(far, lower, free)
-            far = lower
-        return far
 
-    def _plain(self, pull: Vector) -> Vector:
-        move = pull * self.spans**2
-        return move - self.share(move) * self.course
+def _newton_step(
+    probes: Probes, precondition: Operator, enough: float, height: float, limit: int
+) -> NewtonStep:
+    """A stiff direction can hide the others' slopes, so a small residual alone proves nothing."""
+    rough = FORCING * probes.leverage(probes.gradient)
 
-    def _newton(self, far: Point, pull: Vector) -> Vector:
-        """Solve with the curvature across the valley at `far`, which no model has learned."""
-        product = partial(self.problem.differenced_product, far)
-        solver = ConjugateSolver(self.space, -pull, product, self._plain)
-        for _ in range(min(len(pull) - 1, CORRECTIONS)):
-            if not (solver.remaining > 0 and 0 < solver.measure() < math.inf):
-                break
-            solver.advance()
-        return solver.step
+    def is_enough(found: NewtonStep) -> bool:
+        return found.leverage <= enough or (
+            found.leverage <= rough and found.decrease > MOSTLY * height > 0
+        )
 
-    def _across(self, far: Point, precondition: Operator, goal: float) -> Point | None:
-        """Return a point beside `far` that is a good part of the way down to `goal`."""
-        dot, free, gap = self.space.dot, self.survey.free, far.value - goal
-        down = -precondition(far.gradient - dot(far.gradient, self.course) * self.weights)
-        down = (down - self.share(down) * self.course) * (1 if free is None else free)
-        if not -math.inf < (slope := dot(down, far.gradient)) < 0:
-            return None
-        length = min(2 * gap / -slope, 0.3 / self.space.largest(down / self.spans))
-        lower = search(self.problem, far, length * down, length * slope, 0.1)[0]
-        return lower if lower and lower.value < far.value - 0.1 * gap else None
+    return probes.newton_step(precondition, is_enough, limit)
 
-    def lower_point(self) -> Point | None:
-        """Return a clearly lower point, if there is one that noise hid from the derivatives."""
-        value, goal = self.point.value, self.point.value - 2 * self.survey.noise
-        for length in () if self.survey.flattest is None else (0.03, 0.2):
-            sides = [self.floor_beside(way * self.course, goal) for way in (length, -length)]
-            ahead, behind = (side.value - value for side in sides)
-            # A parabola through the three may dip between them.
-            share = 0.5 * (behind - ahead) / (ahead + behind) if min(ahead, behind) > 0 else 0.0
-            if 0.25 * share * (behind - ahead) > value - goal:
-                sides.append(self.floor_beside(share * length * self.course, goal))
-            for side in sides:
-                if side.value <= goal:
-                    return side
+
+def _descend(problem: Problem, point: Point, step: Vector | None) -> Point | None:
+    if step is None:
         return None
+    reach = problem.space.largest(step / problem.spans(point.x))
+    step = step * (LONGEST_STEP / reach) if reach > LONGEST_STEP else step
+    if not -math.inf < (slope := problem.space.dot(step, point.gradient)) < 0:
+        return None
+    lower = search(problem, point, step, slope, WOLFE_C2)[0]
+    return lower if lower and lower.value < point.value else None

@@ -1,0 +1,161 @@
+"""Measure the function's own curvature at a point, by conjugate gradients on gradient differences.
+
+A model can take a point for a minimum because it overrates the curvature in a direction that it
+never explored. One solve finds the true Newton step. A second, from a random start, looks for a
+way down that the gradient does not show.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from osculate.arrays.space import Vector
+from osculate.linalg.krylov import ConjugateSolver, Operator
+from osculate.problems.problem import Point, Problem
+
+MOST_PROBES = 200
+# A probe should raise the value by this many noises, and move no variable by more than this share.
+PROBE_RISE, LONGEST_PROBE = 1e4, 1e-3
+# Values and slopes disagree beyond this share of the change in slope, and this many noises.
+SLOPE_ERROR, VALUE_ERROR = 0.3, 10.0
+RANDOM_LEFT = 0.01  # A random solve has met every direction once this share of one is left.
+
+
+class NewtonStep(NamedTuple):
+    step: Vector
+    decrease: float
+    # To first order, no move within the variables' sizes gains more than the leverage, Σ|g|·size.
+    leverage: float  # The least that was left during the solve.
+
+
+def cancellation(problem: Problem, value: float, stiffness: float) -> float:
+    """Return the rounding of a sum of squares, whose residuals are differences of larger terms."""
+    return problem.precision * math.sqrt(abs(value) * stiffness)
+
+
+def contradicts_slopes(problem: Problem, old: Point, new: Point, stiffness: float) -> bool:
+    """Check the rise in value against the trapezoid rule on the two slopes."""
+    step, dot = new.x - old.x, problem.space.dot
+    start, end = dot(old.gradient, step), dot(new.gradient, step)
+    excess = new.value - old.value - 0.5 * (start + end)
+    noise = problem.noise(old.value) + cancellation(problem, old.value, stiffness)
+    return abs(excess) > SLOPE_ERROR * abs(end - start) + VALUE_ERROR * noise
+
+
+class Probes:
+    """What probes around one point have shown. They move only the variables in `free`."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        point: Point,
+        free: Vector | None,
+        learn: Callable[[Point, Point, Vector | None], None] | None = None,
+    ) -> None:
+        """`learn` is told of each probe, so that a model can improve as the solve goes."""
+        self.problem, self.space, self.point = problem, problem.space, point
+        self.free, self.learn = free, learn
+        self.gradient = self._masked(point.gradient)
+        self.count = len(point.x) if free is None else int(free.sum())
+        self.sizes = problem.sizes(point.x)
+        self.downward: Vector = None  # A direction whose curvature is not positive.
+        self.is_curved = self.is_suspect = self.is_undefined = False
+        # Curvatures are in the variables' sizes: the greatest seen, and each variable's part.
+        self.stiffness = 0.0
+        self.effects: Vector = 0 * self.sizes if self.count <= MOST_PROBES else None
+        self.flattest: Vector = None
+        self.softness = math.inf  # The curvature along `flattest`.
+        self.expected = 0.0  # That along the next probe, as the preconditioner has it.
+
+    def leverage(self, gradient: Vector) -> float:
+        return self.space.dot(abs(gradient), self.sizes)
+
+    def newton_step(
+        self, precondition: Operator, is_enough: Callable[[NewtonStep], bool], limit: int
+    ) -> NewtonStep:
+        solver = self._solver(self.gradient, precondition)
+        found = NewtonStep(solver.step, 0.0, self.leverage(self.gradient))
+        # With inexact products, n steps are not quite enough.
+        for _ in range(min(self.count + self.count // 2 + 1, limit)):
+            if is_enough(found) or not self._advance(solver):
+                break
+            least = min(found.leverage, self.leverage(solver.residual))
+            found = NewtonStep(solver.step, solver.decrease, least)
+        if is_enough(found) and solver.remaining > 0:  # The model's own step is the best guess.
+            rest = self._masked(precondition(solver.residual))
+            return found._replace(step=found.step - rest)
+        return found
+
+    def explore(self, precondition: Operator, limit: int) -> None:
+        """Probe at random, until every direction has shown curvature."""
+        solver = self._solver(self.random(), precondition)
+        enough = RANDOM_LEFT * self._squared(solver.residual) / max(self.count, 1)
+        for _ in range(min(self.count, limit)):
+            if not self._advance(solver) or self._squared(solver.residual) < enough:
+                break
+
+    def _squared(self, gradient: Vector) -> float:
+        scaled = gradient * self.problem.lengths
+        return self.space.dot(scaled, scaled)
+
+    def measure_stiffness(self) -> None:
+        """Probe with no preconditioner, since a good one steers clear of the stiff directions."""
+        image = self.problem.differenced_product(self.point, self.random_move())
+        self.stiffness = max(self.stiffness, np.nan_to_num(self.leverage(self._masked(image))))
+
+    def random_move(self) -> Vector:
+        return self._masked(self.space.random(len(self.sizes), 1) * self.sizes)
+
+    def by_metric(self, vector: Vector) -> Vector:
+        """Precondition with no help from the model, which a singular Hessian can mislead."""
+        return vector * self.sizes**2 / (max(self.stiffness, abs(self.point.value)) or 1.0)
+
+    def random(self) -> Vector:
+        return self._masked(self.space.random(len(self.sizes), 1) / self.problem.lengths)
+
+    def _masked(self, vector: Vector) -> Vector:
+        return vector if self.free is None else vector * self.free
+
+    def _solver(self, gradient: Vector, precondition: Operator) -> ConjugateSolver:
+        return ConjugateSolver(
+            self.space, gradient, self._product, lambda vector: self._masked(precondition(vector))
+        )
+
+    def _advance(self, solver: ConjugateSolver) -> bool:
+        if not 0 < solver.remaining < math.inf:
+            return False
+        self.expected = solver.remaining
+        curvature = solver.measure()
+        if not math.isfinite(curvature):
+            self.is_undefined = True
+        elif curvature <= 0:
+            self.downward = solver.direction
+        else:
+            self.is_curved = True
+            solver.advance()
+        return 0 < curvature < math.inf
+
+    def _product(self, direction: Vector) -> Vector:
+        """Probe far enough to rise above the noise, and no further."""
+        problem, point, space = self.problem, self.point, self.space
+        if not 0 < (reach := space.largest(direction / self.sizes)) < math.inf:
+            return direction * math.nan
+        shortest, whole = 1 / problem.resolutions(point.x, direction), 1 / reach
+        clear = math.sqrt(PROBE_RISE * problem.noise(point.value) / self.expected)
+        length = max(shortest, min(clear, LONGEST_PROBE * whole))
+        trial, length, image = problem.probe(point, direction, length)
+        image = self._masked(image)
+        if self.effects is not None:
+            self.effects += whole * abs(image) * self.sizes
+            if (bend := whole * abs(whole * space.dot(image, direction))) < self.softness:
+                self.flattest, self.softness = direction, bend
+        self.stiffness = max(self.stiffness, whole * self.leverage(image))
+        if length and trial.gradient is not None:
+            self.is_suspect |= problem.exact_gradient and contradicts_slopes(
+                problem, point, trial, self.stiffness
+            )
+            if self.learn is not None:
+                self.learn(point, trial, self.free)
+        return image

@@ -1,0 +1,221 @@
+"""Follow a doubtful direction a finite way, minimizing over the rest, as along a curved valley.
+
+| the profile is                              | so the point is                      |
+|---------------------------------------------|--------------------------------------|
+| lower on a side, and then turns up          | no minimum: the solver goes on       |
+| higher on both sides                        | a minimum                            |
+| level on both, back to the start            | one of many, as redundancy gives     |
+| level onward, and rises from an edge behind | one of many, as a hinge gives        |
+| level or fading onward, at a tail's end     | on a plateau: the minimum is far off |
+"""
+
+import math
+
+from osculate.arrays.space import Vector
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Reason
+from osculate.verdict.site import Doubt, Finding, Floor, Site
+
+# Distances, in spans.
+CLOSE, NEAR, FAR = (3e-2, 1e-3), 0.3, 1.5
+APPROACH = (1 / 16, 1 / 4, 1 / 2, 1.0)  # Shares of the way to a place that one stride has missed.
+LEADING = 0.5
+LEAST_ROOM = 1e-3  # A bound that is closer ends the valley.
+FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
+IDLE_STRIDE = 30.0  # The growth of looks at variables with no effect, whose spans may be too short.
+
+LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
+FADING_STRIDES, FADED = 3, 0.1  # A fall has faded after so many, with its gain down to this share.
+
+MARGIN = 3.0  # In noises or tolerances: a change that counts.
+FAINT_CHANGE = 1e-4  # Relative to the value. Noise that nobody has measured can fake this much.
+SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
+UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
+CLEAR_RISE = 1e3  # In tolerances. Less cannot be told from the side of a shallow bowl.
+EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
+CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
+
+
+class Profile:
+    """The least value as a function of t, the distance in spans along a direction."""
+
+    def __init__(self, site: Site, doubt: Doubt) -> None:
+        self.site, self.doubt, space = site, doubt, site.space
+        self.course = doubt.direction / space.largest(doubt.direction / site.spans)
+        self.held_part = self.course * doubt.held
+        # Where the run began, by the variable that has come furthest of those that move much.
+        leads = abs(self.course) >= LEADING * site.spans
+        places = space.xp.where(leads, (site.start - site.point.x) / self.course, 0.0)
+        self.start = float(places[abs(places).argmax()])
+        self.floors = {0.0: Floor(site.point, True)}
+        self.noises: dict[float, float] = {}  # Where they were measured.
+        self.tolerance = site.tolerance
+
+    def judge(self) -> Finding | None:
+        """Return None if the point is a minimum in this direction."""
+        if dip := self._look_close():
+            return Finding(None, dip)
+        if self.doubt.lead and self._is_lower(self.doubt.lead):
+            return self._march(self.doubt.lead)
+        return self._look_far() if self.doubt.is_weak else None
+
+    def _look_close(self) -> Point | None:
+        site = self.site
+        for distance in CLOSE:
+            for side in self.doubt.dips:
+                trial = site.visit(site.point.x + side * distance * self.course)
+                if trial.value < site.point.value - MARGIN * site.tolerance:
+                    return trial
+        return None
+
+    def _look_far(self) -> Finding | None:
+        onward = -1.0 if self.start > 0 else 1.0
+        for side in (onward, -onward):
+            if self._is_lower(t := self._approach(0.0, side * NEAR)):
+                return self._march(t)
+        if not self._is_level(onward * NEAR):
+            if not self._is_level(-onward * NEAR):
+                return self._look_between()
+            onward = -onward
+        for far in self._far_places(onward):
+            if self._is_lower(t := self._approach(onward * NEAR, far)):
+                return self._march(t)
+            if not self._is_level(t):
+                return None
+        behind = -onward * max(-onward * self.start, NEAR)
+        if self._is_lower(behind):
+            return self._march(behind)
+        if self.rise(behind) > CLEAR_RISE * self.tolerance and self._has_tail(behind):
+            return Finding(Reason.PLATEAU, self.site.point, self._description())
+        return None
+
+    def rise(self, t: float) -> float:
+        """Return the profile less the point's value; infinity where the function ends."""
+        if t not in self.floors:
+            self.floors[t] = self._floor_at(t)
+        rise = self.floors[t].point.value - self.site.point.value
+        return rise if rise == rise else math.inf
+
+    def _floor_at(self, t: float) -> Floor:
+        """Beyond a bound, only a lower point on it counts."""
+        site, x = self.site, self.site.point.x
+        room = math.inf if site.box is None else site.box.room(x, t * self.held_part)
+        if room * abs(t) >= LEAST_ROOM or room >= 1:
+            floor = site.floor(self._predict(t * min(room, 1.0)), self.doubt.held)
+            if room >= 1 or floor.point.value < site.point.value - MARGIN * self.tolerance:
+                return floor
+        return Floor(Point(x, math.inf, None), False)
+
+    def _predict(self, t: float) -> Vector:
+        """Extend the line through the two nearest floors."""
+        known = (one for one, floor in self.floors.items() if floor.point.value < math.inf)
+        first, *others = sorted(known, key=lambda one: abs(one - t))
+        x, slope = self.floors[first].point.x, self.course
+        if others and self.site.space.largest(x - self.floors[others[0]].point.x):
+            slope = (x - self.floors[others[0]].point.x) / (first - others[0])
+        return x + (t - first) * slope
+
+    def _approach(self, near: float, t: float) -> float:
+        """Look at t from level ground at `near`. Return t, or a lower place on the way.
+
+        A long stride can lose a narrow valley, so a high floor is approached again in short ones.
+        """
+        if self.doubt.is_idle or self.rise(t) <= max(self.tolerance, FAINT_CHANGE * self.site.fall):
+            return t
+        high = self.floors.pop(t)
+        for place in (t - (1 - share) * (t - near) for share in APPROACH):
+            if self._is_lower(place):
+                return place
+            if not self._is_level(place):
+                break
+        self.floors.setdefault(t, high)
+        return t
+
+    def _rounding(self, t: float) -> float:
+        """Return what chance can do to a value. Terms that cancel grow with the distance."""
+        return MARGIN * self.site.noise * (1 + abs(t))
+
+    def _matters(self, change: float, t: float) -> bool:
+        """A faint change counts only once the noise has been measured where it was seen."""
+        if not change > max(MARGIN * self.tolerance, self._rounding(t)):
+            return False
+        if change > FAINT_CHANGE * abs(self.site.point.value):
+            return True
+        near = (noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE)
+        if (noise := max(near, default=None)) is None:
+            noise = self.noises[t] = self.site.noise_near(self.floors[t].point)
+        return change > MARGIN * noise
+
+    def _is_lower(self, t: float) -> bool:
+        return self._matters(-self.rise(t), t)
+
+    def _is_level(self, t: float) -> bool:
+        """A rise that proves to be noise raises the tolerance for the looks that follow."""
+        rise = self.rise(t)
+        is_unresolved = not self.floors[t].is_settled and rise <= UNRESOLVED * self.site.fall
+        if not is_unresolved and self._matters(rise / max(1.0, t * t), t):
+            return False
+        self.tolerance = max(self.tolerance, rise / MARGIN)
+        return True
+
+    def _look_between(self) -> Finding | None:
+        """Noise may have hidden the slope, and then a parabola through the three points dips."""
+        ahead, behind = self.rise(NEAR), self.rise(-NEAR)
+        vertex = 0.5 * NEAR * (behind - ahead) / (ahead + behind)
+        dip = 0.25 * vertex / NEAR * (behind - ahead)
+        if self.site.has_exact_slopes or not dip > MARGIN * self.tolerance:
+            return None
+        lower = next(filter(self._is_lower, (vertex, vertex / 4)), None)
+        return None if lower is None else Finding(None, self.floors[lower].point)
+
+    def _far_places(self, side: float) -> list[float]:
+        """A bowl rises as much onward as behind, so look as far ahead as the run has come."""
+        places = [side * max(FAR, abs(self.start))]
+        longest = self.site.space.largest(self.course)
+        while self.doubt.is_idle and abs(places[-1]) * longest < 1:
+            places.append(side * min(abs(places[-1]) * IDLE_STRIDE, 2 / longest))
+        return places
+
+    def _march(self, t: float) -> Finding:
+        """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
+        offset, growth = min(abs(t) / NEAR, 1.0), 1.0
+        rates = [-self.rise(t) / NEAR]  # Gains, per relative growth of the distance.
+        while abs(t) < FARTHEST and growth >= LEAST_GROWTH:
+            ahead = t + math.copysign(growth * (offset + abs(t)), t)
+            gain = self.rise(t) - self.rise(ahead)
+            has_faded = len(rates) >= FADING_STRIDES and rates[-1] < FADED * max(rates)
+            if has_faded and abs(t) > FAR and not self._matters(abs(gain), ahead):
+                return Finding(Reason.PLATEAU, self.floors[t].point, self._description())
+            if gain > max(self._rounding(ahead), self.tolerance):
+                rates.append(gain / growth)
+                t, growth = ahead, min(2 * growth, MOST_GROWTH)
+            elif gain < self.rise(t):  # So long a stride may have lost the valley.
+                del self.floors[ahead]
+                growth /= 4
+            else:
+                break
+        return Finding(None, self.floors[t].point, restart=abs(t) > FAR)
+
+    def _has_tail(self, high: float) -> bool:
+        """Say whether the rise toward `high` starts gradually, by looking for a slight one."""
+        tolerance = MARGIN * self.tolerance
+        slight = tolerance * (min(self.rise(high), self.site.fall) / tolerance) ** (1 / 3)
+        risen, level = CLOSEST_EDGE, 1.0  # Shares of the way from `high` to the point.
+        while level > (1 + EDGE_WIDTH) * risen:
+            # Halve the interval of the logarithms, once it has a lower end.
+            middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
+            t = high * (1 - middle)
+            if self.rise(t) <= tolerance:
+                level = middle
+            elif self.rise(t) <= slight:
+                return True
+            else:
+                risen = middle
+        return False
+
+    def _description(self) -> str:
+        if self.doubt.is_idle:
+            what = f"{int(self.doubt.held.sum())} of the variables have no effect"
+        else:
+            what = "the value does not rise however far some variables go"
+        return f"The run ended on a plateau, where {what}."

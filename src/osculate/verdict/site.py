@@ -1,0 +1,82 @@
+"""What the certificate sees of a point, whichever solver found it, and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from osculate.arrays.space import Space, Vector
+from osculate.problems.bounds import Box
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Reason
+
+# Curvature is weak if it takes under this many tolerances to move a whole span: the tolerance then
+# leaves a variable uncertain by more than a thousandth.
+WEAK = 1e6
+
+
+class Finding(NamedTuple):
+    """A verdict; or, if `reason` is None, a point from which to go on."""
+
+    reason: Reason | None
+    point: Point
+    message: str = ""
+    restart: bool = False  # Whether the solver's model of the curvature has proved misleading.
+    # Whether a straight step got little or nowhere. A profile may, since it follows a curve.
+    is_obstructed: bool = False
+
+
+class Doubt(NamedTuple):
+    """A direction in which the curvature does not prove that the value rises."""
+
+    direction: Vector
+    held: Vector  # Marks the variables that a profile sets. It minimizes over the others.
+    is_weak: bool = True  # Whether the value may stay level for a long way.
+    # The sides on which it may fall close by: both at a saddle, and one on a shelf.
+    dips: tuple[int, ...] = ()
+    lead: float = 0.0  # A distance, in spans, at which a curved valley is expected to be lower.
+    is_idle: bool = False  # Whether each held variable has no effect by itself.
+
+
+class Floor(NamedTuple):
+    """The lowest point found with some variables held."""
+
+    point: Point
+    is_settled: bool  # If not, the true floor may be much lower.
+
+
+class Site(ABC):
+    """A point where a solver sees no step worth taking."""
+
+    space: Space
+    box: Box | None
+    point: Point
+    start: Vector  # Where the run began.
+    spans: Vector  # A move that is large for each variable.
+    noise: float  # The change in value that chance could explain.
+    tolerance: float  # A change in value that does not matter. It is at least the noise.
+    fall: float  # The decrease since the start.
+    has_exact_slopes: bool
+
+    @abstractmethod
+    def test_newton_step(self) -> Finding | None:
+        """Return None if Newton's step is negligible; else where it leads, or why it fails."""
+
+    @abstractmethod
+    def doubts(self) -> Iterator[Doubt]:
+        """Yield the directions that need a look. There are none if curvature is clearly positive."""
+
+    @abstractmethod
+    def visit(self, x: Vector) -> Point:
+        """Evaluate the function, within the bounds."""
+
+    @abstractmethod
+    def floor(self, x: Vector, held: Vector) -> Floor:
+        """Minimize from x over the variables that are not held."""
+
+    @abstractmethod
+    def noise_near(self, point: Point) -> float:
+        """Measure the noise around a point."""
+
+    @abstractmethod
+    def conclude(self) -> Finding:
+        """Return the verdict on a point that no direction leads down from."""
