@@ -21,6 +21,7 @@ from osculate.steps.damping import DampingRule
 from osculate.steps.line_search import FARTHEST, LONGEST_GUESS, LineSearch
 from osculate.steps.model import Control, Model
 from osculate.steps.trust import Damping, TrustRegion
+from osculate.steps.watchdog import Watchdog
 
 # Up to here, BFGS saves more in evaluations than its matrix costs.
 DENSE_SIZE = 300
@@ -121,7 +122,8 @@ def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tup
         limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, 1000))
         model = HessianFree(problem, limit, options.get("preconditioner"), metric)
     if method == "newton":
-        return model, LineSearch(model, math.inf if problem.exact_gradient else FARTHEST)
+        search = Watchdog if problem.exact_gradient and problem.box is None else LineSearch
+        return model, search(model, math.inf if problem.exact_gradient else FARTHEST)
     if method == "trust-region":
         radii = (
             options.get("initial_trust_radius", math.nan),

@@ -9,6 +9,9 @@ from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
 
 UPDATES = ("self-scaled", "textbook", "broyden")
+# Variables that may be cut off in one step. Each costs two passes over the matrix, and a step that
+# finds more bounds than this has outdated the matrix anyway.
+MAX_DECOUPLED = 12
 
 
 @jitable
@@ -47,6 +50,7 @@ class Bfgs(Model):
         self.matrix: Any = None  # Free the old one first.
         self.matrix = self.space.diagonal_matrix(scale) if self.first is None else self.first
         self.factor, self.informed, self.first = 1.0, self.first is not None, None
+        self.free: Vector | None = None
 
     def precondition(self, vector: Vector) -> Vector:
         return self.space.multiply(self.matrix, vector, self.factor)
@@ -54,8 +58,28 @@ class Bfgs(Model):
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
+        if free is not None and self.informed:
+            self._decouple(~free if self.free is None else self.free & ~free)
+        self.free = free
         step = self.space.multiply(self.matrix, gradient, -self.factor)
         return step if free is None else step * free, self.space.dot(step, gradient)
+
+    def _decouple(self, held: Vector) -> None:
+        """Cut newly held variables off from the rest: H ← H - hhᵀ/hᵢ + hᵢeᵢeᵢᵀ, h = Heᵢ.
+
+        A block of H would assume that they still move. Its Schur complement is the inverse of the
+        free variables' own Hessian (Goldfarb 1969).
+        """
+        space = self.space
+        indices = space.to_host(held).nonzero()[0]
+        for index in indices if len(indices) <= MAX_DECOUPLED else ():
+            unit = space.zeros(len(held))
+            unit[index] = 1.0
+            column = space.multiply(self.matrix, unit, 1.0)
+            if (pivot := float(column[index])) > 0:
+                # With c = h - hᵢeᵢ, the change is -ccᵀ/hᵢ - ceᵢᵀ - eᵢcᵀ.
+                column[index] = 0.0
+                space.add_outer(self.matrix, column, unit, -1 / pivot, -1.0)
 
     def inverse_hessian(self) -> Any:
         return self.space.full_matrix(self.matrix, self.factor)

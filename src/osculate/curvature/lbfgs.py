@@ -1,13 +1,9 @@
 """L-BFGS in compact form, over a diagonal first matrix that is revised as the run goes."""
 
-from functools import partial
-
 from osculate.arrays.space import Vector
-from osculate.curvature.rescaling import equilibrated, refined
+from osculate.curvature.rescaling import REVIEW_PERIOD, Rescaling
 from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
-
-RESCALE_PERIOD = 32  # Steps. A new scale costs as much as several of them.
 
 
 class LimitedBfgs(Model):
@@ -21,6 +17,9 @@ class LimitedBfgs(Model):
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
         self.pairs.stored, self.pairs.fresh = 0, False
+        spanned = len(scale) <= self.pairs.capacity  # Then products add nothing to the pairs.
+        product = None if spanned else self.problem.differenced_product
+        self.rescaling = Rescaling(self.space, product)
 
     def precondition(self, vector: Vector) -> Vector:
         if not self.informed:
@@ -48,15 +47,11 @@ class LimitedBfgs(Model):
         gradient = new.gradient if free is None else masked_gradient(old, new, free, self.problem)
         if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
             self.informed = True
-            if self.rescale and pairs.stored % RESCALE_PERIOD == 0:
+            if self.rescale and pairs.stored % REVIEW_PERIOD == 0:
                 self._rescale(new, free)
 
     def _rescale(self, point: Point, free: Vector | None) -> None:
         pairs, old = self.pairs, self.scale
-        if pairs.stored == RESCALE_PERIOD and len(old) > pairs.capacity:  # Else the pairs span all.
-            product = partial(self.problem.differenced_product, point)
-            self.scale = equilibrated(self.space, product, old, free)
-        else:
-            self.scale = refined(self.space, old, *pairs.squares())
+        self.scale = self.rescaling.reviewed(old, point, free, *pairs.squares())
         if self.scale is not old:
             pairs.rescale(self.scale / old, self.scale)

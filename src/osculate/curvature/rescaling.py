@@ -1,7 +1,10 @@
-"""Revise a diagonal inverse Hessian D during a run, as the variables' units come to light.
+"""Revise a diagonal inverse Hessian D during a run, but only on evidence that units differ.
 
-Random products with the Hessian find the rough scale. A method's own steps cannot, since they avoid
-the very variables whose scale is too small; but they refine it where variables are correlated.
+The evidence is free. For a step s that changes the gradient by y, the *mismatch*
+(sᵀD⁻¹s)(yᵀDy) / (sᵀy)² is at least 1, and at most about a quarter of the condition number of
+√D H √D (Kantorovich's inequality). Steps cannot say how far off a scale is, since they avoid the
+very variables whose scale is too small. So random products with the Hessian find the rough scale,
+once, and later steps refine it.
 """
 
 import math
@@ -13,11 +16,79 @@ from osculate.linalg.krylov import Operator
 from osculate.problems.metric import geometric_mean
 from osculate.problems.problem import Point
 
-ROUNDS = 6  # Of four products each.
-# The ratio of curvatures that is worth another round, and one that chance could explain in steps.
-WORTHWHILE, SPREAD = 2.5, 1.3
-# The gain in conditioning that steps must show; smooth modes alone can fake a smaller one.
-LEAST_GAIN = 6.0
+REVIEW_PERIOD = 32  # Steps. A review costs as much as several of them.
+# The fall in mismatch that counts as evidence. The smooth modes of a mesh or an image fake up to 5.
+MIN_GAIN = 6.0
+# A shared unit needs less to displace a guess: only enough to be worth the change.
+MIN_SHARED_GAIN = 1.1
+# Steps that are judged together. Fewer fake a gain by chance; older ones add little.
+MIN_WINDOW, MAX_WINDOW = 10, 30
+CHANCE_FACTOR = 1.3  # The part of a correction from steps that chance could explain.
+MAX_CORRECTION = 1e4  # Of one variable at once, since a tiny step or row may be an accident.
+# The power of a row's norm by which each round of equilibration divides. The norm goes as D for
+# a variable that stands alone, and as √D for one that is coupled.
+ROUND_POWERS = (1.0, 2.0) * 3
+MIN_CORRECTION = 2.5  # A smaller one does not pay for another round of four products.
+# Var log(u²/v²) is π² for normal u and v. Var log‖·‖ of four such numbers is 60 times less.
+NOISE_RATIO = 60.0
+
+
+class Rescaling:
+    """Decides between one unit for all variables, the scale at hand and a better one."""
+
+    def __init__(
+        self, space: Space, product: Callable[[Point, Vector], Vector] | None, patience: float = 0
+    ) -> None:
+        """`product` multiplies by the Hessian. `patience` is the wait for `revised`, in steps."""
+        self.space, self.product, self.next_review = space, product, patience
+        self.seen = self.gathered = 0
+        self.steps: Vector = 0.0
+        self.changes: Vector = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether `revised` would now consider taking products."""
+        return self.seen >= self.next_review and self.product is not None
+
+    def add(self, scale: Vector, step: Vector, change: Vector) -> None:
+        """Gather a step and its change in gradient, for a model that keeps none itself."""
+        self.seen += 1
+        wanted = self.seen > self.next_review - MIN_WINDOW and self.gathered < MAX_WINDOW
+        if wanted and (curvature := self.space.dot(step, change)) > 0:
+            self.steps += step * (step / curvature)
+            self.changes += (scale * change) ** 2 / curvature
+            self.gathered += 1
+
+    def revised(self, scale: Vector, point: Point, free: Vector | None) -> Vector:
+        """Review the scale by the gathered steps, if it is time; else return `scale` itself."""
+        if self.seen < self.next_review or not self.gathered:
+            return scale
+        sums = self.steps, self.changes
+        self.steps, self.changes, self.gathered = 0.0, 0.0, 0
+        self.next_review = self.seen + REVIEW_PERIOD
+        return self.reviewed(scale, point, free, *sums)
+
+    def reviewed(
+        self, scale: Vector, point: Point, free: Vector | None, steps: Vector, changes: Vector
+    ) -> Vector:
+        """Return a better D from Σs² and Σ(Dy)² over recent steps, or else `scale` itself."""
+        space, xp = self.space, self.space.xp
+        steps, changes = steps / scale, changes / scale  # Now free of units.
+        relative = scale / geometric_mean(space, scale)[0]
+        current = space.total(steps) * space.total(changes)
+        shared = space.dot(steps, relative) * space.total(changes / relative)
+        least = space.total(xp.sqrt(steps * changes)) ** 2  # By Cauchy and Schwarz.
+        if shared < MIN_GAIN * least:
+            return scale / relative if current > MIN_SHARED_GAIN * shared else scale
+        if self.product is not None:
+            product, self.product = partial(self.product, point), None
+            del steps, changes, relative  # Memory peaks during the products.
+            return equilibrated(space, product, scale, free)
+        if not current > MIN_GAIN * least:
+            return scale
+        factors = xp.exp(0.5 * _centred_logarithms(space, steps / changes))
+        factors /= factors.clip(1 / CHANCE_FACTOR, CHANCE_FACTOR)
+        return scale * factors.clip(1 / MAX_CORRECTION, MAX_CORRECTION)
 
 
 def equilibrated(space: Space, product: Operator, scale: Vector, free: Vector | None) -> Vector:
@@ -25,10 +96,9 @@ def equilibrated(space: Space, product: Operator, scale: Vector, free: Vector | 
 
     After Bradley and Murray 2011.
     """
-    # A row follows its variable's scale if that stands alone, and its root if it is coupled.
-    for attempt, power in enumerate((1.0, 2.0) * (ROUNDS // 2)):
+    for attempt, power in enumerate(ROUND_POWERS):
         excess = _excess(space, *_row_squares(space, product, scale, free, 11 + 4 * attempt))
-        if not power * space.largest(excess) > math.log(WORTHWHILE):
+        if not power * space.largest(excess) > math.log(MIN_CORRECTION):
             break
         scale = scale * space.xp.exp(-power * excess)
         del excess  # Memory peaks during the products.
@@ -50,7 +120,7 @@ def _row_squares(
 
     total, second = squares(0), squares(1)
     disagreement = _centred_logarithms(space, total / (second if free is None else second * free))
-    noise = space.dot(disagreement, disagreement) / 60  # For normal noise, and all four products.
+    noise = space.dot(disagreement, disagreement) / NOISE_RATIO
     total += second
     del second, disagreement
     total += squares(2)
@@ -68,62 +138,8 @@ def _centred_logarithms(space: Space, sizes: Vector) -> Vector:
 def _excess(space: Space, squares: Vector, noise: float) -> Vector:
     """Return the logarithm of each row's norm over the usual one, less what chance explains."""
     logarithms = 0.5 * _centred_logarithms(space, squares)
-    chance = min(noise / max(space.dot(logarithms, logarithms), 1e-300), 1.0)
-    # By chance, the least of n rows comes out about the fourth root of n too small.
+    spread = space.dot(logarithms, logarithms)
+    chance = noise / spread if noise < spread else 1.0
+    # By chance, the least of n rows comes out about √e·n^¼ times too small, the largest e too large.
     logarithms -= (chance * logarithms).clip(-0.5 - 0.25 * math.log(len(squares)), 1.0)
-    return logarithms.clip(-10.0, 10.0)
-
-
-def refined(space: Space, scale: Vector, steps: Vector, changes: Vector) -> Vector:
-    """Return a better D from Σs² and Σ(Dy)² over recent steps, or `scale` itself if there is none.
-
-    The measure of a better one is (sᵀD⁻¹s)(yᵀDy), which follows the condition number.
-    """
-    xp, dot = space.xp, space.dot
-    ratios = xp.sqrt(steps / changes)
-    if not space.largest(ratios) < math.inf:
-        ratios = xp.where(ratios < math.inf, ratios, 0.0)
-    common, complete = geometric_mean(space, ratios)
-    ratios = ratios / common if complete else xp.where(ratios > 0, ratios / common, 1.0)
-    factors = (ratios / ratios.clip(1 / SPREAD, SPREAD)).clip(1e-4, 1e4)
-    weights = 1 / scale
-    gain = dot(steps, weights) / dot(steps, weights / factors)
-    gain *= dot(changes, weights) / dot(changes, weights * factors)
-    return scale * factors if gain > LEAST_GAIN else scale
-
-
-class Rescaling:
-    """Equilibrates once, and then refines by steps, for a slow model that keeps none itself."""
-
-    def __init__(
-        self, space: Space, product: Callable[[Point, Vector], Vector], patience: float
-    ) -> None:
-        """Take products after `patience` steps, and gather steps after four times as many."""
-        self.space, self.product, self.patience = space, product, patience
-        self.seen = self.gathered = 0
-        self.probed = False
-        self.steps: Vector = 0.0
-        self.changes: Vector = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return self.seen >= self.patience and not self.probed
-
-    def add(self, scale: Vector, step: Vector, change: Vector) -> None:
-        self.seen += 1
-        wanted = self.seen > 4 * self.patience and self.gathered < 30
-        if wanted and (curvature := self.space.dot(step, change)) > 0:
-            self.steps += step * (step / curvature)
-            self.changes += (scale * change) ** 2 / curvature
-            self.gathered += 1
-
-    def revised(self, scale: Vector, point: Point, free: Vector | None) -> Vector:
-        """Return a better scale if one is known, else `scale` itself."""
-        if self.is_due:
-            self.probed = True
-            return equilibrated(self.space, partial(self.product, point), scale, free)
-        if self.gathered < 10:
-            return scale
-        scale = refined(self.space, scale, self.steps, self.changes)
-        self.steps, self.changes, self.gathered = 0.0, 0.0, 0
-        return scale
+    return logarithms.clip(-math.log(MAX_CORRECTION), math.log(MAX_CORRECTION))
