@@ -1,7 +1,7 @@
 """The solvers' vector operations on torch tensors. Only scalars and small tables reach the host."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -85,6 +85,8 @@ class TorchSpace(Space):
 
 class UpdatedMatrix:
     """A symmetric matrix whose updates are added in batches: each pass over it costs a product."""
+
+    SAVED: ClassVar = {"base": "base", "used": "used", "lefts": "lefts", "rights": "rights"}
 
     def __init__(self, base: Tensor) -> None:
         self.base, self.used = base, 0

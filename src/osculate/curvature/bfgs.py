@@ -38,6 +38,8 @@ def broyden_update(
 class Bfgs(Model):
     """The inverse Hessian is `factor * matrix`, so that scaling it costs nothing."""
 
+    SAVED = Model.SAVED | {"matrix": "matrix", "factor": "factor", "first": "first"}
+
     def __init__(self, problem: Problem, rule: str = "textbook", first: Any = None) -> None:
         super().__init__(problem)
         self.rule, self.first = rule, first

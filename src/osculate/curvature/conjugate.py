@@ -14,6 +14,15 @@ class Conjugate(Steepest):
     flatness = 0.1
     # How far from orthogonal gradients may be (Powell 1977). Hager and Zhang's formula bears more.
     leeway, hager_zhang_leeway = 0.2, 4.0
+    SAVED = Steepest.SAVED | {
+        "period": "period",
+        "age": "age",
+        "step": "step",
+        "change": "change",
+        "gradient": "gradient",
+        "stretch": "stretch",
+        "curvature": "curvature",
+    }
 
     def __init__(self, problem: Problem, formula: str, period: int, rescale: bool) -> None:
         super().__init__(problem, rescale)

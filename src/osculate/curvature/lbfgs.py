@@ -13,6 +13,8 @@ RESCALE_PERIOD = 32  # Steps. A new scale costs as much as several of them.
 class LimitedBfgs(Model):
     """Remembers the last `history` steps. With `rescale`, it revises the variables' units."""
 
+    SAVED = Model.SAVED | {"pairs": "pairs", "rescale": "rescale"}
+
     def __init__(self, problem: Problem, history: int, rescale: bool = True) -> None:
         super().__init__(problem)
         self.pairs = self.space.pairs(len(problem.lengths), history)

@@ -13,6 +13,8 @@ SLOW = 16  # Steps after which a better scale may save more than it costs.
 class Steepest(Model):
     """The inverse Hessian is the diagonal scale, times sᵀy / yᵀDy from the last step."""
 
+    SAVED = Model.SAVED | {"factor": "factor"}
+
     def __init__(self, problem: Problem, rescale: bool) -> None:
         super().__init__(problem)
         patience = SLOW if rescale else math.inf

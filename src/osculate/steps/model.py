@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import ClassVar
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point, Problem
@@ -16,6 +17,8 @@ class Model(ABC):
     nearness = 0.02
     # Whether a step of length one is more than a guess.
     informed = False
+    # What a checkpoint holds, as key: attribute. The keys are a file format and never change.
+    SAVED: ClassVar[dict[str, str]] = {"scale": "scale", "informed": "informed"}
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.space = problem, problem.space

@@ -31,13 +31,19 @@ class Kronecker:
         self.updates = 0
 
     def remember(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("moments", "bases", "levels", "updates")}
+        """Return the state for a checkpoint. The keys are a file format and never change."""
+        factors = {"moments": self.moments, "bases": self.bases}
+        return factors | {"levels": self.levels, "updates": self.updates}
 
     def recall(self, memory: dict[str, Any]) -> None:
+        def moved(layers: dict[tuple[int, int], list[Any]]) -> dict[tuple[int, int], list[Any]]:
+            return {
+                key: [part if part is None else part.to(self.levels) for part in parts]
+                for key, parts in layers.items()
+            }
+
+        self.moments, self.bases = moved(memory["moments"]), moved(memory["bases"])
         self.levels, self.updates = memory["levels"].to(self.levels), memory["updates"]
-        for name in ("moments", "bases"):
-            for key, parts in memory[name].items():
-                getattr(self, name)[key] = [p if p is None else p.to(self.levels) for p in parts]
 
     def update(self, tape: Tape, outputs: list[Tensor], noise: list[Tensor], ranks: Ranks) -> None:
         """Take in one batch, by a backward pass of noise that has the loss's curvature."""

@@ -1,4 +1,4 @@
-"""A curvature model's state as tensors and plain values, for `state_dict`."""
+"""A curvature model's state as tensors and plain values, under the keys of its `SAVED` table."""
 
 from typing import Any
 
@@ -10,38 +10,47 @@ from osculate.arrays.torch_space import TorchPairs, UpdatedMatrix
 from osculate.steps.model import Model
 
 
-def remember(part: Any) -> dict[str, Any]:
-    """Return the numbers that a model holds, without its links to the problem."""
-    if isinstance(part, TorchPairs):
-        rows, tables = part.rows[: 2 * part.stored].clone(), torch.from_numpy(part.tables)
-        counts = {"stored": part.stored, "fresh": part.fresh}
-        return {"rows": rows, "tables": tables, "least_gamma": float(part.least_gamma)} | counts
-    memory: dict[str, Any] = {}
-    for name, value in vars(part).items():
-        if isinstance(value, TorchPairs | UpdatedMatrix):
-            memory[name] = remember(value)
-        elif value is None or isinstance(value, Tensor | int):
-            memory[name] = value
-        elif isinstance(value, float):
-            memory[name] = float(value)  # NumPy's floats do not load with weights_only=True.
-    return memory
+def remember(part: Model | UpdatedMatrix) -> dict[str, Any]:
+    return {key: _plain(getattr(part, attribute)) for key, attribute in part.SAVED.items()}
 
 
-def recall(part: Model | TorchPairs | UpdatedMatrix, memory: dict[str, Any], like: Tensor) -> None:
-    """Put back what `remember` returned, on the device of `like`."""
-    if isinstance(part, TorchPairs):
-        part.tables = np.array(memory["tables"].cpu().numpy(), float)
-        part.capacity = part.tables.shape[1]  # The default may differ between releases.
-        part.rows = part.rows.new_empty(2 * part.capacity, len(like))
-        part.rows[: len(memory["rows"])] = memory["rows"]
-        part.stored, part.fresh = memory["stored"], memory["fresh"]
-        part.least_gamma = memory["least_gamma"]
-        return
-    if memory and (missing := remember(part).keys() - memory.keys()):
+def recall(part: Model | UpdatedMatrix, memory: dict[str, Any], like: Tensor) -> None:
+    """Put back what `remember` returned, on the device of `like`. Other keys are ignored."""
+    if missing := part.SAVED.keys() - memory.keys():
         raise ValueError(f"The saved state lacks {', '.join(sorted(missing))}.")
-    for name in memory.keys() & vars(part).keys():  # Another release may have saved others.
-        value = memory[name]
-        if isinstance(value, dict):
-            recall(getattr(part, name), value, like)
+    for key, attribute in part.SAVED.items():
+        held, value = getattr(part, attribute), memory[key]
+        if isinstance(held, TorchPairs):
+            _recall_pairs(held, value)
+        elif isinstance(held, UpdatedMatrix):
+            recall(held, value, like)
         else:
-            setattr(part, name, value.to(like) if isinstance(value, Tensor) else value)
+            setattr(part, attribute, value.to(like) if isinstance(value, Tensor) else value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, TorchPairs):
+        return _remember_pairs(value)
+    if isinstance(value, UpdatedMatrix):
+        return remember(value)
+    # NumPy's scalars do not load with weights_only=True.
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _remember_pairs(pairs: TorchPairs) -> dict[str, Any]:
+    return {
+        "rows": pairs.rows[: 2 * pairs.stored].clone(),  # A view would save the unused rows too.
+        "tables": torch.from_numpy(pairs.tables),
+        "least_gamma": float(pairs.least_gamma),
+        "stored": pairs.stored,
+        "fresh": pairs.fresh,
+    }
+
+
+def _recall_pairs(pairs: TorchPairs, memory: dict[str, Any]) -> None:
+    pairs.tables = np.array(memory["tables"].cpu().numpy(), float)
+    pairs.capacity = pairs.tables.shape[1]  # The default may differ between releases.
+    pairs.rows = pairs.rows.new_empty(2 * pairs.capacity, pairs.rows.shape[1])
+    pairs.rows[: len(memory["rows"])] = memory["rows"]
+    pairs.stored, pairs.fresh = memory["stored"], memory["fresh"]
+    pairs.least_gamma = memory["least_gamma"]

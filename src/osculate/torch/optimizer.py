@@ -38,7 +38,7 @@ class FlatOptimizer(Optimizer):
         raise NotImplementedError
 
     def _remember(self) -> dict[str, Any]:
-        """Return what was learnt, as tensors and plain Python values."""
+        """Return what was learnt, as tensors and plain values, under keys that never change."""
         raise NotImplementedError
 
     def _recall(self, memory: dict[str, Any], layout: Layout) -> None:

@@ -56,6 +56,8 @@ class PacedBroyden(Bfgs):
     last step s, where H is exact.
     """
 
+    SAVED = Bfgs.SAVED | {"pace": "pace", "shortening": "shortening", "last_step": "last_step"}
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, "broyden")
 

@@ -120,7 +120,8 @@ class LineSearchOptimizer(FlatOptimizer):
             model = self._model(problem)
             # With tolerances given, though none is set, the run goes on by slopes where values tie.
             run = Run(model, LineSearch(model), start, Tolerances())
-            recall(model, self._recalled, start.x)
+            if self._recalled:
+                recall(model, self._recalled, start.x)
             self._run, self._recalled = run, {}
         self._run.move_to(start)
         self._run.idle = 0
