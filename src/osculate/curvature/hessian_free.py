@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import Rescaling
-from osculate.linalg.krylov import ConjugateSolver, Operator, distance_to_sphere
+from osculate.linalg.krylov import ConjugateSolver, Exit, Operator, distance_to_sphere, truncated_cg
 from osculate.problems.problem import Point, Problem
+from osculate.steps.damping import LEAST_SHIFT, offset_curvature
 from osculate.steps.model import masked_gradient
 from osculate.steps.trust import QuadraticModel
 
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
-# The share of the squared residual that a solve may leave.
-TIGHTEST, LOOSEST = 1e-6, 1e-2
-CREEPING = 100  # Steps after which loose solves are suspected of missing a narrow valley.
+# The forcing term: the share of the squared residual that a solve may leave.
+MIN_FORCING, MAX_FORCING = 1e-6, 1e-2
+MAX_LOOSE_STEPS = 100  # Steps after which loose solves are suspected of missing a narrow valley.
 SLOW = 10  # Products after which a better scale may save more than it costs.
+MAX_SOLVES = 30  # For one step. Each at least doubles the damping, so they span a factor of 10⁹.
 
 
 class HessianFree(QuadraticModel):
@@ -36,7 +39,7 @@ class HessianFree(QuadraticModel):
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale if self.metric is None else 1 / self.metric)
-        self.informed, self.forcing = True, LOOSEST
+        self.informed, self.forcing = True, MAX_FORCING
         self.previous: Vector = None
         self.factor, self.diagonal = 1.0, self.scale  # The second is the scale times the first.
         # The last step solved for, and the curvature along it, which CG gives for free.
@@ -73,10 +76,12 @@ class HessianFree(QuadraticModel):
         gradient = old.gradient if free is None else old.gradient * free
         before = dot(gradient, scaled := self.scale * gradient)
         after = before + 2 * dot(scaled, change) + squared
-        self.forcing = min(max(after / before, TIGHTEST), LOOSEST) if before > 0 else LOOSEST
+        self.forcing = (
+            min(max(after / before, MIN_FORCING), MAX_FORCING) if before > 0 else MAX_FORCING
+        )
         self.steps += 1
-        if self.steps > CREEPING:
-            self.forcing = TIGHTEST
+        if self.steps > MAX_LOOSE_STEPS:
+            self.forcing = MIN_FORCING
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
@@ -85,61 +90,51 @@ class HessianFree(QuadraticModel):
         step = self.damped(gradient, 0.0)[0]
         return step, self.space.dot(step, gradient)
 
-    def _solve(self, solver: ConjugateSolver, radius: float) -> tuple[Vector, float]:
-        """Run CG; return the step and the model's decrease. It stops at `radius`, if finite."""
-        dot, target = self.space.dot, self.forcing * solver.remaining
-        decreases = [solver.decrease]
-        while len(decreases) <= self.limit and solver.remaining > 0:
-            curvature, step, direction = solver.measure(), solver.step, solver.direction
-            if radius < math.inf and curvature == curvature:
-                weighted = direction / self.scale
-                squares = self.length(step) ** 2, dot(step, weighted), dot(direction, weighted)
-                edge = distance_to_sphere(*squares, radius)
-                if curvature * edge <= -solver.slope:
-                    gain = -edge * (solver.slope + 0.5 * edge * curvature)
-                    return self.space.move(step, edge, direction), solver.decrease + gain
-            if not 0 < curvature < math.inf:
-                break
-            self.rescaling.add(self.scale, direction, solver.image)
-            solver.advance()
-            decreases.append(solver.decrease)
-            ill_scaled = len(decreases) > SLOW and self.rescaling.is_due
-            if solver.remaining <= target or ill_scaled or has_levelled(decreases):
-                break
-        return solver.step, solver.decrease
-
     def within(self, gradient: Vector, radius: float) -> Vector:
         solver = ConjugateSolver(self.space, gradient, self.multiply, self.precondition)
-        step, decrease = self._solve(solver, radius)
-        self.solved, self.solved_curvature = step, -2 * (decrease + self.space.dot(step, gradient))
-        return step
+        self._solve(solver, gradient, radius)
+        return solver.step
 
     def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
-        dot = self.space.dot
-        for _ in range(30):
+        guess = self.previous
+        if guess is not None and self.free is not None:
+            guess = guess * self.free
+        for _ in range(MAX_SOLVES):
             product = self._damped_product(damping)
-            solver = ConjugateSolver(self.space, gradient, product, self.precondition)
-            if self.previous is not None:
-                solver.start_from(self.previous if self.free is None else self.previous * self.free)
-            step, decrease = self._solve(solver, math.inf)
-            if solver.image is None or not -math.inf < solver.curvature <= 0:
+            solver = ConjugateSolver(self.space, gradient, product, self.precondition, guess)
+            why = self._solve(solver, gradient, math.inf)
+            if not (why is Exit.CURVATURE and -math.inf < solver.curvature <= 0):
                 break
-            # CG met negative curvature: damp enough to mirror it.
-            lowest = solver.curvature / self.length(solver.direction) ** 2 - damping
-            damping = max(-2 * lowest, 2 * damping, 1e-12)
-        self.solved = self.previous = step
-        damped_curvature = -2 * (decrease + dot(step, gradient))
-        self.solved_curvature = damped_curvature - damping * self.length(step) ** 2
-        return step, damping
+            curvature = solver.curvature / self.length(solver.direction) ** 2
+            damping = max(offset_curvature(damping, curvature), LEAST_SHIFT)
+        self.previous = solver.step
+        self.solved_curvature -= damping * self.length(solver.step) ** 2
+        return solver.step, damping
+
+    def _solve(self, solver: ConjugateSolver, gradient: Vector, radius: float) -> Exit:
+        """Run CG, within `radius` if that is finite, and note the curvature along its step."""
+        why, _ = truncated_cg(
+            solver,
+            self.limit,
+            self.forcing,
+            stop_on_stall=True,
+            to_boundary=partial(self._to_boundary, radius) if radius < math.inf else None,
+            is_last=self._learn_scale,
+        )
+        self.solved = solver.step
+        self.solved_curvature = -2 * (solver.decrease + self.space.dot(solver.step, gradient))
+        return why
+
+    def _to_boundary(self, radius: float, step: Vector, direction: Vector) -> float:
+        dot, weighted = self.space.dot, direction / self.scale
+        squared = self.length(step) ** 2
+        return distance_to_sphere(squared, dot(step, weighted), dot(direction, weighted), radius)
+
+    def _learn_scale(self, solver: ConjugateSolver, steps: int) -> bool:
+        """Take in a direction of CG, and say whether the solve should end for a better scale."""
+        self.rescaling.add(self.scale, solver.direction, solver.image)
+        return steps + 1 >= SLOW and self.rescaling.is_due
 
     def _damped_product(self, damping: float) -> Operator:
         weights = damping / self.scale
         return lambda vector: self.multiply(vector) + weights * vector
-
-
-def has_levelled(decreases: list[float]) -> bool:
-    """Say whether CG's recent steps added too little to the decrease (Martens 2010, 4.4)."""
-    window = max(10, len(decreases) // 10)
-    if len(decreases) <= window:
-        return False
-    return decreases[-1] - decreases[-1 - window] < 5e-4 * window * decreases[-1]

@@ -11,6 +11,7 @@ from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric, Symmetric
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Halt, Reason
+from osculate.steps.damping import LEAST_SHIFT, after_failed_factor, offset_curvature
 from osculate.steps.line_search import LONGEST_GUESS
 from osculate.steps.trust import QuadraticModel
 
@@ -71,22 +72,22 @@ class Newton(QuadraticModel):
         """Factor with `least` as the shift if that works, or else with little more than works."""
         if self.factor(least) or (least < 1e-13 and self.factor(1e-13)):
             return self.shift
-        shift = max(self.last_shift / 4, 2 * least, 1e-12)
+        shift = max(self.last_shift / 4, 2 * least, LEAST_SHIFT)
         for attempt in range(40):
             if self.factor(shift):
                 self.last_shift = shift
                 return shift
-            shift *= 4.0 * (1 + attempt)
+            shift = after_failed_factor(shift, attempt)
         raise Halt(Reason.NOT_FINITE, "No shift makes the Hessian positive definite.")
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         self.prepare(point, free)
-        if self.make_definite(0.0) > 1e-12:
+        if self.make_definite(0.0) > LEAST_SHIFT:
             mode, lowest = self.matrix.lowest_mode(self.metric, 6)
             if (lowest < 0 and self.shift > -3 * lowest) or self.shift < -1.2 * lowest:
-                self.make_definite(-2 * lowest)
+                self.make_definite(offset_curvature(0.0, lowest))
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
@@ -107,7 +108,7 @@ class Newton(QuadraticModel):
 
     def negative_curvature(self, point: Point, free: Vector | None) -> Vector | None:
         self.prepare(point, free)
-        if self.make_definite(0.0) <= 1e-12:
+        if self.make_definite(0.0) <= LEAST_SHIFT:
             return None
         for _ in range(8):  # Close in on the least eigenvalue, so that its vector stands out.
             if not self.factor(self.shift / 8):

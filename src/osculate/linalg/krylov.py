@@ -1,39 +1,51 @@
-"""Preconditioned conjugate gradients on a quadratic model gᵀs + ½sᵀAs, one step at a time."""
+"""Preconditioned conjugate gradients on a quadratic model gᵀs + ½sᵀAs, and when to stop them."""
 
 import math
 from collections.abc import Callable
+from enum import Enum, auto
 
 from osculate.arrays.space import NUMPY, Array, Space, Vector
 from osculate.compiled.kernels import jitable
 
 Operator = Callable[[Vector], Vector]
 
+# Martens 2010, 4.4: progress has stalled if the last tenth of the steps, and at least this many...
+LEAST_WINDOW, WINDOW_DIVISOR = 10, 10
+LEAST_PROGRESS = 5e-4  # ...added on average less than this share of the decrease.
+# Exact arithmetic would need one step for each variable. Rounding needs more, but not without end.
+STEPS_PER_VARIABLE, MAX_STEPS = 10, 5000
+
 
 class ConjugateSolver:
-    """Callers decide when to stop, and what to do where the curvature is not positive.
+    """The recurrence of CG. Alternate `measure`, which takes one product, with `advance`.
 
-    Alternate `measure`, which takes one product, with `advance`. The preconditioner may change
-    between steps, because each direction is made conjugate to the last one explicitly.
+    The preconditioner may change between steps, because each direction is made conjugate to the
+    last one explicitly.
     """
 
     def __init__(
-        self, space: Space, gradient: Vector, product: Operator, precondition: Operator
+        self,
+        space: Space,
+        gradient: Vector,
+        product: Operator,
+        precondition: Operator,
+        guess: Vector = None,
+        restart: bool = True,
     ) -> None:
+        """Start from the best multiple of `guess`, if the model curves up along it, or from zero.
+
+        Without `restart`, the first direction is made conjugate to the guess.
+        """
         self.space, self.product, self.precondition = space, product, precondition
         self.step = space.zeros(len(gradient))
         self.residual = gradient
         self.decrease = 0.0
-        self.image: Vector = None
-        self._turn()
-
-    def start_from(self, guess: Vector) -> None:
-        """Take the best multiple of `guess` as the first step, if the model curves up along it."""
-        image = self.product(guess)
-        curvature = self.space.dot(guess, image)
-        if curvature > 0:
-            self.direction, self.image, self.curvature = guess, image, curvature
-            self.slope = self.space.dot(self.residual, guess)
-            self.advance(restart=True)
+        self.direction = guess
+        is_warm = guess is not None and 0 < self.measure() < math.inf
+        if is_warm:
+            self.slope = space.dot(gradient, guess)
+            self.move()
+        self.turn(restart or not is_warm)
 
     def measure(self) -> float:
         """Return the curvature along `direction`."""
@@ -43,24 +55,78 @@ class ConjugateSolver:
 
     def advance(self, restart: bool = False) -> None:
         """Step to the minimum along `direction`, and choose the next one."""
+        self.move()
+        self.turn(restart)
+
+    def move(self) -> None:
+        """Step to the minimum along `direction`."""
         length = -self.slope / self.curvature
         self.step = self.space.move(self.step, length, self.direction)
         self.residual = self.space.move(self.residual, length, self.image)
         self.decrease -= 0.5 * length * self.slope
-        if restart:
-            self.image = None
-        self._turn()
 
-    def _turn(self) -> None:
+    def turn(self, restart: bool = False) -> None:
+        """Choose the next direction: conjugate to the last, or on `restart` the steepest."""
         dot = self.space.dot
         descent = -self.precondition(self.residual)
         # The squared length of the residual, in the preconditioner's norm.
         self.remaining = -dot(descent, self.residual)
-        if self.image is not None:
+        if not restart:
             weight = -dot(descent, self.image) / self.curvature
             descent = self.space.move(descent, weight, self.direction)
         self.direction, self.image = descent, None
         self.slope = -self.remaining
+
+
+class Exit(Enum):
+    """Why `truncated_cg` stopped."""
+
+    CONVERGED = auto()
+    TRUNCATED = auto()  # By `limit`, `stop_on_stall` or `is_last`.
+    BOUNDARY = auto()
+    CURVATURE = auto()  # Along the solver's `direction`, it is not positive or not finite.
+
+
+def truncated_cg(
+    solver: ConjugateSolver,
+    limit: float,
+    forcing: float,
+    *,
+    stop_on_stall: bool = False,
+    to_boundary: Callable[[Vector, Vector], float] | None = None,
+    is_last: Callable[[ConjugateSolver, int], bool] | None = None,
+) -> tuple[Exit, int]:
+    """Advance `solver` until a rule stops it; return which, and the number of steps taken.
+
+    `limit` counts products, and `forcing` is the share of the squared residual that may be left.
+    `to_boundary(step, direction)` gives the length at which a trust region ends (Steihaug 1983).
+    `is_last(solver, steps)` sees each direction once it is measured, before the step along it.
+    """
+    target, decreases, steps = forcing * solver.remaining, [solver.decrease], 0
+    while solver.remaining > target:
+        curvature = solver.measure()
+        if to_boundary is not None and curvature == curvature:
+            length = to_boundary(solver.step, solver.direction)
+            if curvature * length <= -solver.slope:  # The model still falls at the boundary.
+                solver.step = solver.space.move(solver.step, length, solver.direction)
+                solver.decrease -= length * (solver.slope + 0.5 * length * curvature)
+                return Exit.BOUNDARY, steps + 1
+        if not 0.0 < curvature < math.inf:
+            return Exit.CURVATURE, steps
+        last = is_last is not None and is_last(solver, steps)
+        solver.move()
+        steps += 1
+        decreases.append(solver.decrease)
+        stalled = stop_on_stall and steps >= LEAST_WINDOW and _has_stalled(decreases)
+        if last or stalled or steps >= limit:
+            return Exit.TRUNCATED, steps
+        solver.turn()
+    return Exit.CONVERGED, steps
+
+
+def _has_stalled(decreases: list[float]) -> bool:
+    window = max(LEAST_WINDOW, len(decreases) // WINDOW_DIVISOR)
+    return decreases[-1] - decreases[-1 - window] < LEAST_PROGRESS * window * decreases[-1]
 
 
 @jitable
@@ -79,11 +145,6 @@ def solve_definite(
     Also return True if that was reached, False if not, and None if the matrix is not definite.
     """
     solver = ConjugateSolver(NUMPY, -vector, product, lambda residual: residual / diagonal)
-    target = tolerance**2 * solver.remaining
-    for _ in range(limit or min(10 * len(vector), 5000)):
-        if not solver.remaining > target:
-            return solver.step, True
-        if not solver.measure() > 0:
-            return solver.step, None
-        solver.advance()
-    return solver.step, False
+    limit = limit or min(STEPS_PER_VARIABLE * len(vector), MAX_STEPS)
+    why, _ = truncated_cg(solver, limit, tolerance**2)
+    return solver.step, None if why is Exit.CURVATURE else why is Exit.CONVERGED

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from osculate.arrays.torch_layout import Layout
 from osculate.solvers.squares.descent import LEVENBERG_MARQUARDT, Descent, Settings
-from osculate.steps.damping import DampingRule, next_damping
+from osculate.steps.damping import DampingRule, after_failed_factor, next_damping
 from osculate.torch.gram import Gram
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.losses import residual_blocks
@@ -78,7 +78,7 @@ class NetworkDescent(Descent):
         gram = self.gram
         damping = max(damping, torch.finfo(gram.matrix.dtype).eps)
         while not gram.factor(damping * self.unit):  # Rounding made it indefinite.
-            damping *= 4
+            damping = after_failed_factor(damping)
             self.damping = max(self.damping, damping)
             if damping > 1e100:
                 raise not_finite("The Jacobian")

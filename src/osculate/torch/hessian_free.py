@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace
-from osculate.steps.damping import DampingRule, next_damping
+from osculate.steps.damping import DampingRule, next_damping, offset_curvature
 from osculate.torch.curvature import BatchProblem, Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss
@@ -129,10 +129,9 @@ class HessianFree(FlatOptimizer):
                 space, gradient, product, kronecker.apply, self._guess, limit
             )
             # The warm start alone is no answer: it would keep every step on one line.
-            if negative and not any(iterate.depth for iterate in found):
-                self._damping = 2 * (self._damping - negative)  # Enough to mirror it.
-            else:
-                self._damping -= negative
+            failed = negative < 0 and not any(iterate.depth for iterate in found)
+            self._damping = offset_curvature(self._damping, negative, mirror=failed)
+            if not failed:
                 break
         return found
 

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from osculate.arrays.torch_space import TorchSpace
-from osculate.curvature.hessian_free import has_levelled
-from osculate.linalg.krylov import ConjugateSolver, Operator
+from osculate.linalg.krylov import ConjugateSolver, Exit, Operator, truncated_cg
 from osculate.steps.line_search import interpolate
 
 # A step that gains this share of its promise is taken without looking at earlier iterates.
-GOOD = 0.5
-SHORTENINGS = 8
+GOOD_GAIN_RATIO = 0.5
+MAX_BACKTRACKS = 8  # Each costs a pass through the network, and at least halves the step.
+# A run of up to this many products does best conjugate to the guess. A longer one needs CG's own
+# recurrence, and so a restart.
+SHORT_RUN = 3
 
 
 class Iterate(NamedTuple):
@@ -34,51 +36,20 @@ def iterates(
 
     Also return the curvature per unit length that stopped it, if that was negative, or else zero.
     """
-    solver = None if guess is None else _warm(space, gradient, product, precondition, guess, limit)
-    solver = solver or ConjugateSolver(space, gradient, product, precondition)
-    kept, decreases, negative = [], [solver.decrease], 0.0
-    target = space.epsilon * solver.remaining
-    for depth in range(1, limit + 1):
-        if not solver.remaining > target:
-            break
-        if not 0 < (curvature := solver.measure()) < math.inf:
-            if curvature < 0:
-                negative = curvature / space.dot(solver.direction, solver.direction)
-            break
-        if depth == limit:  # No further direction is needed.
-            solver.precondition = _unchanged
-        solver.advance()
-        decreases.append(solver.decrease)
+    kept: list[Iterate] = []
+
+    def keep(solver: ConjugateSolver, depth: int) -> bool:
         if depth.bit_count() == 1:
             kept.append(Iterate(solver.step, solver.decrease, depth))
-        if has_levelled(decreases):
-            break
-    if solver.decrease > 0 and (not kept or kept[-1].step is not solver.step):
-        kept.append(Iterate(solver.step, solver.decrease, len(decreases) - 1))
-    return kept, negative
+        return False
 
-
-def _warm(
-    space: TorchSpace,
-    gradient: Tensor,
-    product: Operator,
-    precondition: Operator,
-    guess: Tensor,
-    limit: int,
-) -> ConjugateSolver | None:
-    """Return a solver that has stepped along `guess`, if the model curves up along it."""
-    solver = ConjugateSolver(space, gradient, product, _unchanged)
-    solver.precondition, solver.direction = precondition, guess
-    solver.slope = space.dot(gradient, guess)
-    if not 0 < solver.measure() < math.inf:
-        return None
-    # A short run does best conjugate to the guess; a long one needs CG's own recurrence.
-    solver.advance(restart=limit > 3)
-    return solver
-
-
-def _unchanged(vector: Tensor) -> Tensor:
-    return vector
+    solver = ConjugateSolver(space, gradient, product, precondition, guess, limit > SHORT_RUN)
+    why, depth = truncated_cg(solver, limit, space.epsilon, stop_on_stall=True, is_last=keep)
+    if solver.decrease > 0:
+        kept.append(Iterate(solver.step, solver.decrease, depth))
+    if why is Exit.CURVATURE and solver.curvature < 0:
+        return kept, solver.curvature / space.dot(solver.direction, solver.direction)
+    return kept, 0.0
 
 
 def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tuple[Iterate, float]:
@@ -88,7 +59,7 @@ def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tup
     """
     best, most = candidates[-1], fall(candidates[-1].step)
     for candidate in reversed(candidates[:-1]):
-        if most > GOOD * best.decrease:
+        if most > GOOD_GAIN_RATIO * best.decrease:
             break
         gained = fall(candidate.step)
         if most > 0 and not gained > most:
@@ -101,7 +72,7 @@ def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tup
 def shorten(iterate: Iterate, gained: float, fall: Callable[[Tensor], float]) -> Tensor | None:
     """Return a part of a step that lowers the loss, given what the whole of it `gained`."""
     length, slope = 1.0, -2 * iterate.decrease  # CG's steps end at the model's minimum.
-    for trial in range(SHORTENINGS):
+    for trial in range(MAX_BACKTRACKS):
         if gained > 0:
             break
         length = interpolate((0.0, 0.0, slope), (length, -gained, math.nan), trial, 0.0)
