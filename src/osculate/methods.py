@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from osculate.api.assembly import METHODS
 from osculate.api.minimize import minimize
 from osculate.api.results import Result
 
@@ -20,11 +21,9 @@ class Method:
 
 
 auto = Method(None)
-newton = Method("newton")
-trust_region = Method("trust-region")
-levenberg_marquardt = Method("levenberg-marquardt")
-hessian_free = Method("hessian-free")
-bfgs = Method("bfgs")
-lbfgs = Method("lbfgs")
-cg = Method("cg")
-gradient_descent = Method("gradient-descent")
+# `newton`, `trust_region` and the rest: each method's name, with underscores.
+globals().update({name.replace("-", "_"): Method(name) for name in METHODS})
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Method: ...

@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import Bounds
 
 import osculate
-from osculate.api.options import METHODS
+from osculate.api.assembly import METHODS
 from osculate.problems import tensors
 
 DTYPES = [torch.float32, torch.float64]

@@ -1,140 +1,183 @@
-"""Choose a method, and put it together from a curvature model and a step control."""
+"""The methods of `minimize`, each put together from a curvature model and a step control.
+
+To add one, write its builder and enter it in `METHODS`. The checks of its options, its callable in
+`osculate.methods` and its row in `osculate compare` follow from that entry.
+"""
 
 import math
-import warnings
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
-from scipy.optimize import OptimizeWarning
 
-from osculate.api.options import resolve_method
+from osculate.api.options import (
+    COMMON_OPTIONS,
+    COUNT,
+    POSITIVE,
+    Check,
+    Number,
+    Options,
+    one_of,
+    unchecked,
+)
 from osculate.curvature.bfgs import UPDATES, Bfgs
-from osculate.curvature.conjugate import FORMULAS, Conjugate
+from osculate.curvature.conjugate import FORMULAS, RESTART_SWEEPS, Conjugate
 from osculate.curvature.hessian_free import HessianFree
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
 from osculate.curvature.self_scaled import SelfScaled
 from osculate.curvature.steepest import Steepest
-from osculate.problems.inputs import choice, real_array, require_memory
+from osculate.problems.inputs import real_array
 from osculate.problems.problem import Problem
 from osculate.steps.damping import DampingRule
 from osculate.steps.line_search import FARTHEST, LONGEST_GUESS, LineSearch
 from osculate.steps.model import Control, Model
 from osculate.steps.trust import Damping, TrustRegion
 
-# Up to here, BFGS saves more in evaluations than its matrix costs.
-DENSE_SIZE = 300
-CHOICES = {
-    "update": UPDATES,
-    "formula": FORMULAS,
-    "subproblem": ("exact", "dogleg", "steihaug"),
-    "damping_rule": ("gain-ratio", "classic"),
+HISTORY = 10  # The pairs that L-BFGS keeps, as in SciPy.
+# From this many variables on, self-scaled BFGS overrates its steps into unexplored directions.
+OVERSHOOT_SIZE = 16
+FIRST_DAMPING = 1e-3  # Relative to the metric, so that the first step is nearly Newton's.
+MAX_CG_PRODUCTS = 1000  # Beyond these, a fresh Hessian is worth more than a closer solve.
+CG_BACKTRACKS = 2  # Halvings of a rejected step. Each costs a call, and a new solve costs many.
+
+Parts = tuple[Model, Control]
+
+
+@dataclass(frozen=True)
+class Method:
+    build: Callable[[Problem, Options], Parts]
+    # The options that apply to it, beside the common ones.
+    options: dict[str, Check] = field(default_factory=dict)
+    # SciPy's names for it, each with the options that it implies.
+    aliases: dict[str, Options] = field(default_factory=dict)
+    # The n × n matrix that it works with, if any.
+    matrix: Literal["hessian", "inverse"] | None = None
+
+
+def _newton(problem: Problem, options: Options) -> Parts:
+    model = _factored(problem, options)
+    return model, LineSearch(model, math.inf if problem.exact_gradient else FARTHEST)
+
+
+def _trust_region(problem: Problem, options: Options) -> Parts:
+    model = (_matrix_free if options["subproblem"] == "steihaug" else _factored)(problem, options)
+    first = options.get("initial_trust_radius", math.nan)
+    return model, TrustRegion(model, first, options.get("max_trust_radius", math.inf))
+
+
+def _levenberg_marquardt(problem: Problem, options: Options) -> Parts:
+    return _with_damping(_factored(problem, options), options)
+
+
+def _hessian_free(problem: Problem, options: Options) -> Parts:
+    return _with_damping(_matrix_free(problem, options), options, CG_BACKTRACKS)
+
+
+def _bfgs(problem: Problem, options: Options) -> Parts:
+    size = len(problem.lengths)
+    rule, first = options.get("update", UPDATES[0]), _first_inverse(options, size)
+    model = SelfScaled(problem, first) if rule == UPDATES[0] else Bfgs(problem, rule, first)
+    # A whole matrix, with no bound to run into, can be trusted twice as far.
+    max_step = LONGEST_GUESS * (2 if problem.box is None else 1)
+    return _with_search(model, options, max_step, rule == UPDATES[0] and size >= OVERSHOOT_SIZE)
+
+
+def _lbfgs(problem: Problem, options: Options) -> Parts:
+    model = LimitedBfgs(problem, options.get("maxcor", HISTORY), "x_scale" not in options)
+    return _with_search(model, options)
+
+
+def _cg(problem: Problem, options: Options) -> Parts:
+    formula = options.get("formula", FORMULAS[0])
+    period = options.get("restart", RESTART_SWEEPS * len(problem.lengths))
+    return _with_search(Conjugate(problem, formula, period, "x_scale" not in options), options)
+
+
+def _gradient_descent(problem: Problem, options: Options) -> Parts:
+    return _with_search(Steepest(problem, "x_scale" not in options), options)
+
+
+DAMPING_OPTIONS: dict[str, Check] = {
+    "damping": POSITIVE,
+    "damping_rule": one_of("gain-ratio", "classic"),
+    "decrease": Number("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "increase": Number("above 1", lambda value: value > 1),
 }
-DAMPED, MATRIX_FREE = ("levenberg-marquardt", "hessian-free"), ("hessian-free", "trust-region")
-# The methods that each special option applies to.
-APPLIES = {
-    **dict.fromkeys(("update", "hess_inv0"), ("bfgs",)),
-    **dict.fromkeys(("formula", "restart"), ("cg",)),
-    **dict.fromkeys(("subproblem", "initial_trust_radius", "max_trust_radius"), ("trust-region",)),
-    **dict.fromkeys(("damping", "damping_rule", "decrease", "increase"), DAMPED),
-    **dict.fromkeys(("preconditioner", "cg_maxiter"), MATRIX_FREE),
-    "maxcor": ("lbfgs",),
+CG_OPTIONS: dict[str, Check] = {"preconditioner": unchecked, "cg_maxiter": COUNT}
+FINITE_COUNT = Number("of at least 1, and finite", lambda value: 1 <= value < math.inf, whole=True)
+
+METHODS = {
+    "newton": Method(_newton, matrix="hessian"),
+    "trust-region": Method(
+        _trust_region,
+        options={
+            "subproblem": one_of("exact", "dogleg", "steihaug"),
+            "initial_trust_radius": POSITIVE,
+            "max_trust_radius": POSITIVE,
+            **CG_OPTIONS,
+        },
+        aliases={
+            "trust-exact": {"subproblem": "exact"},
+            "dogleg": {"subproblem": "dogleg"},
+            "trust-ncg": {"subproblem": "steihaug"},
+            "trust-krylov": {"subproblem": "steihaug"},
+            "trust-constr": {},
+        },
+        matrix="hessian",  # Except for Steihaug's subproblem.
+    ),
+    "levenberg-marquardt": Method(
+        _levenberg_marquardt, options=DAMPING_OPTIONS, aliases={"lm": {}}, matrix="hessian"
+    ),
+    "hessian-free": Method(
+        _hessian_free, options=DAMPING_OPTIONS | CG_OPTIONS, aliases={"newton-cg": {}, "tnc": {}}
+    ),
+    "bfgs": Method(
+        _bfgs,
+        options={"update": one_of(*UPDATES), "hess_inv0": unchecked},
+        aliases={"slsqp": {}},
+        matrix="inverse",
+    ),
+    "lbfgs": Method(
+        _lbfgs, options={"maxcor": FINITE_COUNT}, aliases={"l-bfgs-b": {}, "l-bfgs": {}}
+    ),
+    "cg": Method(_cg, options={"formula": one_of(*FORMULAS), "restart": COUNT}),
+    "gradient-descent": Method(_gradient_descent),
 }
+METHOD_OPTIONS = {key: check for one in METHODS.values() for key, check in one.options.items()}
+OPTIONS = COMMON_OPTIONS | METHOD_OPTIONS
 
 
-def choose_method(
-    method: Any, options: dict[str, Any], size: int, bounds: Any, hess: Any, hessp: Any
-) -> tuple[str, str]:
-    """Return our name for the method, and SciPy's, which decides what a tolerance means."""
-    spoken = str(method).lower() if method else "bfgs" if bounds is None else "l-bfgs-b"
-    if method is None:
-        method = _default_method(size, hess is not None, hessp is not None)
-        method = "lbfgs" if method == "bfgs" and "maxcor" in options else method
-    else:
-        method, subproblem = resolve_method(method)
-        if subproblem:
-            options.setdefault("subproblem", subproblem)
-    _check_method(method, options, size, hess is not None)
-    return method, spoken
-
-
-def _default_method(size: int, has_hessian: bool, has_products: bool) -> str:
-    if has_hessian:
-        return "newton"
-    if has_products:
-        return "hessian-free"
-    return "bfgs" if size <= DENSE_SIZE else "lbfgs"
-
-
-def _check_method(method: str, options: dict[str, Any], size: int, has_hessian: bool) -> None:
-    """Refuse what cannot work, before the function is ever called."""
-    for name in options.keys() & APPLIES.keys():
-        if name in CHOICES:
-            options[name] = choice(options[name], CHOICES[name], name)
-        if method not in APPLIES[name]:
-            warnings.warn(f"`{name}` has no effect on {method!r}.", OptimizeWarning, stacklevel=4)
-    if options.get("c2", 0) >= 1 or options.get("maxcor") == math.inf:
-        raise ValueError("`c2` must be below 1, and `maxcor` finite.")
-    if method == "trust-region":
-        options.setdefault("subproblem", "exact" if has_hessian else "steihaug")
-    if method == "bfgs" or (uses_matrix(method, options) and not has_hessian):
-        advice = "Use method='lbfgs' or 'hessian-free', or give a sparse Hessian."
-        require_memory(3.0 * size * size, f"Method {method!r} on {size:,} variables", advice)
-    if not options.get("decrease", 0.9) <= 1 < options.get("increase", 2):
-        raise ValueError("`decrease` must be at most 1, and `increase` above 1.")
-
-
-def uses_matrix(method: str, options: dict[str, Any]) -> bool:
-    if method == "trust-region":
-        return bool(options["subproblem"] != "steihaug")
-    return method in ("newton", "levenberg-marquardt")
-
-
-def assemble(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:
-    size, automatic = len(problem.lengths), "x_scale" not in options
-    model: Model
-    if method == "lbfgs":
-        model = LimitedBfgs(problem, options.get("maxcor", 10), automatic)
-    elif method == "bfgs":
-        rule, first = options.get("update", UPDATES[0]), _first_inverse(options, size)
-        model = SelfScaled(problem, first) if rule == UPDATES[0] else Bfgs(problem, rule, first)
-    elif method == "cg":
-        period = options.get("restart", 6 * size)
-        model = Conjugate(problem, options.get("formula", FORMULAS[0]), period, automatic)
-    elif method == "gradient-descent":
-        model = Steepest(problem, automatic)
-    else:
-        return _second_order(method, options, problem)
+def _with_search(
+    model: Model, options: Options, max_step: float = LONGEST_GUESS, by_decrease: bool = False
+) -> Parts:
     if "c2" in options:
         model.flatness = options["c2"]
-    paced = isinstance(model, SelfScaled) and size >= 16  # It overrates what is unexplored.
-    trusted = method == "bfgs" and problem.box is None  # A whole matrix, and no bound to run into.
-    return model, LineSearch(model, LONGEST_GUESS * (2 if trusted else 1), paced)
+    return model, LineSearch(model, max_step, by_decrease)
 
 
-def _second_order(method: str, options: dict[str, Any], problem: Problem) -> tuple[Model, Control]:
-    metric = problem.lengths**-2.0 if "x_scale" in options else None
-    model: Newton | HessianFree
-    if uses_matrix(method, options):
-        model = Newton(problem, options.get("subproblem") == "dogleg", metric)
-    else:
-        limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, 1000))
-        model = HessianFree(problem, limit, options.get("preconditioner"), metric)
-    if method == "newton":
-        return model, LineSearch(model, math.inf if problem.exact_gradient else FARTHEST)
-    if method == "trust-region":
-        radii = (
-            options.get("initial_trust_radius", math.nan),
-            options.get("max_trust_radius", math.inf),
-        )
-        return model, TrustRegion(model, *radii)
-    classic = options.get("damping_rule") == "classic" or {"decrease", "increase"} & options.keys()
-    rule = DampingRule(not classic, options.get("decrease", 0.9), options.get("increase", 2.0))
-    backtracks = 2 if method == "hessian-free" else 0
-    return model, Damping(model, rule, options.get("damping", 1e-3), backtracks)
+def _with_damping(model: Newton | HessianFree, options: Options, backtracks: int = 0) -> Parts:
+    factors = {key: options[key] for key in ("decrease", "increase") if key in options}
+    rule = DampingRule(not (factors or options.get("damping_rule") == "classic"), **factors)
+    return model, Damping(model, rule, options.get("damping", FIRST_DAMPING), backtracks)
 
 
-def _first_inverse(options: dict[str, Any], size: int) -> Any:
+def _factored(problem: Problem, options: Options) -> Newton:
+    return Newton(problem, options.get("subproblem") == "dogleg", _given_metric(problem, options))
+
+
+def _matrix_free(problem: Problem, options: Options) -> HessianFree:
+    limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, MAX_CG_PRODUCTS))
+    metric = _given_metric(problem, options)
+    return HessianFree(problem, limit, options.get("preconditioner"), metric)
+
+
+def _given_metric(problem: Problem, options: Options) -> Any:
+    return problem.lengths**-2.0 if "x_scale" in options else None
+
+
+def _first_inverse(options: Options, size: int) -> Any:
     if "hess_inv0" not in options:
         return None
     matrix = real_array(options["hess_inv0"], "hess_inv0")

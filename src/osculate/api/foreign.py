@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.assembly import choose_method, uses_matrix
 from osculate.api.foreign_inputs import (
     flat_limits,
     flat_side,
@@ -17,6 +16,7 @@ from osculate.api.foreign_inputs import (
 )
 from osculate.api.results import Result
 from osculate.api.running import solve
+from osculate.api.selection import choose_method, uses_matrix
 from osculate.arrays.space import NUMPY, Vector
 from osculate.problems.bounds import Box, NumpyBox
 from osculate.problems.libraries import Library
@@ -111,7 +111,7 @@ def minimize_foreign(
         given_derivative(hess, "`hess`"),
     )
     library = open_library(x0, fun)
-    method, spoken = choose_method(method, options, library.size, bounds, hess, hessp)
+    method, scipy_method = choose_method(method, options, library.size, bounds, hess, hessp)
     if not (uses_matrix(method, options) or hess or "hess_inv0" in options):
         library.prefer_device()  # Matrices are factored on the host, and their vectors with them.
     space, x = library.space, flat_start(library, x0)
@@ -124,6 +124,6 @@ def minimize_foreign(
         given, export = with_arguments(options["preconditioner"], args, {}), library.export
         options["preconditioner"] = lambda x, v: library.flatten(given(export(x), export(v)))
     problem = ForeignObjective(library, library.function, jac, hess, hessp, box)
-    result = solve(problem, lambda: problem.evaluate(x), x, method, spoken, options, callback)
+    result = solve(problem, lambda: problem.evaluate(x), x, method, scipy_method, options, callback)
     library.guard(result, bounds)
     return result

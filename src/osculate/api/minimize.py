@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.assembly import choose_method, uses_matrix
+from osculate.api.assembly import OPTIONS
 from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
+from osculate.api.selection import choose_method, uses_matrix
 from osculate.api.workers import worker_map
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
@@ -84,7 +85,7 @@ def minimize(
     if callable(method):
         given = {"jac": jac, "hess": hess, "hessp": hessp, "bounds": bounds, "callback": callback}
         return method(fun, x0, args=args, **given, **(options or {}) | keywords)
-    options = checked_options(options, keywords)
+    options = checked_options(options, keywords, OPTIONS)
     if library_of(x0):
         from osculate.api.foreign import minimize_foreign
 
@@ -97,7 +98,7 @@ def minimize(
     if not (hess is None or callable(hess) or hasattr(hess, "update")):
         choice(hess, SCHEMES, "`hess`")
     hess = hess if callable(hess) else None
-    method, spoken = choose_method(method, options, len(x), bounds, hess, hessp)
+    method, scipy_method = choose_method(method, options, len(x), bounds, hess, hessp)
 
     if args or len(shape) > 1:
         fun, jac, hess, hessp = (
@@ -108,7 +109,9 @@ def minimize(
     x = x if box is None else box.clip(x)
     if jac is True or callable(jac):
         problem = Objective(fun, jac, hess, hessp, shape, box)
-        return solve(problem, lambda: problem.evaluate(x), x, method, spoken, options, callback)
+        return solve(
+            problem, lambda: problem.evaluate(x), x, method, scipy_method, options, callback
+        )
     scheme, steps = _difference_plan(
         jac, len(x), options, not hess and uses_matrix(method, options)
     )
@@ -116,7 +119,7 @@ def minimize(
 
         def run(plain: ValuesOnly, scheme: str) -> Result:
             begin = partial(plain.begin, x, scheme, mapper, steps)
-            return solve(plain, begin, x, method, spoken, options, callback)
+            return solve(plain, begin, x, method, scipy_method, options, callback)
 
         first = ValuesOnly(fun, None, hess, hessp, shape, box)
         with suppress(UnfaithfulError):

@@ -1,9 +1,10 @@
-"""Method names and options of `minimize`, SciPy's among them."""
+"""The options that all methods of `minimize` share, and the checks of any option's value."""
 
 import math
 import numbers
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import OptimizeWarning
@@ -11,31 +12,46 @@ from scipy.optimize import OptimizeWarning
 from osculate.problems.inputs import choice, suggestion
 from osculate.verdict.stopping import Tolerances
 
-METHODS = (
-    "newton",
-    "trust-region",
-    "levenberg-marquardt",
-    "hessian-free",
-    "bfgs",
-    "lbfgs",
-    "cg",
-    "gradient-descent",
-)
-# SciPy's name: our method, and the trust-region subproblem that it implies.
-SCIPY_METHODS = {
-    "trust-exact": ("trust-region", "exact"),
-    "dogleg": ("trust-region", "dogleg"),
-    "trust-ncg": ("trust-region", "steihaug"),
-    "trust-krylov": ("trust-region", "steihaug"),
-    "trust-constr": ("trust-region", None),
-    "lm": ("levenberg-marquardt", None),
-    "newton-cg": ("hessian-free", None),
-    "tnc": ("hessian-free", None),
-    "l-bfgs-b": ("lbfgs", None),
-    "l-bfgs": ("lbfgs", None),
-    "slsqp": ("bfgs", None),
+Options = dict[str, Any]
+Check = Callable[[Any, str], Any]  # (value, name) -> the value to use. It raises if that is bad.
+
+
+class Number(NamedTuple):
+    """The check of a numeric option. `need` says in words what `is_allowed` tests."""
+
+    need: str
+    is_allowed: Callable[[Any], bool]
+    whole: bool = False
+
+    def __call__(self, value: Any, name: str) -> float:
+        value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        if not (isinstance(value, float | int | numbers.Real) and self.is_allowed(value)):
+            raise ValueError(f"`{name}` must be a number {self.need}, not {value!r}.")
+        return int(value) if self.whole and value < math.inf else float(value)
+
+
+def one_of(*allowed: str) -> Check:
+    return lambda value, name: choice(value, allowed, name)
+
+
+def unchecked(value: Any, name: str) -> Any:
+    """Pass an option that is checked where it is used, or not used at all."""
+    return value
+
+
+COUNT = Number("of at least 1", lambda value: value >= 1, whole=True)
+POSITIVE = Number("above 0", lambda value: value > 0)
+TOLERANCES = {"gtol", "ftol", "xtol", "xrtol", "tol"}
+COMMON_OPTIONS: dict[str, Check] = {
+    "maxiter": Number("of at least 0", lambda value: value >= 0, whole=True),
+    "maxfev": COUNT,
+    "maxfun": COUNT,
+    # Only line searches read it, but SciPy's Newton-CG takes it too, so it draws no warning.
+    "c2": Number("above 0 and below 1", lambda value: 0 < value < 1),
+    **dict.fromkeys(TOLERANCES, Number("of at least 0", lambda value: value >= 0)),
+    **dict.fromkeys(("norm", "x_scale", "eps", "finite_diff_rel_step", "workers"), unchecked),
+    **dict.fromkeys(("disp", "history", "return_all", "progress", "stderr"), unchecked),
 }
-DERIVATIVE_FREE = ("nelder-mead", "powell", "cobyla", "cobyqa")
 # The options that `tol` sets, where that is not just gtol.
 TOL_MEANS = {
     "l-bfgs-b": ("gtol", "ftol"),
@@ -44,15 +60,6 @@ TOL_MEANS = {
     "trust-constr": ("gtol", "xtol"),
     "slsqp": ("ftol",),
 }
-
-COUNTS = {"maxiter": 0, "maxfev": 1, "maxfun": 1, "maxcor": 1, "restart": 1, "cg_maxiter": 1}
-AMOUNTS = {"gtol", "ftol", "xtol", "xrtol", "tol"}
-POSITIVE = {"c2", "initial_trust_radius", "max_trust_radius", "damping", "decrease", "increase"}
-OTHERS = {
-    *("norm", "disp", "history", "return_all", "workers", "x_scale", "eps", "hess_inv0"),
-    *("finite_diff_rel_step", "update", "formula", "subproblem", "damping_rule", "preconditioner"),
-    *("progress", "stderr"),
-}
 # They tune details of SciPy's implementations that ours do not have.
 WITHOUT_EFFECT = {
     *("c1", "maxls", "iprint", "eta", "inexact", "scale", "offset", "maxCGit", "stepmx"),
@@ -60,48 +67,25 @@ WITHOUT_EFFECT = {
     *("barrier_tol", "initial_barrier_parameter", "initial_barrier_tolerance"),
     *("initial_constr_penalty", "sparse_jacobian", "factorization_method"),
 }
-KNOWN = {*COUNTS, *AMOUNTS, *POSITIVE, *OTHERS}
 
 
-def resolve_method(name: Any) -> tuple[str, str | None]:
-    """Return our name for a method, and the subproblem that SciPy's name implies."""
-    if isinstance(name, str) and name.lower() in SCIPY_METHODS:
-        return SCIPY_METHODS[name.lower()]
-    if isinstance(name, str) and name.lower() in DERIVATIVE_FREE:
-        raise ValueError(
-            f"{name!r} is a derivative-free method: use scipy.optimize.minimize for it. If the "
-            "function is smooth, leave out `method`; no gradient is needed."
-        )
-    return choice(name, METHODS, "method"), None
-
-
-def checked_options(options: dict[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+def checked_options(options: Options | None, keywords: Options, known: dict[str, Check]) -> Options:
     """Merge both ways of giving options. One set to None counts as not given."""
     for name in keywords:
-        if name not in KNOWN and name not in WITHOUT_EFFECT:
-            raise TypeError(f"Unknown keyword {name!r}.{suggestion(name, sorted(KNOWN))}")
+        if name not in known and name not in WITHOUT_EFFECT:
+            raise TypeError(f"Unknown keyword {name!r}.{suggestion(name, sorted(known))}")
     merged = {}
     for name, value in ((options or {}) | keywords).items():
-        if name not in KNOWN and name not in WITHOUT_EFFECT:
+        if name not in known and name not in WITHOUT_EFFECT:
             warnings.warn(f"Unknown solver options: {name}", OptimizeWarning, stacklevel=3)
-        elif value is not None and not (name in AMOUNTS and value == -1):  # TNC's "default".
-            merged[name] = value if name in OTHERS or name not in KNOWN else _number(name, value)
+        elif value is not None and not (name in TOLERANCES and value == -1):  # TNC's "default".
+            merged[name] = known.get(name, unchecked)(value, name)
     return merged
 
 
-def _number(name: str, value: Any) -> float:
-    least = COUNTS.get(name, 0)
-    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-    real = isinstance(value, float | int | numbers.Real)
-    if not (real and value >= least and (value or name not in POSITIVE)):
-        need = "above 0" if name in POSITIVE else f"of at least {least}"
-        raise ValueError(f"`{name}` must be a number {need}, not {value!r}.")
-    return int(value) if name in COUNTS and value < math.inf else float(value)
-
-
-def given_tolerances(options: dict[str, Any], method: str) -> Tolerances | None:
+def given_tolerances(options: Options, method: str) -> Tolerances | None:
     """Return the caller's tolerances as SciPy's `method` would read them, or None."""
-    if AMOUNTS.isdisjoint(options):
+    if TOLERANCES.isdisjoint(options):
         return None
     if "tol" in options:
         options = dict.fromkeys(TOL_MEANS.get(method, ("gtol",)), options["tol"]) | options

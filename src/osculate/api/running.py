@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.assembly import assemble
+from osculate.api.assembly import METHODS
 from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
@@ -32,18 +32,18 @@ def solve(
     begin: Callable[[], Point],
     x: Any,
     method: str,
-    spoken: str,
+    scipy_method: str,
     options: dict[str, Any],
     callback: Callable[..., Any] | None,
 ) -> Result:
     """Run a method from the point that `begin` evaluates, and describe how it ended."""
     problem.evaluation_limit = options.get("maxfev") or options.get("maxfun") or math.inf
     keep = bool(options.get("history") or options.get("return_all"))
-    observer = observer_for(callback, keep, options.get("progress"), spoken == "trust-constr")
+    observer = observer_for(callback, keep, options.get("progress"), scipy_method == "trust-constr")
     run: Run | None = None
     with np.errstate(all="ignore"):
         try:
-            run = _start(problem, begin(), method, spoken, options)
+            run = _start(problem, begin(), method, scipy_method, options)
             halt = _iterate(run, problem, options.get("maxiter", 3000 + 200 * len(x)), observer)
         except Halt as early:
             halt = early
@@ -96,7 +96,7 @@ def solve(
 
 
 def _start(
-    problem: Objective, start: Point, method: str, spoken: str, options: dict[str, Any]
+    problem: Objective, start: Point, method: str, scipy_method: str, options: dict[str, Any]
 ) -> Run:
     space = problem.space
     if not math.isfinite(start.value):
@@ -117,7 +117,8 @@ def _start(
         problem.set_lengths(space.from_host(lengths), None)
     else:
         choose_lengths(problem, start)
-    return Run(*assemble(method, options, problem), start, given_tolerances(options, spoken))
+    model, control = METHODS[method].build(problem, options)
+    return Run(model, control, start, given_tolerances(options, scipy_method))
 
 
 def _iterate(run: Run, problem: Objective, limit: float, observer: Observer | None) -> Halt:

@@ -6,8 +6,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from osculate.api.assembly import METHODS
 from osculate.api.minimize import minimize
-from osculate.api.options import METHODS
 from osculate.api.results import Result
 from osculate.cli import settings
 from osculate.cli.output import check_picture, print_json, save_picture, say

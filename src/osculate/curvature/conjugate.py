@@ -6,6 +6,7 @@ from osculate.problems.problem import Point, Problem
 from osculate.steps.model import masked_gradient
 
 FORMULAS = ("hager-zhang", "polak-ribiere", "fletcher-reeves")
+RESTART_SWEEPS = 6  # The default period, in steps for each variable. Powell's test acts far sooner.
 
 
 class Conjugate(Steepest):

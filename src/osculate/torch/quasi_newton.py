@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from osculate.arrays.torch_layout import Layout
-from osculate.curvature.conjugate import FORMULAS
+from osculate.curvature.conjugate import FORMULAS, RESTART_SWEEPS
 from osculate.problems.inputs import choice, require_memory
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Halt
@@ -224,5 +224,5 @@ class ConjugateGradient(LineSearchOptimizer):
         return {"formula": self._formula}
 
     def _model(self, problem: Problem) -> Model:
-        formula, period = self.param_groups[0]["formula"], 6 * len(problem.lengths)
+        formula, period = self.param_groups[0]["formula"], RESTART_SWEEPS * len(problem.lengths)
         return RestartedConjugate(problem, formula, period, rescale=False)
