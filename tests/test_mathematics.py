@@ -139,15 +139,15 @@ def test_an_exact_preconditioner_saves_products():
 
 
 @pytest.mark.parametrize("length", [1e-9, 1e-3, 1.0, 1e4])
-@pytest.mark.parametrize("flatness", [0.9, 0.1])
-def test_the_line_search_meets_the_strong_wolfe_conditions(length, flatness):
+@pytest.mark.parametrize("wolfe_c2", [0.9, 0.1])
+def test_the_line_search_meets_the_strong_wolfe_conditions(length, wolfe_c2):
     problem = Objective(ROSENBROCK.fun, ROSENBROCK.jac, None, None, (2,), None)
     problem.lengths, start = np.ones(2), problem.evaluate(ROSENBROCK.start)
     direction = -length * start.gradient
     slope = direction @ start.gradient
-    point, taken = search(problem, start, direction, slope, flatness)
+    point, taken = search(problem, start, direction, slope, wolfe_c2)
     assert point.value <= start.value + 1e-4 * taken * slope
-    assert abs(point.gradient @ direction) <= -flatness * slope
+    assert abs(point.gradient @ direction) <= -wolfe_c2 * slope
 
 
 @pytest.mark.parametrize("width", [0, 1, 4])

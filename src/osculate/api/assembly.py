@@ -31,7 +31,7 @@ from osculate.curvature.steepest import Steepest
 from osculate.problems.inputs import real_array
 from osculate.problems.problem import Problem
 from osculate.steps.damping import DampingRule
-from osculate.steps.line_search import FARTHEST, LONGEST_GUESS, LineSearch
+from osculate.steps.line_search import MAX_GUESSED_STEP, MAX_NEWTON_STEP, LineSearch
 from osculate.steps.model import Control, Model
 from osculate.steps.trust import Damping, TrustRegion
 
@@ -58,7 +58,7 @@ class Method:
 
 def _newton(problem: Problem, options: Options) -> Parts:
     model = _factored(problem, options)
-    return model, LineSearch(model, math.inf if problem.exact_gradient else FARTHEST)
+    return model, LineSearch(model, math.inf if problem.exact_gradient else MAX_NEWTON_STEP)
 
 
 def _trust_region(problem: Problem, options: Options) -> Parts:
@@ -80,7 +80,7 @@ def _bfgs(problem: Problem, options: Options) -> Parts:
     rule, first = options.get("update", UPDATES[0]), _first_inverse(options, size)
     model = SelfScaled(problem, first) if rule == UPDATES[0] else Bfgs(problem, rule, first)
     # A whole matrix, with no bound to run into, can be trusted twice as far.
-    max_step = LONGEST_GUESS * (2 if problem.box is None else 1)
+    max_step = MAX_GUESSED_STEP * (2 if problem.box is None else 1)
     return _with_search(model, options, max_step, rule == UPDATES[0] and size >= OVERSHOOT_SIZE)
 
 
@@ -150,10 +150,10 @@ OPTIONS = COMMON_OPTIONS | METHOD_OPTIONS
 
 
 def _with_search(
-    model: Model, options: Options, max_step: float = LONGEST_GUESS, by_decrease: bool = False
+    model: Model, options: Options, max_step: float = MAX_GUESSED_STEP, by_decrease: bool = False
 ) -> Parts:
     if "c2" in options:
-        model.flatness = options["c2"]
+        model.wolfe_c2 = options["c2"]
     return model, LineSearch(model, max_step, by_decrease)
 
 

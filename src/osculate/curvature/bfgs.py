@@ -9,6 +9,10 @@ from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
 
 UPDATES = ("self-scaled", "textbook", "broyden")
+# Beyond these, the factor goes into the matrix, so that neither can overflow.
+MIN_FACTOR, MAX_FACTOR = 1e-10, 1e10
+# Below this value of bh - 1, s and Hy are parallel but for rounding, and all mixes are the same.
+PARALLEL = 1e-10
 
 
 @jitable
@@ -81,23 +85,23 @@ class Bfgs(Model):
     def adopt(self, factor: float) -> None:
         """Take the factor of an updated matrix."""
         self.factor, self.informed = factor, True
-        if not 1e-10 < factor < 1e10:
+        if not MIN_FACTOR < factor < MAX_FACTOR:
             self.matrix *= factor
             self.factor = 1.0
 
-    def _parameters(self, stiffness: float, softness: float, size: int) -> tuple[float, float]:
+    def _parameters(self, b: float, h: float, size: int) -> tuple[float, float]:
         """Return the scaling τ and the Broyden mix φ, from b = sᵀBs/sᵀy and h = yᵀHy/sᵀy."""
-        if self.rule == "textbook" or not stiffness > 0:
+        if self.rule == "textbook" or not b > 0:
             return 1.0, 1.0
-        if not self.informed and stiffness < 1:
+        if not self.informed and b < 1:
             return 1.0, 1.0
-        excess = stiffness * softness - 1
-        if excess < 1e-10 or size == 1:
-            return max(1.0, stiffness), 1.0
+        excess = b * h - 1
+        if excess < PARALLEL or size == 1:
+            return max(1.0, b), 1.0
         # Al-Baali 1998, in the form given by Urbán, Stefanou and Pons 2025.
-        least = min(1.0, softness / ((1 + excess) * (1 + math.sqrt(excess / (1 + excess)))))
-        theta = max((least - 1) / excess, min(1 / least, (1 - stiffness) / stiffness))
+        least = min(1.0, h / ((1 + excess) * (1 + math.sqrt(excess / (1 + excess)))))
+        theta = max((least - 1) / excess, min(1 / least, (1 - b) / b))
         sigma = max(1 + theta * excess, least)
-        root, most = sigma ** (1 / (1 - size)), min(1.0, 1 / stiffness)
+        root, most = sigma ** (1 / (1 - size)), min(1.0, 1 / b)
         shrink = min(most * root, sigma) if theta <= 0 else most * min(root, 1 / theta)
         return 1 / shrink, (1 - theta) / sigma

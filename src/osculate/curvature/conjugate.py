@@ -7,21 +7,24 @@ from osculate.steps.model import masked_gradient
 
 FORMULAS = ("hager-zhang", "polak-ribiere", "fletcher-reeves")
 RESTART_SWEEPS = 6  # The default period, in steps for each variable. Powell's test acts far sooner.
+# A direction must keep this share of steepest descent's slope, as inexact searches do not ensure.
+SUFFICIENT_DESCENT = 1e-2
+MAX_LENGTHENING = 10  # Of the first trial, over the length that the last step's curvature suggests.
 
 
 class Conjugate(Steepest):
     """Restarts every `period` steps, and when successive gradients are far from orthogonal."""
 
-    flatness = 0.1
+    wolfe_c2 = 0.1  # Conjugacy needs a nearly exact search (Nocedal and Wright, 3.1).
     # How far from orthogonal gradients may be (Powell 1977). Hager and Zhang's formula bears more.
-    leeway, hager_zhang_leeway = 0.2, 4.0
+    restart_threshold, hager_zhang_threshold = 0.2, 4.0
     SAVED = Steepest.SAVED | {
         "period": "period",
         "age": "age",
         "step": "step",
         "change": "change",
         "gradient": "gradient",
-        "stretch": "stretch",
+        "stretch": "step_length",
         "curvature": "curvature",
     }
 
@@ -36,7 +39,7 @@ class Conjugate(Steepest):
         self.step: Vector = None
         self.change: Vector = None
         self.gradient: Vector = None
-        self.stretch = 1.0
+        self.step_length = 1.0  # That step, as a multiple of the unscaled direction.
         self.curvature = 0.0
 
     def direction(
@@ -50,7 +53,7 @@ class Conjugate(Steepest):
             bent = self.space.move(direction, weight, self.step)
             bent = bent if free is None else bent * free
             slope = dot(bent, gradient)
-            if slope < -1e-2 * squared:
+            if slope < -SUFFICIENT_DESCENT * squared:
                 direction, squared = bent, -slope
             else:
                 weight = 0.0
@@ -58,23 +61,24 @@ class Conjugate(Steepest):
         # Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60).
         length = self.factor
         if self.curvature > 0 and squared > 0:
-            length = min(max(length, self.curvature / squared), 10 * length)
-        self.next_stretch = length
+            length = min(max(length, self.curvature / squared), MAX_LENGTHENING * length)
+        self.trial_length = length
         return length * direction, -length * squared
 
     def _weight(self, gradient: Vector, scaled: Vector, squared: float) -> float:
         """Return the multiple of the last step to add to the descent direction; zero restarts."""
         dot = self.space.dot
         with_change = dot(scaled, self.change)
-        allowed = self.hager_zhang_leeway if self.formula == "hager-zhang" else self.leeway
+        is_hager_zhang = self.formula == "hager-zhang"
+        allowed = self.hager_zhang_threshold if is_hager_zhang else self.restart_threshold
         if self.age >= self.period or abs(squared - with_change) > allowed * squared:
             return 0.0
-        if self.formula == "hager-zhang":
+        if is_hager_zhang:
             return (with_change - dot(gradient, self.step) / self.factor) / self.curvature
         # Both classic formulas weigh the last direction, of which the step is a multiple.
         previous = dot(self.gradient, self.scale * self.gradient)
         top = squared if self.formula == "fletcher-reeves" else max(with_change, 0.0)
-        return top / (previous * self.stretch) if previous * self.stretch > 0 else 0.0
+        return top / (previous * self.step_length) if previous * self.step_length > 0 else 0.0
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         self.step = new.x - old.x
@@ -84,5 +88,5 @@ class Conjugate(Steepest):
         self.curvature = self.measure(self.step, self.change)
         fall = -self.space.dot(self.gradient, self.step)
         continues = expected > 0 and fall > 0 and self.curvature > 0 and not revised
-        self.stretch = self.next_stretch * expected / fall if continues else 1.0
+        self.step_length = self.trial_length * expected / fall if continues else 1.0
         self.age = self.age + 1 if continues else 0

@@ -12,7 +12,7 @@ from osculate.linalg.symmetric import DenseSymmetric, Symmetric
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.damping import LEAST_SHIFT, after_failed_factor, offset_curvature
-from osculate.steps.line_search import LONGEST_GUESS
+from osculate.steps.line_search import MAX_GUESSED_STEP
 from osculate.steps.trust import QuadraticModel
 
 
@@ -97,8 +97,8 @@ class Newton(QuadraticModel):
             step = -self.matrix.solve(gradient)
         if self.shift and self.problem.box is None:  # The shift, not the function, set the length.
             reach = self.space.reach(step, point.x, self.problem.lengths)
-            if reach > 2 * LONGEST_GUESS:
-                step *= 2 * LONGEST_GUESS / reach
+            if reach > 2 * MAX_GUESSED_STEP:
+                step *= 2 * MAX_GUESSED_STEP / reach
         return step if free is None else step * free, self.space.dot(step, gradient)
 
     def precondition(self, vector: Vector) -> Vector:

@@ -9,7 +9,9 @@ from osculate.arrays.space import NUMPY, Vector
 from osculate.compiled.kernels import allocating, kernel
 from osculate.curvature.bfgs import Bfgs, broyden_update
 from osculate.problems.problem import Point, Problem
-from osculate.steps.model import masked_gradient
+from osculate.steps.model import SIGNIFICANT, masked_gradient
+
+MAX_CORRECTION = 3.0  # Of the curvature, either way. A cubic that asks for more fits too badly.
 
 
 @allocating
@@ -23,7 +25,7 @@ def _update(
     gradient: Vector,
     factor: float,
     share: float,
-    fall: float,
+    decrease: float,
     noise: float,
     expected: float,
 ) -> tuple[float, float]:
@@ -32,22 +34,24 @@ def _update(
     A share of 0 leaves that matrix alone.
     """
     change = space.move(gradient, -1.0, old_gradient)
-    curvature, stretch = space.dot(step, change), 1.0
+    curvature, correction = space.dot(step, change), 1.0
     if expected and curvature > 0:
         # The values add a cubic term, and so the curvature at the step's end (Biggs 1971).
-        bend = 6 * (fall + space.dot(step, old_gradient)) + 3 * curvature
-        if abs(bend) > 100 * noise:
-            stretch = min(max(1 + bend / curvature, 1 / 3), 3.0)
-    image = space.multiply(matrix, change, stretch * factor)
-    curvature, squared = stretch * curvature, stretch * space.dot(image, change)
+        cubic = 6 * (decrease + space.dot(step, old_gradient)) + 3 * curvature
+        if abs(cubic) > SIGNIFICANT * noise:
+            correction = min(max(1 + cubic / curvature, 1 / MAX_CORRECTION), MAX_CORRECTION)
+    image = space.multiply(matrix, change, correction * factor)
+    curvature, squared = correction * curvature, correction * space.dot(image, change)
     if not (0 < curvature < math.inf and 0 < squared < math.inf):
         return 0.0, share
     growth = max(1.0, expected / curvature)
     factor = broyden_update(space, matrix, factor, (step, image), (curvature, squared), growth, 1.0)
     if not (expected and share):
         return factor, share
-    image = space.multiply(unexplored, change, stretch / curvature)
-    space.add_outer(unexplored, step, image, stretch * space.dot(image, change) / curvature, -1.0)
+    image = space.multiply(unexplored, change, correction / curvature)
+    space.add_outer(
+        unexplored, step, image, correction * space.dot(image, change) / curvature, -1.0
+    )
     share, wanted = share * growth, space.squared_length(step, scale) / curvature
     if wanted > share:
         space.add_matrix(matrix, unexplored, (wanted - share) / factor)

@@ -11,7 +11,8 @@ from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 from osculate.linalg.symmetric import Symmetric
 
-WIDEST = 16  # Diagonals above the main one.
+MAX_BANDWIDTH = 16  # Diagonals above the main one. The work grows as its square.
+MAX_FILL = 4  # Entries of the band for each of the matrix. Beyond that, the work is on zeros.
 
 
 @kernel
@@ -71,7 +72,8 @@ def _solve(out: Array, factor: Array, vector: Array) -> None:
 def band_rows(matrix: Any) -> int:
     """Return the diagonals in one triangle of a CSC matrix's band, or 0 if that is wasteful."""
     rows = _width(matrix.indptr, matrix.indices) + 1
-    return rows if rows <= WIDEST + 1 and rows * matrix.shape[0] <= 4 * matrix.nnz else 0
+    is_dense = rows * matrix.shape[0] <= MAX_FILL * matrix.nnz
+    return rows if rows <= MAX_BANDWIDTH + 1 and is_dense else 0
 
 
 class BandedSymmetric(Symmetric):

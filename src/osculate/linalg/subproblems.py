@@ -9,6 +9,17 @@ from osculate.compiled.kernels import jitable
 from osculate.linalg.krylov import distance_to_sphere
 from osculate.linalg.symmetric import Symmetric
 
+TOLERANCE = 0.02  # Of a step's length and decrease. The radius itself is only a guess.
+MAX_FACTORS = 100  # A guard: Newton's iteration on the shift needs a few, and bisection some tens.
+INVERSE_ITERATIONS = 3  # Few suffice, since the shift is near the least eigenvalue where it counts.
+# Where Newton's iteration fails, the next shift lies at least this share into the bracket: the
+# first above an estimate of the least eigenvalue, the second above a mere bound.
+ABOVE_ESTIMATE, ABOVE_BOUND = 0.05, 0.1
+# With no upper end to the bracket, the shift grows by this factor, from just above rounding.
+GROWTH, FIRST_SHIFT = 4, 1e-12
+# The bracket is spent once its relative width is rounding, or its shifts can change no entry.
+NARROWEST, NEGLIGIBLE_SHIFT = 1e-14, 1e-20
+
 
 @jitable
 def next_shift(shift: float, length: float, sensitivity: float, radius: float) -> float:
@@ -17,15 +28,16 @@ def next_shift(shift: float, length: float, sensitivity: float, radius: float) -
 
 
 def exact_step(
-    matrix: Symmetric, gradient: Array, metric: Array, radius: float, tolerance: float = 0.02
+    matrix: Symmetric, gradient: Array, metric: Array, radius: float, tolerance: float = TOLERANCE
 ) -> Array:
     """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983)."""
     dot = NUMPY.dot
-    pull = math.sqrt(dot(gradient, gradient / metric)) / radius
+    # With A = 0, this shift would put the step on the boundary.
+    gradient_shift = math.sqrt(dot(gradient, gradient / metric)) / radius
     low, high = max(0.0, -float((matrix.diagonal() / metric).min())), math.inf
-    shift = 2 * low + pull if low else 0.0
+    shift = 2 * low + gradient_shift if low else 0.0
     best = np.zeros(len(gradient))
-    for _ in range(100):
+    for _ in range(MAX_FACTORS):
         guess = math.nan
         if matrix.factor(shift * metric):
             step = -matrix.solve(gradient)
@@ -40,25 +52,25 @@ def exact_step(
                 low, best = shift, step * (radius / length)
             else:
                 high = shift
-                mode, lowest = matrix.lowest_mode(metric, 3)
+                mode, lowest = matrix.lowest_mode(metric, INVERSE_ITERATIONS)
                 mode *= math.copysign(1.0, dot(mode, weighted))
                 extra = distance_to_sphere(squared, dot(mode, weighted), 1.0, radius)
                 best = step + extra * mode if lowest < 0 else step
-                worth = shift * radius * radius - dot(step, gradient)
-                if extra * extra * (lowest + shift) <= tolerance * worth:  # Their lemma 3.4.
+                twice_decrease = shift * radius * radius - dot(step, gradient)
+                if extra * extra * (lowest + shift) <= tolerance * twice_decrease:  # Lemma 3.4.
                     return best
                 low = max(low, -lowest)
                 if not guess > low:
-                    guess = low + 0.05 * (high - low)
+                    guess = low + ABOVE_ESTIMATE * (high - low)
         else:
             low = shift
         if not low < guess < high:
             guess = (
-                max(4 * low, pull, 1e-12)
+                max(GROWTH * low, gradient_shift, FIRST_SHIFT)
                 if high == math.inf
-                else max(math.sqrt(low * high), low + 0.1 * (high - low))
+                else max(math.sqrt(low * high), low + ABOVE_BOUND * (high - low))
             )
-        if high - low <= 1e-14 * low or high < 1e-20:
+        if high - low <= NARROWEST * low or high < NEGLIGIBLE_SHIFT:
             break
         shift = guess
     return best

@@ -86,7 +86,7 @@ class Symmetric(ABC):
 class DenseSymmetric(Symmetric):
     """By Cholesky's factorization."""
 
-    triangle: Any
+    r_factor: Any
 
     def __init__(self, algebra: Any = np) -> None:
         self.algebra = algebra
@@ -105,9 +105,9 @@ class DenseSymmetric(Symmetric):
         return NUMPY.multiply(self.matrix.T, vector, 1.0)
 
     def factor(self, shift: Array) -> bool:
-        self.triangle = cholesky(self.matrix, shift, self.algebra)
-        return self.triangle is not None
+        self.r_factor = cholesky(self.matrix, shift, self.algebra)
+        return self.r_factor is not None
 
     def solve(self, vector: Array) -> Array:
-        solve_normal(self.triangle, solution := vector.copy())
+        solve_normal(self.r_factor, solution := vector.copy())
         return solution

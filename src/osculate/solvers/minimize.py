@@ -73,12 +73,12 @@ class Run:
         """
         point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
         assert box is not None
-        ahead, along = box.move(point.x, self.model.nearness, step)
+        ahead, along = box.move(point.x, self.model.active_margin, step)
         if along is step:
             return free, step, slope
         landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
         if dot(along, self.gradient) > 0.9 * slope:
-            stopped = box.blocked(point.x, point.gradient, step, self.model.nearness)
+            stopped = box.blocked(point.x, point.gradient, step, self.model.active_margin)
             free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
             along = self.control.propose(point, self.gradient * free, free)[0]
             step = along + landing * (1 + 1e-10)
@@ -86,13 +86,13 @@ class Run:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
 
-    def descend(self, direction: Vector, worth: float, flatness: float = 0.5) -> bool:
+    def descend(self, direction: Vector, worth: float, wolfe_c2: float = 0.5) -> bool:
         """Search along a direction that is not the model's; move if it gains over `worth`."""
         point = self.point
         slope = self.problem.space.dot(direction, self.gradient)
         if not -math.inf < slope < 0:
             return False
-        trial = search(self.problem, point, direction, slope, flatness)[0]
+        trial = search(self.problem, point, direction, slope, wolfe_c2)[0]
         if trial is None or not trial.value < point.value - worth:
             return False
         self.model.update(point, trial, self.free, 0.0)

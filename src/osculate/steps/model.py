@@ -7,14 +7,19 @@ from typing import ClassVar
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point, Problem
 
+# In multiples of the function's noise: the difference of two values is uncertain by the first, and
+# is known to two digits from the second on.
+NOISE_SPREAD, SIGNIFICANT = 2.0, 100.0
+WOLFE_C2 = 0.9  # The usual one where the model sets the length (Nocedal and Wright, 3.1).
+
 
 class Model(ABC):
     """An estimate of the Hessian. Its gradients are zero on variables that a bound holds."""
 
     # The line search stops once the slope has fallen to this share of its first value.
-    flatness = 0.9
-    # A variable that reaches its bound within this share of a step is treated as on it.
-    nearness = 0.02
+    wolfe_c2 = WOLFE_C2
+    # A variable that reaches its bound within this share of a step is treated as active.
+    active_margin = 0.02
     # Whether a step of length one is more than a guess.
     informed = False
     # What a checkpoint holds, as key: attribute. The keys are a file format and never change.

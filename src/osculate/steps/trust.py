@@ -7,15 +7,16 @@ from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.steps.damping import DampingRule, next_damping, next_radius
 from osculate.steps.line_search import search
-from osculate.steps.model import Control, Model
+from osculate.steps.model import NOISE_SPREAD, SIGNIFICANT, WOLFE_C2, Control, Model
 
-REJECTIONS = 60
+MAX_REJECTIONS = 60  # Each about halves the step, so these take it below the rounding of x.
+MIN_DAMPING = 1e-30  # Above zero, from which no factor could raise it again.
 
 
 class QuadraticModel(Model):
     """A model that can minimize itself within a radius, or with damping, in its own metric."""
 
-    nearness = 0.05  # Its steps are more than guesses, so they can be believed further ahead.
+    active_margin = 0.05  # Its steps are more than guesses, so they are believed further ahead.
 
     @abstractmethod
     def prepare(self, point: Point, free: Vector | None) -> None:
@@ -41,7 +42,7 @@ class QuadraticModel(Model):
         return self.space.dot(step, self.multiply(step))
 
 
-class Restraint(Control):
+class RatioTest(Control):
     """Accept a step if the function follows the model; else restrain the model and try again."""
 
     # How many halvings of a rejected step to try before solving for a new one.
@@ -58,7 +59,7 @@ class Restraint(Control):
     def take(
         self, point: Point, gradient: Vector, free: Vector | None, step: Vector, slope: float
     ) -> Point | None:
-        for failures in range(REJECTIONS):
+        for failures in range(MAX_REJECTIONS):
             trial, gain = self._test(point, step)
             self.adjust(step, gain, failures)
             for halvings in range(1, self.backtracks + 1):
@@ -80,7 +81,7 @@ class Restraint(Control):
         end = dot(trial.gradient, step)
         if not end < dot(point.gradient, step) < 0:
             return trial
-        return search(self.problem, trial, step, end, 0.9)[0] or trial
+        return search(self.problem, trial, step, end, WOLFE_C2)[0] or trial
 
     def _test(self, point: Point, step: Vector) -> tuple[Point, float]:
         """Return the point at the end of `step`, and the gain ratio there."""
@@ -94,16 +95,18 @@ class Restraint(Control):
         if not predicted > 0:
             return Point(x, math.nan, None), math.nan
         noise = problem.noise(point.value)
-        trial = problem.evaluate(x, point.value + 2 * noise)
+        trial = problem.evaluate(x, point.value + NOISE_SPREAD * noise)
         if trial.gradient is None or not math.isfinite(end := dot(trial.gradient, step)):
             return trial, math.nan
         achieved = point.value - trial.value
-        if abs(achieved) <= noise and predicted <= 100 * noise:  # Only slopes can be believed.
+        if (
+            abs(achieved) <= noise and predicted <= SIGNIFICANT * noise
+        ):  # Only slopes can be believed.
             achieved = -0.5 * (slope + end)
         return trial, achieved / predicted
 
 
-class TrustRegion(Restraint):
+class TrustRegion(RatioTest):
     """Keep steps within a radius (Nocedal and Wright, algorithm 4.1)."""
 
     def __init__(
@@ -127,7 +130,7 @@ class TrustRegion(Restraint):
         self.radius = min(next_radius(self.radius, self.model.length(step), gain), self.largest)
 
 
-class Damping(Restraint):
+class Damping(RatioTest):
     """Add λ times the metric to the Hessian (Levenberg 1944, Marquardt 1963)."""
 
     def __init__(
@@ -148,4 +151,5 @@ class Damping(Restraint):
         curvature = 0.0
         if not gain > 0 and (squared := self.model.length(step) ** 2) > 0:
             curvature = self.model.curvature(step) / squared
-        self.damping = max(next_damping(self.rule, self.damping, gain, failures, curvature), 1e-30)
+        damping = next_damping(self.rule, self.damping, gain, failures, curvature)
+        self.damping = max(damping, MIN_DAMPING)

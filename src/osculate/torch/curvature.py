@@ -17,6 +17,7 @@ from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 from osculate.torch.tape import Tape, rerun
 
+PRODUCT_TOLERANCE = 0.05  # Between forward and backward products: enough for half precision.
 TWICE = (
     "HessianFree differentiates the model twice. If one of its operations cannot be, use LBFGS or "
     "LevenbergMarquardt."
@@ -59,7 +60,7 @@ class Curvature:
         """A `backward` that leaves autograd would drop out of the products without a word."""
         push = self.push or PushForward(self.outputs, self.layout)
         try:
-            if not push.is_sound(0.05):  # Loose enough for half precision.
+            if not push.is_sound(PRODUCT_TOLERANCE):
                 raise RuntimeError("The model's forward and backward products disagree.")
         except RuntimeError as error:
             error.add_note(TWICE)

@@ -20,6 +20,8 @@ from osculate.torch.tape import Tape, rerun
 SETTINGS = Settings(
     LEVENBERG_MARQUARDT, corrections=16, content=0.97, rule=DampingRule(False, 1 / 2, 3.0)
 )
+TYPICAL_ROUNDING = 0.1  # Of the residuals, as a share of its bound ε·(‖J‖‖x‖ + ‖r‖).
+MAX_DAMPING = 1e100  # A matrix that still has no factor holds NaN or infinity.
 
 
 class NetworkDescent(Descent):
@@ -55,7 +57,7 @@ class NetworkDescent(Descent):
         if not math.isfinite(trace + slope):
             raise not_finite("The Jacobian")
         self.unit = trace / layout.size
-        self.rounding = 0.1 * layout.epsilon * math.sqrt(self.unit * size + 2 * cost)
+        self.rounding = TYPICAL_ROUNDING * layout.epsilon * math.sqrt(self.unit * size + 2 * cost)
         self.begin(cost)
         return slope > 0 and self.unit > 0
 
@@ -80,7 +82,7 @@ class NetworkDescent(Descent):
         while not gram.factor(damping * self.unit):  # Rounding made it indefinite.
             damping = after_failed_factor(damping)
             self.damping = max(self.damping, damping)
-            if damping > 1e100:
+            if damping > MAX_DAMPING:
                 raise not_finite("The Jacobian")
         self.shift = damping * self.unit
         self.solution = -gram.solve(self.side)

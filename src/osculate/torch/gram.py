@@ -16,6 +16,8 @@ CHUNK = 2**19
 FEWEST = 256
 # Rows of the Gram matrix in one product. torch has no `syrk`; panels skip most of one triangle.
 PANEL = 96
+MAX_PANELS = 8  # These skip 7/8 of that triangle, and more would make each product slower.
+MATRIX_COPIES = 3.0  # The matrix, its factor, and the last factor while the next is found.
 
 
 class Gram:
@@ -33,7 +35,9 @@ class Gram:
         size = min(sum(self.counts), self.layout.size)
         if self.layout.device.type == "cpu":
             what = f"LevenbergMarquardt's matrix of order {size:,}"
-            require_memory(3.0 * size * size, what, "Use smaller batches, or HessianFree.")
+            require_memory(
+                MATRIX_COPIES * size * size, what, "Use smaller batches, or HessianFree."
+            )
         self.matrix = torch.zeros(size, size, dtype=blocks[0].dtype, device=self.layout.device)
         for chunk in self._column_chunks() if self.dual else self._row_chunks():
             self._add(chunk)
@@ -43,7 +47,7 @@ class Gram:
     def _add(self, chunk: Tensor) -> None:
         """Add chunkᵀ·chunk to the upper triangle, the only one that `factor` reads."""
         size = len(self.matrix)
-        height = max(PANEL, size // 8)
+        height = max(PANEL, size // MAX_PANELS)
         for start in range(0, size, height):
             rows = slice(start, start + height)
             self.matrix[rows, start:].addmm_(chunk[:, rows].T, chunk[:, start:])
@@ -104,12 +108,12 @@ class Gram:
     def factor(self, shift: float) -> bool:
         """Factor the matrix with `shift` on its diagonal; say whether it is positive definite."""
         torch.add(self.diagonal, shift, out=self.matrix.diagonal())
-        self.triangle, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
+        self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
         return not bool(failure)
 
     def solve(self, side: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(self.triangle.T, side[:, None], upper=False)
-        return torch.linalg.solve_triangular(self.triangle, half, upper=True)[:, 0]
+        half = torch.linalg.solve_triangular(self.r_factor.T, side[:, None], upper=False)
+        return torch.linalg.solve_triangular(self.r_factor, half, upper=True)[:, 0]
 
     def pull_back(self, residuals: Tensor) -> Tensor:
         """Return Jᵀr over all ranks, given this rank's r."""

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace
-from osculate.steps.damping import DampingRule, next_damping, offset_curvature
+from osculate.steps.damping import GOOD_GAIN, DampingRule, next_damping, offset_curvature
 from osculate.torch.curvature import BatchProblem, Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss
@@ -20,6 +20,15 @@ from osculate.torch.truncation import Iterate, backtrack, iterates, shorten
 
 # The least damping with a curvature batch, as a share of the mean curvature.
 SAMPLED_FLOOR = 1e-5
+# In units of the ample damping, under which no step promises more than half of the loss: the first
+# λ, and one so large that it may fall as fast as the gain ratio says.
+FIRST_DAMPING, EXCESSIVE_DAMPING = 0.1, 10
+MAX_GAIN = 0.85  # Otherwise one lucky batch says little: at this gain ratio, λ falls by a third.
+# CG's depth starts low, while the model is poor, and grows slowly while its last iterate is best.
+FIRST_DEPTH, DEPTH_GROWTH = 2.0, 1.2
+MAX_SOLVES = 10  # For one step. Each at least doubles λ, and the next step goes on from there.
+EARLY_STEPS = 20  # The curvature changes fast in these, and later is measured every other step.
+ROUNDING = 4  # Of the loss, in units of its last place.
 
 
 class HessianFree(FlatOptimizer):
@@ -61,7 +70,7 @@ class HessianFree(FlatOptimizer):
     def _forget(self) -> None:
         self._kronecker: Kronecker | None = None
         self._guess: Tensor | None = None  # The last step, from which CG starts.
-        self._damping, self._depth, self._steps = math.nan, 2.0, 0
+        self._damping, self._depth, self._steps = math.nan, FIRST_DEPTH, 0
 
     def _remember(self) -> dict[str, Any]:
         memory = {"damping": self._damping, "depth": self._depth, "steps": self._steps}
@@ -112,17 +121,18 @@ class HessianFree(FlatOptimizer):
         layout, gradient, settings = problem.layout, problem.gradient, self.param_groups[0]
         space = TorchSpace(layout.device, layout.dtype, layout.epsilon)
         kronecker = self._kronecker = self._kronecker or Kronecker(layout)
-        if self._steps < 20 or self._steps % 2 == 0:
+        if self._steps < EARLY_STEPS or self._steps % 2 == 0:
             noise = operator.outer.sample(self._steps)
             kronecker.update(operator.tape, operator.outputs, noise, problem.ranks)
         ample = problem.ample_damping()
         if math.isnan(self._damping):
-            self._damping = 0.1 * ample if settings["damping"] is None else settings["damping"]
+            given = settings["damping"]
+            self._damping = FIRST_DAMPING * ample if given is None else given
         # A sample has no curvature at all in most directions, so there the damping stands in.
         floor = (SAMPLED_FLOOR if sampled else layout.epsilon) * kronecker.mean_curvature()
         self._damping = max(self._damping, floor, layout.epsilon**2 * ample)
         limit = min(int(self._depth), settings["max_cg"])
-        for _ in range(10):
+        for _ in range(MAX_SOLVES):
             kronecker.damp(self._damping)
             product = operator.damped(self._damping)
             found, negative = iterates(
@@ -138,16 +148,16 @@ class HessianFree(FlatOptimizer):
     def _choose(self, problem: BatchProblem, candidates: list[Iterate]) -> Tensor | None:
         """Return the step to take, and let its success set the damping and the depth of CG."""
         best, gained = backtrack(candidates, problem.fall)
-        if best.decrease <= 4 * problem.layout.epsilon * abs(problem.value):
+        if best.decrease <= ROUNDING * problem.layout.epsilon * abs(problem.value):
             # The loss is too coarse to judge so small a step, which less damping might lengthen.
             self._damping *= 0.5
             return best.step if gained >= 0 else None
         gain = gained / best.decrease
         if best is not candidates[-1]:
             self._depth = max(best.depth, 1)
-        elif gain > 0.75 and best.depth >= int(self._depth):
-            self._depth = min(1.2 * self._depth, self.param_groups[0]["max_cg"])
-        # One lucky batch says little, so λ falls by a third at most, unless it is far too large.
-        judged = gain if self._damping > 10 * problem.ample_damping() else min(gain, 0.85)
-        self._damping = next_damping(DampingRule(), self._damping, judged, 0)
+        elif gain > GOOD_GAIN and best.depth >= int(self._depth):
+            self._depth = min(DEPTH_GROWTH * self._depth, self.param_groups[0]["max_cg"])
+        if not self._damping > EXCESSIVE_DAMPING * problem.ample_damping():
+            gain = min(gain, MAX_GAIN)
+        self._damping = next_damping(DampingRule(), self._damping, gain, 0)
         return shorten(best, gained, problem.fall)

@@ -12,6 +12,9 @@ from osculate.problems.inputs import require_memory
 from osculate.torch.owners import Owners, in_order
 from osculate.torch.tape import Tape
 
+# A piece must match the probe to this share of the digits. A wrong one matches to none.
+MATCHING_DIGITS = 1 / 3
+
 
 class Piece(NamedTuple):
     """One parameter's columns: J[(k, n), (o, i)] = Σₜ left[t, o, k, n] · right[t, i, n].
@@ -95,7 +98,7 @@ class BlockJacobian:
         errors = torch.stack([(p.pull_back(weights) - truth[i]).norm() for i, p in pieces.items()])
         norms = torch.stack([part.norm() for part in truth])
         # The second term admits a derivative that is zero but for rounding.
-        allowed = epsilon ** (1 / 3) * norms[list(pieces)] + epsilon * norms.norm()
+        allowed = epsilon**MATCHING_DIGITS * norms[list(pieces)] + epsilon * norms.norm()
         for place, passed in zip(pieces, (errors <= allowed).tolist(), strict=True):
             self.pieces[place] = pieces[place] if passed else None
         return [place for place in wanted if self.pieces[place] is None]

@@ -18,6 +18,12 @@ from osculate.torch.tape import Tape
 WIDEST = 1200
 # The weight of the last batch in the running means.
 RECENCY = 0.2
+# Eigenvectors are dear. They are renewed at each of the first updates, while the means still move
+# fast, and then at this period.
+EARLY_UPDATES, RENEWAL_PERIOD = 5, 3
+# Added to a factor, as a share of its mean eigenvalue. It spares LAPACK the exact zeros of dead
+# units, on which it can fail.
+RIDGE = 1e-6
 
 
 class Kronecker:
@@ -65,7 +71,7 @@ class Kronecker:
             factors = [ranks.sum(factor) for factor in factors]
             old = self.moments.get(key, factors)
             moments[key] = [torch.lerp(a, b, share) for a, b in zip(old, factors, strict=True)]
-        renew = self.updates < 5 or self.updates % 3 == 0
+        renew = self.updates < EARLY_UPDATES or self.updates % RENEWAL_PERIOD == 0
         if renew or moments.keys() != self.bases.keys():
             self.bases = {key: self._decompose(*factors) for key, factors in moments.items()}
         self.moments, self.updates = moments, self.updates + 1
@@ -97,8 +103,7 @@ class Kronecker:
             trace = factor.diagonal().sum() if factor.ndim == 2 else factor.sum()
             shares = (factor / trace).nan_to_num(0.0, 0.0, 0.0)
             if factor.ndim == 2:
-                # The ridge spares LAPACK the exact zeros of dead units, which it can fail on.
-                shares.diagonal().add_(1e-6 / len(shares))
+                shares.diagonal().add_(RIDGE / len(shares))
             values, vectors = torch.linalg.eigh(shares) if factor.ndim == 2 else (shares, None)
             found += [vectors, values.clamp_min(0)]
         return [*found, trace.nan_to_num(0.0, 0.0, 0.0)]

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from osculate.torch.tape import Tape
 
+MAX_PADDING = 8  # Slots for each row and sample. True owners share the rows far more evenly.
+
 
 def in_order(rows: Tensor, samples: int) -> Tensor | None:
     """Group rows as (sample, use, feature), supposing that each sample has a run of them."""
@@ -23,7 +25,8 @@ class Owners:
         self.slots -= torch.searchsorted(self.owners, self.owners)
         self.width = int(self.slots.max()) + 1 if len(self.slots) else 1
         # Rows that serve every sample all seem to belong to the middle one.
-        self.plausible = self.width == 1 or self.width * samples <= 8 * (len(owners) + samples)
+        slots = self.width * samples
+        self.plausible = self.width == 1 or slots <= MAX_PADDING * (len(owners) + samples)
 
     def __call__(self, rows: Tensor, samples: int) -> Tensor | None:
         if not self.plausible:

@@ -19,11 +19,15 @@ from osculate.steps.model import Model
 from osculate.torch.closure_problem import ClosureProblem, checked_bounds
 from osculate.torch.memory import recall, remember
 from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
-from osculate.torch.paced import PacedBroyden, PacedLbfgs, RestartedConjugate
+from osculate.torch.step_scaling import RestartedConjugate, ScaledLbfgs, ShortenedBroyden
 from osculate.verdict.stopping import Tolerances
 
 # Iterations in a row that may gain less than the loss's rounding before a step ends.
 PATIENCE = 20
+# L-BFGS keeps torch's 100 pairs, and up to 300 while their entries number so few that they cost
+# little beside a pass through the model.
+MIN_HISTORY, MAX_HISTORY, CHEAP_ENTRIES = 100, 300, 2**19
+MATRIX_COPIES = 1.5  # BFGS's matrix, and room for the model beside it.
 
 
 class LineSearchOptimizer(FlatOptimizer):
@@ -193,9 +197,8 @@ class LBFGS(LineSearchOptimizer):
     """
 
     def _model(self, problem: Problem) -> Model:
-        # torch's 100 pairs, and up to 300 while they cost little beside a pass through the model.
-        affordable = min(max(2**19 // len(problem.lengths), 100), 300)
-        return PacedLbfgs(problem, self.param_groups[0]["history_size"] or affordable)
+        affordable = min(max(CHEAP_ENTRIES // len(problem.lengths), MIN_HISTORY), MAX_HISTORY)
+        return ScaledLbfgs(problem, self.param_groups[0]["history_size"] or affordable)
 
 
 class BFGS(LineSearchOptimizer):
@@ -204,8 +207,10 @@ class BFGS(LineSearchOptimizer):
     def _model(self, problem: Problem) -> Model:
         size = len(problem.lengths)
         if problem.lengths.is_cpu:
-            require_memory(1.5 * size * size, f"BFGS on {size:,} parameters", "Use LBFGS.")
-        return PacedBroyden(problem)
+            require_memory(
+                MATRIX_COPIES * size * size, f"BFGS on {size:,} parameters", "Use LBFGS."
+            )
+        return ShortenedBroyden(problem)
 
 
 class ConjugateGradient(LineSearchOptimizer):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+MAX_ROUNDING = 1e-2  # The share of a loss that rounding can change, even in half precision.
+
 
 class Randomness:
     """The state of torch's default generators, on the CPU and on one device."""
@@ -73,7 +75,7 @@ class Replay:
     @staticmethod
     def require_repeatable(value: float, change: float) -> None:
         """Refuse a closure whose second call changed its value by more than rounding could."""
-        if abs(change) > 1e-2 * abs(value):
+        if abs(change) > MAX_ROUNDING * abs(value):
             raise ValueError(
                 f"The closure gave {value:.6g} and then {value - change:.6g} for the same "
                 "parameters. It is called several times in a step: choose the batch outside it, "

@@ -10,7 +10,7 @@ from osculate.arrays.space import Vector
 from osculate.problems.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
-from osculate.steps.line_search import FARTHEST
+from osculate.steps.line_search import MAX_NEWTON_STEP
 from osculate.verdict.plateaus import find_plateau
 from osculate.verdict.survey import MOST_PROBES, Survey
 from osculate.verdict.valleys import Valley
@@ -102,7 +102,7 @@ class Examiner:
         step = survey.step
         if not self.problem.exact_gradient:
             reach = self.problem.space.largest(step / self.problem.spans(run.point.x))
-            step = step * (FARTHEST / reach) if reach > FARTHEST else step
+            step = step * (MAX_NEWTON_STEP / reach) if reach > MAX_NEWTON_STEP else step
         moved = run.descend(step, survey.noise)
         if survey.blocked and survey.downward is not None:
             reach = run.stopping.reach(run.point, survey.downward)

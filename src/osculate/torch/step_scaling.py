@@ -13,16 +13,17 @@ from osculate.problems.problem import Point, Problem
 
 # The weight of the last step in a running geometric mean of lengths.
 RECENCY = 0.2
+MAX_RATIO = 10.0  # Of two curvatures, either way, so that no one step rules that mean.
 # BFGS grows its inverse Hessian until its steps have to be shortened to this share.
-PACE = 0.25
+TARGET_STEP_FACTOR = 0.25
 
 
 def _adjustment(expected: float, curvature: float) -> float:
     """Return a factor for later steps, from the curvature assumed along one and that found."""
-    return float(min(max(expected / curvature, 0.1), 10.0) ** RECENCY)
+    return float(min(max(expected / curvature, 1 / MAX_RATIO), MAX_RATIO) ** RECENCY)
 
 
-class PacedLbfgs(LimitedBfgs):
+class ScaledLbfgs(LimitedBfgs):
     """Raises γ above the usual sᵀy/yᵀy, which only the stiffest directions decide."""
 
     pairs: TorchPairs
@@ -46,50 +47,54 @@ class PacedLbfgs(LimitedBfgs):
 class RestartedConjugate(Conjugate):
     """A network's loss is far from quadratic, so old directions soon stop helping."""
 
-    hager_zhang_leeway = Conjugate.leeway
+    hager_zhang_threshold = Conjugate.restart_threshold
 
 
-class PacedBroyden(Bfgs):
+class ShortenedBroyden(Bfgs):
     """Al-Baali's scaling keeps the inverse Hessian H so large that its steps overshoot.
 
-    They are taken with p·H + (1 - p)·ssᵀ/sᵀy instead: shortened by the pace p, except along the
-    last step s, where H is exact.
+    They are taken with p·H + (1 - p)·ssᵀ/sᵀy instead: shortened by the step factor p, except
+    along the last step s, where H is exact.
     """
 
-    SAVED = Bfgs.SAVED | {"pace": "pace", "shortening": "shortening", "last_step": "last_step"}
+    SAVED = Bfgs.SAVED | {
+        "pace": "step_factor",
+        "shortening": "curvature_ratio",
+        "last_step": "last_step",
+    }
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, "broyden")
 
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
-        self.pace = 1.0
-        self.shortening = 1.0  # The curvature that H assumes along the step, over its slope.
+        self.step_factor = 1.0
+        self.curvature_ratio = 1.0  # What H assumes along the step, over the step's slope.
         self.last_step: Vector = None  # s/√(sᵀy)
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         step, slope = super().direction(point, gradient, free)
-        self.shortening = 1.0
-        if self.last_step is None or not self.pace * slope < 0:
+        self.curvature_ratio = 1.0
+        if self.last_step is None or not self.step_factor * slope < 0:
             return step, slope
-        pace, along = self.pace, self.space.dot(self.last_step, gradient)
-        step = self.space.move(pace * step, (pace - 1) * along, self.last_step)
-        paced = pace * slope - (1 - pace) * along * along
-        self.shortening = (pace * pace * slope - (1 - pace * pace) * along * along) / paced
-        return step if free is None else step * free, paced
+        p, along = self.step_factor, self.space.dot(self.last_step, gradient)
+        step = self.space.move(p * step, (p - 1) * along, self.last_step)
+        new_slope = p * slope - (1 - p) * along * along
+        self.curvature_ratio = (p * p * slope - (1 - p * p) * along * along) / new_slope
+        return step if free is None else step * free, new_slope
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         step, informed = new.x - old.x, self.informed
-        super().update(old, new, free, self.shortening * expected)
+        super().update(old, new, free, self.curvature_ratio * expected)
         curvature = self.space.dot(step, new.gradient - old.gradient)
         self.last_step = step * curvature**-0.5 if curvature > 0 else None
         if informed and expected > 0 and curvature > 0:
-            self.pace = min(self.pace * _adjustment(expected, curvature), 1.0)
+            self.step_factor = min(self.step_factor * _adjustment(expected, curvature), 1.0)
 
-    def _parameters(self, stiffness: float, softness: float, size: int) -> tuple[float, float]:
-        growth, mix = super()._parameters(stiffness, softness, size)
-        if self.informed and stiffness > 0:
-            growth *= max(self.pace / PACE, 1.0) ** (RECENCY / 2)
+    def _parameters(self, b: float, h: float, size: int) -> tuple[float, float]:
+        growth, mix = super()._parameters(b, h, size)
+        if self.informed and b > 0:
+            growth *= max(self.step_factor / TARGET_STEP_FACTOR, 1.0) ** (RECENCY / 2)
         return growth, mix
