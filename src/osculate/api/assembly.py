@@ -16,8 +16,8 @@ from osculate.api.options import (
     COUNT,
     POSITIVE,
     Check,
-    Number,
     Options,
+    number,
     one_of,
     unchecked,
 )
@@ -102,11 +102,11 @@ def _gradient_descent(problem: Problem, options: Options) -> Parts:
 DAMPING_OPTIONS: dict[str, Check] = {
     "damping": POSITIVE,
     "damping_rule": one_of("gain-ratio", "classic"),
-    "decrease": Number("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "increase": Number("above 1", lambda value: value > 1),
+    "decrease": number("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "increase": number("above 1", lambda value: value > 1),
 }
 CG_OPTIONS: dict[str, Check] = {"preconditioner": unchecked, "cg_maxiter": COUNT}
-FINITE_COUNT = Number("of at least 1, and finite", lambda value: 1 <= value < math.inf, whole=True)
+FINITE_COUNT = number("of at least 1, and finite", lambda value: 1 <= value < math.inf, whole=True)
 
 METHODS = {
     "newton": Method(_newton, matrix="hessian"),

@@ -4,7 +4,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.optimize import OptimizeWarning
@@ -16,18 +16,17 @@ Options = dict[str, Any]
 Check = Callable[[Any, str], Any]  # (value, name) -> the value to use. It raises if that is bad.
 
 
-class Number(NamedTuple):
-    """The check of a numeric option. `need` says in words what `is_allowed` tests."""
+def number(need: str, is_allowed: Callable[[Any], bool], whole: bool = False) -> Check:
+    """Return the check of a numeric option. `need` says in words what `is_allowed` tests."""
 
-    need: str
-    is_allowed: Callable[[Any], bool]
-    whole: bool = False
-
-    def __call__(self, value: Any, name: str) -> float:
+    def check(value: Any, name: str) -> float:
         value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-        if not (isinstance(value, float | int | numbers.Real) and self.is_allowed(value)):
-            raise ValueError(f"`{name}` must be a number {self.need}, not {value!r}.")
-        return int(value) if self.whole and value < math.inf else float(value)
+        is_real = isinstance(value, float | int | numbers.Real)
+        if not (is_real and is_allowed(value)):
+            raise ValueError(f"`{name}` must be a number {need}, not {value!r}.")
+        return int(value) if whole and value < math.inf else float(value)
+
+    return check
 
 
 def one_of(*allowed: str) -> Check:
@@ -39,16 +38,16 @@ def unchecked(value: Any, name: str) -> Any:
     return value
 
 
-COUNT = Number("of at least 1", lambda value: value >= 1, whole=True)
-POSITIVE = Number("above 0", lambda value: value > 0)
+COUNT = number("of at least 1", lambda value: value >= 1, whole=True)
+POSITIVE = number("above 0", lambda value: value > 0)
 TOLERANCES = {"gtol", "ftol", "xtol", "xrtol", "tol"}
 COMMON_OPTIONS: dict[str, Check] = {
-    "maxiter": Number("of at least 0", lambda value: value >= 0, whole=True),
+    "maxiter": number("of at least 0", lambda value: value >= 0, whole=True),
     "maxfev": COUNT,
     "maxfun": COUNT,
     # Only line searches read it, but SciPy's Newton-CG takes it too, so it draws no warning.
-    "c2": Number("above 0 and below 1", lambda value: 0 < value < 1),
-    **dict.fromkeys(TOLERANCES, Number("of at least 0", lambda value: value >= 0)),
+    "c2": number("above 0 and below 1", lambda value: 0 < value < 1),
+    **dict.fromkeys(TOLERANCES, number("of at least 0", lambda value: value >= 0)),
     **dict.fromkeys(("norm", "x_scale", "eps", "finite_diff_rel_step", "workers"), unchecked),
     **dict.fromkeys(("disp", "history", "return_all", "progress", "stderr"), unchecked),
 }
