@@ -43,14 +43,14 @@ class PushForward:
             for image, dummy in zip(images, self.dummies, strict=True)
         ]
 
-    def is_sound(self, tolerance: float, product: Operator | None = None) -> bool:
+    def is_sound(self, tolerance: float, product: Operator | None = None, seed: int = 1) -> bool:
         """Check uᵀ(Jv) against (Jᵀu)ᵀv: an operation with no second derivative may drop out.
 
         `product` stands in for this object's own, for one output.
         """
         with torch.no_grad():
             backward = self.layout.join(self.pulled, self.layout.dtype)
-            vector = noise_like(backward, 1)
+            vector = noise_like(backward, seed)
             images = self(vector) if product is None else [product(vector)]
             pairs = zip(images, self.dummies, strict=True)
             forward = torch.cat([image.flatten() * weight.flatten() for image, weight in pairs])

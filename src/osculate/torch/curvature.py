@@ -18,6 +18,7 @@ from osculate.torch.replay import Replay
 from osculate.torch.tape import Tape, rerun
 
 PRODUCT_TOLERANCE = 0.05  # Between forward and backward products: enough for half precision.
+PROBE_SEEDS = (1, 2, 3)  # At that tolerance, one random probe can miss a whole layer by chance.
 TWICE = (
     "HessianFree differentiates the model twice. If one of its operations cannot be, use LBFGS or "
     "LevenbergMarquardt."
@@ -60,7 +61,7 @@ class Curvature:
         """A `backward` that leaves autograd would drop out of the products without a word."""
         push = self.push or PushForward(self.outputs, self.layout)
         try:
-            if not push.is_sound(PRODUCT_TOLERANCE):
+            if not all(push.is_sound(PRODUCT_TOLERANCE, seed=seed) for seed in PROBE_SEEDS):
                 raise RuntimeError("The model's forward and backward products disagree.")
         except RuntimeError as error:
             error.add_note(TWICE)
