@@ -10,8 +10,8 @@ GAUSS_NEWTON = [LevenbergMarquardt, HessianFree]
 OPTIMIZERS = LINE_SEARCH + GAUSS_NEWTON
 
 
-def network(*middle, width=8, outputs=1, dtype=torch.float64):
-    torch.manual_seed(0)
+def network(*middle, width=8, outputs=1, dtype=torch.float64, seed=0):
+    torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(2, width), *middle, nn.Tanh(), nn.Linear(width, outputs)).to(
         dtype
     )
@@ -44,6 +44,13 @@ def train(optimizer, model, x, y, steps):
     for _ in range(steps):
         step(optimizer, model, x, y)
     return error(model, x, y)
+
+
+def first_trial(optimizer, model, x, y):
+    """Take a step, and return the first parameters that it tried."""
+    start, seen = flat(model), []
+    step(optimizer, lambda x: seen.append(flat(model)) or model(x), x, y)
+    return next(parameters for parameters in seen if not torch.equal(parameters, start))
 
 
 def error(model, x, y):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_problems import LINE_SEARCH, OPTIMIZERS, data, error, flat, network, step, train
+from small_problems import OPTIMIZERS, data, error, flat, network, step, train
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -37,11 +37,13 @@ def test_an_iteration_reads_a_few_numbers(kind, most, monkeypatch):
     multiply = Curvature.multiply
     monkeypatch.setattr(Curvature, "multiply", lambda *a: products.append(1) or multiply(*a))
     optimizer = kind(model.parameters(), **({"history_size": 10} if kind is LBFGS else {}))
+    before = error(model, x, y)
     with Reads() as reads:
         for _ in range(5):
             step(optimizer, model, x, y)
     # An iteration of HessianFree is one of CG.
-    iterations = len(products) or (100 if kind in LINE_SEARCH else 5)
+    iterations = len(products) or optimizer.state[model[0].weight].get("n_iter", 5)
+    assert error(model, x, y) < before
     assert iterations <= len(reads.sizes) <= most * iterations
     assert max(reads.sizes) <= 40 < len(flat(model))
 
@@ -53,6 +55,7 @@ def test_minimize_reads_no_long_vector(method, monkeypatch):
     with Reads() as reads:
         result = osculate.minimize(lambda x: (x - goal).cosh().sum(), 0 * goal, method=method)
     assert result.success
+    torch.testing.assert_close(result.x, goal, atol=1e-5, rtol=0)
     assert max(reads.sizes) < 200
 
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 import two_ranks
-from small_problems import data, network, step
+from small_problems import OPTIMIZERS, data, error, network, step
+from torch.nn.utils import vector_to_parameters
 
 from osculate.torch import LBFGS
 
@@ -30,6 +31,14 @@ def ranks(tmp_path_factory):
 def test_two_processes_match_one(ranks, model):
     alone = two_ranks.runs(lambda tensor, even: tensor, lambda model: model)
     torch.testing.assert_close(ranks[0][model], alone, atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_two_processes_lower_the_loss_on_all_the_data(ranks, kind):
+    model = network()
+    before = error(model, *data())
+    vector_to_parameters(ranks[0]["plain"][f"{kind.__name__} on 48"], model.parameters())
+    assert error(model, *data()) < before
 
 
 @pytest.mark.parametrize("model", ["plain", "ddp", "batch norm"])

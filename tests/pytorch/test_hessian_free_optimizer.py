@@ -114,7 +114,7 @@ def test_classifies_with_any_kind_of_layer(body, hessian):
     assert share_of_loss_left(body, hessian) < 0.3
 
 
-@pytest.mark.parametrize("seed", [1, 4, 5, 6])
+@pytest.mark.parametrize("seed", range(1, 7))
 def test_negative_curvature_after_the_warm_start_does_not_stall_training(seed):
     assert share_of_loss_left("lstm", True, seed) < 0.1
 
@@ -142,12 +142,13 @@ def test_logistic_regression_reaches_its_minimum():
     assert model.weight.grad.abs().max() < 1e-7
 
 
-def test_an_operation_with_no_second_derivative_is_refused():
+@pytest.mark.parametrize("width", range(2, 12))
+def test_an_operation_with_no_second_derivative_is_refused(width):
     class Opaque(torch.autograd.Function):
         forward = staticmethod(lambda context, x: 2 * x)
         backward = staticmethod(lambda context, gradient: 2 * gradient.detach())
 
-    model, (x, y) = network(), data()
+    model, (x, y) = network(width=width), data()
     with pytest.raises(RuntimeError, match="use LBFGS"):
         HessianFree(model.parameters()).step(lambda: (model[1:](Opaque.apply(model[0](x))), y))
 

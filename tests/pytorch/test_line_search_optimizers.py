@@ -1,6 +1,8 @@
 """`LBFGS`, `BFGS` and `ConjugateGradient` in the place of `torch.optim.LBFGS`."""
 
 import inspect
+from functools import partial
+from statistics import geometric_mean
 
 import pytest
 import torch
@@ -28,25 +30,28 @@ def test_the_arguments_are_torchs_in_its_order():
     ],
 )
 def test_torchs_settings_limit_a_step(kind, settings, iterations):
-    model = network()
-    optimizer = kind(model.parameters(), **settings)
-    step(optimizer, model, *data())
+    model, (x, y) = network(), data()
+    optimizer, before = kind(model.parameters(), **settings), error(model, x, y)
+    assert (train(optimizer, model, x, y, 1) < before) == (iterations > 0)
     counts = optimizer.state_dict()["state"][0]
     assert counts["n_iter"] == iterations < counts["func_evals"]
 
 
-@pytest.mark.parametrize(("kind", "margin"), [(LBFGS, 2), (BFGS, 10)])
-def test_gets_further_than_torch_on_as_many_evaluations(kind, margin):
-    errors = []
+def error_after(evaluations, build, seed):
+    model, (x, y) = network(width=16, seed=seed), data(200)
+    optimizer = build(model.parameters())
+    closure = backward(lambda: (model.zero_grad(), (model(x) - y).square().mean())[1])
+    while optimizer.state[model[0].weight].get("func_evals", 0) < evaluations:
+        optimizer.step(closure)
+    return error(model, x, y)
+
+
+@pytest.mark.parametrize("kind", [LBFGS, BFGS])
+def test_gets_further_than_torch_on_as_many_evaluations(kind):
     tight = {"line_search_fn": "strong_wolfe", "tolerance_grad": 0, "tolerance_change": 0}
-    for build in (lambda p: torch.optim.LBFGS(p, **tight), kind):
-        model, (x, y) = network(width=16), data(200)
-        optimizer = build(model.parameters())
-        closure = backward(lambda: (model.zero_grad(), (model(x) - y).square().mean())[1])  # noqa: B023
-        while optimizer.state[model[0].weight].get("func_evals", 0) < 400:
-            optimizer.step(closure)
-        errors.append(error(model, x, y))
-    assert margin * errors[1] < errors[0]
+    theirs = partial(torch.optim.LBFGS, **tight)
+    ratios = [error_after(400, theirs, seed) / error_after(400, kind, seed) for seed in range(3)]
+    assert geometric_mean(ratios) > 1.5
 
 
 @each

@@ -42,8 +42,9 @@ def test_trains_in_any_units(kind, dtype, unit):
 @each
 def test_a_step_returns_the_loss_before_it(kind):
     model, (x, y) = network(), data()
-    before = error(model, x, y) * (len(x) if kind is LevenbergMarquardt else 1)
-    assert step(kind(model.parameters()), model, x, y).item() == pytest.approx(before)
+    before, terms = error(model, x, y), len(x) if kind is LevenbergMarquardt else 1
+    assert step(kind(model.parameters()), model, x, y).item() == pytest.approx(terms * before)
+    assert error(model, x, y) < before
 
 
 @each

@@ -6,13 +6,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_problems import OPTIMIZERS, data, error, flat, network, step, train
+from small_problems import (
+    LINE_SEARCH,
+    OPTIMIZERS,
+    data,
+    error,
+    first_trial,
+    flat,
+    network,
+    step,
+    train,
+)
 from torch import nn
 
 from osculate.torch import BFGS, LBFGS
 
 each = pytest.mark.parametrize("kind", OPTIMIZERS)
-VERSION_1 = Path(__file__).parents[1] / "stored" / "optimizers-1.pt"
+KINDS = {kind.__name__: kind for kind in OPTIMIZERS}
+STORED = Path(__file__).parents[1] / "stored"
+# Earlier code saved these, on `network(width=2)`. Never write them again.
+DEFAULTS = torch.load(STORED / "optimizers-1.pt", weights_only=True)
+WITH_OPTIONS = torch.load(STORED / "optimizers-1-options.pt", weights_only=True)
+VERSION_1 = DEFAULTS | WITH_OPTIONS
+# Keys in those files that no later step depended on.
+UNUSED_KEYS = {"rescale", "next_stretch", "samples", "step_squares", "change_squares"}
 
 
 def through_a_file(state):
@@ -28,11 +45,11 @@ def through_a_file(state):
 def test_resumes_bit_for_bit(kind, dtype, before):
     (model, twin), (x, y) = (network(dtype=dtype) for _ in range(2)), data(dtype=dtype)
     optimizer, resumed = kind(model.parameters()), kind(twin.parameters())
-    train(optimizer, model, x, y, before)
+    reached = train(optimizer, model, x, y, before)
     state = optimizer.state_dict()
     train(resumed, twin, x, -y, 1)
     twin.load_state_dict(model.state_dict())
-    train(optimizer, model, x, y, 3)
+    assert train(optimizer, model, x, y, 3) < reached
     resumed.load_state_dict(through_a_file(state))
     resumed.load_state_dict(through_a_file(resumed.state_dict()))
     train(resumed, twin, x, y, 3)
@@ -44,9 +61,9 @@ def test_resumes_bit_for_bit(kind, dtype, before):
 def test_a_deep_copy_takes_the_same_steps(kind):
     model, (x, y) = network(), data()
     optimizer = kind(model.parameters())
-    step(optimizer, model, x, y)
+    reached = train(optimizer, model, x, y, 1)
     twin, copied = copy.deepcopy((model, optimizer))
-    assert train(copied, twin, x, y, 2) == train(optimizer, model, x, y, 2)
+    assert train(copied, twin, x, y, 2) == train(optimizer, model, x, y, 2) < reached
 
 
 def test_bounds_are_saved_and_a_group_can_be_added_afterward():
@@ -62,20 +79,43 @@ def test_bounds_are_saved_and_a_group_can_be_added_afterward():
     assert extra > 4
 
 
-@each
-def test_a_state_of_version_1_still_carries_what_was_learnt(kind):
-    """Saved after some steps on `network(width=2)`. Never write that file again."""
-    stored, errors = torch.load(VERSION_1, weights_only=True)[kind.__name__], []
-    for knows in (True, False):
-        model = network(width=2)
-        model.load_state_dict(stored["model"])
-        optimizer, before = kind(model.parameters()), error(model, stored["x"], stored["y"])
-        state = stored["optimizer"]
-        optimizer.load_state_dict(
-            state if knows else state | {"osculate": state["osculate"] | {"saved": None}}
-        )
-        errors.append(train(optimizer, model, stored["x"], stored["y"], 1))
-    assert before > errors[0] != errors[1]
+def opened(stored):
+    model = network(width=2, dtype=stored["x"].dtype)
+    model.load_state_dict(stored["model"])
+    model[0].bias.requires_grad_(not stored.get("frozen"))
+    optimizer = KINDS[stored["optimizer"]["osculate"]["optimizer"]](model.parameters())
+    optimizer.load_state_dict(stored["optimizer"])
+    return optimizer, model
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_a_state_of_version_1_loads_whole(name):
+    stored = VERSION_1[name]
+    (optimizer, model), x = opened(stored), stored["x"]
+    if type(optimizer) in LINE_SEARCH:
+        optimizer.param_groups[0]["max_iter"] = 0
+    step(optimizer, model, x, model(x).detach())  # It takes the state in, and learns nothing.
+    old, new = (one["osculate"]["saved"] for one in (stored["optimizer"], optimizer.state_dict()))
+    dropped = UNUSED_KEYS - new["memory"].keys()
+    used = {key: value for key, value in old["memory"].items() if key not in dropped}
+    torch.testing.assert_close(new, old | {"memory": used}, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+def test_a_state_of_version_1_leads_to_the_trial_that_it_led_to_then(name):
+    stored = WITH_OPTIONS[name]
+    (optimizer, model), x, y = opened(stored), stored["x"], stored["y"]
+    start, before = flat(model), error(model, x, y)
+    miss = first_trial(optimizer, model, x, y) - stored["trial"]
+    assert miss.norm() < torch.finfo(x.dtype).eps ** (1 / 3) * (stored["trial"] - start).norm()
+    assert error(model, x, y) < before
+
+
+def test_a_state_that_lacks_a_key_is_named():
+    stored = copy.deepcopy(DEFAULTS["BFGS"])
+    del stored["optimizer"]["osculate"]["saved"]["memory"]["pace"]
+    with pytest.raises(ValueError, match="lacks pace"):
+        step(*opened(stored), stored["x"], stored["y"])
 
 
 def test_a_state_that_does_not_fit_is_named():

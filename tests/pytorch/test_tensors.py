@@ -199,13 +199,18 @@ def test_large_matrices_are_factored_on_torchs_threads(monkeypatch):
     torch.testing.assert_close(osculate.minimize(wells, start + 0.3, method="newton").x, truth)
 
 
-@pytest.mark.parametrize("seed", [65, 120, 199])
-def test_rounding_in_float32_does_not_keep_a_fit_going_round(seed):
-    random = np.random.default_rng(seed)
-    design = torch.tensor(random.normal(size=(1000, 2)) + 1).float()
-    y = torch.tensor(random.normal(size=1000)).float()
-    residuals = lambda w: torch.exp(design @ w / 3) - 1 - y / 3
-    assert osculate.least_squares(residuals, torch.full((2,), 0.1), max_nfev=35).success
+def test_rounding_in_float32_does_not_keep_a_fit_going_round():
+    """Few fits meet such a cycle, and rounding decides which."""
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        design = torch.tensor(random.normal(size=(1000, 2)) + 1).float()
+        y = torch.tensor(random.normal(size=1000)).float()
+        residuals = lambda w, a=design, y=y: torch.exp(a @ w / 3) - 1 - y / 3
+        result = osculate.least_squares(residuals, torch.full((2,), 0.1), max_nfev=35)
+        assert result.success
+        # At a minimum, no step of the linear model is left.
+        left = torch.linalg.lstsq(result.jac.double(), result.fun.double()[:, None]).solution
+        assert left.abs().max() < 1e-4
 
 
 def test_an_intercept_of_zero_is_no_plateau_for_a_fit_in_float32():
@@ -215,8 +220,11 @@ def test_an_intercept_of_zero_is_no_plateau_for_a_fit_in_float32():
         design -= design.mean(axis=0)
         design[:, 0] = 1
         y = design @ random.normal(size=5) + random.normal(size=100)
+        best = np.linalg.lstsq(design, y - y.mean(), rcond=None)[0]
         design, y = torch.tensor(design).float(), torch.tensor(y - y.mean()).float()
-        assert osculate.least_squares(lambda x, a=design, y=y: a @ x - y, torch.zeros(5)).success
+        result = osculate.least_squares(lambda x, a=design, y=y: a @ x - y, torch.zeros(5))
+        assert result.success
+        np.testing.assert_allclose(result.x, best, atol=1e-4)
 
 
 @pytest.mark.parametrize("way", ["closure", "args", "bounds", "jac", "residuals"])

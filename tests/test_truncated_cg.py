@@ -1,0 +1,58 @@
+"""The stopping rules of truncated conjugate gradients."""
+
+import numpy as np
+import pytest
+
+from osculate.arrays.space import NUMPY
+from osculate.linalg.krylov import ConjugateSolver, Exit, distance_to_sphere, truncated_cg
+
+GRADIENT, DIAGONAL = np.ones(6), np.arange(1.0, 7.0)
+
+
+def solver_for(diagonal, gradient=GRADIENT, **start):
+    return ConjugateSolver(NUMPY, gradient, lambda v: diagonal * v, lambda v: v, **start)
+
+
+def decrease(step, diagonal):
+    return -GRADIENT @ step - 0.5 * step @ (diagonal * step)
+
+
+@pytest.mark.parametrize("guess", [None, np.arange(6.0), np.zeros(6)])
+def test_converges_from_any_guess(guess):
+    solver = solver_for(DIAGONAL, guess=guess)
+    assert truncated_cg(solver, 100, 1e-20) == (Exit.CONVERGED, 6)
+    np.testing.assert_allclose(solver.step, -GRADIENT / DIAGONAL)
+
+
+@pytest.mark.parametrize("rule", [{"limit": 3}, {"limit": 9, "is_last": lambda _, k: k == 2}])
+def test_a_truncated_step_is_the_best_in_its_krylov_space(rule):
+    solver, basis = solver_for(DIAGONAL), np.vander(DIAGONAL, 3)
+    assert truncated_cg(solver, forcing=0.0, **rule) == (Exit.TRUNCATED, 3)
+    best = -basis @ np.linalg.solve(basis.T * DIAGONAL @ basis, basis.T @ GRADIENT)
+    np.testing.assert_allclose(solver.step, best)
+    assert solver.decrease == pytest.approx(decrease(best, DIAGONAL))
+
+
+@pytest.mark.parametrize("diagonal", [DIAGONAL, DIAGONAL - 3.2, -DIAGONAL])
+def test_stops_on_the_boundary_whatever_the_curvature(diagonal):
+    solver = solver_for(diagonal)
+    to_boundary = lambda s, d: distance_to_sphere(s @ s, s @ d, d @ d, 1.0)
+    assert truncated_cg(solver, 100, 0.0, to_boundary=to_boundary)[0] is Exit.BOUNDARY
+    assert np.linalg.norm(solver.step) == pytest.approx(1)
+    assert solver.decrease == pytest.approx(decrease(solver.step, diagonal))
+
+
+def test_keeps_a_direction_of_negative_curvature():
+    diagonal = DIAGONAL - 1.5
+    solver = solver_for(diagonal)
+    assert truncated_cg(solver, 100, 0.0)[0] is Exit.CURVATURE
+    assert solver.direction @ (diagonal * solver.direction) < 0 < decrease(solver.step, diagonal)
+
+
+def test_stops_when_progress_stalls():
+    diagonal = np.linspace(1, 1e3, 2000)
+    stalled, full = (solver_for(diagonal, np.ones(2000)) for _ in range(2))
+    why, steps = truncated_cg(stalled, 2000, 1e-20, stop_on_stall=True)
+    assert why is Exit.TRUNCATED
+    assert steps < truncated_cg(full, 2000, 1e-20)[1]
+    assert stalled.decrease == pytest.approx(full.decrease, rel=0.05)
