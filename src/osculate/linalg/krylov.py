@@ -116,9 +116,11 @@ def truncated_cg(
         last = is_last is not None and is_last(solver, steps)
         solver.move()
         steps += 1
-        decreases.append(solver.decrease)
-        stalled = stop_on_stall and steps >= LEAST_WINDOW and _has_stalled(decreases)
-        if last or stalled or steps >= limit:
+        if stop_on_stall:
+            decreases.append(solver.decrease)
+            if steps >= LEAST_WINDOW and _has_stalled(decreases):
+                last = True
+        if last or steps >= limit:
             return Exit.TRUNCATED, steps
         solver.turn()
     return Exit.CONVERGED, steps

@@ -18,7 +18,7 @@ from osculate.torch.replay import Replay
 from osculate.torch.tape import Tape, rerun
 
 PRODUCT_TOLERANCE = 0.05  # Between forward and backward products: enough for half precision.
-PROBE_SEEDS = (1, 2, 3)  # At that tolerance, one random probe can miss a whole layer by chance.
+PROBE_SEEDS = range(1, 7)  # At that tolerance, one probe in four misses a small network's layer.
 TWICE = (
     "HessianFree differentiates the model twice. If one of its operations cannot be, use LBFGS or "
     "LevenbergMarquardt."
