@@ -30,19 +30,19 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("kind", "most"),
-    [(LBFGS, 7), (BFGS, 9), (ConjugateGradient, 16), (LevenbergMarquardt, 16), (HessianFree, 6)],
+    [(LBFGS, 7), (BFGS, 9), (ConjugateGradient, 16), (LevenbergMarquardt, 6), (HessianFree, 6)],
 )
 def test_an_iteration_reads_a_few_numbers(kind, most, monkeypatch):
-    model, (x, y), products = network(width=100), data(), []
+    model, (x, y), products, calls = network(width=100), data(), [], []
     multiply = Curvature.multiply
     monkeypatch.setattr(Curvature, "multiply", lambda *a: products.append(1) or multiply(*a))
     optimizer = kind(model.parameters(), **({"history_size": 10} if kind is LBFGS else {}))
     before = error(model, x, y)
     with Reads() as reads:
         for _ in range(5):
-            step(optimizer, model, x, y)
-    # An iteration of HessianFree is one of CG.
-    iterations = len(products) or optimizer.state[model[0].weight].get("n_iter", 5)
+            step(optimizer, lambda x: calls.append(1) or model(x), x, y)
+    # An iteration of HessianFree is one of CG, and one of LevenbergMarquardt is a trial.
+    iterations = len(products) or optimizer.state[model[0].weight].get("n_iter", len(calls))
     assert error(model, x, y) < before
     assert iterations <= len(reads.sizes) <= most * iterations
     assert max(reads.sizes) <= 40 < len(flat(model))

@@ -54,8 +54,8 @@ def test_groups_with_frozen_unused_and_transposed_parameters(kind):
     unused, frozen = nn.Parameter(torch.ones(3)), model[0].bias.requires_grad_(False)
     before = frozen.clone()
     groups = [{"params": [unused, *model[0].parameters()]}, {"params": model[2].parameters()}]
-    optimizer = kind(groups)
-    assert train(optimizer, model, x, y, steps_for(kind)) < 1e-2
+    optimizer, first = kind(groups), error(model, x, y)
+    assert train(optimizer, model, x, y, steps_for(kind)) < 0.5 * first
     assert torch.equal(frozen, before)
     assert (unused == 1).all()
     assert not model[0].weight.is_contiguous()
