@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_problems import LINE_SEARCH, OPTIMIZERS, data, error, flat, network, step, train
+from small_problems import OPTIMIZERS, data, error, flat, network, step, train
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -30,18 +30,20 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("kind", "most"),
-    [(LBFGS, 7), (BFGS, 9), (ConjugateGradient, 16), (LevenbergMarquardt, 16), (HessianFree, 6)],
+    [(LBFGS, 7), (BFGS, 9), (ConjugateGradient, 16), (LevenbergMarquardt, 6), (HessianFree, 6)],
 )
 def test_an_iteration_reads_a_few_numbers(kind, most, monkeypatch):
-    model, (x, y), products = network(width=100), data(), []
+    model, (x, y), products, calls = network(width=100), data(), [], []
     multiply = Curvature.multiply
     monkeypatch.setattr(Curvature, "multiply", lambda *a: products.append(1) or multiply(*a))
     optimizer = kind(model.parameters(), **({"history_size": 10} if kind is LBFGS else {}))
+    before = error(model, x, y)
     with Reads() as reads:
         for _ in range(5):
-            step(optimizer, model, x, y)
-    # An iteration of HessianFree is one of CG.
-    iterations = len(products) or (100 if kind in LINE_SEARCH else 5)
+            step(optimizer, lambda x: calls.append(1) or model(x), x, y)
+    # An iteration of HessianFree is one of CG, and one of LevenbergMarquardt is a trial.
+    iterations = len(products) or optimizer.state[model[0].weight].get("n_iter", len(calls))
+    assert error(model, x, y) < before
     assert iterations <= len(reads.sizes) <= most * iterations
     assert max(reads.sizes) <= 40 < len(flat(model))
 
@@ -53,6 +55,7 @@ def test_minimize_reads_no_long_vector(method, monkeypatch):
     with Reads() as reads:
         result = osculate.minimize(lambda x: (x - goal).cosh().sum(), 0 * goal, method=method)
     assert result.success
+    torch.testing.assert_close(result.x, goal, atol=1e-5, rtol=0)
     assert max(reads.sizes) < 200
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+import osculate
 from osculate.arrays.pairs import Pairs
 from osculate.arrays.space import Array
 
@@ -84,6 +85,4 @@ def inverse_from(plain: dict[str, Any]) -> DenseInverse | InverseHessian:
 
 def _through_result(inverse: Any) -> tuple[Any, ...]:
     """Pickle an inverse by itself under a public name, as the entry of a result."""
-    from osculate.api.results import Result
-
-    return operator.getitem, (Result(hess_inv=inverse), "hess_inv")
+    return operator.getitem, (osculate.Result(hess_inv=inverse), "hess_inv")

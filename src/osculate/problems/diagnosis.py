@@ -25,16 +25,20 @@ def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
     return DEVIATIONS * measure_noise(along, point.value, thorough)
 
 
-def update_noise(problem: Problem, point: Point, most: float, thorough: bool = True) -> bool:
-    """Measure the noise around `point`, and say whether it is well above what was assumed.
+def update_noise(problem: Problem, point: Point, first: float, thorough: bool = True) -> bool:
+    """Measure the noise around a new `point`, and say whether it was taken up.
 
-    Roughness beyond `most` is taken for a steep wall, not for noise.
+    Roughness beyond the values so far, of which `first` is the largest, is a steep wall. At a value
+    of zero it is the edge of a region of zeros.
     """
-    assumed, noise = problem.noise(point.value), noise_near(problem, point, thorough)
-    if noise > DEVIATIONS * most:
+    if problem.noise_measured_at is point.x:
+        return False
+    problem.noise_measured_at, noise = point.x, noise_near(problem, point, thorough)
+    most = max(abs(first), abs(point.value)) if point.value else problem.measured_noise
+    if noise > DEVIATIONS * most and first < math.inf:
         return False
     problem.measured_noise, problem.measured_at = noise, abs(point.value)
-    return problem.measured_noise > 2 * assumed
+    return True
 
 
 def slope_conflict(problem: Problem, point: Point, direction: Vector) -> tuple[float, float] | None:

@@ -24,9 +24,8 @@ MILESTONE, WATCH = (
     16,
     32,
 )  # Iterations between those that are kept, and between looks for a runaway.
-FIRST_DRIFT = 64
+DRIFT_MARKS = 3  # The milestones over which a run is tested for a drift.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
-MOST_EXAMINATIONS = 30  # In a row that find no lower point. Each may revise lengths or the noise.
 
 
 class Run:
@@ -85,12 +84,12 @@ class Run:
         """
         point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
         assert box is not None
-        ahead, along = box.move(point.x, self.model.nearness, step)
+        ahead, along = box.move(point.x, self.model.active_margin, step)
         if along is step:
             return free, step, slope
         landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
         if dot(along, self.gradient) > 0.9 * slope:
-            stopped = box.blocked(point.x, point.gradient, step, self.model.nearness)
+            stopped = box.blocked(point.x, point.gradient, step, self.model.active_margin)
             free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
             along = self.control.propose(point, self.gradient * free, free)[0]
             step = along + landing * (1 + 1e-10)
@@ -98,13 +97,13 @@ class Run:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
 
-    def descend(self, direction: Vector, worth: float, flatness: float = 0.5) -> bool:
+    def descend(self, direction: Vector, worth: float, wolfe_c2: float = 0.5) -> bool:
         """Search along a direction that is not the model's; move if it gains over `worth`."""
         point = self.point
         slope = self.problem.space.dot(direction, self.gradient)
         if not -math.inf < slope < 0:
             return False
-        trial = search(self.problem, point, direction, slope, flatness)[0]
+        trial = search(self.problem, point, direction, slope, wolfe_c2)[0]
         if trial is None or not trial.value < point.value - worth:
             return False
         self.model.update(point, trial, self.free, 0.0)
@@ -147,7 +146,7 @@ class Run:
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
 
     def _examine(self) -> Halt | None:
-        """The method sees no step. Return a success, raise a failure, or else get it going again."""
+        """The method sees no step. Return a success, raise a failure, or get it going again."""
         self.idle = 0
         if refined := self.problem.refine(self.point):
             self.move_to(refined)
@@ -208,9 +207,9 @@ class Run:
         self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
             return
-        if self.iterations >= FIRST_DRIFT:
+        if len(marks := self.trail.milestones) > DRIFT_MARKS:
             site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-            if finding := site.follow_drift():
+            if finding := site.follow_drift(marks[-DRIFT_MARKS]):
                 self._follow(finding)
         struggles = self.problem.evaluations > 4 * self.iterations
         if struggles and (finding := audit(self.problem, self.point)):

@@ -17,6 +17,8 @@ from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 from osculate.torch.tape import Tape, rerun
 
+PRODUCT_TOLERANCE = 0.05  # Between forward and backward products: enough for half precision.
+PROBE_SEEDS = range(1, 7)  # At that tolerance, one probe in four misses a small network's layer.
 TWICE = (
     "HessianFree differentiates the model twice. If one of its operations cannot be, use LBFGS or "
     "LevenbergMarquardt."
@@ -59,7 +61,7 @@ class Curvature:
         """A `backward` that leaves autograd would drop out of the products without a word."""
         push = self.push or PushForward(self.outputs, self.layout)
         try:
-            if not push.is_sound(0.05):  # Loose enough for half precision.
+            if not all(push.is_sound(PRODUCT_TOLERANCE, seed=seed) for seed in PROBE_SEEDS):
                 raise RuntimeError("The model's forward and backward products disagree.")
         except RuntimeError as error:
             error.add_note(TWICE)

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from osculate.arrays.space import Vector
 from osculate.linalg.krylov import ConjugateSolver, Operator
 from osculate.problems.problem import Point, Problem
@@ -20,6 +18,9 @@ MOST_PROBES = 200
 PROBE_RISE, LONGEST_PROBE = 1e4, 1e-3
 # Values and slopes disagree beyond this share of the change in slope, and this many noises.
 SLOPE_ERROR, VALUE_ERROR = 0.3, 10.0
+# Sizes are too long if the shortest probe changes a slope by this share of the value's range. They
+# are then cut by this factor, if they are that much longer than the variable itself.
+OVERLONG, SHORTENING = 0.02, 10.0
 RANDOM_LEFT = 0.01  # A random solve has met every direction once this share of one is left.
 
 
@@ -36,7 +37,9 @@ def cancellation(problem: Problem, value: float, stiffness: float) -> float:
 
 
 def contradicts_slopes(problem: Problem, old: Point, new: Point, stiffness: float) -> bool:
-    """Check the rise in value against the trapezoid rule on the two slopes."""
+    """Check the rise in value against the trapezoid rule on the two slopes, if they are exact."""
+    if not problem.exact_gradient:
+        return False
     step, dot = new.x - old.x, problem.space.dot
     start, end = dot(old.gradient, step), dot(new.gradient, step)
     excess = new.value - old.value - 0.5 * (start + end)
@@ -57,9 +60,10 @@ class Probes:
         """`learn` is told of each probe, so that a model can improve as the solve goes."""
         self.problem, self.space, self.point = problem, problem.space, point
         self.free, self.learn = free, learn
-        self.gradient = self._masked(point.gradient)
+        self.gradient = self.masked(point.gradient)
         self.count = len(point.x) if free is None else int(free.sum())
         self.sizes = problem.sizes(point.x)
+        self.whole = self.leverage(self.gradient)
         self.downward: Vector = None  # A direction whose curvature is not positive.
         self.is_curved = self.is_suspect = self.is_undefined = False
         # Curvatures are in the variables' sizes: the greatest seen, and each variable's part.
@@ -76,7 +80,7 @@ class Probes:
         self, precondition: Operator, is_enough: Callable[[NewtonStep], bool], limit: int
     ) -> NewtonStep:
         solver = self._solver(self.gradient, precondition)
-        found = NewtonStep(solver.step, 0.0, self.leverage(self.gradient))
+        found = NewtonStep(solver.step, 0.0, self.whole)
         # With inexact products, n steps are not quite enough.
         for _ in range(min(self.count + self.count // 2 + 1, limit)):
             if is_enough(found) or not self._advance(solver):
@@ -84,7 +88,7 @@ class Probes:
             least = min(found.leverage, self.leverage(solver.residual))
             found = NewtonStep(solver.step, solver.decrease, least)
         if is_enough(found) and solver.remaining > 0:  # The model's own step is the best guess.
-            rest = self._masked(precondition(solver.residual))
+            rest = self.masked(precondition(solver.residual))
             return found._replace(step=found.step - rest)
         return found
 
@@ -102,25 +106,47 @@ class Probes:
 
     def measure_stiffness(self) -> None:
         """Probe with no preconditioner, since a good one steers clear of the stiff directions."""
-        image = self.problem.differenced_product(self.point, self.random_move())
-        self.stiffness = max(self.stiffness, np.nan_to_num(self.leverage(self._masked(image))))
+        if (effects := self._random_effects()) is not None:
+            self.stiffness = max(self.stiffness, self.space.total(effects))
 
-    def random_move(self) -> Vector:
-        return self._masked(self.space.random(len(self.sizes), 1) * self.sizes)
+    def _random_effects(self) -> Vector | None:
+        move = self.masked(self.space.random(len(self.sizes), 1) * self.sizes)
+        if self.problem.resolutions(self.point.x, move) * LONGEST_PROBE < 1:
+            return None
+        effects = abs(self.masked(self.problem.differenced_product(self.point, move))) * self.sizes
+        return effects if self.space.largest(effects) < math.inf else None
+
+    def shorten_lengths(self, first: float) -> bool:
+        """Cut the lengths that were guessed far too long, and say whether there were any.
+
+        Steps would seem negligible beside such sizes, and probes would not stay near the point.
+        """
+        problem, value = self.problem, self.point.value
+        most = max(abs(first), abs(value)) * OVERLONG / math.sqrt(problem.precision)
+        if not (self.stiffness > most and value < first and problem.revisions_left):
+            return False
+        guessed = self.sizes > SHORTENING * abs(self.point.x)
+        effects = self._random_effects() if self.effects is None and guessed.any() else self.effects
+        if effects is None or not (marked := guessed & (effects > most)).any():
+            return False
+        problem.revisions_left -= 1
+        lengths = self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
+        problem.set_lengths(lengths, problem.origin)
+        return True
 
     def by_metric(self, vector: Vector) -> Vector:
         """Precondition with no help from the model, which a singular Hessian can mislead."""
         return vector * self.sizes**2 / (max(self.stiffness, abs(self.point.value)) or 1.0)
 
     def random(self) -> Vector:
-        return self._masked(self.space.random(len(self.sizes), 1) / self.problem.lengths)
+        return self.masked(self.space.random(len(self.sizes), 1) / self.problem.lengths)
 
-    def _masked(self, vector: Vector) -> Vector:
+    def masked(self, vector: Vector) -> Vector:
         return vector if self.free is None else vector * self.free
 
     def _solver(self, gradient: Vector, precondition: Operator) -> ConjugateSolver:
         return ConjugateSolver(
-            self.space, gradient, self._product, lambda vector: self._masked(precondition(vector))
+            self.space, gradient, self._product, lambda vector: self.masked(precondition(vector))
         )
 
     def _advance(self, solver: ConjugateSolver) -> bool:
@@ -146,16 +172,14 @@ class Probes:
         clear = math.sqrt(PROBE_RISE * problem.noise(point.value) / self.expected)
         length = max(shortest, min(clear, LONGEST_PROBE * whole))
         trial, length, image = problem.probe(point, direction, length)
-        image = self._masked(image)
+        image = self.masked(image)
         if self.effects is not None:
             self.effects += whole * abs(image) * self.sizes
             if (bend := whole * abs(whole * space.dot(image, direction))) < self.softness:
                 self.flattest, self.softness = direction, bend
         self.stiffness = max(self.stiffness, whole * self.leverage(image))
         if length and trial.gradient is not None:
-            self.is_suspect |= problem.exact_gradient and contradicts_slopes(
-                problem, point, trial, self.stiffness
-            )
+            self.is_suspect |= contradicts_slopes(problem, point, trial, self.stiffness)
             if self.learn is not None:
                 self.learn(point, trial, self.free)
         return image

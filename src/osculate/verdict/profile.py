@@ -14,24 +14,22 @@ import math
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.verdict.site import Doubt, Finding, Floor, Site
+from osculate.verdict.site import Doubt, Finding, Floor, Site, leading
 
 # Distances, in spans.
 CLOSE, NEAR, FAR = (3e-2, 1e-3), 0.3, 1.5
 APPROACH = (1 / 16, 1 / 4, 1 / 2, 1.0)  # Shares of the way to a place that one stride has missed.
-LEADING = 0.5
 LEAST_ROOM = 1e-3  # A bound that is closer ends the valley.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
 IDLE_STRIDE = 30.0  # The growth of looks at variables with no effect, whose spans may be too short.
 
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
-FADING_STRIDES, FADED = 3, 0.1  # A fall has faded after so many, with its gain down to this share.
 
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 FAINT_CHANGE = 1e-4  # Relative to the value. Noise that nobody has measured can fake this much.
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
-CLEAR_RISE = 1e3  # In tolerances. Less cannot be told from the side of a shallow bowl.
+CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 
@@ -44,7 +42,7 @@ class Profile:
         self.course = doubt.direction / space.largest(doubt.direction / site.spans)
         self.held_part = self.course * doubt.held
         # Where the run began, by the variable that has come furthest of those that move much.
-        leads = abs(self.course) >= LEADING * site.spans
+        leads = leading(site, self.course)
         places = space.xp.where(leads, (site.start - site.point.x) / self.course, 0.0)
         self.start = float(places[abs(places).argmax()])
         self.floors = {0.0: Floor(site.point, True)}
@@ -82,10 +80,9 @@ class Profile:
                 return self._march(t)
             if not self._is_level(t):
                 return None
-        behind = -onward * max(-onward * self.start, NEAR)
-        if self._is_lower(behind):
+        if self._is_lower(behind := self._behind(onward)):
             return self._march(behind)
-        if self.rise(behind) > CLEAR_RISE * self.tolerance and self._has_tail(behind):
+        if self._has_tail(behind, 0.0):
             return Finding(Reason.PLATEAU, self.site.point, self._description())
         return None
 
@@ -179,38 +176,48 @@ class Profile:
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
         offset, growth = min(abs(t) / NEAR, 1.0), 1.0
-        rates = [-self.rise(t) / NEAR]  # Gains, per relative growth of the distance.
         while abs(t) < FARTHEST and growth >= LEAST_GROWTH:
             ahead = t + math.copysign(growth * (offset + abs(t)), t)
             gain = self.rise(t) - self.rise(ahead)
-            has_faded = len(rates) >= FADING_STRIDES and rates[-1] < FADED * max(rates)
-            if has_faded and abs(t) > FAR and not self._matters(abs(gain), ahead):
-                return Finding(Reason.PLATEAU, self.floors[t].point, self._description())
-            if gain > max(self._rounding(ahead), self.tolerance):
-                rates.append(gain / growth)
-                t, growth = ahead, min(2 * growth, MOST_GROWTH)
+            if not self._matters(abs(gain), ahead):
+                is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
+                if is_far and self._has_tail(self._behind(t), t):
+                    return Finding(Reason.PLATEAU, self.floors[t].point, self._description())
+                if abs(t) > FAR or gain < 0:
+                    break
             elif gain < self.rise(t):  # So long a stride may have lost the valley.
                 del self.floors[ahead]
                 growth /= 4
-            else:
+                continue
+            elif gain < 0:
                 break
+            t, growth = ahead, min(2 * growth, MOST_GROWTH)
         return Finding(None, self.floors[t].point, restart=abs(t) > FAR)
 
-    def _has_tail(self, high: float) -> bool:
-        """Say whether the rise toward `high` starts gradually, by looking for a slight one."""
-        tolerance = MARGIN * self.tolerance
-        slight = tolerance * (min(self.rise(high), self.site.fall) / tolerance) ** (1 / 3)
-        risen, level = CLOSEST_EDGE, 1.0  # Shares of the way from `high` to the point.
+    def _behind(self, t: float) -> float:
+        """Return a place on the other side from t: the start if that lies there."""
+        return (
+            self.start if self.start * t < 0 and abs(self.start) > NEAR else math.copysign(NEAR, -t)
+        )
+
+    def _has_tail(self, high: float, low: float) -> bool:
+        """Say whether the rise from level ground at `low` to `high` is clear, and starts gradually.
+
+        A slight rise then spreads over a wide stretch, and a search soon meets one.
+        """
+        tolerance, base = max(MARGIN * self.tolerance, self._rounding(low)), self.rise(low)
+        height = min(self.rise(high) - base, self.site.fall - base)
+        if not height > CLEAR_RISE * tolerance:
+            return False
+        slight = tolerance * (height / tolerance) ** (1 / 3)
+        risen, level = CLOSEST_EDGE, 1.0  # Shares of the way from `high` to `low`.
         while level > (1 + EDGE_WIDTH) * risen:
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
-            t = high * (1 - middle)
-            if self.rise(t) <= tolerance:
-                level = middle
-            elif self.rise(t) <= slight:
+            rise = self.rise(high + middle * (low - high)) - base
+            if tolerance < rise <= slight:
                 return True
-            else:
-                risen = middle
+            risen, level = (risen, middle) if rise <= tolerance else (middle, level)
         return False
 
     def _description(self) -> str:

@@ -7,7 +7,7 @@ from osculate.linalg.krylov import Operator
 from osculate.problems.bounds import is_free
 from osculate.problems.diagnosis import update_noise
 from osculate.problems.problem import Point, Problem
-from osculate.steps.line_search import search
+from osculate.steps.line_search import MAX_NEWTON_STEP, search
 from osculate.steps.model import Model
 from osculate.verdict.probes import NewtonStep, Probes
 from osculate.verdict.site import Floor
@@ -57,7 +57,9 @@ def find_floor(
         )
         if newton.decrease <= enough and newton.leverage <= enough:
             return Floor(point, True)
-        lower = _descend(problem, point, newton.step if probes.is_curved else probes.downward)
+        lower = descend(
+            problem, point, newton.step if probes.is_curved else probes.downward, LONGEST_STEP
+        )
         if lower is None or point.value - lower.value <= enough / 10:
             if not by_model:
                 return Floor(lower or point, newton.decrease <= enough)
@@ -84,7 +86,7 @@ def _newton_step(
     probes: Probes, precondition: Operator, enough: float, height: float, limit: int
 ) -> NewtonStep:
     """A stiff direction can hide the others' slopes, so a small residual alone proves nothing."""
-    rough = FORCING * probes.leverage(probes.gradient)
+    rough = FORCING * probes.whole
 
     def is_enough(found: NewtonStep) -> bool:
         return found.leverage <= enough or (
@@ -94,11 +96,16 @@ def _newton_step(
     return probes.newton_step(precondition, is_enough, limit)
 
 
-def _descend(problem: Problem, point: Point, step: Vector | None) -> Point | None:
+def descend(
+    problem: Problem, point: Point, step: Vector | None, longest: float = math.inf
+) -> Point | None:
+    """Search along a step, from at most `longest` spans. Return a lower point, or None."""
     if step is None:
         return None
+    if not problem.exact_gradient:  # Noise can fake a curve that is far too flat.
+        longest = min(longest, MAX_NEWTON_STEP)
     reach = problem.space.largest(step / problem.spans(point.x))
-    step = step * (LONGEST_STEP / reach) if reach > LONGEST_STEP else step
+    step = step * (longest / reach) if reach > longest else step
     if not -math.inf < (slope := problem.space.dot(step, point.gradient)) < 0:
         return None
     lower = search(problem, point, step, slope, WOLFE_C2)[0]

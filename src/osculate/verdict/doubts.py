@@ -1,0 +1,50 @@
+"""Pick out the directions in which a point's curvature proves nothing."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from osculate.arrays.space import Vector
+from osculate.verdict.site import Doubt, Site, leading
+
+MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
+
+
+def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
+    """Return a doubt whose profile sets one variable: of those that move much, the one that has
+    outgrown its first length most. A valley may turn back in any other.
+    """
+    moves = abs(direction / site.lengths) * leading(site, direction)
+    return Doubt(direction, moves == moves.max(), **kind)
+
+
+def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:
+    """Yield the variables that have no effect: all together, then the idlest that moved, alone."""
+    space, travel = site.space, site.point.x - site.start
+    if not (count := int(idle.sum())):
+        return
+    direction = space.xp.where(travel == 0, site.spans * space.random(len(idle), 6), travel)
+    yield Doubt(direction * idle, idle, is_idle=True)
+    moved = idle & (travel != 0)
+    ranks = space.xp.where(moved, effects, math.inf).argsort().argsort()
+    for rank in range(min(int(moved.sum()), MOST_SINGLED_OUT) if count > 1 else 0):
+        yield Doubt(direction * (ranks == rank), ranks == rank, is_idle=True)
+
+
+def flattest(
+    site: Site, moves: Iterable[tuple[Vector, float]], weak: float, accuracy: float, effects: Vector
+) -> Vector | None:
+    """Of some moves, each with the rise that it causes, return the flattest if it is doubtful.
+
+    That is so if its curvature over a span is `weak`. It is also so if the variables' own
+    curvatures, their `effects`, cancel along it to within the `accuracy` of the derivatives.
+    """
+    space, found, least = site.space, None, 1.0
+    for move, rise in moves:
+        shares = move / site.spans
+        limit = weak * min(space.largest(shares), 1.0) ** 2
+        if effects is not None:
+            limit = max(limit, accuracy * space.dot(effects, shares.clip(-1, 1) ** 2))
+        if 2 * rise < least * limit:
+            found, least = move, 2 * rise / limit
+    return found
