@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from osculate.compiled import cache
-from osculate.solvers.squares.taped import SEPARATE
+from osculate.solvers.squares.fits import SEPARATE
 
 SCRIPT = """
 import numpy as np

@@ -11,7 +11,7 @@ from numba.core import event
 from osculate import Reason, curve_fit, fit_many, least_squares
 from osculate.compiled import cache, threads
 from osculate.compiled.kernels import kernel
-from osculate.solvers.squares import tall, taped
+from osculate.solvers.squares import fits, tall
 
 T = np.linspace(0, 10, 600)
 START = np.array([1.0, 2.5, 2.0, 1.0, 7.5, 2.0])
@@ -37,7 +37,7 @@ def default_handler():
 
 @pytest.fixture
 def limit_work(monkeypatch):
-    return lambda work: [monkeypatch.setattr(one, "WORK_PER_CALL", work) for one in (taped, tall)]
+    return lambda work: [monkeypatch.setattr(one, "WORK_PER_CALL", work) for one in (fits, tall)]
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def interrupt(monkeypatch, limit_work):
 
     def arrange(work, after):
         limit_work(work)
-        module, name = (taped, "fit_rows") if work == PAUSING else (tall, "sweep")
+        module, name = (fits, "fit_rows") if work == PAUSING else (tall, "sweep")
         run, calls, lock = getattr(module, name), [], threading.Lock()
 
         def counted(*arguments):

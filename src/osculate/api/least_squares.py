@@ -6,39 +6,39 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import aslinearoperator
 
 from osculate.api.foreign_squares import ForeignResiduals
-from osculate.api.observers import watch
 from osculate.api.results import Result
+from osculate.api.squares_observer import watch
 from osculate.api.squares_options import (
     UNSET,
     apply_options,
     checked_jacobian,
-    new_setup,
+    checked_start,
+    new_parameters,
     require_gtol,
-    require_inside,
     verdict_fields,
 )
 from osculate.api.workers import worker_map
-from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.problems.bounds import is_free
 from osculate.problems.inputs import choice, require_finite, require_memory, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.losses import NEWTON
 from osculate.problems.residuals import ResidualFunction
-from osculate.solvers.squares.called import transposed_product
+from osculate.problems.squares import Residuals, SquaresProblem
+from osculate.solvers.squares.called import transposed_product, weighted_rows
+from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.tall import taped_jacobian
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import BOUNDS
 from osculate.starts.recovery import confirmed, solve
 from osculate.tape.trace import trace
 from osculate.tape.traced import ParameterVector
 
 STATE = ("x", "cost", "optimality", "nit", "nfev")
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
+MANY_VARIABLES = 1000  # From here on, a dense Jacobian's memory is worth a call to count the rows.
+SEARCH_GAIN = 1e-6  # A history that ends further above the answer has missed the gain of a search.
 
 
 def least_squares(
@@ -112,21 +112,21 @@ def least_squares(
     start = starting_point(x0)
     if start.ndim > 1:
         raise ValueError(f"`x0` must be a vector, but its shape is {start.shape}.")
-    setup = new_setup(start, bounds)
+    parameters = new_parameters(start, bounds)
     if bounds is not None:
         for side in () if hasattr(bounds, "lb") else bounds:
             if np.shape(side) not in ((), start.shape):
                 raise ValueError(
                     f"`bounds` has {np.size(side)} entries for {len(start)} variables."
                 )
-        require_inside(setup)
+        parameters = checked_start(parameters)
     function = ResidualFunction(fun, args, kwargs)
-    task = Task(Residuals(function), setup)
+    problem = SquaresProblem(Residuals(function), parameters)
     if foreign:
-        task.precision, task.automatic = foreign.precision(), foreign.given is None
-        task.algebra = foreign.library.algebra
-    apply_options(
-        task,
+        problem.precision, problem.automatic = foreign.precision(), foreign.given is None
+        problem.algebra = foreign.library.algebra
+    options = apply_options(
+        problem,
         None,
         method=method,
         loss=loss,
@@ -140,34 +140,35 @@ def least_squares(
         tr_solver=tr_solver,
         tr_options=tr_options,
     )
-    with np.errstate(all="ignore"), worker_map(workers) as task.mapper:
+    with np.errstate(all="ignore"), worker_map(workers) as problem.mapper:
         if callable(jac):
             given = lambda x: function.without_masked_rows(jac(x, *args, **kwargs))  # noqa: E731
-            task.jacobian = checked_jacobian(given, task)
+            problem.jacobian = checked_jacobian(given, problem)
         elif jac is not None:
-            task.scheme = choice(jac, SCHEMES, "`jac`")
+            problem.scheme = choice(jac, SCHEMES, "`jac`")
         if jac_sparsity is not None and not callable(jac):
-            task.pattern = _checked_pattern(jac_sparsity, task)
+            problem.pattern = _checked_pattern(jac_sparsity, problem)
         elif jac is None and diff_step is None and workers is None:
             call = lambda tape: fun(ParameterVector.of(tape), *args, **kwargs)  # noqa: E731
-            task.tape = trace(call, len(start), None)
-        if task.pattern is None and not callable(jac) and len(start) > 1000:
-            numbers = 3.0 * (task.points + 2 * len(start)) * len(start)
+            problem.tape = trace(call, len(start), None)
+        if problem.pattern is None and not callable(jac) and len(start) > MANY_VARIABLES:
+            numbers = 3.0 * (problem.points + 2 * len(start)) * len(start)
             require_memory(numbers, "A dense Jacobian of this size", "Give `jac_sparsity`.")
-        observer = watch(task, "table" if verbose == 2 else progress, callback, history, translate)
+        progress = "table" if verbose == 2 else progress
+        options, observer = watch(problem, options, progress, callback, history, translate)
         try:
-            outcome = solve(task)
+            outcome = solve(problem, options)
         except Interrupted as interrupted:
-            outcome = confirmed(task, interrupted.outcome, None)
+            outcome = confirmed(problem, options, interrupted.outcome, None)
         finally:
             if observer:
                 observer.close()
         if not outcome.cost < math.inf:
             require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
-        result = translate(_result(task, outcome))
+        result = translate(_result(problem, options, outcome))
     if observer and history:
         states = result["history"] = observer.history or []
-        if not states or states[-1].cost > (1 + 1e-6) * result.cost:  # A search made the last gain.
+        if not states or states[-1].cost > (1 + SEARCH_GAIN) * result.cost:
             states.append(Result({key: result[key] for key in STATE}))
     if foreign:
         foreign.library.guard(result, foreign.given_bounds)
@@ -176,37 +177,32 @@ def least_squares(
     return result
 
 
-def _checked_pattern(sparsity: Any, task: Task) -> Any:
+def _checked_pattern(sparsity: Any, problem: SquaresProblem) -> Any:
     pattern = sparsity if scipy.sparse.issparse(sparsity) else np.atleast_2d(sparsity)
-    pattern, shape = scipy.sparse.csc_array(pattern) != 0, (task.points, task.setup.shape[1])
+    pattern, shape = scipy.sparse.csc_array(pattern) != 0, (problem.points, problem.parameters.size)
     if pattern.shape != shape:
         raise ValueError(f"`jac_sparsity` must have shape {shape}, not {pattern.shape}.")
     pattern.sort_indices()
     return pattern
 
 
-def _result(task: Task, outcome: Outcome) -> Result:
-    x, (lower, upper), residuals = outcome.x.copy(), task.setup[BOUNDS], outcome.residuals
-    _, local, weights = task.loss.weigh(residuals, NEWTON)
+def _result(problem: SquaresProblem, options: Options, outcome: Outcome) -> Result:
+    x, (_, lower, upper, _), residuals = outcome.x.copy(), problem.parameters, outcome.residuals
+    _, local, weights = problem.loss.weigh(residuals, NEWTON)
     result = SquaresResult(x=x, fun=residuals)
     jacobian = outcome.jacobian
-    if task.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
-        result.__dict__["tape"], gradient = task.tape, outcome.slopes()[0]
+    if problem.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
+        result.__dict__["tape"], gradient = problem.tape, outcome.gradient
     else:
-        jacobian = jacobian if task.tape is None else taped_jacobian(task.tape, x)
+        jacobian = jacobian if problem.tape is None else taped_jacobian(problem.tape, x)
         gradient = transposed_product(jacobian, residuals if weights is None else local * weights)
-        result["jac"] = jacobian if weights is None else _weighted(jacobian, weights)
+        result["jac"] = jacobian if weights is None else weighted_rows(jacobian, weights)
     result["grad"] = gradient
     result["optimality"] = float(abs(gradient * is_free(x, gradient, lower, upper)).max())
     result["active_mask"] = np.where(x <= lower, -1, x >= upper)
-    require_gtol(task, outcome, result.optimality)
-    result.update(verdict_fields(task, outcome))
+    require_gtol(options, outcome, result.optimality)
+    result.update(verdict_fields(options, outcome))
     return result
-
-
-def _weighted(jacobian: Any, weights: Array) -> Any:
-    rows = scipy.sparse.diags_array(weights)
-    return aslinearoperator(rows) @ jacobian if hasattr(jacobian, "matvec") else rows @ jacobian
 
 
 class SquaresResult(Result):

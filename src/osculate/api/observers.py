@@ -4,12 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from osculate.api.progress import Display, LiveLine, display_for
+from osculate.api.progress import Display, display_for
 from osculate.api.results import Result
 from osculate.problems.reasons import Halt, Reason
-from osculate.solvers.squares.tall import CHUNK
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import VectorDescent, X, optimality
 
 
 class Observer:
@@ -61,41 +58,6 @@ def observer_for(
     display = display_for(progress)
     unwatched = display is None and callback is None and not keep
     return None if unwatched else Observer(callback, keep, display, is_trust_constr)
-
-
-def watch(
-    task: Task,
-    progress: Any,
-    callback: Any = None,
-    keep: bool = False,
-    translate: Callable[[Result], Result] = lambda state: state,
-) -> Observer | None:
-    """Put an observer on a least-squares task, if one is wanted. The task has its tape already."""
-    display = display_for(progress)
-    if callback is None and not keep:
-        # A small taped fit is over long before a live line would show, unless it is watched.
-        small = display is not None and task.tape is not None and task.tape.data.shape[1] <= CHUNK
-        if display is None or (small and type(display) is LiveLine and task.is_compiled):
-            return None
-    observer = Observer(callback, keep, display)
-
-    def observe(descent: VectorDescent) -> None:
-        observer.notify(lambda: describe(descent), lambda: optimality(descent.vectors))
-
-    def describe(descent: VectorDescent) -> Result:
-        state = _state(descent)
-        if observer.parameters == ["intermediate_result"]:
-            known = getattr(descent, "residuals", None)  # A taped run holds none.
-            state["fun"] = task.residuals(state.x.copy()) if known is None else known.copy()
-        return translate(state)
-
-    task.observe = observe
-    return observer
-
-
-def _state(descent: VectorDescent) -> Result:
-    x, counts = descent.vectors[X].copy(), {"nit": descent.iterations, "nfev": descent.evaluations}
-    return Result(x=x, cost=descent.cost, optimality=optimality(descent.vectors), **counts)
 
 
 def _takes_two(callback: Any) -> bool:

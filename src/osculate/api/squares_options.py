@@ -1,4 +1,4 @@
-"""The options that `least_squares` and `curve_fit` share, checked and put on a task."""
+"""The options that `least_squares` and `curve_fit` share, checked and translated."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 import scipy.sparse
 
 from osculate.api.results import with_advice
-from osculate.arrays.space import Array
+from osculate.arrays.space import EMPTY, Array
 from osculate.problems.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
-from osculate.problems.losses import LOSSES, POISSON, Loss
+from osculate.problems.losses import LOSSES, CustomLoss, Loss
+from osculate.problems.parameters import Parameters, no_bounds
 from osculate.problems.reasons import Reason
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.descent import DOGLEG, LEVENBERG_MARQUARDT, TRUST_REGION
-from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.tuning import Tolerances, chosen_control
-from osculate.solvers.squares.vectors import BOUNDS, LOWER, SCALE, START, UPPER
+from osculate.solvers.squares.options import Options, Tolerances, chosen_control
+from osculate.solvers.squares.outcome import FTOL, FTOL_AND_XTOL, GTOL, XTOL, Outcome
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "automatic"})()
 CONTROLS = {
@@ -42,7 +42,7 @@ MESSAGES = {
 STATUS = [
     {Reason.CONVERGED: 2, Reason.BUDGET: 0, Reason.STOPPED: -2}.get(r, -1 - r) for r in Reason
 ]
-PASSED = {1: "`gtol`", 2: "`ftol`", 3: "`xtol`", 4: "Both `ftol` and `xtol`"}
+PASSED = {GTOL: "`gtol`", FTOL: "`ftol`", XTOL: "`xtol`", FTOL_AND_XTOL: "Both `ftol` and `xtol`"}
 
 
 def split_bounds(bounds: Any) -> tuple[Any, Any]:
@@ -54,39 +54,39 @@ def split_bounds(bounds: Any) -> tuple[Any, Any]:
     return bounds[0], bounds[1]
 
 
-def new_setup(start: Array, bounds: Any, names: Sequence[str] | None = None) -> Array:
-    """Return the rows that a task needs: the start, the bounds, and no scale of the caller's."""
-    setup = np.zeros((4, len(start)))
-    setup[START], setup[LOWER], setup[UPPER] = start, -np.inf, np.inf
+def new_parameters(start: Array, bounds: Any, names: Sequence[str] | None = None) -> Parameters:
+    """Return private copies of the start and of the bounds, which are checked."""
     if bounds is not None and (limits := bound_arrays(*split_bounds(bounds), start.shape, names)):
-        setup[BOUNDS] = limits
-    return setup
+        return Parameters(start.copy(), limits[0].copy(), limits[1].copy())
+    lower, upper = no_bounds(len(start))
+    return Parameters(start.copy(), lower, upper)
 
 
-def require_inside(setup: Array, names: Sequence[str] | None = None) -> None:
+def checked_start(parameters: Parameters, names: Sequence[str] | None = None) -> Parameters:
     """Put pinned variables at their value, and refuse a start outside the other bounds."""
-    np.copyto(setup[START], setup[LOWER], where=setup[LOWER] == setup[UPPER])
-    start, lower, upper = setup[START], *setup[BOUNDS]
+    start, lower, upper, _ = parameters
+    start = np.where(lower == upper, lower, start)
     for j in np.flatnonzero((start < lower) | (start > upper)).tolist():
         raise ValueError(
             f"Initial guess is outside of provided bounds: {names[j] if names else f'x[{j}]'} "
             f"is {start[j]:g}, not within [{lower[j]:g}, {upper[j]:g}]."
         )
+    return parameters.starting_at(start)
 
 
-def checked_loss(loss: Any, f_scale: float, counts: Array | None) -> Loss:
-    """`counts` are the data, without which there is no Poisson loss."""
+def checked_loss(loss: Any, f_scale: float, data: Array | None) -> Loss:
     if not 0 < f_scale < math.inf:
         raise ValueError(f"`f_scale` must be a positive number, not {f_scale!r}.")
-    allowed = LOSSES if counts is not None else LOSSES[:POISSON]
-    kind = loss if callable(loss) else LOSSES.index(choice(loss, allowed, "loss"))
-    counts = np.empty(0) if counts is None else counts
-    return Loss(kind, 1 / max(len(counts), 1) if kind == POISSON else float(f_scale), counts)
+    if callable(loss):
+        return CustomLoss(loss, float(f_scale))
+    allowed = [name for name, kind in LOSSES.items() if data is not None or not kind.is_likelihood]
+    kind = LOSSES[choice(loss, allowed, "loss")]
+    return kind.for_data(float(f_scale), EMPTY if data is None else data)
 
 
 def apply_options(
-    task: Task,
-    counts: Array | None,
+    problem: SquaresProblem,
+    data: Array | None,
     *,
     method: str | None = None,
     loss: Any = "linear",
@@ -99,27 +99,37 @@ def apply_options(
     max_nfev: int | None = None,
     tr_solver: str | None = None,
     tr_options: Any = None,
-) -> None:
+) -> Options:
+    """Put on the problem what describes it, and return the rest. Only a fit has `data`."""
+    control = tolerances = None
     if method is not None:
         method = choice(method, CONTROLS, "method")
-        task.control, task.matrix_free = CONTROLS[method], method == "hessian-free"
+        control = CONTROLS[method]
     if loss != "linear":
-        task.loss = checked_loss(loss, f_scale, counts)
+        problem.loss = checked_loss(loss, f_scale, data)
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
-        # SciPy runs MINPACK for "lm", and by default for `curve_fit`, which alone gives `counts`.
-        minpack = method in ("lm", "levenberg-marquardt") or (method is None and counts is not None)
-        task.tolerances = _tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
+        # SciPy runs MINPACK for "lm", and by default for `curve_fit`.
+        minpack = method in ("lm", "levenberg-marquardt") or (method is None and data is not None)
+        tolerances = _tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
-        task.setup[SCALE] = 1 / checked_scale(x_scale, task.setup.shape[1])
+        scale = 1 / checked_scale(x_scale, problem.parameters.size)
+        problem.parameters = problem.parameters._replace(scale=scale)
     if max_nfev is not None and not max_nfev >= 1:
         raise ValueError(f"`max_nfev` must be None or at least 1, not {max_nfev!r}.")
     if tr_solver is not None:
-        task.dense_only = choice(tr_solver, ("exact", "lsmr"), "tr_solver") == "exact"
+        tr_solver = choice(tr_solver, ("exact", "lsmr"), "tr_solver")
     for name in tr_options or ():
         if name not in LSMR_OPTIONS:
             raise TypeError(f"Unknown `tr_options` key {name!r}.{suggestion(name, LSMR_OPTIONS)}")
-    task.relative_step = None if diff_step is None else real_array(diff_step, "diff_step")
-    task.evaluation_limit = max_nfev
+    problem.relative_step = None if diff_step is None else real_array(diff_step, "diff_step")
+    return Options(
+        control,
+        # The covariance of a fit needs the Jacobian's factor in any case.
+        matrix_free=method == "hessian-free" and data is None,
+        dense_only=tr_solver == "exact",
+        evaluation_limit=max_nfev,
+        tolerances=tolerances,
+    )
 
 
 def _tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
@@ -132,7 +142,9 @@ def _tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
     return Tolerances(scaled=scaled, **{name: float(one) for name, one in numbers.items()})
 
 
-def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array], Any]:
+def checked_jacobian(
+    jac: Callable[[Array], Any], problem: SquaresProblem
+) -> Callable[[Array], Any]:
     """Wrap the caller's Jacobian so that it gives a private array, CSC matrix or operator."""
 
     def jacobian(x: Array) -> Any:
@@ -142,11 +154,11 @@ def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array
             matrix.sum_duplicates()
         elif not hasattr(matrix, "matvec"):
             # An array library's own Jacobian is private already.
-            matrix = np.array(matrix, ndmin=2, order="F", copy=None if task.automatic else True)
+            matrix = np.array(matrix, ndmin=2, order="F", copy=None if problem.automatic else True)
             if matrix.dtype.kind == "c":
                 matrix = np.vstack([matrix.real, matrix.imag])
             matrix = matrix.astype(float, copy=False)
-        shape = (task.residuals.count, len(x))
+        shape = (problem.residuals.count, len(x))
         if matrix.shape != shape:
             raise ValueError(f"The Jacobian must have shape {shape}, not {matrix.shape}.")
         return matrix
@@ -154,9 +166,9 @@ def checked_jacobian(jac: Callable[[Array], Any], task: Task) -> Callable[[Array
     return jacobian
 
 
-def require_gtol(task: Task, outcome: Outcome, optimality: float) -> None:
+def require_gtol(options: Options, outcome: Outcome, optimality: float) -> None:
     """Deny success to a run that has met no test of the caller's."""
-    given = task.tolerances
+    given = options.tolerances
     if given is None or not given.needs_gradient:
         return
     if outcome.reason == Reason.CONVERGED and optimality > given.gtol:
@@ -167,12 +179,12 @@ def require_gtol(task: Task, outcome: Outcome, optimality: float) -> None:
         )
 
 
-def verdict_fields(task: Task, outcome: Outcome) -> dict[str, Any]:
+def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
     """Return what every least-squares result says of how its run ended."""
     reason, message = outcome.reason, outcome.message or MESSAGES.get(outcome.reason, "")
     if outcome.passed:
         message = f"{PASSED[outcome.passed]} termination condition is satisfied."
-    control = chosen_control(task.control, len(outcome.x), not outcome.matrices.size)
+    control = chosen_control(options.control, len(outcome.x), not outcome.is_dense)
     return {
         "success": reason == Reason.CONVERGED,
         "reason": reason,

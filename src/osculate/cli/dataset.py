@@ -13,6 +13,7 @@ from osculate.cli.table import Columns, Table
 from osculate.cli.totals import find_totals
 from osculate.formula.grammar import normalized
 from osculate.formula.model import Formula
+from osculate.problems.losses import LOSSES
 
 
 class Dataset(NamedTuple):
@@ -44,8 +45,8 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
         (np.isfinite(values), name, None) for name, values in columns.items()
     ]
     checks.append((np.isfinite(y), model.responses[0], f"valid in {model.response_label}"))
-    if given.loss == "poisson":
-        checks.append((y >= 0, model.responses[0], "a count of zero or more"))
+    loss = LOSSES[given.loss]
+    checks.append((~(y < loss.least_value), model.responses[0], loss.valid_datum))
     if sigma is not None:
         checks.append((columns[sigma] > 0, sigma, "a positive standard deviation"))
     if by is not None:

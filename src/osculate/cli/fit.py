@@ -61,7 +61,7 @@ def run(given: Namespace) -> int:
 def _loss_options(given: Namespace) -> dict[str, Any]:
     if given.absolute_sigma and given.sigma is None:
         raise ValueError("--absolute-sigma needs --sigma COLUMN.")
-    if given.loss_scale is not None and given.loss in ("linear", "poisson"):
+    if given.loss_scale is not None and not LOSSES[given.loss].is_robust:
         raise ValueError("--loss-scale needs a robust --loss, such as soft_l1.")
     scale = 1.0 if given.loss_scale is None else given.loss_scale
     if not 0 < scale < math.inf:
@@ -86,7 +86,7 @@ def _fit_whole(data: Dataset, options: dict[str, Any], given: Namespace) -> str 
         print_json({"formula": data.model.text, "loss": given.loss} | _fields(fit))
     else:
         print(fit)
-    if given.loss not in ("linear", "poisson") and abs(fit.fun).max() < options["f_scale"]:
+    if LOSSES[given.loss].is_robust and abs(fit.fun).max() < options["f_scale"]:
         data.notes.append(
             f"No residual reaches {options['f_scale']:g}, so the loss sees no outliers. "
             "Set --loss-scale to the size of the noise."

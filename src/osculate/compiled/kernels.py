@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
@@ -73,6 +73,19 @@ def vector_kernel(function: Function) -> Function:
 def jitable(function: Function) -> Function:
     """Leave `function` as plain Python, and let kernels call it too."""
     return register_jitable(**INNER_OPTIONS)(function)
+
+
+def switch(cases: Sequence[Callable[[Any], Any]], default: Any) -> Callable[[int, Any], Any]:
+    """Return `choose(number, argument)` for kernels: `cases[number](argument)`, or `default`."""
+    inlined: Any = numba.njit(inline="always")
+
+    def link(index: int, case: Any, rest: Any) -> Any:
+        return inlined(lambda number, one: case(one) if number == index else rest(number, one))
+
+    choose = inlined(lambda number, one: default)
+    for index, case in enumerate(cases):
+        choose = link(index, inlined(case), choose)
+    return choose
 
 
 def allocating(function: Function) -> Function:

@@ -29,16 +29,17 @@ from numba.extending import (
 
 from osculate.compiled.kernels import INNER_OPTIONS, c_function, is_cached
 
+WORD_BYTES = 8  # The state is an array of int64.
+
 
 class Struct(types.Type):
-    """A pointer to the fields of one object."""
+    """A pointer to the fields of one object. Each class has a subclass, which holds its methods."""
 
     def __init__(self, name: str, fields: dict[str, Any]) -> None:
         self.names, self.layout = tuple(fields), types.Tuple(tuple(fields.values()))
         super().__init__(name)
 
 
-@register_model(Struct)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, struct: Struct) -> None:
         super().__init__(manager, struct, manager[struct.layout].get_value_type().as_pointer())
@@ -66,43 +67,68 @@ def _set(context: Any, builder: Any, signature: Any, args: Any, name: str) -> No
 
 
 class CompiledClass:
-    """The compiled form of `source`. Only one class can have one.
+    """The compiled form of `source`.
 
-    `examples` gives a value for each annotation that is not `int`, `float` or `bool`. Methods named
-    in `separate` take and return numbers, and are called through a table of addresses. Numba would
-    otherwise copy them into each caller, and optimize them again at every level.
+    `examples` gives a value for each annotation that is not `int`, `float` or `bool`; for an object
+    held in a field, it gives that object's `CompiledClass`. Methods named in `separate` are called
+    through a table of addresses. Numba would otherwise copy them into each caller, and optimize
+    them again at every level.
     """
 
     def __init__(self, source: type, examples: dict[Any, Any], separate: tuple[str, ...]) -> None:
-        fields = {"table": types.int64[::1]} | {
-            name: numba.typeof(examples[kind] if kind in examples else kind())
-            for owner in source.__mro__
-            for name, kind in inspect.get_annotations(owner).items()
-        }
-        self.struct = struct = Struct(source.__name__, fields)
-        self.separate = {name: getattr(source, name) for name in separate}
+        self.examples, self.separate = examples, {name: getattr(source, name) for name in separate}
         self.functions: dict[str, Any] = {}
+        hints = {
+            name: hint
+            for owner in source.__mro__
+            for name, hint in inspect.get_annotations(owner).items()
+        }
+        held = {name: examples.get(hint) for name, hint in hints.items()}
+        self.parts = {name: part for name, part in held.items() if isinstance(part, CompiledClass)}
+        fields = {name: self._type(hint) for name, hint in hints.items()}
+        kind = type(source.__name__, (Struct,), {})
+        register_model(kind)(_Model)
+        self.struct = struct = kind(
+            source.__name__, {"table": types.CPointer(types.int64)} | fields
+        )
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
-                _overload(name, _through_table(name, separate.index(name), self._signature(method)))
+                signature = self._signature(method)
+                _overload(kind, name, _through_table(name, separate.index(name), signature))
             else:
-                _overload(name, method)
+                _overload(kind, name, method)
 
         def attach(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            words = context.make_array(fields["table"])(context, builder, args[0]).data
-            after_table = cgutils.gep_inbounds(builder, words, len(separate))
-            pointer = builder.bitcast(after_table, context.get_value_type(struct))
-            builder.store(args[0], cgutils.gep_inbounds(builder, pointer, 0, 0))
-            return pointer
+            words = context.make_array(signature.args[0])(context, builder, args[0]).data
+            return self._attach(context, builder, words)
 
         # In a kernel, `view(state)` is the object in a copy of `blank`. It outlasts the call.
         self.view: Any = intrinsic(lambda context, state: (struct(state), attach))
 
+    def _type(self, hint: Any) -> Any:
+        example = self.examples[hint] if hint in self.examples else hint and hint()
+        return example.struct if isinstance(example, CompiledClass) else numba.typeof(example)
+
     def _signature(self, method: Callable[..., Any]) -> Any:
-        *arguments, result = (
-            numba.typeof(kind and kind()) for kind in inspect.get_annotations(method).values()
-        )
+        *arguments, result = map(self._type, inspect.get_annotations(method).values())
         return result(self.struct, *arguments)
+
+    def _field_words(self) -> int:
+        context = cpu_target.target_context
+        return context.get_abi_sizeof(context.get_value_type(self.struct.layout)) // WORD_BYTES
+
+    def _attach(self, context: Any, builder: Any, words: Any) -> Any:
+        """Point the object at its table and its parts, wherever the state lies now."""
+        after_table = cgutils.gep_inbounds(builder, words, len(self.separate))
+        pointer = builder.bitcast(after_table, context.get_value_type(self.struct))
+        builder.store(words, cgutils.gep_inbounds(builder, pointer, 0, 0))
+        offset = len(self.separate) + self._field_words()
+        for name, part in self.parts.items():
+            inner = part._attach(context, builder, cgutils.gep_inbounds(builder, words, offset))
+            index = self.struct.names.index(name)
+            builder.store(inner, cgutils.gep_inbounds(builder, pointer, 0, index))
+            offset += len(part.blank)
+        return pointer
 
     def compile(self, name: str) -> int:
         """Compile or load a separate method, and return its address."""
@@ -113,18 +139,17 @@ class CompiledClass:
 
     def is_ready(self) -> bool:
         """Say whether every separate method is loaded, or can be."""
-        return all(
+        return all(part.is_ready() for part in self.parts.values()) and all(
             name in self.functions or is_cached(method, self._signature(method))
             for name, method in self.separate.items()
         )
 
     @cached_property
     def blank(self) -> Any:
-        """The state of a new object: the table of addresses, and then its fields, all zero."""
+        """The state of a new object: the table of addresses, its fields at zero, and its parts."""
         table = np.array([self.compile(name) for name in self.separate], np.int64)
-        context = cpu_target.target_context
-        size = context.get_abi_sizeof(context.get_value_type(self.struct.layout))
-        return np.append(table, np.zeros(size // table.itemsize, np.int64))
+        parts = (part.blank for part in self.parts.values())
+        return np.concatenate([table, np.zeros(self._field_words(), np.int64), *parts])
 
 
 def _through_table(name: str, index: int, declared: Any) -> Callable[..., Any]:
@@ -146,11 +171,11 @@ def _through_table(name: str, index: int, declared: Any) -> Callable[..., Any]:
         return jump(self.table[index], self, args)
 
     # Numba tells closures of one name apart by a counter, which another process would repeat.
-    call.__qualname__ = f"call_{name}"
+    call.__qualname__ = f"call_{declared.args[0]}_{name}"
     return call
 
 
-def _overload(name: str, method: Callable[..., Any]) -> None:
+def _overload(kind: type, name: str, method: Callable[..., Any]) -> None:
     options: dict[str, Any] = {"strict": False, "jit_options": INNER_OPTIONS}
     # Numba reads the signature from the wrapper.
-    overload_method(Struct, name, **options)(wraps(method)(lambda *types: method))
+    overload_method(kind, name, **options)(wraps(method)(lambda *types: method))

@@ -11,16 +11,16 @@ from osculate.arrays.space import EMPTY, Array
 from osculate.compiled.threads import map_in_threads
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
-from osculate.fitting.single import apply_fit_options, fit_task, quiet_fit
+from osculate.fitting.single import apply_fit_options, fit_problem, quiet_fit
 from osculate.problems import data
-from osculate.problems.losses import POISSON
+from osculate.problems.losses import CustomLoss
+from osculate.problems.parameters import Parameters, no_bounds
 from osculate.problems.reasons import Reason
+from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
-from osculate.solvers.squares import vectors as report
-from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.taped import run_fits
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import SCALE
+from osculate.solvers.squares.fits import run_fits
+from osculate.solvers.squares.options import settings_for
+from osculate.solvers.squares.outcome import Outcome, Outcomes, report_width
 from osculate.starts.recovery import agrees, beside, is_generic
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
@@ -28,6 +28,7 @@ from osculate.tape.trace import trace
 from osculate.tape.values import taped_values
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
+FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
 # A row of results holds these, then the parameters and then their errors.
 REASON, CHI_SQUARED, FIRST = range(3)
 
@@ -44,16 +45,6 @@ class Plan(NamedTuple):
     options: dict[str, Any]
 
 
-class _Begun(Task):
-    """A task whose first run is over already."""
-
-    first: Outcome | None = None
-
-    def attempt(self, setup: Array) -> Outcome:
-        first, self.first = self.first, None
-        return first or super().attempt(setup)
-
-
 def _own_predictors(tape: Recorder, count: int, points: int) -> list[Any]:
     """Return stand-ins for predictors that differ from fit to fit."""
     tape.own_shape = (points,)
@@ -67,12 +58,13 @@ class Batch:
         self.plan, self.inputs = plan, inputs
         self.shape, self.points = inputs.ys.shape[:-1], inputs.ys.shape[-1]
         self.count, self.size = math.prod(self.shape), inputs.start.shape[-1]
-        # A task with blank data, to check and hold the options.
-        self.task = task = Task(Residuals(np.copy, np.zeros(self.points)), np.zeros((4, self.size)))
-        apply_fit_options(task, plan.options)
-        exact = plan.jac is None and task.relative_step is None and inputs.ys.dtype.kind != "c"
-        if exact and not callable(task.loss.kind):
-            task.tape = trace(self._call_with_stand_ins, self.size, (self.points,))
+        # A problem with blank data, to check and hold the options.
+        blank = Parameters(np.zeros(self.size), *no_bounds(self.size))
+        self.problem = problem = SquaresProblem(Residuals(np.copy, np.zeros(self.points)), blank)
+        self.options = apply_fit_options(problem, plan.options)
+        exact = plan.jac is None and problem.relative_step is None and inputs.ys.dtype.kind != "c"
+        if exact and not isinstance(problem.loss, CustomLoss):
+            problem.tape = trace(self._call_with_stand_ins, self.size, (self.points,))
         self.gaps = data.gaps_in(plan.x, (self.points,)) if plan.nan_policy == "omit" else None
         self.pointwise = self.gaps is None or self._is_pointwise()
         self.error: Exception | None = None
@@ -90,35 +82,35 @@ class Batch:
         """Return a row of results for each fit, calling `advance` with each number finished."""
         out = np.empty((self.count, FIRST + 2 * self.size))
         if not self._run(out, threads, advance):
-            self.task.tape, self.any_fitted = None, False
+            self.problem.tape, self.any_fitted = None, False
             self._run(out, threads, advance)
         return out.reshape(*self.shape, out.shape[1])
 
     def _slices(self, threads: int) -> Iterator[slice]:
-        share = max(-(-self.count // threads), 64)
+        share = max(-(-self.count // threads), FEWEST_FITS)
         step = max(min(CHUNK_NUMBERS // max(self.points, self.size**2), share), 1)
         return (slice(k, min(k + step, self.count)) for k in range(0, self.count, step))
 
     def _run(self, out: Array, threads: int, advance: Callable[[int], object]) -> bool:
         """Fill `out`, unless a real call of the model contradicts the tape."""
-        threads = threads if self.task.tape is not None and self.count > 64 else 1
+        threads = threads if self.problem.tape is not None and self.count > FEWEST_FITS else 1
         jobs = map_in_threads(
             lambda rows: (rows, *self._fit_chunk(rows, out[rows])), self._slices(threads), threads
         )
         with closing(jobs):
-            for rows, chunk, reports, plain in jobs:
+            for rows, chunk, ends, plain in jobs:
                 for k in np.flatnonzero(plain)[:1]:
-                    if not self._is_confirmed(chunk, k, reports[k]):
+                    if not self._is_confirmed(chunk, k, ends[k]):
                         advance(-rows.start)
                         return False
                     self.any_fitted = True
                 if not self.pointwise:
                     for k in np.flatnonzero(plain & chunk.missing.any(axis=1)).tolist():
-                        plain[k] = self._holds_without_gaps(chunk, k, reports[k])
+                        plain[k] = self._holds_without_gaps(chunk, k, ends[k])
                 doubtful = np.flatnonzero(chunk.usable & ~plain)
                 advance(len(plain) - len(doubtful))
                 for k in doubtful.tolist():
-                    self._fit_alone(chunk, k, reports, out[rows.start + k])
+                    self._fit_alone(chunk, k, ends, out[rows.start + k])
                     advance(1)
         return True
 
@@ -130,7 +122,7 @@ class Batch:
         """
         x, own = self.plan.x, len(self.inputs.predictors)
         shared = type(x) is np.ndarray and x.ndim <= 2 and x.shape[-1:] == (self.points,)
-        if self.task.tape is None or not (own or shared):
+        if self.problem.tape is None or not (own or shared):
             return False
         count, stacked = (own, x) if own else (x.size // self.points, x.ndim == 2)
 
@@ -141,98 +133,97 @@ class Batch:
 
         return trace(call, self.size, (self.points,)) is not None
 
-    def _holds_without_gaps(self, chunk: Chunk, k: int, row: Array) -> bool:
+    def _holds_without_gaps(self, chunk: Chunk, k: int, outcome: Outcome) -> bool:
         """Check a fit with gaps against the model on its kept points, as `curve_fit` calls it."""
-        outcome, (x, y, _) = Outcome(row, self.size), self._data_for(chunk, k)
+        x, y, _ = self._data_for(chunk, k)
         kept = ~entry(chunk.missing, k)
         x = data.kept_of(data.predictors(x), kept)
         try:
             values = data.Curve(self.plan.model, x, y[kept])(outcome.x.copy())
         except Exception:  # It holds arrays of its own, so it can only be called on every point.
             return True
-        task = self._task_for(chunk, k)
+        problem = self._problem_for(chunk, k)
         residuals = (values - y[kept]) * entry(chunk.weights, k)[kept]
-        cost = task.loss.weigh(residuals, 1.0)[0]
-        return agrees(cost, outcome) and is_generic(outcome, task.setup)
+        cost = problem.loss.cost(residuals)
+        return agrees(cost, outcome) and is_generic(outcome, problem.parameters)
 
-    def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Array, Array]:
-        """Fill the rows of the fits that end plainly. Return the reports, and which those are."""
-        task, size, loss = self.task, self.size, self.task.loss
+    def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Outcomes, Array]:
+        """Fill the rows of the fits that end plainly. Return all outcomes, and which those are."""
+        problem, size, loss = self.problem, self.size, self.problem.loss
         out[:], out[:, REASON] = np.nan, Reason.NOT_FINITE
         with np.errstate(all="ignore"):
-            chunk = Chunk(self.inputs, rows, task.setup[SCALE], self.gaps)
+            chunk = Chunk(self.inputs, rows, problem.parameters.scale, self.gaps)
             if self.plan.nan_policy == "raise":
                 data.check_nan_policy("raise", chunk.owns, chunk.ys)
-            if loss.kind == POISSON:
-                chunk.usable &= ~((chunk.ys < 0) & ~chunk.missing).any(axis=1)
-            if task.tape is None:
-                return chunk, out[:0], np.zeros(len(out), bool)
-            arrays = chunk.owns, chunk.ys, chunk.weights, chunk.setups
-            reports = run_fits((*task.tape, loss.kind, loss.scale), *arrays, task.settings("exact"))
-            plain = (reports[:, report.VERDICT] == Reason.CONVERGED) & (
-                reports[:, report.REGULAR] > 0
-            )
-            plain &= chunk.usable & (chunk.freedom > 0) & (reports[:, report.STILL] == 0)
-            plain &= reports[:, report.NOISE] > 0  # Else squares have underflowed.
-            if task.tolerances is not None and task.tolerances.needs_gradient:
-                plain &= reports[:, report.PASSED] > 0
-            body, chi_squared = reports[:, report.HEADER :], 2 * reports[:, report.COST, None]
-            variances = body[:, size : size * (size + 1) : size + 1]
-            errors = np.sqrt(variances * self._dispersion(chunk, body[:, :size], chi_squared))
-            found = np.hstack(
-                [reports[:, report.VERDICT, None], chi_squared, body[:, :size], errors]
-            )
+            if loss.least_value > -math.inf:
+                chunk.usable &= ~((chunk.ys < loss.least_value) & ~chunk.missing).any(axis=1)
+            if problem.tape is None:
+                return (
+                    chunk,
+                    Outcomes(np.empty((0, report_width(size))), size),
+                    np.zeros(len(out), bool),
+                )
+            arrays = chunk.owns, chunk.ys, chunk.weights, chunk.parameters
+            settings = settings_for(self.options, "exact", size)
+            ends = Outcomes(run_fits(problem.tape, loss, *arrays, settings), size)
+            plain = (ends.reason == Reason.CONVERGED) & ends.full_rank & ~ends.still
+            plain &= chunk.usable & (chunk.freedom > 0)
+            plain &= ends.noise > 0  # Else squares have underflowed.
+            if self.options.tolerances is not None and self.options.tolerances.needs_gradient:
+                plain &= ends.passed
+            chi_squared = 2 * ends.cost[:, None]
+            errors = np.sqrt(ends.variances * self._dispersion(chunk, ends.x, chi_squared))
+            found = np.hstack([ends.reason[:, None], chi_squared, ends.x, errors])
             np.copyto(out, found, where=plain[:, None])
-        return chunk, reports, plain
+        return chunk, ends, plain
 
     def _dispersion(self, chunk: Chunk, xs: Array, chi_squared: Array) -> Any:
         """Return the factor on each fit's (JᵀJ)⁻¹, as a column."""
-        tape, loss, absolute = self.task.tape, self.task.loss, self.plan.absolute_sigma
+        tape, loss, absolute = self.problem.tape, self.problem.loss, self.plan.absolute_sigma
         if not loss.is_robust:
-            return 1.0 if absolute or loss.kind == POISSON else chi_squared / chunk.freedom[:, None]
+            return 1.0 if absolute or loss.is_absolute else chi_squared / chunk.freedom[:, None]
         assert tape is not None
         residuals = taped_values(tape, chunk.owns, xs) - chunk.ys
         residuals *= chunk.weights if chunk.weights.size else 1.0
         residuals = np.where(chunk.missing, np.nan, residuals)
         return robust_dispersion(loss, residuals, chunk.free, absolute).of_estimate[:, None]
 
-    def _task_for(self, chunk: Chunk, k: int) -> _Begun:
+    def _problem_for(self, chunk: Chunk, k: int) -> SquaresProblem:
         """Return fit k as `curve_fit` would pose it, but with the model called on all of x."""
         x, y, _ = self._data_for(chunk, k)
         curve, weights = data.Curve(self.plan.model, x, y), entry(chunk.weights, k)
-        if (kept := ~entry(chunk.missing, k)).all():
-            residuals = Residuals(curve, y, weights if chunk.sigma.size else EMPTY)
-        else:
-            residuals = Residuals(lambda point: curve(point)[kept], y[kept], weights[kept])
-        task = _Begun(residuals, entry(chunk.setups, k).copy())
+        kept = ~entry(chunk.missing, k)
+        weights = weights[kept] if chunk.sigma.size else EMPTY
+        model = curve if kept.all() else lambda point: curve(point)[kept]
+        residuals = Residuals(model, y[kept], weights)
+        problem = SquaresProblem(residuals, chunk.parameters.row(k))
         if self.plan.options:
-            apply_fit_options(task, self.plan.options)
-        return task
+            apply_fit_options(problem, self.plan.options)
+        return problem
 
     def _data_for(self, chunk: Chunk, k: int) -> tuple[Any, Array, Array | None]:
         sigma = entry(chunk.sigma, k) if chunk.sigma.size else None
         return self._x_from(entry(chunk.owns, k)), chunk.ys[k], sigma
 
-    def _is_confirmed(self, chunk: Chunk, k: int, row: Array) -> bool:
+    def _is_confirmed(self, chunk: Chunk, k: int, outcome: Outcome) -> bool:
         """Check the tape against real calls, as `curve_fit` would for fit k."""
-        assert self.task.tape is not None
-        outcome, task = Outcome(row, self.size), self._task_for(chunk, k)
-        outcomes = [outcome]
-        if not is_generic(outcome, task.setup):
+        assert self.problem.tape is not None
+        problem, outcomes = self._problem_for(chunk, k), [outcome]
+        if not is_generic(outcome, problem.parameters):
             x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
-            shared = *self.task.tape, task.loss.kind, task.loss.scale
-            glance = task.variant(evaluation_limit=1).settings("exact")
-            nearby = run_fits(shared, x, y, weights, beside(outcome.x, task.setup)[None], glance)
+            glance = settings_for(self.options.limited(1), "exact", self.size)
+            start = beside(outcome.x, problem.parameters)
+            nearby = run_fits(self.problem.tape, problem.loss, x, y, weights, start, glance)
             outcomes.append(Outcome(nearby[0], self.size))
         try:
-            return all(agrees(task.cost(one.x), one) for one in outcomes)
+            return all(agrees(problem.cost(one.x), one) for one in outcomes)
         except Exception:  # Then each fit meets the model's fault by itself.
             return False
 
-    def _fit_alone(self, chunk: Chunk, k: int, reports: Array, out: Array) -> None:
+    def _fit_alone(self, chunk: Chunk, k: int, ends: Outcomes, out: Array) -> None:
         """Give fit k everything that `curve_fit` has: black boxes, searches and recovery."""
         try:
-            fit = self._resume(chunk, k, reports) or self._fit_afresh(chunk, k)
+            fit = self._resume(chunk, k, ends) or self._fit_afresh(chunk, k)
         except Exception as error:
             self.error = error
             self._require_working_model(chunk, k)
@@ -241,14 +232,16 @@ class Batch:
         out[REASON], out[CHI_SQUARED] = fit.reason, fit.chi_squared
         out[FIRST:] = *fit.x, *np.sqrt(fit.covariance.diagonal())
 
-    def _resume(self, chunk: Chunk, k: int, reports: Array) -> Fit | None:
+    def _resume(self, chunk: Chunk, k: int, ends: Outcomes) -> Fit | None:
         """Go on from the compiled run, if it had the very tape and start that `curve_fit` would."""
         own = self.inputs.predictors or entry(chunk.missing, k).any()
-        if self.task.tape is None or own or np.isnan(entry(chunk.setups, k)).any():
+        if self.problem.tape is None or own or np.isnan(chunk.parameters.row(k).start).any():
             return None
-        task = self._task_for(chunk, k)
-        task.tape, task.first = self.task.tape, Outcome(reports[k], self.size)
-        return fit_task(task, self.plan.absolute_sigma, None, self.plan.names)
+        problem = self._problem_for(chunk, k)
+        problem.tape, plan = self.problem.tape, self.plan
+        return fit_problem(
+            problem, self.options, plan.absolute_sigma, None, plan.names, first=ends[k]
+        )
 
     def _fit_afresh(self, chunk: Chunk, k: int) -> Fit:
         plan, (x, y, sigma) = self.plan, self._data_for(chunk, k)
@@ -256,7 +249,7 @@ class Batch:
             plan.model,
             x,
             y,
-            entry(chunk.setups, k).copy(),
+            chunk.parameters.row(k),
             plan.names,
             sigma=sigma,
             absolute_sigma=plan.absolute_sigma,
@@ -269,4 +262,4 @@ class Batch:
         """Raise now, not a million fits later, if the model fails where every fit starts."""
         start = self.inputs.start
         if not self.inputs.predictors and start.ndim == 1 and np.isfinite(start).all():
-            data.Curve(self.plan.model, self.plan.x, chunk.ys[k])(entry(chunk.setups, k)[0])
+            data.Curve(self.plan.model, self.plan.x, chunk.ys[k])(chunk.parameters.row(k).start)

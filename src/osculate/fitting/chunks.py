@@ -7,8 +7,8 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.arrays.wrappers import plain_array
-from osculate.solvers.squares.task import NO_OWN_DATA
-from osculate.solvers.squares.vectors import LOWER, START, UPPER
+from osculate.problems.parameters import Parameters
+from osculate.solvers.squares.fits import NO_OWN_DATA
 
 
 class Inputs(NamedTuple):
@@ -37,13 +37,13 @@ def _rows(array: Any, shape: tuple[int, ...], rows: slice) -> Array:
 class Chunk:
     """Consecutive fits, one to a row. An array with a single row is shared by them all."""
 
-    def __init__(self, inputs: Inputs, rows: slice, scale: Array, gaps: Any) -> None:
+    def __init__(self, inputs: Inputs, rows: slice, scale: Array | None, gaps: Any) -> None:
         """`gaps` marks the points that every fit leaves out. If None, no fit may leave any out."""
         shape, points = inputs.ys.shape[:-1], inputs.ys.shape[-1]
         self.ys, self.sigma, *given = (_rows(array, shape, rows) for array in inputs[:5])
-        self.setups = np.stack(np.broadcast_arrays(*given, scale), axis=1)
-        start, lower, upper = (self.setups[:, row] for row in (START, LOWER, UPPER))
-        np.copyto(start, lower, where=lower == upper)
+        start, lower, upper = np.broadcast_arrays(*given)
+        start = np.where(lower == upper, lower, start)
+        self.parameters = Parameters(start, lower, upper, scale)
 
         self.owns = NO_OWN_DATA
         if inputs.predictors:

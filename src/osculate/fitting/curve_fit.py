@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeWarning
 
-from osculate.api.squares_options import (
-    new_setup,
-)
-from osculate.arrays.space import Array
+from osculate.api.squares_options import new_parameters
 from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.parameters import Parameters
+from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.single import quiet_fit
 from osculate.problems.inputs import require_finite, starting_point
+from osculate.problems.parameters import Parameters
 
 
 def curve_fit(
@@ -81,14 +79,14 @@ def curve_fit(
     elif ydata is None:
         raise TypeError("`ydata` is missing. Only a formula can take it from a table.")
     with np.errstate(all="ignore"):
-        setup, names = _setup(f, p0, bounds, fixed)
+        parameters, names = _parameters(f, p0, bounds, fixed)
         if method is not None:
             options["method"] = method
         fit = quiet_fit(
             f,
             xdata,
             ydata,
-            setup,
+            parameters,
             names,
             sigma=sigma,
             absolute_sigma=absolute_sigma,
@@ -112,15 +110,15 @@ def curve_fit(
     return fit
 
 
-def _setup(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Array, list[str] | None]:
-    """Return the task's setup, with NaN for a start that is not given; and the names, if needed."""
+def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, list[str] | None]:
+    """Return the parameters, with NaN for a start that is not given; and the names, if needed."""
     if not callable(f):
         raise TypeError(f"The model must be a function, not {f!r}.")
     if bounds is None and fixed is None and isinstance(p0, np.ndarray | list | tuple):
-        return new_setup(starting_point(p0, "p0").ravel(), None), None
-    given = Parameters(f, p0, bounds, fixed)
+        return new_parameters(starting_point(p0, "p0").ravel(), None), None
+    given = NamedParameters(f, p0, bounds, fixed)
     if max(given.start.ndim, given.lower.ndim, given.upper.ndim) > 1:
         raise ValueError("`p0` and `bounds` must have one number for each parameter.")
     if p0 is not None and not isinstance(p0, Mapping):
         require_finite(given.start, "p0")
-    return new_setup(given.start, (given.lower, given.upper), given.names), given.names
+    return new_parameters(given.start, (given.lower, given.upper), given.names), given.names

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,10 @@ from osculate.api.results import Result
 from osculate.arrays.space import Array
 from osculate.fitting.parameters import parameter_names
 from osculate.problems.data import protected
-from osculate.problems.losses import LOSSES
+from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity import quality
 from osculate.sensitivity.covariance import Uncertainty
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import BOUNDS, LOWER, UPPER
+from osculate.solvers.squares.options import DEFAULTS
 
 if TYPE_CHECKING:
     from osculate.sensitivity.bands import Prediction
@@ -32,6 +32,7 @@ class Fit(Result):
 
     __module__ = "osculate"  # Pickles hold this name.
     uncertainty: Uncertainty
+    options = DEFAULTS  # Profiles are refitted by the same method.
     witnesses: Array
     unpacked: tuple[Any, ...]
 
@@ -39,7 +40,7 @@ class Fit(Result):
         """Return a parameter's profile-likelihood interval, which may be lopsided or open."""
         from osculate.sensitivity.intervals import interval
 
-        return interval(self, self._task(with_data=True), name, level)
+        return interval(self, self._checked_problem(with_data=True), self.options, name, level)
 
     def predict(self, x: Any = None, level: float = 0.95, *, sigma: Any = None) -> "Prediction":
         """Return the curve at x, by default the data's, with its confidence and prediction bands.
@@ -48,7 +49,7 @@ class Fit(Result):
         """
         from osculate.sensitivity.bands import predict
 
-        return predict(self, self._task(with_data=False), x, level, sigma)
+        return predict(self, self._checked_problem(with_data=False), x, level, sigma)
 
     def plot(self, ax: Any = None, level: float = 0.95) -> Any:
         """Draw the data, the curve, its bands and the residuals, and return the axes.
@@ -57,10 +58,10 @@ class Fit(Result):
         """
         from osculate.reports.plots import plot_fit
 
-        return plot_fit(self, self._task(with_data=True), ax, level)
+        return plot_fit(self, self._checked_problem(with_data=True), ax, level)
 
-    def _task(self, with_data: bool) -> Task:
-        task = self.task
+    def _checked_problem(self, with_data: bool) -> SquaresProblem:
+        problem = self.problem
         if with_data and not quality.is_current(self):
             raise ValueError("The data or the model have changed since this fit: fit them again.")
         if not with_data and not quality.has_same_model(self):
@@ -69,14 +70,14 @@ class Fit(Result):
                 "model reads, has changed since this fit. Fit again, or give the model its own "
                 "copy, as `functools.partial` does."
             )
-        return task
+        return problem
 
     @cached_property
-    def task(self) -> Task:
+    def problem(self) -> SquaresProblem:
         """What was fitted, for intervals, bands and plots. After a pickle it opens at first use."""
-        from osculate.fitting.storage import open_task
+        from osculate.fitting.storage import open_problem
 
-        return open_task(vars(self)["stored_problem"])
+        return open_problem(vars(self)["stored_problem"])
 
     def __repr__(self) -> str:
         from osculate.reports.report import as_text
@@ -130,16 +131,18 @@ class Fit(Result):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fit":
         """The copy has its own numbers and data. It shares the model, as a function would be."""
         other = memo[id(self)] = copy.copy(self)
-        own = {name: part for name, part in vars(self).items() if name != "task"}
+        own = {
+            name: part for name, part in vars(self).items() if name not in ("problem", "options")
+        }
         other.update(copy.deepcopy(dict(self.items()), memo))
         other.__dict__.update(copy.deepcopy(own, memo))
-        if "task" in vars(self):
-            residuals = copy.copy(self.task.residuals)
+        if "problem" in vars(self):
+            residuals = copy.copy(self.problem.residuals)
             residuals.model, residuals.target = copy.copy(residuals.model), residuals.target.copy()
             curve: Any = residuals.model
             if isinstance(curve.x, np.ndarray):
                 curve.x = protected(curve.x.copy())
-            other.__dict__["task"] = self.task.variant(residuals=residuals)
+            other.__dict__["problem"] = replace(self.problem, residuals=residuals)
         return other
 
 
@@ -148,21 +151,21 @@ def _named(fit: Fit, marked: Array) -> list[str]:
 
 
 def _at_a_bound(fit: "Fit") -> Array:
-    return (fit.x == fit.task.setup[BOUNDS]).any(axis=0)
+    return (fit.x == fit.problem.parameters.bounds).any(axis=0)
 
 
 def _held(fit: Fit) -> Array:
-    return fit.task.setup[LOWER] == fit.task.setup[UPPER]
+    return fit.problem.parameters.lower == fit.problem.parameters.upper
 
 
 def _model_name(fit: Any) -> str:
-    model = fit.task.residuals.model.model
+    model = fit.problem.residuals.model.model
     name = getattr(model, "text", None) or getattr(model, "__name__", type(model).__name__)
     return "the model" if name == "<lambda>" else str(name)
 
 
 DERIVED: dict[str, Any] = {
-    "names": lambda fit: parameter_names(fit.task.residuals.model.model, len(fit.x)),
+    "names": lambda fit: parameter_names(fit.problem.residuals.model.model, len(fit.x)),
     "params": lambda fit: dict(zip(fit.names, fit.x.tolist(), strict=True)),
     "stderr": lambda fit: dict(
         zip(fit.names, np.sqrt(fit.covariance.diagonal()).tolist(), strict=True)
@@ -176,7 +179,7 @@ DERIVED: dict[str, Any] = {
     "aic": lambda fit: quality.information(fit, 2.0),
     "bic": lambda fit: quality.information(fit, math.log(len(fit.fun))),
     "correlation": quality.correlation,
-    "loss": lambda fit: "custom" if callable(kind := fit.task.loss.kind) else LOSSES[kind],
+    "loss": lambda fit: fit.problem.loss.name,
     "model_name": _model_name,
 }
 

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
-from osculate.api.squares_options import require_inside
+from osculate.api.squares_options import checked_start
 from osculate.arrays.wrappers import has_units
 from osculate.compiled.threads import core_count
 from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
 from osculate.fitting.chunks import Inputs
-from osculate.fitting.parameters import Parameters
-from osculate.fitting.single import check_counts, require_enough_points
+from osculate.fitting.parameters import NamedParameters
+from osculate.fitting.single import require_enough_points
 from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite
+from osculate.problems.losses import LOSSES
+from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.tape.trace import MOST_PARAMETERS
 
@@ -115,7 +117,7 @@ def fit_many(
         raise ValueError("`ys` must have its points along a last axis that is not empty.")
     if workers is not None and workers != -1 and not workers >= 1:
         raise ValueError(f"`workers` must be a number of threads, or -1 for all, not {workers!r}.")
-    given = Parameters(model, p0, bounds, fixed)
+    given = NamedParameters(model, p0, bounds, fixed)
     x, predictors = _split_predictors(model, x, ys, given)
     sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
     inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
@@ -143,7 +145,7 @@ def _array(values: Any, name: str) -> Any:
 
 
 def _split_predictors(
-    model: Any, x: Any, ys: Any, given: Parameters
+    model: Any, x: Any, ys: Any, given: NamedParameters
 ) -> tuple[Any, tuple[Any, ...]]:
     """Return `Plan.x`, and the predictors that differ from fit to fit."""
     if isinstance(x, tuple) and any(getattr(part, "ndim", 0) == ys.ndim > 1 for part in x):
@@ -174,7 +176,7 @@ def _broadcasts(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
 
 
 def _check(
-    inputs: Inputs, given: Parameters, x: Any, nan_policy: Any, options: dict[str, Any]
+    inputs: Inputs, given: NamedParameters, x: Any, nan_policy: Any, options: dict[str, Any]
 ) -> None:
     """Refuse what is wrong with every fit. What is wrong with one makes only that one fail."""
     ys, sigma = inputs[:2]
@@ -192,13 +194,13 @@ def _check(
             data.check_sigma(sigma)
     if given.start.ndim == 1 and np.isinf(given.start).any():
         require_finite(given.start, "p0")
-    if options.get("loss") == "poisson":
-        check_counts(np.empty(0), sigma.size > 0)
+    if isinstance(loss := options.get("loss"), str) and loss in LOSSES:
+        LOSSES[loss].check(np.empty(0), sigma.size > 0)
     if given.lower.ndim == given.upper.ndim == 1:
         bound_arrays(given.lower, given.upper, given.lower.shape, given.names)
         require_enough_points(int(np.sum(given.lower < given.upper)), ys.shape[-1])
         if given.start.ndim == 1:
-            require_inside(np.array(inputs[2:5]), given.names)
+            checked_start(Parameters(given.start, given.lower, given.upper), given.names)
 
 
 def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:

@@ -57,7 +57,7 @@ def _known(keys: Any, names: Sequence[str], what: str) -> None:
             )
 
 
-class Parameters:
+class NamedParameters:
     """What the caller said of each parameter, as arrays whose last axis runs over them.
 
     A start of NaN is one that was not given.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.observers import watch
+from osculate.api.squares_observer import watch
 from osculate.api.squares_options import (
     apply_options,
     checked_jacobian,
+    checked_start,
     require_gtol,
-    require_inside,
     verdict_fields,
 )
 from osculate.arrays.space import Array
@@ -21,13 +21,13 @@ from osculate.fitting.parameters import default_start
 from osculate.problems import data
 from osculate.problems.bounds import is_free
 from osculate.problems.inputs import choice, real_array, suggestion
-from osculate.problems.losses import POISSON
+from osculate.problems.parameters import Parameters
+from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.covariance import estimate
 from osculate.sensitivity.quality import witnesses
+from osculate.solvers.squares.options import DEFAULTS, Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_data_range
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import BOUNDS, LOWER, START, UPPER
 from osculate.starts.guesses import guesser
 from osculate.starts.recovery import solve
 from osculate.tape.trace import trace
@@ -48,7 +48,7 @@ def quiet_fit(
     f: Callable[..., Any],
     xdata: Any,
     ydata: Any,
-    setup: Array,
+    parameters: Parameters,
     names: list[str] | None,
     *,
     sigma: Any,
@@ -64,29 +64,35 @@ def quiet_fit(
     """Like `curve_fit`, but a failure is returned. `names` is None only for a plain, full start."""
     unknown = None
     if names is not None:
-        require_inside(setup, names)
-        if np.isnan(setup[START]).any():
-            unknown = np.isnan(setup[START])
-            setup[START] = np.where(unknown, default_start(*setup[BOUNDS]), setup[START])
+        parameters = checked_start(parameters, names)
+        start, lower, upper, _ = parameters
+        if np.isnan(start).any():
+            unknown = np.isnan(start)
+            parameters = parameters.starting_at(
+                np.where(unknown, default_start(lower, upper), start)
+            )
     x, y, sigma = _data(xdata, ydata, sigma, check_finite, nan_policy)
     if y.ndim == 0:  # One target for however many values the model gives.
-        y = np.full(np.shape(f(x, *setup[START])), y)
+        y = np.full(np.shape(f(x, *parameters.start)), y)
     curve = data.Curve(f, x, y)
     if y.ndim > 1:
         curve.axes = data.axes_of(ydata)
-    task = Task(Residuals(curve, data.flat(y), data.weights_from(sigma, y)), setup)
-    if options:
-        apply_fit_options(task, options)
+    problem = SquaresProblem(
+        Residuals(curve, data.flat(y), data.weights_from(sigma, y)), parameters
+    )
+    chosen = apply_fit_options(problem, options) if options else DEFAULTS
     if callable(jac):
         layout = np.transpose if options.get("col_deriv") else np.asarray
-        task.jacobian = checked_jacobian(lambda parameters: layout(jac(x, *parameters)), task)
+        problem.jacobian = checked_jacobian(lambda point: layout(jac(x, *point)), problem)
     elif jac is not None:
-        task.scheme = choice(jac, SCHEMES, "`jac`")
-    elif y.dtype.kind != "c" and task.relative_step is None:
-        task.tape = trace(lambda tape: curve.at(curve.x, tape.parameters), setup.shape[1], y.shape)
-    observer = watch(task, progress, callback)
+        problem.scheme = choice(jac, SCHEMES, "`jac`")
+    elif y.dtype.kind != "c" and problem.relative_step is None:
+        problem.tape = trace(
+            lambda tape: curve.at(curve.x, tape.parameters), len(parameters.start), y.shape
+        )
+    chosen, observer = watch(problem, chosen, progress, callback)
     try:
-        return fit_task(task, absolute_sigma, unknown, names, full_output)
+        return fit_problem(problem, chosen, absolute_sigma, unknown, names, full_output)
     finally:
         if observer:
             observer.close()
@@ -109,7 +115,7 @@ def _data(
     return x, y, sigma
 
 
-def apply_fit_options(task: Task, given: dict[str, Any]) -> None:
+def apply_fit_options(problem: SquaresProblem, given: dict[str, Any]) -> Options:
     """Take `least_squares`' options, and those of `leastsq` that SciPy's default passes on."""
     if "args" in given:
         raise ValueError(
@@ -124,19 +130,9 @@ def apply_fit_options(task: Task, given: dict[str, Any]) -> None:
         options["diff_step"] = math.sqrt(epsfcn)
     if (diag := options.pop("diag", None)) is not None:
         options["x_scale"] = 1 / real_array(diag, "diag")
-    apply_options(task, task.residuals.target, **options)
-    task.matrix_free = False  # The covariance needs the Jacobian's factor in any case.
-    if task.loss.kind == POISSON:
-        check_counts(task.residuals.target, task.residuals.weight.size > 0)
-
-
-def check_counts(counts: Array, has_sigma: bool) -> None:
-    if has_sigma:
-        raise ValueError("loss='poisson' takes no `sigma`: the counts give their own variance.")
-    if (counts < 0).any():
-        raise ValueError(
-            f"loss='poisson' needs counts of zero or more, but one is {counts.min():g}."
-        )
+    chosen = apply_options(problem, problem.residuals.target, **options)
+    problem.loss.check(problem.residuals.target, problem.residuals.weight.size > 0)
+    return chosen
 
 
 def require_enough_points(size: int, points: int) -> None:
@@ -147,32 +143,41 @@ def require_enough_points(size: int, points: int) -> None:
         )
 
 
-def fit_task(
-    task: Task, absolute: bool, unknown: Array | None, names: list[str] | None, full: bool = False
+def fit_problem(
+    problem: SquaresProblem,
+    options: Options,
+    absolute: bool,
+    unknown: Array | None,
+    names: list[str] | None,
+    full: bool = False,
+    first: Outcome | None = None,
 ) -> Fit:
-    """Solve a task whose model is a `Curve`. `unknown` marks the starts that were not given."""
-    setup, points = task.setup, task.residuals.count
-    size = setup.shape[1] if names is None else int(np.sum(setup[LOWER] < setup[UPPER]))
+    """Solve a problem whose model is a `Curve`. `unknown` marks the starts that were not given.
+
+    `first` is the outcome of the run from the start, if that is over already.
+    """
+    parameters, points = problem.parameters, problem.residuals.count
+    size = len(parameters.start) if names is None else int(np.sum(parameters.movable))
     require_enough_points(size, points)
-    require_data_range(task.residuals)
+    require_data_range(problem.residuals)
     if unknown is None:
-        outcome = solve(task, guesser(task))
+        outcome = solve(problem, options, guesser(problem), first)
     else:
         from osculate.starts.unaided import solve_unaided
 
-        outcome = solve_unaided(task, unknown)
+        outcome = solve_unaided(problem, options, unknown)
     if not outcome.cost < math.inf:
         outcome.message = (
             "The model, or its derivative, is not finite at the start; give another `p0`, "
             "or look for NaN in `xdata`, or masked entries in the model's own arrays."
         )
-    if task.tolerances is not None:
-        gradient = outcome.slopes()[0]
-        free = is_free(outcome.x, gradient, *setup[BOUNDS])
-        require_gtol(task, outcome, float(abs(gradient * free).max()))
-    absolute = absolute or task.loss.kind == POISSON
-    x, (spread, uncertainty) = outcome.x.copy(), estimate(task, outcome, size, absolute)
-    fields = verdict_fields(task, outcome)
+    if options.tolerances is not None:
+        gradient = outcome.gradient
+        free = is_free(outcome.x, gradient, parameters.lower, parameters.upper)
+        require_gtol(options, outcome, float(abs(gradient * free).max()))
+    absolute = absolute or problem.loss.is_absolute
+    x, (spread, uncertainty) = outcome.x.copy(), estimate(problem, outcome, size, absolute)
+    fields = verdict_fields(options, outcome)
     fit = Fit(
         fields,
         x=x,
@@ -182,14 +187,15 @@ def fit_task(
         absolute_sigma=absolute,
     )
     fit.__dict__.update(
-        task=task,
+        problem=problem,
+        options=options,
         uncertainty=uncertainty,
-        witnesses=witnesses(task.residuals.target).copy(),
+        witnesses=witnesses(problem.residuals.target).copy(),
         unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread),
     )
     if names is not None:
         fit["names"] = names
-    if not (outcome.regular and uncertainty.variance < math.inf):
+    if not (outcome.full_rank and uncertainty.variance < math.inf):
         fit["undetermined"] = fit.undetermined
     return fit
 
@@ -197,9 +203,6 @@ def fit_task(
 def _details(fit: Fit, outcome: Outcome) -> tuple[dict[str, Any], str, int]:
     """Return the rest of SciPy's `full_output`, in MINPACK's layout."""
     details = {"nfev": fit.nfev, "fvec": fit.fun, "ipvt": np.arange(len(fit.x))}
-    if outcome.triangle is not None:
-        details |= {
-            "fjac": outcome.triangle[:, :-1].T.copy(),
-            "qtf": outcome.triangle[:, -1].copy(),
-        }
+    if outcome.is_dense:
+        details |= {"fjac": outcome.r_factor.T.copy(), "qtf": outcome.qtr.copy()}
     return details, fit.message, fit.status

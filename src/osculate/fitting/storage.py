@@ -14,25 +14,23 @@ import cloudpickle
 import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
-from osculate.arrays.space import Array
 from osculate.fitting.fit import DERIVED, Fit
 from osculate.formula.model import Formula
 from osculate.problems.data import Curve
-from osculate.problems.losses import LOSSES, Loss
+from osculate.problems.losses import LOSSES, CustomLoss
+from osculate.problems.parameters import Parameters
+from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.covariance import Uncertainty
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import LOWER, SCALE, START, UPPER
 from osculate.tape.trace import trace
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-SETUP = {"start": START, "lower": LOWER, "upper": UPPER, "scale": SCALE}
 # A model may refer to fits, even to its own. Those are stored without their models.
 _is_sealing = ContextVar("is_sealing", default=False)
 
 
 def fit_state(fit: Fit) -> dict[str, Any]:
     entries = {key: fit[key] for key in (*fit.keys(), *DERIVED)}
-    problem = vars(fit).get("stored_problem") or _problem(fit.task)
+    problem = vars(fit).get("stored_problem") or _stored(fit.problem)
     return {
         "format_version": PICKLE_VERSION,
         "entries": entries,
@@ -54,24 +52,28 @@ def restore_fit(fit: Fit, state: dict[str, Any]) -> None:
     )
 
 
-def _problem(task: Task) -> dict[str, Any]:
-    curve: Any = task.residuals.model
-    model, kind = curve.model, task.loss.kind
+def _stored(problem: SquaresProblem) -> dict[str, Any]:
+    curve: Any = problem.residuals.model
+    model, loss, (start, lower, upper, scale) = curve.model, problem.loss, problem.parameters
     return {
         "model": stored_formula(model) if isinstance(model, Formula) else sealed(model),
         "x": stored_x(curve.x),
         "writes_to_x": curve.writes_to_x,
-        "y": task.residuals.target,  # Flat, with any imaginary parts last.
+        "y": problem.residuals.target,  # Flat, with any imaginary parts last.
         "shape": curve.shape,
         "axes": curve.axes,
         "is_complex": curve.is_complex,
-        "weight": task.residuals.weight,
-        "loss": sealed(kind) if callable(kind) else LOSSES[kind],
-        "loss_scale": task.loss.scale,
-        "was_traced": task.tape is not None,
-        "scheme": task.scheme,
-        "diff_step": task.relative_step,
-    } | {name: task.setup[row] for name, row in SETUP.items()}
+        "weight": problem.residuals.weight,
+        "loss": sealed(loss.function) if isinstance(loss, CustomLoss) else loss.name,
+        "loss_scale": loss.scale,
+        "was_traced": problem.tape is not None,
+        "scheme": problem.scheme,
+        "diff_step": problem.relative_step,
+        "start": start,
+        "lower": lower.copy(),
+        "upper": upper.copy(),
+        "scale": np.zeros(len(start)) if scale is None else scale,
+    }
 
 
 def stored_formula(model: Any) -> dict[str, Any]:
@@ -124,21 +126,20 @@ def _opened(stored: Any, what: str) -> Any:
     )
 
 
-def open_task(problem: dict[str, Any]) -> Task:
-    model, x = _opened(problem["model"], "model"), _opened(problem["x"], "`xdata`")
-    y: Array = problem["y"]
-    blank = np.broadcast_to(0j if problem["is_complex"] else 0.0, problem["shape"])
+def open_problem(stored: dict[str, Any]) -> SquaresProblem:
+    model, x = _opened(stored["model"], "model"), _opened(stored["x"], "`xdata`")
+    blank = np.broadcast_to(0j if stored["is_complex"] else 0.0, stored["shape"])
     curve = Curve(model, x, blank)
-    curve.writes_to_x, curve.axes = problem["writes_to_x"], problem["axes"]
-    setup = np.empty((len(SETUP), len(problem["start"])))
-    for name, row in SETUP.items():
-        setup[row] = problem[name]
+    curve.writes_to_x, curve.axes = stored["writes_to_x"], stored["axes"]
+    scale = stored["scale"] if stored["scale"].any() else None
+    parameters = Parameters(stored["start"], stored["lower"], stored["upper"], scale)
     # The kernels take arrays that they could write to, and a pickle's buffers may be read-only.
-    y, weight = (np.require(side, requirements="W") for side in (y, problem["weight"]))
-    task, loss = Task(Residuals(curve, y, weight), setup), _opened(problem["loss"], "loss")
-    task.loss = Loss(loss if callable(loss) else LOSSES.index(loss), problem["loss_scale"], y)
-    task.scheme, task.relative_step = problem["scheme"], problem["diff_step"]
-    if problem["was_traced"]:
+    y, weight = (np.require(stored[name], requirements="W") for name in ("y", "weight"))
+    kind, loss_scale = _opened(stored["loss"], "loss"), stored["loss_scale"]
+    loss = CustomLoss(kind, loss_scale) if callable(kind) else LOSSES[kind](loss_scale, y)
+    problem = SquaresProblem(Residuals(curve, y, weight), parameters, loss)
+    problem.scheme, problem.relative_step = stored["scheme"], stored["diff_step"]
+    if stored["was_traced"]:
         call = lambda tape: curve.at(curve.x, tape.parameters)  # noqa: E731
-        task.tape = trace(call, setup.shape[1], curve.shape)
-    return task
+        problem.tape = trace(call, parameters.size, curve.shape)
+    return problem

@@ -1,65 +1,222 @@
-"""Robust and Poisson losses, as weights that turn each into a local least-squares problem."""
+"""The losses, as weights that turn each into a local least-squares problem.
 
+Each class holds all that the library knows of one loss. To add a robust one, subclass `RobustLoss`
+and list it in `KINDS`.
+"""
+
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import EPSILON, Array, dot
-from osculate.compiled.kernels import jitable, kernel
+from osculate.arrays.space import EMPTY, EPSILON, Array, dot
+from osculate.compiled.kernels import jitable, kernel, switch
 
-LOSSES = ("linear", "soft_l1", "huber", "cauchy", "arctan", "poisson")
-LINEAR, SOFT_L1, HUBER, CAUCHY, ARCTAN, POISSON = range(6)
+Rho = tuple[float, float, float]  # ρ and its two derivatives at a squared residual, as in SciPy.
+
+# A row's curvature, ρ' + 2zρ'', is kept above a floor: this share of ρ'. A floor of 1 is reweighted
+# least squares, which never oversteps. A run starts there, and falls toward Newton's method.
+REWEIGHTED, FLOOR_DECAY, LOWEST_FLOOR = 1.0, 0.5, 0.03
+# Floors with a meaning of their own: rows as SciPy weighs them, and as the covariance needs them.
+NEWTON, FOR_ERRORS = EPSILON, 0.0
 # The likelihood pulls the mean of an empty bin down to zero, and often ends there. Below this mean
 # the cost is a steep parabola, which a fit can rest on, where a wall of NaN would stop it short.
 LEAST_MEAN = 1e-10
-# Cautions with a meaning of their own: rows as SciPy weighs them, and as the covariance needs them.
-NEWTON, FOR_ERRORS = EPSILON, 0.0
 
 
-@jitable
-def _rho(loss: int, z: float) -> tuple[float, float, float]:
-    """Return ρ and its two derivatives at a squared residual, as SciPy defines them."""
-    if loss == SOFT_L1:
+class Loss:
+    """Plain least squares. Other losses override what differs."""
+
+    name = "linear"
+    number = 0  # Its place in `KINDS`, by which kernels know it.
+    is_linear = True
+    is_robust = False
+    is_absolute = False  # Whether it knows the variance of the data, with no `sigma`.
+    is_likelihood = False  # Whether it needs the model's values and the data, not only residuals.
+    least_value = -math.inf  # Of a measurement.
+    valid_datum = "a number"
+    # For the report: twice the cost, and where absolute errors come from.
+    misfit, error_source = "chi-squared", "the given sigma"
+
+    def __init__(self, scale: float = 1.0, data: Array = EMPTY) -> None:
+        self.scale, self.data = scale, data
+
+    @classmethod
+    def for_data(cls, f_scale: float, data: Array) -> "Loss":
+        return cls(f_scale, data)
+
+    @classmethod
+    def check(cls, data: Array, has_sigma: bool) -> None:
+        """Refuse data that the loss cannot describe."""
+
+    @staticmethod
+    def rho(z: float) -> Rho:
+        return z, 1.0, 0.0
+
+    def deviation(self, mean: Array) -> Array:
+        """Return the standard deviation of a measurement, if the loss `is_absolute`."""
+        raise NotImplementedError
+
+    def reach(self, mean: Array, level: float) -> tuple[Array, Array]:
+        """Return how far below and above its mean a measurement may fall, likewise."""
+        raise NotImplementedError
+
+    def weigh(self, residuals: Array, floor: float) -> tuple[float, Array, Array | None]:
+        """Return the cost, the local residuals, and the weights of the Jacobian's rows."""
+        if self.is_linear:
+            return 0.5 * dot(residuals, residuals), residuals, None
+        local = residuals + self.data if self.is_likelihood else residuals.copy()
+        weights = np.ones(len(residuals))
+        return weigh(self.number, self.scale, floor, self.data, local, weights), local, weights
+
+    def cost(self, residuals: Array) -> float:
+        if self.is_linear:
+            return 0.5 * dot(residuals, residuals)
+        return self.weigh(residuals, REWEIGHTED)[0]
+
+    def influence(self, residuals: Array) -> Array:
+        """Return ψ, a robust loss's derivative by each residual."""
+        return self.weigh(residuals.ravel(), FOR_ERRORS)[1].reshape(residuals.shape)
+
+    def on_points(self, kept: Array) -> "Loss":
+        other = copy.copy(self)
+        other.data = self.data[kept] if self.data.size else self.data
+        return other
+
+
+class RobustLoss(Loss):
+    is_linear, is_robust = False, True
+    misfit, error_source = "robust chi-squared", "the given sigma or the scatter, if that is more"
+
+
+class SoftL1(RobustLoss):
+    name = "soft_l1"
+
+    @staticmethod
+    def rho(z: float) -> Rho:
         root = math.sqrt(1 + z)
         return 2 * z / (root + 1), 1 / root, -0.5 / (root * (1 + z))
-    if loss == CAUCHY:
+
+
+class Huber(RobustLoss):
+    name = "huber"
+
+    @staticmethod
+    def rho(z: float) -> Rho:
+        if z > 1:
+            return 2 * math.sqrt(z) - 1, 1 / math.sqrt(z), -0.5 / (z * math.sqrt(z))
+        return z, 1.0, 0.0
+
+
+class Cauchy(RobustLoss):
+    name = "cauchy"
+
+    @staticmethod
+    def rho(z: float) -> Rho:
         return math.log1p(z), 1 / (1 + z), -1 / (1 + z) ** 2
-    if loss == ARCTAN:
+
+
+class Arctan(RobustLoss):
+    name = "arctan"
+
+    @staticmethod
+    def rho(z: float) -> Rho:
         return math.atan(z), 1 / (1 + z * z), -2 * z / (1 + z * z) ** 2
-    if z > 1:
-        return 2 * math.sqrt(z) - 1, 1 / math.sqrt(z), -0.5 / (z * math.sqrt(z))
-    return z, 1.0, 0.0
+
+
+class CustomLoss(RobustLoss):
+    """The caller's function, in SciPy's form. Kernels cannot call it."""
+
+    name, number = "custom", -1
+
+    def __init__(self, function: Callable[[Array], Any], scale: float) -> None:
+        super().__init__(scale)
+        self.function = function
+
+    def weigh(self, residuals: Array, floor: float) -> tuple[float, Array, Array | None]:
+        z = (residuals / self.scale) ** 2
+        rho = np.asarray(self.function(z), float)
+        if rho.shape != (3, len(z)):
+            raise ValueError(
+                f"`loss` must return an array of shape {(3, len(z))}, not {rho.shape}."
+            )
+        weights = _row_weight(z, rho[1], rho[2], floor)
+        return 0.5 * self.scale**2 * float(rho[0].sum()), residuals * rho[1] / weights, weights
+
+
+class Poisson(Loss):
+    """Half the deviance of counts. Its scale is one over their number."""
+
+    name = "poisson"
+    is_linear, is_absolute, is_likelihood = False, True, True
+    least_value, valid_datum = 0.0, "a count of zero or more"
+    misfit, error_source = "deviance", "counting statistics"
+
+    @classmethod
+    def for_data(cls, f_scale: float, data: Array) -> Loss:
+        return cls(1 / max(len(data), 1), data)
+
+    @classmethod
+    def check(cls, data: Array, has_sigma: bool) -> None:
+        if has_sigma:
+            raise ValueError("loss='poisson' takes no `sigma`: the counts give their own variance.")
+        if (data < 0).any():
+            raise ValueError(
+                f"loss='poisson' needs counts of zero or more, but one is {data.min():g}."
+            )
+
+    def deviation(self, mean: Array) -> Array:
+        return np.sqrt(np.where(mean > 0, mean, np.nan))
+
+    def reach(self, mean: Array, level: float) -> tuple[Array, Array]:
+        from scipy.stats import poisson  # It is slow to import.
+
+        lower, upper = (poisson.ppf(0.5 + 0.5 * side * level, mean) for side in (-1, 1))
+        return np.maximum(mean - lower, 0.0), np.maximum(upper - mean, 0.0)
+
+
+KINDS: tuple[type[Loss], ...] = (Loss, SoftL1, Huber, Cauchy, Arctan, Poisson)
+for _number, _kind in enumerate(KINDS):
+    _kind.number = _number
+LOSSES = {kind.name: kind for kind in KINDS}
+PLAIN = Loss()
+LINEAR, _POISSON = Loss.number, Poisson.number
+_rho = switch([kind.rho for kind in KINDS], default=(math.nan, math.nan, math.nan))
+
+
+def loss_named(name: str) -> type[Loss]:
+    """Return the kind of loss that a fit names."""
+    return CustomLoss if name == CustomLoss.name else LOSSES[name]
 
 
 @jitable
-def row_weight(z: Any, first: Any, second: Any, caution: float) -> Any:
+def _row_weight(z: Any, first: Any, second: Any, floor: float) -> Any:
     """Return the factor on a row of the Jacobian (Triggs et al. 2000, section 4.3).
 
-    A caution of 1 is reweighted least squares, which never oversteps; near 0 it is Newton's method.
     The covariance of a robust fit is a multiple of that of a plain one, so its rows count alike.
     """
-    if caution == FOR_ERRORS:
+    if floor == FOR_ERRORS:
         return 0.0 * first + 1.0
-    return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, caution * first), EPSILON))
+    return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, floor * first), EPSILON))
 
 
 @kernel
 def weigh(
-    loss: int, scale: float, caution: float, counts: Array, residuals: Array, weights: Array
+    loss: int, scale: float, floor: float, counts: Array, residuals: Array, weights: Array
 ) -> float:
     """Return the cost, and replace residuals and the Jacobian's row weights by the local ones.
 
-    For the Poisson loss the residuals are the model's values, `counts` are the data, and `scale`
-    is one over their number.
+    For a likelihood the residuals are the model's values, and `counts` are the data. A `loss`
+    that is not the number of one gives NaN.
     """
     total = 0.0
     for i in range(residuals.size):
         residual = residuals[i]
         if weights[i] == 0:
             residuals[i] = 0.0
-        elif loss == POISSON:  # Half the deviance, with Fisher's weights.
+        elif loss == _POISSON:  # Half the deviance, with Fisher's weights.
             excess = residual - counts[i]
             variance = max(residual, LEAST_MEAN) if counts[i] == 0 else residual
             if counts[i] == 0 and residual < LEAST_MEAN:
@@ -71,51 +228,18 @@ def weigh(
             else:
                 total += excess - counts[i] * np.log1p(excess / counts[i])
             # In the errors, empty bins may not claim to rule out less than one count among them.
-            known = max(variance, scale) if caution == FOR_ERRORS and counts[i] == 0 else variance
+            known = max(variance, scale) if floor == FOR_ERRORS and counts[i] == 0 else variance
             weights[i] = 1 / np.sqrt(known) if variance > 0 else 0.0
             residuals[i] = excess * weights[i] * (known / variance if known > variance else 1.0)
         else:
             z = (residual / scale) ** 2
             value, first, second = _rho(loss, z)
-            weight = row_weight(z, first, second, caution)
+            weight = _row_weight(z, first, second, floor)
             total += 0.5 * scale * scale * value if z < np.inf else np.nan
             residuals[i], weights[i] = residual * first / weight, weights[i] * weight
     return total
 
 
 @jitable
-def next_caution(caution: float) -> float:
-    return max(0.5 * caution, 0.03)
-
-
-class Loss:
-    """A loss for residuals that Python computes: one of `LOSSES`, or SciPy's callable form."""
-
-    def __init__(self, kind: int | Callable[[Array], Any], scale: float, counts: Array) -> None:
-        self.kind, self.scale, self.counts = kind, scale, counts
-        self.is_linear, self.is_robust = kind == LINEAR, kind not in (LINEAR, POISSON)
-
-    def influence(self, residuals: Array) -> Array:
-        """Return ψ, a robust loss's derivative by each residual."""
-        return self.weigh(residuals.ravel(), FOR_ERRORS)[1].reshape(residuals.shape)
-
-    def weigh(self, residuals: Array, caution: float) -> tuple[float, Array, Array | None]:
-        """Return the cost, the local residuals, and the weights of the Jacobian's rows."""
-        if self.is_linear:
-            return 0.5 * dot(residuals, residuals), residuals, None
-        if not callable(self.kind):
-            local = residuals + self.counts if self.kind == POISSON else residuals.copy()
-            weights = np.ones(len(residuals))
-            return (
-                weigh(self.kind, self.scale, caution, self.counts, local, weights),
-                local,
-                weights,
-            )
-        z = (residuals / self.scale) ** 2
-        rho = np.asarray(self.kind(z), float)
-        if rho.shape != (3, len(z)):
-            raise ValueError(
-                f"`loss` must return an array of shape {(3, len(z))}, not {rho.shape}."
-            )
-        weights = row_weight(z, rho[1], rho[2], caution)
-        return 0.5 * self.scale**2 * float(rho[0].sum()), residuals * rho[1] / weights, weights
+def next_floor(floor: float) -> float:
+    return max(FLOOR_DECAY * floor, LOWEST_FLOOR)

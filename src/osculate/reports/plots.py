@@ -7,10 +7,9 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.arrays.wrappers import has_units
 from osculate.formula.model import Formula
-from osculate.problems.losses import POISSON
+from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.bands import data_sigma
 from osculate.sensitivity.quality import scatter
-from osculate.solvers.squares.task import Task
 
 INK, ACCENT = "#30363d", "#0072b2"
 MOST_ERROR_BARS, CLOUD = 500, 5000  # Points.
@@ -72,13 +71,13 @@ def label_axes(top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool)
         bottom.set_ylim(-reach, reach)
 
 
-def plot_fit(fit: Any, task: Task, ax: Any, level: float) -> Any:
-    curve: Any = task.residuals.model
+def plot_fit(fit: Any, problem: SquaresProblem, ax: Any, level: float) -> Any:
+    curve: Any = problem.residuals.model
     ax = new_axes(2) if ax is None else ax
     top, bottom = ax if np.iterable(ax) else (ax, None)
-    y, fitted, sigma = task.residuals.target, curve(fit.x), data_sigma(task)
-    if task.loss.kind == POISSON:
-        sigma = np.sqrt(np.where(fitted > 0, fitted, np.nan))
+    y, fitted, sigma = problem.residuals.target, curve(fit.x), data_sigma(problem)
+    if problem.loss.is_absolute:
+        sigma = problem.loss.deviation(fitted)
     elif sigma is not None and not fit.absolute_sigma:  # Only the ratios of the sigmas are known.
         sigma = sigma * scatter(fit) if 0 < scatter(fit) < np.inf else None
     places = _places(curve.x, y.shape)

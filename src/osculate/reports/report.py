@@ -6,6 +6,8 @@ from html import escape
 from itertools import combinations
 from typing import Any
 
+from osculate.problems.losses import loss_named
+
 STRONG = 0.8  # Correlations of at least this size are listed.
 MOST_CORRELATIONS = 10
 
@@ -61,7 +63,7 @@ def _parameter(fit: Any, name: str) -> tuple[str, str, str]:
 
 
 def _statistics(fit: Any) -> list[tuple[str, str]]:
-    misfit = {"linear": "chi-squared", "poisson": "deviance"}.get(fit.loss, "robust chi-squared")
+    misfit = loss_named(fit.loss).misfit
     # Keep two digits of what R² lacks, so that 0.9999987 does not read as 1.
     digits = (
         min(max(4, 1 - math.floor(math.log10(1 - fit.r_squared))), 12) if fit.r_squared < 1 else 4
@@ -107,11 +109,9 @@ def notes(fit: Any) -> list[str]:
 
 def _sections(fit: Any) -> tuple[list[str], dict[str, Sequence[Sequence[str]]]]:
     verdict = "Converged" if fit.success else f"Failed ({fit.reason})"
-    loss = "" if fit.loss == "linear" else f", {fit.loss} loss"
-    source = "the scatter of the data"
-    if fit.absolute_sigma:
-        sources = {"poisson": "counting statistics", "linear": "the given sigma"}
-        source = sources.get(fit.loss, "the given sigma or the scatter, if that is more")
+    kind = loss_named(fit.loss)
+    loss = "" if kind.is_linear else f", {kind.name} loss"
+    source = kind.error_source if fit.absolute_sigma else "the scatter of the data"
     head = [
         f"Fit of {fit.model_name}",
         f"{verdict}: {len(fit.fun):,} points, {fit.dof:,} degrees of freedom{loss}",

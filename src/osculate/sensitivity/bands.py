@@ -10,10 +10,8 @@ from osculate.arrays.space import Array
 from osculate.arrays.wrappers import plain_array
 from osculate.problems import data
 from osculate.problems.inputs import real_array
-from osculate.problems.losses import POISSON
+from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.quality import quantile, scatter
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import BOUNDS
 
 Model = Callable[[Array], Array]
 
@@ -47,8 +45,8 @@ class Prediction:
         return np.array(self.value, dtype, copy=copy)
 
 
-def predict(fit: Any, task: Task, x: Any, level: float, sigma: Any) -> Prediction:
-    curve: Any = task.residuals.model
+def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any) -> Prediction:
+    curve: Any = problem.residuals.model
     reach, at_data = quantile(fit, level), x is None
     x = curve.x if at_data else data.predictors(np.asarray(x) if np.isscalar(x) else x)
     kind = complex if curve.is_complex else float
@@ -67,16 +65,16 @@ def predict(fit: Any, task: Task, x: Any, level: float, sigma: Any) -> Predictio
     def band(below: Any, above: Any) -> tuple[Any, Any]:
         """Widen the curve's own error by these distances."""
         ends = centre - np.hypot(reach * error, below), centre + np.hypot(reach * error, above)
-        lower, upper = (np.maximum(end, 0.0) for end in ends) if counts else ends
+        lower, upper = (np.maximum(end, loss.least_value) for end in ends)
         return export(lower), export(upper)
 
     with np.errstate(all="ignore"):
-        value, counts = model(fit.x), task.loss.kind == POISSON
-        centre = np.maximum(value, 0.0) if counts else value
-        error = _standard_error(fit, task.setup[BOUNDS], model, value)
-        deviation = _new_sigma(task, value, sigma, at_data)
-        if counts:
-            wide = band(*_poisson_reach(centre, level))
+        value, loss = model(fit.x), problem.loss
+        centre = np.maximum(value, loss.least_value)
+        error = _standard_error(fit, problem.parameters.bounds, model, value)
+        deviation = _new_sigma(problem, value, sigma, at_data)
+        if loss.is_absolute:
+            wide = band(*loss.reach(centre, level))
         elif deviation is not None:
             wide = band(*[reach * scatter(fit, level) * deviation] * 2)
         else:
@@ -121,25 +119,17 @@ def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array
     return best
 
 
-def _poisson_reach(mean: Array, level: float) -> tuple[Array, Array]:
-    """Return how far below and above its mean a count may fall."""
-    from scipy.stats import poisson  # It is slow to import.
-
-    lower, upper = (poisson.ppf(0.5 + 0.5 * side * level, mean) for side in (-1, 1))
-    return np.maximum(mean - lower, 0.0), np.maximum(upper - mean, 0.0)
-
-
-def data_sigma(task: Task) -> Array | None:
+def data_sigma(problem: SquaresProblem) -> Array | None:
     """Return the standard deviation that the caller gave for each point."""
-    weight = task.residuals.weight
+    weight = problem.residuals.weight
     return (
         None if not weight.size else 1 / weight if weight.ndim == 1 else np.hypot.reduce(weight, 1)
     )
 
 
-def _new_sigma(task: Task, value: Array, sigma: Any, at_data: bool) -> Any:
+def _new_sigma(problem: SquaresProblem, value: Array, sigma: Any, at_data: bool) -> Any:
     """Return the `sigma` of a new measurement, or None if it is unknown."""
-    given = data_sigma(task)
+    given = data_sigma(problem)
     if sigma is not None:
         if given is None:
             raise ValueError("The fit had no `sigma`, so its scatter sets the prediction band.")

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.judge import covariance_root, undetermined
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import LOWER, UPPER
 
 
 class Uncertainty(NamedTuple):
@@ -35,34 +34,37 @@ class Uncertainty(NamedTuple):
         return errors[:, None] * axes * np.sqrt(np.maximum(values, 0.0))
 
 
-def estimate(task: Task, outcome: Outcome, size: int, absolute: bool) -> tuple[Array, Uncertainty]:
+def estimate(
+    problem: SquaresProblem, outcome: Outcome, size: int, absolute: bool
+) -> tuple[Array, Uncertainty]:
     """Return the covariance of `size` free parameters; infinite for those that are undetermined."""
-    triangle = outcome.triangle
-    if outcome.regular:
-        variances = _variances(task, outcome, size, absolute)
+    if outcome.full_rank:
+        variances = _variances(problem, outcome, size, absolute)
         if variances[0] < math.inf:
-            return outcome.inverse * variances[0], Uncertainty(triangle[:, :-1], 0.0, *variances)
-    movable = task.setup[LOWER] < task.setup[UPPER]
+            return outcome.inverse * variances[0], Uncertainty(outcome.r_factor, 0.0, *variances)
+    movable = problem.parameters.movable
     both = np.outer(movable, movable)
-    if triangle is None or not outcome.cost < math.inf:
+    if not outcome.is_dense or not outcome.cost < math.inf:
         return np.where(both, math.inf, 0.0), Uncertainty(None, 0.0, math.inf, math.inf)
     lost, root = undetermined(outcome, movable)
     # A redundant parameter uses up no degree of freedom.
-    rank = root.shape[1] if task.residuals.count > size else size
+    rank = root.shape[1] if problem.residuals.count > size else size
     variances = (
-        _variances(task, outcome, rank, absolute)[0],
-        _variances(task, outcome, size, absolute)[1],
+        _variances(problem, outcome, rank, absolute)[0],
+        _variances(problem, outcome, size, absolute)[1],
     )
     lost |= not variances[0] < math.inf
     covariance = np.where(both, root @ root.T * variances[0], 0.0)
     covariance[np.logical_or.outer(lost, lost) & both] = math.inf
-    return covariance, Uncertainty(triangle[:, :-1], outcome.cutoff, *variances)
+    return covariance, Uncertainty(outcome.r_factor, outcome.cutoff, *variances)
 
 
-def _variances(task: Task, outcome: Outcome, size: int, absolute: bool) -> tuple[float, float]:
-    if task.loss.is_robust:
-        found = robust_dispersion(task.loss, outcome.residuals[None], size, absolute)
+def _variances(
+    problem: SquaresProblem, outcome: Outcome, size: int, absolute: bool
+) -> tuple[float, float]:
+    if problem.loss.is_robust:
+        found = robust_dispersion(problem.loss, outcome.residuals[None], size, absolute)
         return float(found.of_estimate[0]), float(found.of_cost[0])
-    freedom = task.residuals.count - size
+    freedom = problem.residuals.count - size
     variance = 1.0 if absolute else 2 * outcome.cost / freedom if freedom > 0 else math.inf
     return variance, variance

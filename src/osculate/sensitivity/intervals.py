@@ -11,12 +11,15 @@ from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.noise import measure_noise
 from osculate.problems.inputs import suggestion
 from osculate.problems.reasons import Reason
+from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.quality import quantile
-from osculate.solvers.squares.judge import at
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import BOUNDS, LOWER, START, UPPER
+from osculate.solvers.squares.options import Options
+from osculate.solvers.squares.run import run
 
 FIRST_STRIDE = 0.3  # Of the linear interval. Short strides keep a refit in the valley of the last.
+LEAST_STRIDE = 100  # In units of the value's last place, so that a stride has some digits.
+TOWARD_ZERO = 4.0  # A stride toward zero divides the value by this: about two to a decade.
+NOISE_GROWTH = 3  # Two measurements of the same noise may differ by up to this factor.
 LARGEST, SMALLEST = 1e300, 1e-300  # The magnitudes between which a profile is followed.
 # These are shares of the rise in cost that marks an end.
 LEVEL = 1e-3  # A stride that changes the cost by less is level.
@@ -27,7 +30,9 @@ WIDEST_RATIO = 16.0  # A bracket with ends further apart is halved on a logarith
 ACCURACY = 1e-8  # Of an end, relative to its bracket.
 
 
-def interval(fit: Any, task: Task, name: str, level: float) -> tuple[float, float]:
+def interval(
+    fit: Any, problem: SquaresProblem, options: Options, name: str, level: float
+) -> tuple[float, float]:
     if name not in fit.names:
         raise ValueError(f"There is no parameter {name!r}.{suggestion(name, fit.names)}")
     if fit.reason not in (Reason.CONVERGED, Reason.PLATEAU):
@@ -38,13 +43,12 @@ def interval(fit: Any, task: Task, name: str, level: float) -> tuple[float, floa
     if error == 0 or rise == 0:
         return value, value
     if rise == math.inf:
-        return float(task.setup[LOWER, j]), float(task.setup[UPPER, j])
+        return float(problem.parameters.lower[j]), float(problem.parameters.upper[j])
     # A vast error says that the cost is flat here, and nothing of where that ends.
-    size = max(abs(value), abs(task.setup[START, j])) or 1.0
-    step = max(min(reach * error, size), 100 * math.ulp(value))
-    task = task.variant(observe=None, tolerances=None, evaluation_limit=None)
+    size = max(abs(value), abs(problem.parameters.start[j])) or 1.0
+    step = max(min(reach * error, size), LEAST_STRIDE * math.ulp(value))
     with np.errstate(all="ignore"):
-        low, high = (Profile(task, fit, j, rise).end(side * step) for side in (-1, 1))
+        low, high = (Profile(problem, options, fit, j, rise).end(side * step) for side in (-1, 1))
     return low, high
 
 
@@ -66,8 +70,11 @@ class Refit(NamedTuple):
 class Profile:
     """The least cost as a function of parameter j, followed outward on one side of the fit."""
 
-    def __init__(self, task: Task, fit: Any, j: int, rise: float) -> None:
-        self.task, self.j, self.floor, self.rise = task, j, fit.cost, rise
+    def __init__(
+        self, problem: SquaresProblem, options: Options, fit: Any, j: int, rise: float
+    ) -> None:
+        self.parameters, self.options = problem.parameters, options.auxiliary()
+        self.problem, self.j, self.floor, self.rise = problem, j, fit.cost, rise
         self.name, self.best, self.on_plateau = fit.names[j], fit.x, not fit.success
         self.has_full_rank = fit.uncertainty.cutoff == 0
         # The farthest point known to be in the interval. Refits start here.
@@ -77,7 +84,7 @@ class Profile:
         self.trend = np.where(np.isfinite(trend), trend, 0.0)
 
     def end(self, step: float) -> float:
-        bound = float(self.task.setup[LOWER if step < 0 else UPPER, self.j])
+        bound = float((self.parameters.lower if step < 0 else self.parameters.upper)[self.j])
         for value in self._strides(step, bound):
             before = self.inside
             if (end := self._advance(value, bound)) is not None:
@@ -104,10 +111,10 @@ class Profile:
 
     def _strides_to_zero(self) -> Iterator[float]:
         """Many models have a pole at zero, and change in every decade on the way there."""
-        factor = 4.0
+        factor = TOWARD_ZERO
         while abs(self.inside.value) > SMALLEST:
             yield math.copysign(max(abs(self.inside.value) / factor, SMALLEST), self.inside.value)
-            factor = factor * factor if self.is_level else 4.0
+            factor = factor * factor if self.is_level else TOWARD_ZERO
 
     def _advance(self, value: float, bound: float) -> float | None:
         """Move `inside` to `value`, or else return the end of the interval."""
@@ -139,11 +146,11 @@ class Profile:
     def _is_blurred(self, refit: Refit) -> bool:
         """Say whether rounding has outgrown the profile, as where huge terms cancel."""
         noise = self._noise(refit.x)
-        return noise > BLURRED * self.rise and noise > 3 * self._noise(self.best)
+        return noise > BLURRED * self.rise and noise > NOISE_GROWTH * self._noise(self.best)
 
     def _noise(self, x: Array) -> float:
-        direction, bounds = x * NUMPY.random(len(x), 2), self.task.setup[BOUNDS]
-        along = lambda t: self.task.residuals(np.clip(x + t * direction, *bounds))  # noqa: E731
+        direction = x * NUMPY.random(len(x), 2)
+        along = lambda t: self.problem.residuals(self.parameters.clip(x + t * direction))  # noqa: E731
         centre = along(0.0)
         return measure_noise(along, centre) * float(np.linalg.norm(centre))
 
@@ -171,7 +178,7 @@ class Profile:
         """Refit from several starts until one lands inside, and then go on from there."""
         last, best = self.inside, None
         starts = [last.x + self.trend * (value - last.value), last.x]
-        for start in starts + [self.task.setup[START]] * self.on_plateau:
+        for start in starts + [self.parameters.start] * self.on_plateau:
             found = self._refit(value, start)
             best = found if best is None or found.share < best.share else best
             if best.excess < 0:
@@ -182,15 +189,14 @@ class Profile:
         return best
 
     def _refit(self, value: float, start: Array) -> Refit:
-        setup = at(self.task.setup, np.clip(start, *self.task.setup[BOUNDS]))
-        setup[[START, LOWER, UPPER], self.j] = value
-        if (setup[LOWER] < setup[UPPER]).any():
-            outcome = self.task.attempt(setup)
+        held = self.parameters.starting_at(self.parameters.clip(start)).holding(self.j, value)
+        if held.movable.any():
+            outcome = run(self.problem, held, self.options)
             if outcome.cost < math.inf:
-                sound = outcome.regular or not self.has_full_rank
+                sound = outcome.full_rank or not self.has_full_rank
                 sound &= outcome.reason != Reason.BUDGET and outcome.noise < BLURRED * self.rise
                 share = (outcome.cost - self.floor) / self.rise
                 return Refit(value, share, outcome.x, sound, outcome.reason == Reason.BUDGET)
-        cost = self.task.cost(setup[START])
+        cost = self.problem.cost(held.start)
         share = (cost - self.floor) / self.rise if cost < math.inf else math.inf
-        return Refit(value, share, setup[START], share < math.inf)
+        return Refit(value, share, held.start, share < math.inf)

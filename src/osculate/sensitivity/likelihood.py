@@ -16,6 +16,16 @@ from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 
 RISE = 1e-5  # The second difference to aim for: a step of 0.003 standard errors.
+FIRST_STEP, LONGEST_STEP = 1e-4, 1e6  # Of a variable's size; and as a multiple of that first step.
+# A step is rescaled this often at most, until its rise is right to a factor. One rescaling changes
+# it by at most the largest factor, and a step out of the function's domain shrinks by the last.
+MOST_RESCALINGS, CLOSE_ENOUGH, LARGEST_FACTOR, RETREAT = 12, 2, 100, 0.1
+# Differences are taken again along the principal axes, unless the eigenvalues' ratio is above this.
+MOST_ROTATIONS, WELL_CONDITIONED = 2, 0.01
+CLEAR_OF_NOISE = 1e5  # A smaller second difference, in units of the noise, is not scaled up to one.
+# For an exact and a differenced Hessian with a unit diagonal: the least eigenvalue that is not
+# zero, and the share of an axis with no curvature that leaves a variable undetermined.
+EXACT_LEAST, EXACT_LEAK, DIFFERENCED_LEAST, DIFFERENCED_LEAK = 1e-14, 1e-6, 1e-3, 3.0
 
 
 def likelihood_covariance(problem: Objective, point: Point, is_minimum: bool) -> Array:
@@ -52,21 +62,23 @@ class Curvature:
             hessian = hessian.toarray() if scipy.sparse.issparse(hessian) else hessian
             diagonal = hessian.diagonal()
             basis = np.diag(np.where(diagonal > 0, diagonal**-0.5, sizes))[:, free]
-            return _invert(basis, basis.T @ hessian @ basis, 1e-14 * len(sizes), 1e-6)
-        basis = np.column_stack([self._fitted(step) for step in np.diag(1e-4 * sizes)[free]])
+            return _invert(basis, basis.T @ hessian @ basis, EXACT_LEAST * len(sizes), EXACT_LEAK)
+        basis = np.column_stack([self._fitted(step) for step in np.diag(FIRST_STEP * sizes)[free]])
         coarse = self._measure(basis)
-        for _ in range(2):  # Along the principal axes, strong correlations cost no accuracy.
+        for _ in range(MOST_ROTATIONS):  # Along these axes, correlations cost no accuracy.
             if not np.isfinite(coarse).all():
                 break
             values, axes = np.linalg.eigh(coarse)
-            if values[0] > 0.01 * values[-1]:
+            if values[0] > WELL_CONDITIONED * values[-1]:
                 break
             basis = np.column_stack([self._fitted(step) for step in (basis @ axes).T])
             coarse = self._measure(basis)
         # Richardson's extrapolation, which also exposes a rise that is not quadratic.
         fine = (16 * self._measure(basis / 2) - coarse) / 3
-        scale = np.maximum(abs(coarse.diagonal()), 1e5 * self.noise + 1e-300) ** -0.5
-        return _invert(basis * scale, fine * scale * scale[:, None], 1e-3, 3.0)
+        scale = np.maximum(abs(coarse.diagonal()), CLEAR_OF_NOISE * self.noise + 1e-300) ** -0.5
+        return _invert(
+            basis * scale, fine * scale * scale[:, None], DIFFERENCED_LEAST, DIFFERENCED_LEAK
+        )
 
     def _at(self, step: Array, ceiling: float = -math.inf) -> Point:
         return self.problem.compute(self.problem.space.from_host(self.x + step), ceiling)
@@ -76,14 +88,15 @@ class Curvature:
 
     def _fitted(self, step: Array) -> Array:
         """Scale a step to the wanted rise, within the bounds and the function's domain."""
-        longest = min(0.5 * np.min((self.room / abs(step))[step != 0]), 1e6)
+        longest = min(0.5 * np.min((self.room / abs(step))[step != 0]), LONGEST_STEP)
         length = min(1.0, longest)
-        for _ in range(12):
+        for _ in range(MOST_RESCALINGS):
             rise = abs(self._second_difference(length * step))
-            factor = math.sqrt(self.rise / max(rise, 1e-4 * self.rise)) if rise < math.inf else 0.1
-            if 0.5 < factor < 2 or (factor > 1 and length == longest):
+            least = self.rise / LARGEST_FACTOR**2
+            factor = math.sqrt(self.rise / max(rise, least)) if rise < math.inf else RETREAT
+            if 1 / CLOSE_ENOUGH < factor < CLOSE_ENOUGH or (factor > 1 and length == longest):
                 break
-            length = min(length * max(factor, 0.01), longest)
+            length = min(length * max(factor, 1 / LARGEST_FACTOR), longest)
         return length * step
 
     def _measure(self, basis: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from osculate.arrays.space import Array
+from osculate.problems.losses import loss_named
 
 ONE_SIGMA = math.erf(math.sqrt(0.5))  # The share of a normal variable within one deviation.
 # A model counts as changed if its values move by this share of the residuals, or of the data.
@@ -19,7 +20,7 @@ def reduced_chi_squared(fit: Any) -> float:
 
 
 def is_robust(fit: Any) -> bool:
-    return fit.loss not in ("linear", "poisson")
+    return loss_named(fit.loss).is_robust
 
 
 def quantile(fit: Any, level: float) -> float:
@@ -48,14 +49,14 @@ def witnesses(values: Array) -> Array:
 
 def is_current(fit: Any) -> bool:
     """Say whether the model and the data, which a fit does not copy, still give its residuals."""
-    data = fit.task.residuals
+    data = fit.problem.residuals
     with np.errstate(all="ignore"):
         return _agree(data(fit.x.copy()), fit.fun, data.whiten(data.target))
 
 
 def has_same_model(fit: Any) -> bool:
     """Say whether the model still gives the fitted values, even if `ydata` was overwritten."""
-    data = fit.task.residuals
+    data = fit.problem.residuals
     if np.array_equal(witnesses(data.target), fit.witnesses):
         return is_current(fit)
     with np.errstate(all="ignore"):
@@ -71,7 +72,7 @@ def _agree(now: Array, before: Array, data: Array) -> bool:
 
 def r_squared(fit: Any) -> float:
     """Compare the fit with the best constant, under the same weights."""
-    data = fit.task.residuals
+    data = fit.problem.residuals
     if np.ptp(data.target) == 0 or not is_current(fit):
         return math.nan
     y, ones = data.whiten(data.target), data.whiten(np.ones(data.target.size))
@@ -84,7 +85,7 @@ def information(fit: Any, penalty: float) -> float:
     points, misfit = len(fit.fun), fit.chi_squared
     if not fit.absolute_sigma:
         misfit = points * math.log(misfit / points) if misfit != 0 else -math.inf
-        misfit += 2 * points * _mean_log_sigma(fit.task.residuals.weight)
+        misfit += 2 * points * _mean_log_sigma(fit.problem.residuals.weight)
     return float(misfit + penalty * (points - fit.dof))
 
 

@@ -5,29 +5,32 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import START
+from osculate.problems.squares import SquaresProblem
 from osculate.starts.search import Guesser, near
 
 MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
+NEARBY_SHARE = (
+    0.6  # Of guesses. A start that failed is still better evidence than the data's scales.
+)
+NEGATIVE_SHARE = 0.15  # Most models are written so that their parameters are positive.
 
 
-def guesser(task: Task) -> Guesser:
+def guesser(problem: SquaresProblem) -> Guesser:
     """Guess near a start that failed, and from the data."""
 
     def guess(random: np.random.Generator, count: int) -> Array:
-        rows, y, start = rows_of(task), task.residuals.target, task.setup[START]
+        rows, y, start = rows_of(problem), problem.residuals.target, problem.parameters.start
         drawn = from_data(rows, y, y - np.median(y), strong_frequencies(rows, y), len(start))
-        nearby = random.random((count, 1)) < 0.6
+        nearby = random.random((count, 1)) < NEARBY_SHARE
         return np.where(nearby, near(start)(random, count), drawn(random, count))
 
     return guess
 
 
-def rows_of(task: Task) -> Array:
+def rows_of(problem: SquaresProblem) -> Array:
     """Return one row for each predictor. An x that is no set of numbers counts the points."""
-    curve: Any = task.residuals.model
-    x, points = curve.x, task.residuals.count
+    curve: Any = problem.residuals.model
+    x, points = curve.x, problem.residuals.count
     try:
         x = (
             list(x.values())
@@ -81,7 +84,7 @@ def from_data(rows: Array, y: Array, unexplained: Array, frequencies: Array, siz
                 random.integers(3, size=shape), [2 * np.pi * frequency, frequency, 1 / frequency]
             ),
         ]
-        signs = np.where(random.random(shape) < 0.15, -1.0, 1.0)
+        signs = np.where(random.random(shape) < NEGATIVE_SHARE, -1.0, 1.0)
         logarithm = np.log(abs(feature) + (feature == 0)) / random.choice([1, np.log(10)], shape)
         kinds = [*(signs * one for one in sizes), place, feature, feature, feature, logarithm]
         return np.choose(random.integers(len(kinds), size=shape), kinds)

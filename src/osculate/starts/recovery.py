@@ -1,16 +1,18 @@
-"""Take a least-squares task to a verdict: run it, confirm the tape, and recover from a plateau."""
+"""Take least squares to a verdict: run, confirm the tape, and recover from a plateau."""
 
 import math
 
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
+from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
-from osculate.solvers.squares.judge import Judge, at
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.judge import Judge
+from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import BOUNDS, START
+from osculate.solvers.squares.run import linearized, run, runs_compiled
 from osculate.starts.search import Guesser, near, promising_starts
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
@@ -19,82 +21,101 @@ RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
 # Relative to a variable: a distance that still counts as a special place, and a move away from it.
 SPECIAL, NEARBY = 1e-6, 1e-3
+# A tape's cost may differ from the model's by this share, and this many times the guessed rounding:
+# their operations come in another order.
+SAME_COST, ROUNDINGS = 1e-10, 1e3
+# Shares of the cost: a gain that makes another minimum better, and the most that noise adds to it.
+LEAST_GAIN, MOST_NOISE = 1e-8, 1e-6
+BLACK_BOX_THRIFT = 4  # A black box gets this many times fewer guesses, as each costs calls.
 
 
-def solve(task: Task, guess: Guesser | None = None) -> Outcome:
-    """Return the final outcome, with its residuals. `guess` supplies starts for a recovery."""
-    outcome = reviewed(task, task.setup)
-    require_range(task, outcome)
-    if _deserves_recovery(task, outcome):
+def solve(
+    problem: SquaresProblem,
+    options: Options,
+    guess: Guesser | None = None,
+    first: Outcome | None = None,
+) -> Outcome:
+    """Return the final outcome, with its residuals.
+
+    `guess` supplies starts for a recovery. `first` is the first run's outcome, if that is over.
+    """
+    outcome = reviewed(problem, problem.parameters, options, first)
+    require_range(problem, outcome)
+    if _deserves_recovery(problem, options, outcome):
         try:
-            outcome = search(task, outcome, guess or near(task.setup[START]), RECOVERY_EFFORT)
+            outcome = search(problem, options, outcome, guess or near(problem.parameters.start))
         except KeyboardInterrupt:
             raise Interrupted(outcome) from None
-    return confirmed(task, outcome, guess)
+    return confirmed(problem, options, outcome, guess)
 
 
-def confirmed(task: Task, outcome: Outcome, guess: Guesser | None) -> Outcome:
+def confirmed(
+    problem: SquaresProblem, options: Options, outcome: Outcome, guess: Guesser | None
+) -> Outcome:
     """Check a taped answer against a real call of the model; if they differ, drop the tape."""
-    if task.tape is None:
+    if problem.tape is None:
         return outcome
     if outcome.residuals is None:
-        outcome.residuals = task.residuals(outcome.x.copy())
-    cost = task.loss.weigh(outcome.residuals, 1.0)[0]
+        outcome.residuals = problem.residuals(outcome.x.copy())
+    cost = problem.loss.cost(outcome.residuals)
     # Differences get past an infinite derivative, such as that of √x at a bound of zero.
     singular = outcome.reason in (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
-    if agrees(cost, outcome) and not singular and _agrees_nearby(task, outcome):
+    if agrees(cost, outcome) and not singular and _agrees_nearby(problem, options, outcome):
         outcome.cost = cost
         return outcome
     if outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):  # The caller wants no more runs.
         outcome.cost = cost
         return outcome
-    task.tape = None
-    return solve(task, guess)
+    problem.tape = None
+    return solve(problem, options, guess)
 
 
-def is_generic(outcome: Outcome, setup: Array) -> bool:
+def is_generic(outcome: Outcome, parameters: Parameters) -> bool:
     """Say whether x is as good as random, so that functions which agree there are the same.
 
     A term that a tape lacks may well vanish at a start, at a bound or at zero.
     """
-    for x, start, lower, upper, _ in zip(outcome.x.tolist(), *setup.tolist(), strict=True):
+    columns = map(np.ndarray.tolist, (outcome.x, *parameters[:3]))
+    for x, start, lower, upper in zip(*columns, strict=True):
         near = SPECIAL * abs(start)
         if lower < upper and (abs(x) <= near or abs(x - start) <= near or x in (lower, upper)):
             return False
     return not outcome.still
 
 
-def beside(x: Array, setup: Array) -> Array:
-    """Return a setup that starts near x, where every variable has moved."""
-    sizes = np.maximum(abs(x), abs(setup[START]))
+def beside(x: Array, parameters: Parameters) -> Parameters:
+    """Return parameters that start near x, where every variable has moved."""
+    sizes = np.maximum(abs(x), abs(parameters.start))
     step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
-    ahead, behind = (np.clip(x + way, *setup[BOUNDS]) for way in (step, -step))
-    return at(setup, np.where(abs(ahead - x) >= abs(behind - x), ahead, behind))
+    ahead, behind = (parameters.clip(x + way) for way in (step, -step))
+    return parameters.starting_at(np.where(abs(ahead - x) >= abs(behind - x), ahead, behind))
 
 
-def _agrees_nearby(task: Task, outcome: Outcome) -> bool:
-    if not task.is_compiled or is_generic(outcome, task.setup):
+def _agrees_nearby(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
+    if is_generic(outcome, problem.parameters) or not runs_compiled(problem, options):
         return True
-    nearby = task.variant(evaluation_limit=1, observe=None).attempt(beside(outcome.x, task.setup))
-    return agrees(task.cost(nearby.x), nearby)
+    nearby = linearized(problem, beside(outcome.x, problem.parameters), options)
+    return agrees(problem.cost(nearby.x), nearby)
 
 
 def agrees(cost: float, outcome: Outcome) -> bool:
     """Say whether the cost from a real call of the model bears out a taped run."""
-    return cost < math.inf and abs(cost - outcome.cost) <= 1e-10 * cost + 1e3 * outcome.noise
+    return (
+        cost < math.inf and abs(cost - outcome.cost) <= SAME_COST * cost + ROUNDINGS * outcome.noise
+    )
 
 
-def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
+def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
     if outcome.is_plain:
         return False
-    limited = task.evaluation_limit is not None and task.evaluation_limit < RECOVERY_BUDGET
-    small = outcome.triangle is not None and len(outcome.x) <= MOST_RECOVERED
+    limited = options.evaluation_limit is not None and options.evaluation_limit < RECOVERY_BUDGET
+    small = outcome.is_dense and len(outcome.x) <= MOST_RECOVERED
     if limited or not small or not outcome.cost < math.inf:
         return False
     if outcome.reason != Reason.CONVERGED:
         return outcome.reason in RECOVERABLE
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
-    judge = Judge(task)
+    judge = Judge(problem, problem.parameters, options)
     return (
         judge.is_singular(outcome)
         and not judge.is_exact(outcome)
@@ -102,40 +123,44 @@ def _deserves_recovery(task: Task, outcome: Outcome) -> bool:
     )
 
 
-def reviewed(task: Task, setup: Array) -> Outcome:
-    """Run from one setup and judge the end, with no recovery."""
-    outcome = task.attempt(setup)
+def reviewed(
+    problem: SquaresProblem, parameters: Parameters, options: Options, first: Outcome | None = None
+) -> Outcome:
+    """Run from these parameters and judge the end, with no recovery."""
+    outcome = first or run(problem, parameters, options)
     if outcome.is_plain and outcome.jacobian is None and not outcome.still:
         return outcome
     try:
-        return _judged(task, setup, outcome)
+        return _judged(Judge(problem, parameters, options), outcome)
     except KeyboardInterrupt:
         raise Interrupted(outcome) from None
 
 
-def _judged(task: Task, setup: Array, outcome: Outcome) -> Outcome:
-    claimed = outcome.derivatives in ("given", "tape") and not (task.automatic or task.is_compiled)
-    claimed |= task.pattern is not None
+def _judged(judge: Judge, outcome: Outcome) -> Outcome:
+    problem = judge.problem
+    trusted = problem.automatic or runs_compiled(problem, judge.options)
+    claimed = outcome.derivatives in ("given", "tape") and not trusted
+    claimed |= problem.pattern is not None
     ended = outcome.reason in (Reason.CONVERGED, Reason.STALLED)
-    if claimed and ended and Judge(task.variant(setup=setup)).contradicts(outcome):
+    if claimed and ended and judge.contradicts(outcome):
         outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
         return outcome
     if outcome.is_plain:
-        return Judge(task.variant(setup=setup)).off_saddle(outcome) if outcome.still else outcome
+        return judge.off_saddle(outcome) if outcome.still else outcome
     if not outcome.cost < math.inf:
         return outcome
-    return Judge(task.variant(setup=setup)).review(outcome)
+    return judge.review(outcome)
 
 
-def search(task: Task, best: Outcome, guess: Guesser, effort: int) -> Outcome:
+def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
-    for start in promising_starts(task, guess, effort if task.is_compiled else effort // 4):
-        outcome = reviewed(task, at(task.setup, start))
-        margin = (
-            1e-8 * best.cost + min(best.noise, 1e-6 * best.cost) if best.cost < math.inf else 0.0
-        )
+    effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
+    for start in promising_starts(problem, options, guess, effort):
+        outcome = reviewed(problem, problem.parameters.starting_at(start), options)
+        noise = min(best.noise, MOST_NOISE * best.cost)
+        margin = LEAST_GAIN * best.cost + noise if best.cost < math.inf else 0.0
         lower = outcome.cost < best.cost - margin or not best.cost < math.inf
-        sound = outcome.reason == Reason.CONVERGED and outcome.regular
+        sound = outcome.reason == Reason.CONVERGED and outcome.full_rank
         if lower or (
             sound and best.reason != Reason.CONVERGED and outcome.cost <= best.cost + margin
         ):

@@ -7,27 +7,38 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.problems.data import Curve, is_labelled
-from osculate.problems.losses import LINEAR, POISSON
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.task import Task
 from osculate.starts.search import spread_over, subset
 
 STRETCHES = 4000  # The most stretches of x whose means are compared, to see where data stand out.
+# Shares of the data's variance that a good fit may leave: with enough points to test for a trend,
+# and with too few.
+ENOUGH_POINTS, UNEXPLAINED, SCARCELY_ANY = 30, 0.2, 0.005
+NUDGE = 1e-4  # Of the gap between points, to measure the curve's slope at one.
+STEEPER = 2.5  # Squared slopes at the points, over those between. At the Nyquist limit it is π²/4.
+SAME_VALUES = 1e-9  # Relative. Only rounding may differ when a model gets fewer points.
 
 
 class Sample:
-    """A task, with the predictors of its points as rows."""
+    """A problem, with the predictors of its points as rows."""
 
-    def __init__(self, task: Task, rows: Array) -> None:
-        self.task, self.rows, self.y = task, rows, task.residuals.target
+    def __init__(self, problem: SquaresProblem, rows: Array) -> None:
+        self.problem, self.rows, self.y = problem, rows, problem.residuals.target
         self.order = np.argsort(rows[0], kind="stable")
 
     def leaves_only_noise(self, residuals: Array) -> bool:
         """Say whether a fit explains most of y and leaves no trend, so no search could gain."""
-        y, count = self.task.residuals.whiten(self.y - self.y.mean()), len(self.y)
+        y, count = self.problem.residuals.whiten(self.y - self.y.mean()), len(self.y)
         left = residuals @ residuals
         # Few points hide a trend, so search anyway, unless that takes many calls of a black box.
-        share = 0.2 if count >= 30 else 0.0 if self.task.is_compiled else 0.005
+        share = (
+            UNEXPLAINED
+            if count >= ENOUGH_POINTS
+            else 0.0
+            if self.problem.is_compilable
+            else SCARCELY_ANY
+        )
         if len(self.rows) > 1 or not left < share * (y @ y):
             return False
         steps = np.diff(residuals[self.order])
@@ -35,22 +46,22 @@ class Sample:
 
     def hides_wiggles(self, outcome: Outcome) -> bool:
         """Say whether the curve is much steeper at the points than from one to the next."""
-        curve: Any = self.task.residuals.model
+        curve: Any = self.problem.residuals.model
         x = self.rows[0]
         if getattr(curve.x, "shape", None) != x.shape:
             return False
         nudge = np.zeros(len(x))
-        nudge[self.order[:-1]] = 1e-4 * np.diff(x[self.order])
+        nudge[self.order[:-1]] = NUDGE * np.diff(x[self.order])
         with suppress(Exception):  # The model may be defined at the data's own points only.
             values = curve(outcome.x.copy()).copy()
             near = np.asarray(curve.at(curve.x + nudge, outcome.x)) - values
             far = np.diff(values[self.order])
-            return bool(1e8 * (near @ near) > 2.5 * (far @ far))
+            return bool(near @ near / NUDGE**2 > STEEPER * (far @ far))
         return False
 
     def without_outliers(self, values: Array) -> Array:
         """A robust loss says that lone points are no features, so a running median drops them."""
-        if self.task.loss.kind in (LINEAR, POISSON) or len(self.rows) > 1:
+        if not self.problem.loss.is_robust or len(self.rows) > 1:
             return values
         padded, smooth = np.pad(values[self.order], 1, "reflect"), np.empty(len(values))
         before, here, after = padded[:-2], padded[1:-1], padded[2:]
@@ -62,17 +73,17 @@ class Sample:
 
         `trials` are parameters at which to check that the model treats each point by itself.
         """
-        points, task = len(self.y), self.task
-        if points <= count or task.residuals.weight.ndim == 2:
+        points, problem = len(self.y), self.problem
+        if points <= count or problem.residuals.weight.ndim == 2:
             return self
         kept = spread_over(points, count // (1 if unexplained is None else 2))
         if unexplained is not None:
             kept = np.union1d(kept, _standing_out(unexplained[self.order], count // 2))
         kept = self.order[kept]
-        model = _pointwise(task.residuals.model, kept, trials)
-        if model is None and task.tape is None:
+        model = _pointwise(problem.residuals.model, kept, trials)
+        if model is None and problem.tape is None:
             return self
-        return Sample(subset(task, kept, model), self.rows[:, kept])
+        return Sample(subset(problem, kept, model), self.rows[:, kept])
 
 
 def _standing_out(values: Array, count: int) -> Array:
@@ -103,5 +114,5 @@ def _pointwise(curve: Any, kept: Array, trials: Array) -> Curve | None:
         for x in trials:
             values = part(x.copy())
             if 0 < np.ptp(values) < np.inf:
-                return part if np.allclose(values, curve(x.copy())[kept], 1e-9, 0) else None
+                return part if np.allclose(values, curve(x.copy())[kept], SAME_VALUES, 0) else None
     return None

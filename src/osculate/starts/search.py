@@ -1,19 +1,35 @@
 """Look for a good start: solve for the linear parameters from many seeded guesses of the rest."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.problems.losses import LINEAR, POISSON, Loss
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import BOUNDS, LOWER, START, UPPER
+from osculate.problems.losses import PLAIN
+from osculate.problems.parameters import Parameters
+from osculate.problems.squares import Residuals, SquaresProblem
+from osculate.solvers.squares.options import Options
+from osculate.solvers.squares.run import run_each
 from osculate.tape.trace import Tape
 
 Guesser = Callable[[np.random.Generator, int], Array]  # Returns that many rows of parameters.
 
 MOST_POINTS = 400  # Larger data sets are thinned for the search.
+TRIALS = 8  # Guesses at which to look for linear parameters, if the start does not show them.
+MOST_DIMENSIONS = 6  # More nonlinear parameters get no more guesses, which could not cover them.
+# Rounding in the residuals, relative to their norm. A move has an effect if that is below the
+# second share of its change, and is linear if its second difference is below the third.
+ROUNDING, FELT, STRAIGHT = 1e-14, 1e-8, 1e-7
+# A linear problem takes one step and a check. Reweighting for a robust loss takes a few more.
+LINEAR_RUN = Options(undamped=True, evaluation_limit=3)
+ROBUST_EVALUATIONS = 5
+SHORT_RUN = 60  # Evaluations: enough to tell which basin a guess lies in.
+# One guess in this many gets a short run, and at least these few; so do some patterns of signs.
+GUESSES_PER_RUN, FEWEST_RUNS, SIGN_PATTERNS = 8, 4, 6
+SAME_COST = 1e-6  # Relative. Short runs that end this close have found one minimum.
+MOST_STARTS = 4  # Each gets a full run.
 
 
 def near(start: Array) -> Guesser:
@@ -28,42 +44,42 @@ def near(start: Array) -> Guesser:
     return guess
 
 
-def within_bounds(points: Array, setup: Array, random: np.random.Generator) -> Array:
+def within_bounds(points: Array, parameters: Parameters, random: np.random.Generator) -> Array:
     """Replace each entry that is out of bounds by one inside."""
-    lower, upper = setup[BOUNDS]
+    lower, upper = parameters.lower, parameters.upper
     anywhere = lower + random.random(points.shape) * (upper - lower)
     mirrored = np.where(points < lower, lower + abs(points), upper - abs(points))
     inside = np.where(np.isfinite(anywhere), anywhere, mirrored)
     return np.where((points < lower) | (points > upper), inside, points)
 
 
-def _linear_around(task: Task, x: Array) -> tuple[Array, bool]:
+def _linear_around(problem: SquaresProblem, x: Array) -> tuple[Array, bool]:
     """Mark parameters in which the residuals are jointly linear; say if all had an effect at x."""
-    lower, upper = task.setup[BOUNDS]
+    lower, upper = problem.parameters.bounds
     reach = np.where(x == 0, 1.0, abs(x)) * np.linspace(0.3, 0.4, len(x))
     up, down = np.minimum(reach, (upper - x) / 3), np.minimum(reach, (x - lower) / 3)
     steps, linear = np.where(up >= down, up, -down), np.zeros(len(x), bool)
-    centre, felt = task.residuals(x.copy()), True
-    rounding = 1e-14 * np.linalg.norm(centre)
+    centre, felt = problem.residuals(x.copy()), True
+    rounding = ROUNDING * np.linalg.norm(centre)
     if not rounding < np.inf:
         return linear, False
     for j in np.flatnonzero(steps):
         alone = np.arange(len(x)) == j
         for moving in (alone, alone | linear)[: 1 + linear.any()]:
-            once, twice = (task.residuals(x + k * steps * moving) - centre for k in (1, 2))
-            felt &= bool(rounding < 1e-8 * np.linalg.norm(once))
-            if not np.linalg.norm(twice - 2 * once) + rounding < 1e-7 * np.linalg.norm(once):
+            once, twice = (problem.residuals(x + k * steps * moving) - centre for k in (1, 2))
+            felt &= bool(rounding < FELT * np.linalg.norm(once))
+            if not np.linalg.norm(twice - 2 * once) + rounding < STRAIGHT * np.linalg.norm(once):
                 break
         else:
             linear[j] = True
     return linear, felt
 
 
-def linear_parameters(task: Task, trials: Array) -> Array:
+def linear_parameters(problem: SquaresProblem, trials: Array) -> Array:
     """Look around several points, since far from the data a parameter may have no effect."""
-    linear = np.zeros(task.setup.shape[1], bool)
+    linear = np.zeros(problem.parameters.size, bool)
     for x in trials:
-        found, felt = _linear_around(task, x)
+        found, felt = _linear_around(problem, x)
         linear = found if found.sum() > linear.sum() else linear
         if felt:
             break
@@ -76,26 +92,25 @@ def spread_over(points: int, count: int) -> Array:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def subset(task: Task, kept: Array, model: Any = None) -> Task:
-    """Return the task on some of its points. `model` gives their values without the others'."""
-    whole, loss, tape = task.residuals, task.loss, task.tape
-    target, weight, counts = (
-        side[kept] if side.size else side for side in (whole.target, whole.weight, loss.counts)
-    )
-    return task.variant(
+def subset(problem: SquaresProblem, kept: Array, model: Any = None) -> SquaresProblem:
+    """Return the problem on some of its points. `model` gives their values without the others'."""
+    whole, tape = problem.residuals, problem.tape
+    target, weight = (side[kept] if side.size else side for side in (whole.target, whole.weight))
+    return replace(
+        problem,
         tape=tape and Tape(*tape[:2], np.ascontiguousarray(tape.data[:, kept])),
         residuals=Residuals(model or (lambda x: whole.model(x)[kept]), target, weight),
-        loss=Loss(loss.kind, loss.scale, counts),
+        loss=problem.loss.on_points(kept),
         jacobian=None,
     )
 
 
-def exploring(task: Task) -> Task:
-    """Return the task as a search runs it: unwatched, and with NaN where the function raises.
+def exploring(problem: SquaresProblem) -> SquaresProblem:
+    """Return the problem as a search runs it: with NaN where the function raises.
 
     The caller's function was not written for wild guesses.
     """
-    whole, points = task.residuals, task.points
+    whole, points = problem.residuals, problem.points
 
     def model(x: Array) -> Array:
         try:
@@ -105,52 +120,61 @@ def exploring(task: Task) -> Task:
 
     residuals = Residuals(model, whole.target, whole.weight)
     residuals.count = points
-    return task.variant(residuals=residuals, observe=None, tolerances=None, evaluation_limit=None)
+    return replace(problem, residuals=residuals)
 
 
-def with_linear_solved(task: Task, points: Array, linear: Array) -> tuple[Array, Array]:
+def with_linear_solved(
+    problem: SquaresProblem, points: Array, linear: Array
+) -> tuple[Array, Array]:
     """Return the costs and the points, after solving each for its linear parameters."""
     if not len(points):
         return np.empty(0), points
-    setups = np.tile(task.setup, (len(points), 1, 1))
-    setups[:, START] = np.clip(np.where(linear, task.setup[START], points), *task.setup[BOUNDS])
-    setups[:, LOWER, ~linear] = setups[:, UPPER, ~linear] = setups[:, START, ~linear]
-    if task.loss.kind in (LINEAR, POISSON):
-        return task.variant(evaluation_limit=3, bold=True).attempt_each(setups)
+    starts = problem.parameters.clip(np.where(linear, problem.parameters.start, points))
+    held = problem.parameters.starting_at(starts).holding(~linear, starts[:, ~linear])
     # Far from the data a robust loss is nearly flat, so plain least squares goes first.
-    plain = task.variant(evaluation_limit=3, bold=True, loss=Task.loss)
-    setups[:, START] = plain.attempt_each(setups)[1]
-    return task.variant(evaluation_limit=5, bold=True).attempt_each(setups)
+    ends = run_each(
+        replace(problem, loss=PLAIN) if problem.loss.is_robust else problem, held, LINEAR_RUN
+    )
+    if problem.loss.is_robust:
+        ends = run_each(problem, held.starting_at(ends.x), LINEAR_RUN.limited(ROBUST_EVALUATIONS))
+    return ends.cost, ends.x
 
 
-def polished(task: Task, guesses: Array, linear: Array) -> Array:
+def polished(problem: SquaresProblem, options: Options, guesses: Array, linear: Array) -> Array:
     """Run a short way from the promising guesses. Return a few distinct ends, best first."""
-    costs, points = with_linear_solved(task, guesses, linear)
+    costs, points = with_linear_solved(problem, guesses, linear)
     # The best guesses often share a basin, so others from down the ranking join them.
     ranking = np.argsort(costs)[: max(np.isfinite(costs).sum(), 1)]
-    places = np.geomspace(1, max(len(ranking) // 2, 1), max(len(guesses) // 8, 4))
+    places = np.geomspace(
+        1, max(len(ranking) // 2, 1), max(len(guesses) // GUESSES_PER_RUN, FEWEST_RUNS)
+    )
     # So does the best with each pattern of signs, since a run seldom gets across zero.
     signs = (points[ranking] < 0)[:, ~linear] @ 2.0 ** np.arange(np.sum(~linear))
-    leaders = np.sort(np.unique(signs, return_index=True)[1])[:6]
+    leaders = np.sort(np.unique(signs, return_index=True)[1])[:SIGN_PATTERNS]
     points = points[ranking[np.union1d(places.astype(int) - 1, leaders)]]
-    setups = np.tile(task.setup, (len(points), 1, 1))
-    setups[:, START] = points
-    costs, points = task.variant(evaluation_limit=60).attempt_each(setups)
+    ends = run_each(problem, problem.parameters.starting_at(points), options.auxiliary(SHORT_RUN))
+    costs, points = ends.cost, ends.x
     ranking = np.argsort(costs)
-    distinct = np.append(True, np.diff(costs[ranking]) > 1e-6 * costs[ranking][1:])
+    distinct = np.append(True, np.diff(costs[ranking]) > SAME_COST * costs[ranking][1:])
     # Of ends that fit alike, keep the one with the smallest numbers: no alias of an oscillation.
     sizes = np.log(abs(points[ranking][:, ~linear]) + 1e-300).sum(axis=1)
-    return points[ranking[np.lexsort((sizes, np.cumsum(distinct)))][distinct][:4]]
+    return points[ranking[np.lexsort((sizes, np.cumsum(distinct)))][distinct][:MOST_STARTS]]
 
 
-def promising_starts(task: Task, guess: Guesser, effort: int) -> Array:
+def promising_starts(
+    problem: SquaresProblem, options: Options, guess: Guesser, effort: int
+) -> Array:
     """Return a few starts, best first. `effort` is the number of guesses for each parameter."""
-    random, setup = np.random.default_rng(0), task.setup
-    task = exploring(task)
-    trials = np.vstack([setup[START], within_bounds(guess(random, 8), setup, random)])
-    linear = linear_parameters(task, trials)
-    count = effort * min(int(np.sum(~linear & (setup[LOWER] < setup[UPPER]))), 6)
-    guesses = np.vstack([setup[START], within_bounds(guess(random, count), setup, random)])
-    if task.tape is not None and task.is_compiled and task.tape.data.shape[1] > MOST_POINTS:
-        task = subset(task, spread_over(task.tape.data.shape[1], MOST_POINTS))
-    return polished(task, guesses, linear)
+    random, given = np.random.default_rng(0), problem.parameters
+    problem = exploring(problem)
+    trials = np.vstack([given.start, within_bounds(guess(random, TRIALS), given, random)])
+    linear = linear_parameters(problem, trials)
+    count = effort * min(int(np.sum(~linear & given.movable)), MOST_DIMENSIONS)
+    guesses = np.vstack([given.start, within_bounds(guess(random, count), given, random)])
+    if (
+        problem.tape is not None
+        and problem.is_compilable
+        and problem.tape.data.shape[1] > MOST_POINTS
+    ):
+        problem = subset(problem, spread_over(problem.tape.data.shape[1], MOST_POINTS))
+    return polished(problem, options, guesses, linear)

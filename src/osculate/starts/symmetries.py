@@ -5,23 +5,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import LOWER, UPPER
+from osculate.problems.squares import SquaresProblem
 from osculate.starts.search import with_linear_solved
 
 TURN = 2 * np.pi
+# Two curves are the same to this share of the residuals, or for an exact fit, of the data.
+SAME_RESIDUALS, SAME_DATA = 1e-4, 1e-10
+FASTEST_ALIAS = 1e12  # In bands. Beyond it, folding leaves no digits.
 
 
-def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
+def tidied(problem: SquaresProblem, x: Array, linear: Array, movable: Array) -> Array:
     """Prefer positive widths, rates and amplitudes, and phases within half a turn of zero."""
-    residuals = task.residuals(x.copy())
-    slack = 1e-4 * np.linalg.norm(residuals) + 1e-10 * np.linalg.norm(
-        task.residuals.whiten(task.residuals.target)
+    residuals, data = (
+        problem.residuals(x.copy()),
+        problem.residuals.whiten(problem.residuals.target),
     )
+    slack = SAME_RESIDUALS * np.linalg.norm(residuals) + SAME_DATA * np.linalg.norm(data)
 
     def is_same(other: Array) -> bool:
-        inside = ((task.setup[LOWER] <= other) & (other <= task.setup[UPPER])).all()
-        return bool(inside and np.linalg.norm(task.residuals(other.copy()) - residuals) <= slack)
+        inside = ((problem.parameters.lower <= other) & (other <= problem.parameters.upper)).all()
+        return bool(inside and np.linalg.norm(problem.residuals(other.copy()) - residuals) <= slack)
 
     units, free, phases = np.eye(len(x)), movable & ~linear, np.zeros(len(x), bool)
     for j in np.flatnonzero(free):
@@ -30,7 +33,7 @@ def tidied(task: Task, x: Array, linear: Array, movable: Array) -> Array:
     for _ in range(len(x)):
         others = np.array(list(_reflections(x, free, phases))).reshape(-1, len(x))
         if linear.any():
-            others = np.vstack([others, with_linear_solved(task, others, linear)[1]])
+            others = np.vstack([others, with_linear_solved(problem, others, linear)[1]])
         better = (one for one in others if dislike @ (one < 0) < dislike @ (x < 0))
         if (found := next(filter(is_same, better), None)) is None:
             break
@@ -48,7 +51,7 @@ def slower_aliases(x: Array, free: Array, spacing: float) -> Array:
     for j in free:
         for power, band in ((1, TURN / spacing), (1, 1 / spacing), (-1, 1 / spacing)):
             frequency = x[j] ** power
-            if 0.5 * band < abs(frequency) < 1e12 * band:  # Beyond that, no digits are left.
+            if 0.5 * band < abs(frequency) < FASTEST_ALIAS * band:
                 folded = (frequency - band * np.round(frequency / band)) ** power
                 found.append(np.where(np.arange(len(x)) == j, folded, x))
     return np.array(found).reshape(-1, len(x))

@@ -6,16 +6,17 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.problems.reasons import Reason
-from osculate.solvers.squares.judge import at
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_range
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import LOWER, START, UPPER
+from osculate.solvers.squares.run import run
 from osculate.starts.guesses import from_data, guesser, rows_of, strong_frequencies
-from osculate.starts.recovery import MOST_RECOVERED, confirmed, reviewed
+from osculate.starts.recovery import BLACK_BOX_THRIFT, MOST_RECOVERED, confirmed, reviewed
 from osculate.starts.runaways import has_run_away
 from osculate.starts.samples import Sample
 from osculate.starts.search import (
+    MOST_DIMENSIONS,
     MOST_POINTS,
     exploring,
     linear_parameters,
@@ -29,38 +30,55 @@ EFFORT = 200  # Guesses in a round, for each nonlinear parameter.
 MOST_ROUNDS = 12
 LONG_RUN = 100  # Evaluations. A run this long may have crept along a valley to nowhere.
 STAND_IN = 5000  # Points that stand in for larger data, until there is a good fit to them.
+PASSES = 2  # On large data, the second looks closely at whatever the first left unexplained.
+WORSE = (
+    1.02  # A start from a sample is not worth a run on all the data at this multiple of the cost.
+)
+# Evaluations: for the default start, for a promising one, and on large data for a doubtful one.
+FIRST_RUN, FULL_RUN, DOUBTFUL_RUN = 100, 300, 40
+TRIALS = 64  # Guesses at which to learn how the model treats its parameters and its points.
+EXACT = 1e-26  # Of the data's sum of squares: a cost that is only rounding.
+TIE, PROGRESS = (
+    1e-7,
+    1e-4,
+)  # Shares of the cost: a difference that is none, and a round's real gain.
+ALIASES_TRIED = 2  # The best-fitting ones. Most candidates are not frequencies at all.
+# A mutation redraws up to this many neighbours and, on average, this many others. This share of the
+# new values is borrowed from another parameter, whole or times this factor.
+NEIGHBOURS, STRAYS, BORROWED, BORROWED_FACTOR = 3, 0.3, 0.25, 0.4
 
 
-def solve_unaided(task: Task, unknown: Array) -> Outcome:
+def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> Outcome:
     """Try SciPy's start, and search on unless its fit leaves nothing but noise."""
-    whole, best = Sample(task, rows_of(task)), None
+    whole, best = Sample(problem, rows_of(problem)), None
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
         with suppress(ArithmeticError, ValueError):  # A fault of the model's own shows again below.
-            best = _finished(task, task.setup[START])
+            best = _finished(problem, options, problem.parameters.start)
         quick = best is not None and best.evaluations < LONG_RUN
         if best and quick and _is_final(whole, best) and not whole.hides_wiggles(best):
             negative = (best.x < 0) & unknown
             start = (
-                tidied(task, best.x, ~np.ones_like(unknown), unknown) if negative.any() else best.x
+                tidied(problem, best.x, ~np.ones_like(unknown), unknown)
+                if negative.any()
+                else best.x
             )
-            return best if start is best.x else _better(best, _finished(task, start))
-    search = Search(whole, unknown)
-    # On large data, a second pass looks closely at whatever the first left unexplained.
-    for _ in range(2):
+            return best if start is best.x else _better(best, _finished(problem, options, start))
+    search = Search(whole, options, unknown)
+    for _ in range(PASSES):
         focus = whole.y - np.median(whole.y) if best is None else best.residuals
         sample = whole.thinned(STAND_IN, whole.without_outliers(focus), search.trials)
         start, sound = search.run(sample, best if sample is whole else None)
-        if sample is not whole and best is not None and task.cost(start) > 1.02 * best.cost:
+        if sample is not whole and best is not None and problem.cost(start) > WORSE * best.cost:
             break
         # Where the sample has no minimum, a long run on all the data would find none either.
-        patient = sound or sample is whole or task.evaluation_limit is not None
-        outcome = _finished(task if patient else task.variant(evaluation_limit=40), start)
+        patient = sound or sample is whole or options.evaluation_limit is not None
+        outcome = _finished(problem, options if patient else options.limited(DOUBTFUL_RUN), start)
         best = outcome if best is None else _better(best, outcome)
         if sample is whole or _is_final(whole, best):
             break
     assert best is not None
-    require_range(task, best)
-    if has_run_away(task, best):
+    require_range(problem, best)
+    if has_run_away(problem, options, best):
         best.reason = Reason.PLATEAU
         best.message = (
             "The fit keeps improving as parameters grow without limit, so a simpler model suits "
@@ -69,15 +87,16 @@ def solve_unaided(task: Task, unknown: Array) -> Outcome:
     return best
 
 
-def _finished(task: Task, start: Array) -> Outcome:
-    return confirmed(task, reviewed(task, at(task.setup, start)), guesser(task))
+def _finished(problem: SquaresProblem, options: Options, start: Array) -> Outcome:
+    outcome = reviewed(problem, problem.parameters.starting_at(start), options)
+    return confirmed(problem, options, outcome, guesser(problem))
 
 
 def _is_final(sample: Sample, outcome: Outcome) -> bool:
-    if outcome.reason != Reason.CONVERGED or not outcome.regular:
+    if outcome.reason != Reason.CONVERGED or not outcome.full_rank:
         return False
-    y = sample.task.residuals.whiten(sample.y)
-    return outcome.cost <= 1e-26 * (y @ y) or sample.leaves_only_noise(outcome.residuals)
+    y = sample.problem.residuals.whiten(sample.y)
+    return outcome.cost <= EXACT * (y @ y) or sample.leaves_only_noise(outcome.residuals)
 
 
 def _ceiling(outcome: Outcome) -> float:
@@ -87,7 +106,7 @@ def _ceiling(outcome: Outcome) -> float:
 
 
 def _ties(one: Outcome, best: Outcome) -> bool:
-    return abs(_ceiling(one) - _ceiling(best)) <= 1e-7 * best.cost + 2 * min(one.noise, best.noise)
+    return abs(_ceiling(one) - _ceiling(best)) <= TIE * best.cost + 2 * min(one.noise, best.noise)
 
 
 def _better(old: Outcome, new: Outcome) -> Outcome:
@@ -101,59 +120,62 @@ def _better(old: Outcome, new: Outcome) -> Outcome:
     return kept
 
 
-def _best_from(task: Task, starts: Array, best: Outcome, pool: list[Outcome]) -> Outcome:
-    for start in starts:
-        pool.append(task.variant(evaluation_limit=300).attempt(at(task.setup, start)))
-        best = _better(best, pool[-1])
-    return best
-
-
 class Search:
     """Rounds of guesses. Each redraws a few parameters of the best fit, and tries new starts."""
 
-    def __init__(self, whole: Sample, unknown: Array) -> None:
-        self.setup, self.unknown = whole.task.setup, unknown
+    def __init__(self, whole: Sample, options: Options, unknown: Array) -> None:
+        self.parameters, self.options, self.unknown = whole.problem.parameters, options, unknown
         self.random = np.random.default_rng(0)
         self.frequencies = strong_frequencies(whole.rows, whole.y)
         gaps = np.diff(whole.rows[0, whole.order])
         self.spacing = np.median(gaps[gaps > 0]) if gaps.any() else np.nan
         few = whole.order[:: len(whole.y) // STAND_IN + 1]
         y = whole.y[few]
-        self.trials = self._guess(whole.rows[:, few], y, y - np.median(y), 64)
+        self.trials = self._guess(whole.rows[:, few], y, y - np.median(y), TRIALS)
 
     def _guess(self, rows: Array, y: Array, unexplained: Array, count: int) -> Array:
         guess = from_data(rows, y, unexplained, self.frequencies, len(self.unknown))
-        drawn = within_bounds(guess(self.random, count), self.setup, self.random)
-        return np.where(self.unknown, drawn, self.setup[START])
+        drawn = within_bounds(guess(self.random, count), self.parameters, self.random)
+        return np.where(self.unknown, drawn, self.parameters.start)
 
     def run(self, sample: Sample, first: Outcome | None) -> tuple[Array, bool]:
         """Return the best parameters, and whether they converged. `first` is an earlier fit."""
-        task = exploring(sample.task)
-        best = first or task.variant(evaluation_limit=100).attempt(self.setup)
-        small = sample.thinned(MOST_POINTS, None, self.trials).task
+        problem = exploring(sample.problem)
+        best = first or run(problem, self.parameters, self.options.auxiliary(FIRST_RUN))
+        small = sample.thinned(MOST_POINTS, None, self.trials).problem
         self.linear = linear_parameters(exploring(small), self.trials)
-        self.drawn = np.flatnonzero(
-            self.unknown & ~self.linear & (self.setup[LOWER] < self.setup[UPPER])
-        )
+        self.drawn = np.flatnonzero(self.unknown & ~self.linear & self.parameters.movable)
         pool, idle = [best], 0
         for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
             before = _ceiling(best)
-            best = _best_from(task, self._round(sample, best, len(pool) == 1), best, pool)
+            best = self._best_from(problem, self._round(sample, best, len(pool) == 1), best, pool)
             if best.cost <= before:
                 aliases = slower_aliases(best.x, self.drawn, self.spacing)
-                costs, starts = with_linear_solved(task, aliases, self.linear)
-                best = _best_from(task, starts[np.argsort(costs)[:2]], best, pool)
-            idle = idle + 1 if _ceiling(best) >= before * (1 - 1e-4) else 0
-            best.residuals = task.residuals(best.x.copy())
+                costs, starts = with_linear_solved(problem, aliases, self.linear)
+                best = self._best_from(
+                    problem, starts[np.argsort(costs)[:ALIASES_TRIED]], best, pool
+                )
+            idle = idle + 1 if _ceiling(best) >= before * (1 - PROGRESS) else 0
+            best.residuals = problem.residuals(best.x.copy())
             if idle >= (1 if _is_final(sample, best) else max(len(self.drawn), 2)):
                 break
         # An oscillation has aliases that fit as well as it does. The slowest is the one meant.
         equals = [one.x for one in pool if _ties(one, best)] or [best.x]
         x = min(equals, key=lambda x: np.log(abs(x[self.drawn]) + 1e-300).sum())
-        return tidied(task, x, self.linear, self.unknown), best.reason == Reason.CONVERGED
+        return tidied(problem, x, self.linear, self.unknown), best.reason == Reason.CONVERGED
+
+    def _best_from(
+        self, problem: SquaresProblem, starts: Array, best: Outcome, pool: list[Outcome]
+    ) -> Outcome:
+        options = self.options.auxiliary(FULL_RUN)
+        for start in starts:
+            pool.append(run(problem, self.parameters.starting_at(start), options))
+            best = _better(best, pool[-1])
+        return best
 
     def _round(self, sample: Sample, best: Outcome, first: bool) -> Array:
-        count = EFFORT * min(len(self.drawn), 6) // (1 if sample.task.is_compiled else 4) + 1
+        thrift = 1 if sample.problem.is_compilable else BLACK_BOX_THRIFT
+        count = EFFORT * min(len(self.drawn), MOST_DIMENSIONS) // thrift + 1
         fresh = first or not best.cost < np.inf or not len(self.drawn)
         features = sample.without_outliers(sample.y - np.median(sample.y))
         left = features if fresh else sample.without_outliers(best.residuals)
@@ -161,20 +183,22 @@ class Search:
         if not fresh:
             redrawn = self._guess(sample.rows, sample.y, left, count - count // 3)
             guesses[count // 3 :] = self._mutated(best.x, redrawn)
-        small = sample.thinned(MOST_POINTS, left, self.trials).task
-        return polished(exploring(small), guesses, self.linear)
+        small = sample.thinned(MOST_POINTS, left, self.trials).problem
+        return polished(exploring(small), self.options, guesses, self.linear)
 
     def _mutated(self, parent: Array, guesses: Array) -> Array:
         """Replace a few neighbours, such as one peak's place and width; some by another's value."""
         random, drawn = self.random, self.drawn
         shape = len(guesses), len(drawn)
-        begin, length = random.integers([[[len(drawn)]], [[3]]], size=(2, len(guesses), 1))
+        begin, length = random.integers([[[len(drawn)]], [[NEIGHBOURS]]], size=(2, len(guesses), 1))
         changed = (np.arange(len(drawn)) - begin) % len(drawn) <= length
-        changed |= random.random(shape) < 0.3 / len(drawn)
-        borrowed = parent[random.choice(drawn, shape)] * random.choice([1.0, 0.4], shape)
-        values = np.where(random.random(shape) < 0.25, borrowed, guesses[:, drawn])
+        changed |= random.random(shape) < STRAYS / len(drawn)
+        borrowed = parent[random.choice(drawn, shape)] * random.choice(
+            [1.0, BORROWED_FACTOR], shape
+        )
+        values = np.where(random.random(shape) < BORROWED, borrowed, guesses[:, drawn])
         children = np.tile(parent, (len(guesses), 1))
         children[:, drawn] = np.where(changed, values, parent[drawn])
         # A phase may be so large that it has lost its digits.
         children[: len(drawn)] = np.where(np.eye(len(parent))[drawn], parent % TURN, parent)
-        return within_bounds(children, self.setup, random)
+        return within_bounds(children, self.parameters, random)

@@ -18,7 +18,7 @@ from osculate.torch.tape import Tape, rerun
 
 # A correction costs one pass through the network, far less than a Jacobian or a factorization.
 SETTINGS = Settings(
-    LEVENBERG_MARQUARDT, corrections=16, content=0.97, rule=DampingRule(False, 1 / 2, 3.0)
+    LEVENBERG_MARQUARDT, corrections=16, good_gain_ratio=0.97, rule=DampingRule(False, 1 / 2, 3.0)
 )
 
 
@@ -109,7 +109,7 @@ class NetworkDescent(Descent):
         return True
 
     def adjust(self, gain: float, predicted: float, length: float, failures: int) -> None:
-        if gain > SETTINGS.content and not (failures or self.corrected):
+        if gain > SETTINGS.good_gain_ratio and not (failures or self.corrected):
             # The residuals are nearly linear here, so λ may fall faster than by half.
             self.damping = next_damping(DampingRule(), self.damping, gain, 0)
         else:

@@ -1,35 +1,23 @@
-"""Least squares on residuals that Python computes, and its form for a dense Jacobian."""
+"""Sources of Jacobians for residuals that Python computes: given, or differenced."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import blas, lapack
+import scipy.sparse
+from scipy.sparse.linalg import aslinearoperator
 
-from osculate.arrays.space import EPSILON, Array
-from osculate.compiled.kernels import kernel
-from osculate.linalg.symmetric import cholesky
-from osculate.linalg.triangular import absorb, clear, squared_image
-from osculate.problems.losses import FOR_ERRORS, Loss, next_caution
-from osculate.solvers.squares.dense import DenseDescent, new_matrices, solve_step
-from osculate.solvers.squares.descent import Settings
-from osculate.solvers.squares.vectors import (
-    CUTOFF,
-    ROWS,
-    STEP,
-    TRIAL,
-    WORK,
-    VectorDescent,
-    X,
-    length_and_slope,
-    release,
-)
+from osculate.arrays.space import EPSILON, Array, dot
+from osculate.compiled.kernels import vector_kernel
+from osculate.derivatives.jacobians import DifferencedJacobian
+from osculate.problems.losses import FOR_ERRORS, REWEIGHTED, next_floor
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.paired import LinearSolver, PairedDescent, Source
+from osculate.solvers.squares.vectors import ROWS, SCALE, TRIAL, WORK, X
 
-# From this many variables on, LAPACK's blocked routines beat folding rows in one at a time.
-BLOCKED_SIZE = 48
+CUTOFF_MARGIN = 10  # Over the error that differences expect of themselves.
+MILD_CURVATURE = 0.1  # The share of a step's squared change that the Jacobian may fail to explain.
 
 
 def transposed_product(jacobian: Any, vector: Array) -> Array:
@@ -39,156 +27,114 @@ def transposed_product(jacobian: Any, vector: Array) -> Array:
     return jacobian.T @ vector
 
 
-class CalledDescent(VectorDescent):
-    """Subclasses do the linear algebra for one kind of Jacobian."""
+def weighted_rows(jacobian: Any, weights: Array) -> Any:
+    rows = scipy.sparse.diags_array(weights)
+    return aslinearoperator(rows) @ jacobian if hasattr(jacobian, "matvec") else rows @ jacobian
 
-    measured_noise = 0.0
-    matrix_free = False
+
+class CalledSource(Source):
+    """`differentiate` takes x and the residuals there, and gives a matrix or an operator."""
+
     precision = EPSILON
-    algebra: Any = np
+    measured_noise = 0.0
 
     def __init__(
         self,
-        function: Callable[[Array], Array],
+        problem: SquaresProblem,
         differentiate: Callable[[Array, Array], Any],
-        loss: Loss,
-        first: tuple[Array, Any],
-        size: int,
-        settings: Settings,
+        x: Array,
+        residuals: Array,
     ) -> None:
-        """`first` holds the residuals and the Jacobian at the start."""
-        self.function, self.differentiate, self.loss = function, differentiate, loss
-        self.settings, self.vectors = settings, np.zeros((ROWS, size))
-        self.magnitude, self.caution, self.cutoff = 0.0, 1.0, CUTOFF
-        self.measured, self.pending = first
-        self.residuals, self.jacobian = first  # At the current point, before any loss.
+        self.function, self.loss, self.differentiate = (
+            problem.residuals,
+            problem.loss,
+            differentiate,
+        )
+        self.vectors, self.magnitude = np.zeros((ROWS, len(x))), 0.0
+        self.curvature_floor = REWEIGHTED
+        # At X, before any loss.
+        self.residuals, self.jacobian = residuals, differentiate(x, residuals)
+        # At TRIAL. A pending Jacobian is used in place of a new one.
+        self.measured, self.pending = residuals, self.jacobian
 
-    @abstractmethod
-    def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
-        """Like `linearize`, given the Jacobian, the weights of its rows, and weighted residuals."""
-
-    def measure(self) -> float:
+    def measure(self, expects_acceptance: bool) -> float:
         self.measured = self.function(self.vectors[TRIAL].copy())
-        return self.loss.weigh(self.measured, self.caution)[0]
+        return self.loss.cost(self.measured)
 
-    def correct(self) -> float:
-        self.kept = self.measured
-        return super().correct()
-
-    def uncorrect(self) -> None:
-        super().uncorrect()
-        self.measured = self.kept
-
-    def linearize(self) -> float:
+    def linearize(self, solver: LinearSolver) -> float:
         jacobian, self.pending = self.pending, None
         if jacobian is None:
             jacobian = self.differentiate(self.vectors[TRIAL].copy(), self.measured)
-        cost, weighted, weights = self.loss.weigh(self.measured, self.caution)
-        cost = self.take_up(jacobian, weighted, weights, cost)
+        cost, weighted, weights = self.loss.weigh(self.measured, self.curvature_floor)
+        cost = solver.take_up(jacobian, weighted, weights, cost)
         if cost < math.inf:
-            self.jacobian, self.caution = jacobian, next_caution(self.caution)
+            self.jacobian, self.curvature_floor = jacobian, next_floor(self.curvature_floor)
         return cost
 
-    def move(self, cost: float, linearize: bool) -> bool:
-        moved = super().move(cost, linearize)
-        if moved:
-            self.residuals = self.measured
-        return moved
-
-    def relinearize(self, jacobian: Any = None) -> None:
-        """Linearize again where the descent stands, with this Jacobian or a new one."""
-        self.vectors[TRIAL], self.measured, self.pending = self.vectors[X], self.residuals, jacobian
-        self.jacobians += jacobian is None
-        self.linearize()
-        self.settle()
-
-    def resume(self, settings: Settings) -> None:
-        """Go on after a verdict, now that the Jacobian or the noise is better known."""
-        iterations, first_cost = self.iterations, self.first_cost
-        self.settings, self.radius = settings, math.inf
-        self.settle()
-        self.begin(self.cost)
-        self.iterations, self.first_cost, self.damping = iterations, first_cost, 1e-10
-
-    def settle(self) -> None:
-        super().settle()
-        self.rounding = max(self.rounding * self.precision / EPSILON, 2 * self.measured_noise)
-
-    def prepare_errors(self) -> None:
-        """Weigh the rows as the covariance needs."""
-        if not self.loss.is_linear:
-            self.caution = FOR_ERRORS
-            self.relinearize(self.jacobian)
+    def begin_correction(self) -> Array:
+        """Return the loss's derivative by each residual last measured, and keep those."""
+        self.uncorrected = self.measured
+        _, weighted, weights = self.loss.weigh(self.measured, self.curvature_floor)
+        return weighted if weights is None else weighted * weights
 
     def pull_back(self) -> None:
-        _, weighted, weights = self.loss.weigh(self.measured, self.caution)
-        weighted = weighted if weights is None else weighted * weights
-        self.vectors[WORK] = transposed_product(self.jacobian, weighted)
+        self.vectors[WORK] = transposed_product(self.jacobian, self.begin_correction())
 
-    def needs_sharper_jacobian(self, error: float) -> bool:
-        """Say whether a Jacobian with this relative error could have moved the answer."""
-        return False
+    def uncorrect(self) -> None:
+        self.measured = self.uncorrected
 
+    def settle(self, squared_terms: float) -> float:
+        self.residuals = self.measured
+        rounding = super().settle(squared_terms) * self.precision / EPSILON
+        return max(rounding, 2 * self.measured_noise)
 
-@kernel
-def _fold(fresh: Array, columns: Array, residuals: Array, block: Array) -> None:
-    clear(fresh)
-    for start in range(0, residuals.size, block.shape[1]):
-        count = min(block.shape[1], residuals.size - start)
-        for j in range(len(block)):
-            source = columns[j, start:] if j < len(columns) else residuals[start:]
-            for i in range(count):
-                block[j, i] = source[i]
-        absorb(fresh, block, count)
+    def rewind(self, jacobian: Any) -> None:
+        self.measured, self.pending = self.residuals, jacobian
 
+    def known_residuals(self) -> Array:
+        return self.residuals
 
-@kernel
-def _step(
-    vectors: Array, triangle: Array, factor: Array, columns: Array, shift: float, cutoff: float
-) -> tuple[float, float]:
-    release(vectors)
-    solve_step(vectors, triangle, factor, columns, shift, cutoff)
-    length, slope = length_and_slope(vectors)
-    return length, -slope - 0.5 * squared_image(triangle, vectors[STEP])
+    def prepare_errors(self, descent: PairedDescent) -> None:
+        if not self.loss.is_linear:
+            self.curvature_floor = FOR_ERRORS
+            descent.relinearize(self.jacobian)
 
 
-class CalledDenseDescent(CalledDescent, DenseDescent):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        size = self.vectors.shape[1]
-        self.divide(new_matrices(size))
-        self.block = np.empty((size + 1, 264))
-        self.ill_conditioned = False
+class DifferencedSource(CalledSource):
+    def __init__(
+        self, problem: SquaresProblem, differences: DifferencedJacobian, x: Array, residuals: Array
+    ) -> None:
+        super().__init__(problem, differences, x, residuals)
+        self.differences = differences
 
-    def solve(self, damping: float) -> float:
-        """Do it in one call of a kernel: beside a cheap model, each one from Python counts."""
-        self.shift, matrices = damping, (self.triangle, self.factor, self.columns)
-        self.length, predicted = _step(self.vectors, *matrices, damping, self.cutoff)
-        return predicted
+    def follow_accuracy(self, solver: LinearSolver) -> None:
+        """Take on what the differences have learnt of the noise, and of their own error."""
+        self.magnitude, self.measured_noise = self.differences.data_size, self.differences.noise
+        solver.cutoff = CUTOFF_MARGIN * self.differences.error
 
-    def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
-        columns = jacobian.T if weights is None else jacobian.T * weights
-        size = len(columns)
-        if size < BLOCKED_SIZE:
-            _fold(self.fresh, np.ascontiguousarray(columns), residuals, self.block)
-        elif not self._factor_gram(columns, residuals):
-            stacked = np.vstack([columns, residuals]).T
-            factor = lapack.dgeqrt(min(32, *stacked.shape), stacked, overwrite_a=True)[0][:size]
-            self.fresh[: len(factor)] = np.triu(factor)
-        return self.adopt(cost)
+    def extrapolate(self) -> bool:
+        """Get the next dense Jacobian with no calls, and say whether the step allowed that."""
+        columns = self.jacobian.T
+        out, change = np.empty_like(columns), self.measured - self.residuals
+        mild = _extrapolate(out, columns, self.vectors, change)
+        self.pending = out.T if mild else None
+        return mild
 
-    def _factor_gram(self, columns: Array, residuals: Array) -> bool:
-        """Get the factor from JᵀJ, several times sooner, unless that would lose half the digits."""
-        if self.ill_conditioned:
-            return False
-        view = partial(self.algebra.asarray, device="cpu")
-        shared = view(columns)
-        gram = np.asarray(shared @ shared.T)
-        norms = np.sqrt(gram.diagonal())
-        upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)), self.algebra)
-        self.ill_conditioned = upper is None or not lapack.dtrcon(upper.T, uplo="L")[0] > 1e-4
-        if upper is not None and not self.ill_conditioned:
-            self.fresh[:, :-1] = upper * norms
-            slopes = np.asarray(shared @ view(residuals)) / norms
-            self.fresh[:, -1] = blas.dtrsv(upper.T, slopes, lower=True)
-        return not self.ill_conditioned
+
+@vector_kernel
+def _extrapolate(out: Array, columns: Array, vectors: Array, change: Array) -> bool:
+    """Carry the Jacobian to the end of a step, as a parabola through its ends says, if it is mild.
+
+    This is twice Broyden's update. `change` is that of the residuals, and is overwritten.
+    """
+    v, whole, squared = vectors, dot(change, change), 0.0
+    for j in range(len(columns)):
+        step = v[TRIAL, j] - v[X, j]
+        squared += (step * v[SCALE, j]) ** 2
+        for i in range(change.size):
+            change[i] -= step * columns[j, i]
+    for j in range(len(columns)):
+        weight = 2 * (v[TRIAL, j] - v[X, j]) * v[SCALE, j] * (v[SCALE, j] / squared)
+        for i in range(change.size):
+            out[j, i] = columns[j, i] + weight * change[i]
+    return dot(change, change) < MILD_CURVATURE * whole

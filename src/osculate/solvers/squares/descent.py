@@ -15,6 +15,18 @@ RUNNING = -1
 CONVERGED, BUDGET = int(Reason.CONVERGED), int(Reason.BUDGET)
 STALLED, NOT_FINITE = int(Reason.STALLED), int(Reason.NOT_FINITE)
 
+MOST_FAILURES = 100  # In one iteration. Each shortens the step by half or more, so none is left.
+MOST_SHIFTS = 20  # Newton's iterations for the damping that gives a radius. A few are usual.
+RADIUS_SLACK = 1.1  # A step may be this much longer than the radius, as in MINPACK.
+LEAST_DAMPING = 1e-40  # It must stay positive, to grow again by factors.
+FINAL_DAMPING = 1e-8  # After an undamped look, too little to hold back the last steps.
+SLOW = 1e-3  # A share of the cost, or of the last prediction, that marks linear convergence.
+LONGEST_CORRECTION = 0.5  # Of the step. A longer one is not of second order.
+# Multiples of the noise: a decrease that it may hide, and one clear enough to correct a step for.
+HIDDEN_BY_NOISE, CLEAR_OF_NOISE = 10, 100
+IDLE_RATIO = 0.7  # Below the noise, a step is idle if its prediction is this share of the last.
+IDLE_TO_CONVERGE, IDLE_TO_STALL = 3, 6  # Idle steps. One or two come by chance.
+
 
 class Settings(NamedTuple):
     """A tolerance of zero is off. The caller's three have SciPy's meanings."""
@@ -24,13 +36,11 @@ class Settings(NamedTuple):
     tolerance: float = 1e-19  # The decrease that may be left, relative to the cost.
     damping: float = 1e-4  # The first one.
     corrections: int = 3  # The most second-order corrections to one step...
-    content: float = 0.6  # ...which a gain ratio above this makes needless.
+    good_gain_ratio: float = 0.6  # ...which a gain ratio above this makes needless.
     ftol: float = 0.0
     xtol: float = 0.0
     gtol: float = 0.0
-    scaled: bool = (
-        False  # Whether they are MINPACK's: `gtol` is a cosine, and `xtol` applies to D·x.
-    )
+    scaled: bool = False  # As in MINPACK: `gtol` is a cosine, and `xtol` applies to D·x.
     rule: DampingRule = DampingRule()
 
 
@@ -46,13 +56,13 @@ class Descent(ABC):
     tolerance: float
     damping: float
     radius: float
-    promised: float  # The decrease that the last step was expected to bring.
-    fall: float  # The decrease that it brought.
-    gain: float  # Their ratio.
-    # Steps below the noise that promised no less than the one before. They need not be in a row,
+    last_predicted: float  # The decrease that the last step was expected to bring.
+    decrease: float  # The decrease that it brought.
+    gain_ratio: float  # Their ratio.
+    # Steps below the noise that predicted no less than the one before. They need not be in a row,
     # since rounding can send a run round a cycle.
-    idle: int
-    hopeful: bool  # Whether the step being tried will probably be taken as it is.
+    idle_steps: int
+    expects_acceptance: bool  # Whether the step being tried will probably be taken as it is.
     iterations: int
     evaluations: int
     jacobians: int
@@ -85,11 +95,11 @@ class Descent(ABC):
         """Allow for the curvature that JᵀJ leaves out, and return the decrease predicted then."""
         return predicted
 
-    def fall_by_slopes(self) -> float:
+    def decrease_by_slopes(self) -> float:
         """Return the last step's decrease by the trapezoid rule, which noise does not hide."""
-        return self.promised
+        return self.last_predicted
 
-    def reach(self) -> float:
+    def relative_step(self) -> float:
         """Return the step's largest entry, relative to its variable."""
         return 1.0
 
@@ -105,8 +115,9 @@ class Descent(ABC):
         """Start from a point that has been linearized."""
         self.cost = self.first_cost = self.lowest = cost
         self.tolerance, self.damping = self.settings.tolerance, self.settings.damping
-        self.promised, self.fall, self.gain = math.inf, math.inf, 1.0
-        self.idle = self.iterations = 0
+        self.last_predicted, self.decrease, self.gain_ratio = math.inf, math.inf, 1.0
+        self.idle_steps = self.iterations = 0
+        self.expects_acceptance = False
 
     def noise(self) -> float:
         """Return the change in cost that rounding alone could explain."""
@@ -115,26 +126,32 @@ class Descent(ABC):
     def advance(self) -> int:
         """Take one step and return RUNNING, or else return the reason why none is taken."""
         noise, verdict = self.noise(), STALLED
-        for failures in range(100):
+        for failures in range(MOST_FAILURES):
             predicted = self.propose()
             if failures == 0 and (predicted <= noise or self.is_negligible(predicted)):
                 # Only the unrestrained step can say whether this is the minimum.
                 predicted = self.solve(0.0)
-                if self.is_negligible(predicted) or (self.idle >= 3 and predicted <= noise):
+                if self.is_negligible(predicted) or (
+                    self.idle_steps >= IDLE_TO_CONVERGE and predicted <= noise
+                ):
                     return self.conclude(predicted, noise)
-                self.radius, self.damping = max(self.radius, self.length), min(self.damping, 1e-8)
-            if self.idle >= 6:
+                self.radius = max(self.radius, self.length)
+                self.damping = min(self.damping, FINAL_DAMPING)
+            if self.idle_steps >= IDLE_TO_STALL:
                 break
             if self.evaluations >= self.settings.evaluation_limit:
                 return BUDGET
-            if failures == 0 and self.fall < 1e-3 * self.cost and predicted > 1e-3 * self.promised:
+            slow = self.decrease < SLOW * self.cost and predicted > SLOW * self.last_predicted
+            if failures == 0 and slow:
                 predicted = self.accelerate(predicted)
             length, unconfined = self.length, predicted
             predicted = self.confine(predicted)
-            self.hopeful = failures == 0 and self.gain > self.settings.content
+            self.expects_acceptance = (
+                failures == 0 and self.gain_ratio > self.settings.good_gain_ratio
+            )
             cost = self.attempt(predicted, noise) if predicted > 0 else math.inf
             if self.commit(cost, predicted, noise):
-                self.adjust(self.gain, unconfined, length, failures)
+                self.adjust(self.gain_ratio, unconfined, length, failures)
                 return RUNNING
             self.adjust(-1.0, unconfined, length, failures)
             if predicted > 0:
@@ -145,18 +162,18 @@ class Descent(ABC):
 
     def rate(self, predicted: float) -> float:
         """Return the share of a decrease that a step leaves undone, as seen so far."""
-        return min(max(predicted / self.promised, 1e-4), 1.0)
+        return min(max(predicted / self.last_predicted, 1e-4), 1.0)
 
     def is_negligible(self, predicted: float) -> bool:
         """Say whether the step just solved for would leave nothing that matters."""
         left = predicted * self.rate(predicted)
         if left <= self.tolerance * self.cost or predicted <= 0.01 * self.rounding**2:
             return True
-        return self.cost <= 1e-40 * self.first_cost and self.reach() <= 1e-10
+        return self.cost <= 1e-40 * self.first_cost and self.relative_step() <= 1e-10
 
     def conclude(self, predicted: float, noise: float) -> int:
         """Take the last step, which needs no new Jacobian."""
-        self.hopeful = False
+        self.expects_acceptance = False
         affordable = self.evaluations < self.settings.evaluation_limit
         if affordable and predicted > 0 and self.confine(predicted) > 0:
             cost = self.evaluate()
@@ -171,9 +188,9 @@ class Descent(ABC):
             return self.dogleg()
         # Moré 1978. From below the root, Newton's iteration rises to it without overshooting.
         shift = predicted = 0.0
-        for _ in range(20):
+        for _ in range(MOST_SHIFTS):
             predicted = self.solve(shift)
-            if not self.length > 1.1 * self.radius:
+            if not self.length > RADIUS_SLACK * self.radius:
                 break
             shift = next_shift(shift, self.length, self.sensitivity(), self.radius)
         return predicted
@@ -181,14 +198,15 @@ class Descent(ABC):
     def attempt(self, predicted: float, noise: float) -> float:
         """Return the cost after the step, bent to follow the valley if it fell short."""
         cost, length, settings = self.evaluate(), self.length, self.settings
-        if not (predicted > 100 * noise and cost < math.inf):
+        if not (predicted > CLEAR_OF_NOISE * noise and cost < math.inf):
             return cost
         for _ in range(settings.corrections):
-            enough = self.cost - cost >= settings.content * predicted
+            enough = self.cost - cost >= settings.good_gain_ratio * predicted
             if enough or self.evaluations >= settings.evaluation_limit:
                 break
-            self.hopeful = False
-            corrected = self.evaluate() if self.correct() <= 0.5 * length else math.inf
+            self.expects_acceptance = False
+            is_short = self.correct() <= LONGEST_CORRECTION * length
+            corrected = self.evaluate() if is_short else math.inf
             if not corrected < cost:
                 self.uncorrect()
                 break
@@ -197,19 +215,23 @@ class Descent(ABC):
 
     def commit(self, cost: float, predicted: float, noise: float) -> bool:
         """Move if the cost fell, or if both it and the prediction are lost in the noise."""
-        fall, self.lowest = self.cost - cost, min(self.lowest, self.cost)
-        blind = predicted <= 10 * noise and abs(fall) <= 10 * noise
-        if not ((fall > 0 or (blind and cost <= self.lowest + noise)) and self.move(cost, True)):
+        decrease, self.lowest = self.cost - cost, min(self.lowest, self.cost)
+        below_noise = (
+            predicted <= HIDDEN_BY_NOISE * noise and abs(decrease) <= HIDDEN_BY_NOISE * noise
+        )
+        acceptable = decrease > 0 or (below_noise and cost <= self.lowest + noise)
+        if not (acceptable and self.move(cost, True)):
             return False
-        self.idle = self.idle + int(predicted > 0.7 * self.promised) if blind else 0
-        self.promised = predicted
-        self.fall = self.fall_by_slopes() if blind else fall
-        self.gain = self.fall / predicted
+        is_idle = predicted > IDLE_RATIO * self.last_predicted
+        self.idle_steps = self.idle_steps + int(is_idle) if below_noise else 0
+        self.last_predicted = predicted
+        self.decrease = self.decrease_by_slopes() if below_noise else decrease
+        self.gain_ratio = self.decrease / predicted
         self.iterations += 1
         return True
 
     def adjust(self, gain: float, predicted: float, length: float, failures: int) -> None:
         curvature = 2 * predicted / (length * length) if length * length > 0 else 0.0
         damping = next_damping(self.settings.rule, self.damping, gain, failures, curvature)
-        self.damping = max(damping, 1e-40)
+        self.damping = max(damping, LEAST_DAMPING)
         self.radius = next_radius(self.radius, length, gain)

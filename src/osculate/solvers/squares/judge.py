@@ -6,11 +6,13 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
 from osculate.problems.bounds import is_free
+from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
-from osculate.solvers.squares.differenced import CLOSE
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.frugal import CLOSE
+from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.task import Task
-from osculate.solvers.squares.vectors import BOUNDS, START
+from osculate.solvers.squares.run import linearized, run
 from osculate.starts.search import near, within_bounds
 
 RUNAWAY = 1e4  # An undetermined parameter that grew by this factor is on its way to infinity.
@@ -18,7 +20,7 @@ MOST_PROBED = 10  # Variables that are tested one at a time.
 
 
 def undetermined(outcome: Outcome, movable: Array) -> tuple[Array, Array]:
-    return covariance_root(outcome.triangle[:, :-1], outcome.cutoff, movable)
+    return covariance_root(outcome.r_factor, outcome.cutoff, movable)
 
 
 def covariance_root(r_factor: Array, cutoff: float, movable: Array) -> tuple[Array, Array]:
@@ -37,23 +39,18 @@ def covariance_root(r_factor: Array, cutoff: float, movable: Array) -> tuple[Arr
     return lost, root
 
 
-def at(setup: Array, x: Array) -> Array:
-    """Return the setup with x as its start."""
-    return np.vstack([x, setup[START + 1 :]])
-
-
 class Judge:
-    def __init__(self, task: Task) -> None:
-        self.task, self.start = task, task.setup[START]
-        self.lower, self.upper = task.setup[BOUNDS]
-        self.movable = self.lower < self.upper
+    def __init__(self, problem: SquaresProblem, parameters: Parameters, options: Options) -> None:
+        self.problem, self.parameters, self.options = problem, parameters, options
+        self.start, self.lower, self.upper, _ = parameters
+        self.movable = parameters.movable
+
+    def _run(self, parameters: Parameters) -> Outcome:
+        return run(self.problem, parameters, self.options.unwatched())
 
     def sizes(self, x: Array) -> Array:
         sizes = np.maximum(abs(x), 1e-2 * abs(self.start))
         return np.where(sizes == 0, 1.0, sizes)
-
-    def _clip(self, x: Array) -> Array:
-        return np.minimum(np.maximum(x, self.lower), self.upper)
 
     def review(self, outcome: Outcome) -> Outcome:
         """Return the outcome with its final reason; or a better one, if it ended at a kink."""
@@ -65,7 +62,7 @@ class Judge:
 
     def off_saddle(self, outcome: Outcome) -> Outcome:
         """Symmetry can hold variables at their start on a ridge. Nudge those, and run again."""
-        x, norms = outcome.x, outcome.slopes()[1]
+        x, norms = outcome.x, outcome.column_norms
         # A move by its width changes the residuals by their own size.
         widths = np.where(norms > 0, math.sqrt(2 * outcome.cost) / norms, 0.0)
         inside = (self.lower < self.start) & (self.start < self.upper)
@@ -73,8 +70,8 @@ class Judge:
         if outcome.passed or self.is_exact(outcome) or not still.any():
             return outcome
         nudge = 1e-3 * np.minimum(widths, self.sizes(self.start)) * still * NUMPY.random(len(x), 7)
-        start = self._clip(x + nudge)
-        other = self.task.variant(observe=None).attempt(at(self.task.setup, start))
+        start = self.parameters.clip(x + nudge)
+        other = self._run(self.parameters.starting_at(start))
         if not other.cost < outcome.cost * (1 - 1e-8) - 100 * outcome.noise:
             return outcome
         other.add_work(outcome)
@@ -88,8 +85,8 @@ class Judge:
 
     def _is_stationary(self, outcome: Outcome) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
-        gradient, norms = outcome.slopes()
-        share = 1e-12 if outcome.triangle is not None else 1e-9
+        gradient, norms = outcome.gradient, outcome.column_norms
+        share = 1e-12 if outcome.is_dense else 1e-9
         allowed = max(outcome.slack, share * outcome.cost)
         by_curvature = gradient**2 <= 2 * allowed * norms**2
         by_reach = abs(gradient) * self.sizes(outcome.x) <= math.sqrt(allowed * outcome.cost)
@@ -102,7 +99,7 @@ class Judge:
                 break
             if self._is_stationary(outcome) or self.is_exact(outcome) or self._is_rough(outcome):
                 outcome.reason = Reason.CONVERGED
-            elif outcome.triangle is None or len(outcome.x) > 50:
+            elif not outcome.is_dense or len(outcome.x) > 50:
                 break
             elif better := self._around_kink(outcome):
                 better.add_work(outcome)
@@ -115,24 +112,21 @@ class Judge:
 
     def _around_kink(self, outcome: Outcome) -> Outcome | None:
         """A breakpoint that sits on a data point blocks every step; hold it, and fit the rest."""
-        quiet = self.task.variant(observe=None)
         for j in np.flatnonzero(self.movable):
-            setup = at(self.task.setup, outcome.x)
-            setup[BOUNDS, j] = outcome.x[j]
-            held = quiet.attempt(setup)
+            held = self._run(self.parameters.starting_at(outcome.x).holding(j, outcome.x[j]))
             if held.cost < outcome.cost * (1 - 1e-10) - 10 * outcome.noise:
-                freed = quiet.attempt(at(self.task.setup, held.x))
+                freed = self._run(self.parameters.starting_at(held.x))
                 return freed if freed.cost < outcome.cost else None
         return None
 
     def _refused_step(self, outcome: Outcome) -> float:
         """Return the length of the Gauss-Newton step, in standard errors."""
-        variance = 2 * outcome.cost / max(self.task.points - len(outcome.x), 1)
-        return math.sqrt(np.sum(outcome.triangle[:, -1] ** 2) / variance)
+        variance = 2 * outcome.cost / max(self.problem.points - len(outcome.x), 1)
+        return math.sqrt(np.sum(outcome.qtr**2) / variance)
 
     def _is_rough(self, outcome: Outcome) -> bool:
         """Say whether a black box has come as close as its jumps let it, and that is close."""
-        differenced = outcome.triangle is not None and outcome.derivatives == "3-point"
+        differenced = outcome.is_dense and outcome.derivatives == "3-point"
         return differenced and self._refused_step(outcome) < CLOSE
 
     def _is_corner(self, outcome: Outcome) -> bool:
@@ -147,20 +141,20 @@ class Judge:
         return all(rise >= -10 * outcome.noise for rise in rises)
 
     def _rise(self, outcome: Outcome, step: Array) -> float:
-        return self.task.cost(self._clip(outcome.x + step)) - outcome.cost
+        return self.problem.cost(self.parameters.clip(outcome.x + step)) - outcome.cost
 
     def contradicts(self, outcome: Outcome) -> bool:
         """Say whether the Jacobian differs from the residuals' slope, beyond noise and kinks."""
-        x, sizes, norms = outcome.x, self.sizes(outcome.x), outcome.slopes()[1]
+        x, sizes, norms = outcome.x, self.sizes(outcome.x), outcome.column_norms
         if self.is_exact(outcome):
             return False
         # Every variable should change the residuals alike, so that none hides another's error.
         effects = (norms * sizes)[self.movable & (norms > 0)]
         alike = np.sort(effects)[effects.size // 2] / norms if effects.size else sizes
         step = np.minimum(sizes, alike) * NUMPY.random(len(x), 5) * self.movable
-        step *= max(1e-5, 10 * math.sqrt(self.task.precision))
+        step *= max(1e-5, 10 * math.sqrt(self.problem.precision))
         step = np.where((x + step < self.lower) | (x + step > self.upper), -step, step)
-        step = self._clip(x + step) - x
+        step = self.parameters.clip(x + step) - x
         seen = self._change(outcome, step)
         miss = np.linalg.norm(seen - outcome.jacobian @ step)
         if not miss > 0.03 * np.linalg.norm(seen) + self._rounding(outcome):
@@ -172,7 +166,7 @@ class Judge:
         return all(np.linalg.norm(gap) < 0.1 * miss for gap in gaps)
 
     def _change(self, outcome: Outcome, step: Array) -> Array:
-        return self.task.residuals(self._clip(outcome.x + step)) - outcome.residuals
+        return self.problem.residuals(self.parameters.clip(outcome.x + step)) - outcome.residuals
 
     def _rounding(self, outcome: Outcome) -> float:
         return 10 * outcome.noise / math.sqrt(2 * outcome.cost + outcome.noise + 1e-300)
@@ -182,22 +176,22 @@ class Judge:
         if self.is_exact(outcome):
             return False
         x, sizes = outcome.x, self.sizes(outcome.x)
-        if outcome.triangle is None:  # Among many variables, some are near zero by chance.
+        if not outcome.is_dense:  # Among many variables, some are near zero by chance.
             sizes = np.maximum(sizes, abs(x).mean())
-        faint = self.movable & (outcome.slopes()[1] * sizes <= 1e-6 * math.sqrt(outcome.cost))
-        if outcome.triangle is not None:
+        faint = self.movable & (outcome.column_norms * sizes <= 1e-6 * math.sqrt(outcome.cost))
+        if outcome.is_dense:
             lost = undetermined(outcome, self.movable)[0] & ~faint & (self.start != 0)
             if (lost & (abs(x) > RUNAWAY * abs(self.start))).any():
                 return not self.is_always_singular()
-        elif self.task.pattern is not None:
-            faint &= np.diff(self.task.pattern.indptr) > 0
+        elif self.problem.pattern is not None:
+            faint &= np.diff(self.problem.pattern.indptr) > 0
         held = self.movable & ~faint & ((x == self.lower) | (x == self.upper))
         if held.any():  # An amplitude that a bound holds at zero rightly hides other parameters.
             if not (outcome.is_noisy and faint.any()):
                 return False
             # Noise hides some too, and goes on doing so once the others are off their bounds.
             inward = np.where(x == self.lower, 0.5, -0.5) * np.maximum(sizes, abs(self.start))
-            faint &= self._norms_at(self._clip(x + inward * held)) == 0
+            faint &= self._norms_at(self.parameters.clip(x + inward * held)) == 0
         least = max(1e-9 * outcome.cost, outcome.noise)
         for j in np.flatnonzero(faint)[:MOST_PROBED].tolist():
             step = sizes * (np.arange(len(x)) == j)
@@ -218,28 +212,28 @@ class Judge:
 
         The parameter then looks faint only because its best value is near zero.
         """
-        norm = outcome.slopes()[1][j]
+        norm = outcome.column_norms[j]
         step = self.sizes(outcome.x) * (np.arange(len(outcome.x)) == j)
         others = (self._norms_at(outcome.x + t * step)[j] for t in shares)
         return all(abs(other - norm) < 0.01 * norm for other in others)
 
     def _norms_at(self, x: Array) -> Array:
         """Return the norms of the Jacobian's columns."""
-        return self._glance(x).slopes()[1]
+        return self._glance(x).column_norms
 
     def _glance(self, x: Array) -> Outcome:
         """Linearize at x, and take no step."""
-        return self.task.variant(evaluation_limit=1, observe=None).attempt(at(self.task.setup, x))
+        return linearized(self.problem, self.parameters.starting_at(x), self.options)
 
     def _elsewhere(self, count: int) -> Array:
         random = np.random.default_rng(1)
-        return within_bounds(near(self.start)(random, count), self.task.setup, random)
+        return within_bounds(near(self.start)(random, count), self.parameters, random)
 
     def _has_effect(self, j: int) -> bool:
         """Say whether the model uses parameter j at all."""
-        if self.task.tape is not None:
-            return self.task.tape.uses(j)
-        points, residuals = self._elsewhere(24), self.task.residuals
+        if self.problem.tape is not None:
+            return self.problem.tape.uses(j)
+        points, residuals = self._elsewhere(24), self.problem.residuals
         for x, other in zip(points, np.roll(points, 1, axis=0), strict=True):
             moved = np.where(np.arange(len(x)) == j, other, x)
             if np.any(abs(residuals(moved) - residuals(x.copy())) > 0):
@@ -248,4 +242,4 @@ class Judge:
 
     def is_always_singular(self) -> bool:
         """Say whether the model's parameters are redundant wherever they stand."""
-        return not any(self._glance(x).regular for x in self._elsewhere(4))
+        return not any(self._glance(x).full_rank for x in self._elsewhere(4))

@@ -1,18 +1,28 @@
-"""How one least-squares run ended."""
+"""How least-squares runs ended, read by name from the flat reports that kernels write."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.problems.reasons import Reason, interruption
-from osculate.solvers.squares.vectors import CUTOFF, HEADER
+from osculate.solvers.squares.vectors import CUTOFF
 
 REASONS, CONVERGED = tuple(Reason), Reason.CONVERGED
+# A report starts with these numbers. Then comes x, and from a dense run (JᵀJ)⁻¹ and [R Qᵀr], flat.
+VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, FULL_RANK, STILL, NOISE, HEADER = range(
+    10
+)
+GTOL, FTOL, XTOL, FTOL_AND_XTOL = range(1, 5)  # SciPy's statuses for the caller's tests.
+
+
+def report_width(size: int, is_dense: bool = True) -> int:
+    return HEADER + (2 * size * (size + 1) if is_dense else size)
 
 
 class Outcome:
-    """Read from a report. A sparse run has no triangle, and gives its gradient and norms itself."""
+    """One run. A sparse one has no `r_factor`, but has its `gradient` and `column_norms`."""
 
     residuals: Any = None  # At x, before any loss, if they are known.
     jacobian: Any = None
@@ -21,38 +31,46 @@ class Outcome:
     is_noisy = False  # Whether the function was measured to be much noisier than rounding.
     message = ""
     matrix_free = False
-    known_slopes: tuple[Array, Array]
 
     def __init__(self, report: Array, size: int) -> None:
         head = report[:HEADER].tolist()
-        verdict, self.cost, iterations, calls, jacobians, passed, regular, still, self.noise = head
+        verdict, self.cost, iterations, calls, jacobians, passed, ranked, still, self.noise = head
         self.iterations, self.evaluations = int(iterations), int(calls)
         self.jacobians, self.passed = int(jacobians), int(passed)
-        self.reason, self.regular, self.still = REASONS[int(verdict)], regular > 0, still > 0
-        self.x, self.matrices = report[HEADER : HEADER + size], report[HEADER + size :]
+        self.reason, self.full_rank, self.still = REASONS[int(verdict)], ranked > 0, still > 0
+        self.x, self.report = report[HEADER : HEADER + size], report
+        self.is_dense = len(report) > HEADER + size
 
     @property
     def inverse(self) -> Array:
-        """(JᵀJ)⁻¹, if J is `regular`."""
+        """(JᵀJ)⁻¹, if J has `full_rank`."""
         size = len(self.x)
-        return self.matrices[: size * size].reshape(size, size)
+        return self.report[HEADER + size : HEADER + size * (size + 1)].reshape(size, size)
 
     @property
-    def triangle(self) -> Any:
+    def r_factor(self) -> Array:
+        """R of J = QR, if the run `is_dense`."""
         size = len(self.x)
-        return self.matrices[size * size :].reshape(size, size + 1) if self.matrices.size else None
+        return self.report[HEADER + size * (size + 1) :].reshape(size, size + 1)[:, :-1]
 
-    def slopes(self) -> tuple[Array, Array]:
-        """Return the gradient, and the norms of the Jacobian's columns."""
-        if self.triangle is None:
-            return self.known_slopes
-        factor = self.triangle[:, :-1]
-        return factor.T @ self.triangle[:, -1], np.sqrt(np.sum(factor**2, axis=0))
+    @property
+    def qtr(self) -> Array:
+        """Qᵀr, the part of the residuals that a Gauss-Newton step would remove."""
+        size = len(self.x)
+        return self.report[HEADER + size * (size + 2) :: size + 1]
+
+    @cached_property
+    def gradient(self) -> Array:
+        return self.r_factor.T @ self.qtr
+
+    @cached_property
+    def column_norms(self) -> Array:
+        return np.sqrt(np.sum(self.r_factor**2, axis=0))
 
     @property
     def is_plain(self) -> bool:
         """Whether it converged with full rank, or by the caller's own test."""
-        return self.reason is CONVERGED and (self.regular or self.passed > 0)
+        return self.reason is CONVERGED and (self.full_rank or self.passed > 0)
 
     @property
     def slack(self) -> float:
@@ -63,6 +81,23 @@ class Outcome:
         self.iterations += other.iterations
         self.evaluations += other.evaluations
         self.jacobians += other.jacobians
+
+
+class Outcomes:
+    """Many dense runs, as arrays with an entry or a row for each. Indexing gives one `Outcome`."""
+
+    def __init__(self, reports: Array, size: int) -> None:
+        self.reports, self.size = reports, size
+        self.reason, self.cost, self.noise = (reports[:, k] for k in (VERDICT, COST, NOISE))
+        self.passed, self.full_rank, self.still = (
+            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL)
+        )
+        self.x = reports[:, HEADER : HEADER + size]
+        # The diagonal of (JᵀJ)⁻¹.
+        self.variances = reports[:, HEADER + size : HEADER + size * (size + 1) : size + 1]
+
+    def __getitem__(self, k: int) -> Outcome:
+        return Outcome(self.reports[k], self.size)
 
 
 class Interrupted(KeyboardInterrupt):

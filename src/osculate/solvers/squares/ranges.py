@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from osculate.arrays.space import Array, dot
+from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.task import Residuals, Task
-from osculate.solvers.squares.vectors import BOUNDS, START
 
 SMALLEST, LARGEST = 1e-145, 1e150
 STEP = 1e-3  # Relative to a variable, to measure its derivative.
@@ -20,18 +19,18 @@ def require_data_range(residuals: Residuals) -> None:
         raise _refusal("The data, divided by any `sigma`, are", size)
 
 
-def require_range(task: Task, outcome: Outcome) -> None:
+def require_range(problem: SquaresProblem, outcome: Outcome) -> None:
     """Look into a run that ended without full rank, or with a cost near the ends of the range."""
     if outcome.is_plain and SMALLEST**2 < outcome.cost < LARGEST**2:
         return
-    start, data = task.setup[START], task.residuals
+    start, data = problem.parameters.start, problem.residuals
     first = data(start.copy())
     size = _largest(data.whiten(data.target)) or _largest(first)
     if _is_outside(size):
         raise _refusal("The residuals at the start are", size)
     for j in np.flatnonzero(start):
         if _is_outside(size / abs(start[j])):
-            moved = np.clip(start * (1 - STEP * (np.arange(len(start)) == j)), *task.setup[BOUNDS])
+            moved = problem.parameters.clip(start * (1 - STEP * (np.arange(len(start)) == j)))
             change = _largest(data(moved.copy()) - first)
             slope = max(change / abs(moved[j] - start[j]), math.ulp(0.0))
             if FELT * size < change < size and _is_outside(slope):

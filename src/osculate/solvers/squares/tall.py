@@ -1,15 +1,14 @@
-"""A taped fit whose loop runs in Python: to divide a long sweep into jobs, or to be watched."""
-
-from typing import Any
+"""A tape swept from Python: to divide a long sweep into jobs, or to let a run be watched."""
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.threads import core_count, map_in_threads
 from osculate.linalg.triangular import absorb
-from osculate.problems.losses import LINEAR
-from osculate.solvers.squares.dense import new_matrices
-from osculate.solvers.squares.descent import NOT_FINITE, RUNNING, Settings
+from osculate.problems.losses import LINEAR, REWEIGHTED
+from osculate.solvers.squares.dense import DenseQR
+from osculate.solvers.squares.descent import Settings
+from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.taped import (
     BLOCK,
     FACTOR,
@@ -17,7 +16,7 @@ from osculate.solvers.squares.taped import (
     PULL_BACK,
     WORK_PER_CALL,
     Sample,
-    TapedDescent,
+    TapedSource,
     Workspace,
     sweep,
     work_per_point,
@@ -38,23 +37,20 @@ def _chunk_length(code: Array, size: int) -> int:
     return min(BLOCK * (points // BLOCK + 1), CHUNK)
 
 
-class TallDescent(TapedDescent):
-    def __init__(
-        self, sample: Sample, size: int, settings: Settings, threads: int | None = None
-    ) -> None:
-        self.settings, self.vectors = settings, np.zeros((ROWS, size))
+class TallSource(TapedSource):
+    def __init__(self, sample: Sample, solver: DenseQR, threads: int) -> None:
+        self.vectors, self.fresh = solver.vectors, solver.fresh
         self.work = Workspace(*workspace(sample.code, sample.data.shape[1]))
-        self.divide(new_matrices(size))
         self.configure(sample)
-        self.chunk, self.threads = _chunk_length(sample.code, size), threads or core_count()
+        self.chunk, self.threads = _chunk_length(sample.code, len(self.fresh)), threads
 
     def sweep(self, job: int) -> float:
         points, total = self.sample.data.shape[1], 0.0
 
         def sweep_chunk(begin: int) -> tuple[float, Array]:
             work, out = Workspace(*map(np.copy, self.work)), np.zeros_like(self.fresh)
-            end = min(begin + self.chunk, points)
-            return sweep(self.sample, work, self.vectors, job, self.caution, out, begin, end), out
+            end, floor = min(begin + self.chunk, points), self.curvature_floor
+            return sweep(self.sample, work, self.vectors, job, floor, out, begin, end), out
 
         self.fresh.fill(0.0)
         starts = range(0, points, self.chunk)
@@ -67,41 +63,21 @@ class TallDescent(TapedDescent):
         return total
 
 
-def fit_rows_in_python(
-    shared: tuple[Any, ...],
-    owns: Array,
-    targets: Array,
-    weights: Array,
-    setups: Array,
-    settings: Settings,
-    out: Array,
-) -> None:
-    """Like `fit_rows`, for fits of which a single sweep would keep Ctrl-C waiting."""
-    code, numerals, data, loss, loss_scale = shared
-    for k, report in enumerate(out):
-        own, target, weight, setup = (one[k % len(one)] for one in (owns, targets, weights, setups))
-        sample = Sample(code, numerals, data, own, target, weight, loss, loss_scale)
-        descent = TallDescent(
-            sample, setup.shape[1], settings, threads=1
-        )  # The caller owns the cores.
-        verdict = RUNNING if descent.start(setup) else NOT_FINITE
-        try:
-            while verdict == RUNNING:
-                verdict = descent.iterate()
-            descent.prepare_errors()
-        except KeyboardInterrupt:
-            descent.report(verdict, report)
-            raise
-        descent.report(verdict, report)
+def tall_descent(
+    sample: Sample, size: int, settings: Settings, threads: int | None = None
+) -> PairedDescent:
+    solver = DenseQR(np.zeros((ROWS, size)))
+    return PairedDescent(TallSource(sample, solver, threads or core_count()), solver, settings)
 
 
 def taped_jacobian(tape: Tape, x: Array) -> Array:
     """Return the whole Jacobian of the taped model."""
     empty, points = np.empty(0), tape.data.shape[1]
-    sample = Sample(*tape, np.empty((0, 0)), empty, empty, LINEAR, 1.0)
+    sample = Sample(*tape, np.empty((0, 0)), empty, empty, LINEAR, 1.0, False)
     work, columns = Workspace(*workspace(tape.code, points)), np.empty((len(x), points))
     make_plan(tape.code, work.plan)
     vectors, chunk = np.tile(x, (ROWS, 1)), _chunk_length(tape.code, len(x))
     for begin in range(0, points, chunk):
-        sweep(sample, work, vectors, JACOBIAN, 1.0, columns, begin, min(begin + chunk, points))
+        end = min(begin + chunk, points)
+        sweep(sample, work, vectors, JACOBIAN, REWEIGHTED, columns, begin, end)
     return columns.T

@@ -1,0 +1,74 @@
+"""A least-squares problem: residuals, parameters, a loss, and where derivatives come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from osculate.arrays.space import EMPTY, EPSILON, Array
+from osculate.problems.losses import PLAIN, Loss
+from osculate.problems.parameters import Parameters
+from osculate.tape.trace import Tape
+
+
+class Residuals:
+    """(model(x) - target) * weight, or whitened by a Cholesky factor. It can be pickled."""
+
+    def __init__(
+        self, model: Callable[[Array], Array], target: Array = EMPTY, weight: Array = EMPTY
+    ) -> None:
+        self.model, self.target, self.weight = model, target, weight
+        self.count = target.size
+
+    def __call__(self, x: Array) -> Array:
+        values = self.model(x)
+        if len(values) != self.count:
+            if self.count:
+                raise ValueError(f"The function gave {len(values)} values, not {self.count}.")
+            self.count = len(values)
+        if self.target.size:
+            values = values - self.target
+        return self.whiten(values) if self.weight.size else values
+
+    def whiten(self, rows: Array) -> Array:
+        if self.weight.ndim == 2:
+            return solve_triangular(self.weight, rows, lower=True, check_finite=False)
+        return (rows.T * self.weight).T if self.weight.size else rows
+
+    def unwhiten(self, residuals: Array) -> Array:
+        if self.weight.ndim == 2:
+            return self.weight @ residuals
+        return residuals / self.weight if self.weight.size else residuals
+
+
+@dataclass(eq=False, slots=True)
+class SquaresProblem:
+    """The Jacobian comes from `tape`, or else from `jacobian`, or else from differences."""
+
+    residuals: Residuals
+    parameters: Parameters
+    loss: Loss = PLAIN
+    tape: Tape | None = None  # Of the model. It is dropped if a real call contradicts it.
+    jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
+    automatic: bool = False  # Whether that Jacobian is an array library's, and so beyond doubt.
+    precision: float = EPSILON  # The rounding of the residuals and of that Jacobian.
+    algebra: Any = np  # The library whose threads should work on large matrices.
+    # These are for differences.
+    scheme: str = "2-point"
+    pattern: Any = None
+    relative_step: Any = None
+    mapper: Callable[..., Any] = map
+
+    def cost(self, x: Array) -> float:
+        return self.loss.cost(self.residuals(x.copy()))
+
+    @property
+    def points(self) -> int:
+        return self.residuals.count or self.residuals(self.parameters.start.copy()).size
+
+    @property
+    def is_compilable(self) -> bool:
+        """Whether kernels can compute the cost with no call of Python."""
+        return self.tape is not None and self.residuals.weight.ndim == 1 and self.loss.number >= 0

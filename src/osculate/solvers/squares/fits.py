@@ -1,0 +1,191 @@
+"""Fits on a tape with the whole loop compiled: one, or many in a row."""
+
+import sys
+import threading
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import JIT_DISABLED, in_another_process, jitable, kernel
+from osculate.compiled.structs import CompiledClass
+from osculate.compiled.threads import check_cancelled
+from osculate.problems.losses import Loss
+from osculate.problems.parameters import Parameters
+from osculate.solvers.squares.dense import DenseQR, new_matrices
+from osculate.solvers.squares.descent import NOT_FINITE, RUNNING, Settings
+from osculate.solvers.squares.outcome import EVALUATIONS, Interrupted, Outcome, report_width
+from osculate.solvers.squares.paired import LinearSolver, PairedDescent, Source
+from osculate.solvers.squares.tall import tall_descent
+from osculate.solvers.squares.taped import (
+    WORK_PER_CALL,
+    Sample,
+    TapedSource,
+    Workspace,
+    work_per_point,
+    workspace,
+)
+from osculate.solvers.squares.vectors import ROWS, setups_of
+from osculate.steps.damping import DampingRule
+from osculate.tape.trace import Tape
+
+NO_OWN_DATA = np.empty((1, 0, 0))
+STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
+
+_MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
+_EXAMPLES: dict[Any, Any] = {
+    Array: _MATRIX,
+    tuple[float, float]: (0.0, 0.0),
+    Settings: Settings(),
+    Sample: Sample(
+        _MATRIX.astype(np.int64), _VECTOR, _MATRIX, _MATRIX, _VECTOR, _VECTOR, 0, 0.0, False
+    ),
+    Workspace: Workspace(_MATRIX.astype(bool), _MATRIX, _MATRIX),
+}
+SOLVER = CompiledClass(DenseQR, _EXAMPLES, ("solve", "apply_inverse", "predict"))
+SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("sweep", "linearize"))
+DESCENT = CompiledClass(
+    PairedDescent,
+    _EXAMPLES | {Source: SOURCE, LinearSolver: SOLVER},
+    ("confine", "accelerate", "dogleg", "evaluate", "correct", "move", "advance"),
+)
+SEPARATE = [(owner, name) for owner in (SOURCE, SOLVER, DESCENT) for name in owner.separate]
+_descent_in = DESCENT.view
+_first_fit = threading.Lock()
+
+
+@kernel
+def fit_rows(
+    state: Array,
+    shared: tuple[Any, ...],
+    owns: Array,
+    targets: Array,
+    weights: Array,
+    setups: Array,
+    numbers: Array,
+    work: tuple[Array, Array, Array],
+    vectors: Array,
+    matrices: Array,
+    out: Array,
+    first: int,
+    most_sweeps: int,
+) -> int:
+    """Run one fit for each row of `out`. An input with a single row is shared by them all.
+
+    After `most_sweeps` it reports on the fit at hand, and returns the `first` row for the next
+    call, which goes on exactly where this one paused.
+    Arguments are plain tuples and arrays, which Numba takes from Python many times faster.
+    """
+    descent = _descent_in(state)
+    source, solver = descent.source, descent.solver
+    solver.use_memory(vectors, matrices)
+    source.vectors, source.fresh = vectors, solver.fresh
+    source.work, source.sweeps = Workspace(*work), 0
+    descent.vectors, descent.settings = vectors, unpack_settings(numbers)
+    code, numerals, data, loss, scale, is_likelihood = shared
+    for k in range(first, len(out)):
+        verdict = RUNNING
+        if not source.paused:
+            own, target = owns[k % len(owns)], targets[k % len(targets)]
+            weight = weights[k % len(weights)]
+            source.configure(
+                Sample(code, numerals, data, own, target, weight, loss, scale, is_likelihood)
+            )
+            verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
+        while verdict == RUNNING and source.sweeps < most_sweeps:
+            verdict = descent.iterate()
+        source.paused = verdict == RUNNING
+        if not source.paused:
+            source.prepare_errors(descent)
+        descent.report(verdict, out[k])
+        if source.sweeps >= most_sweeps:
+            return k if source.paused else k + 1
+    return len(out)
+
+
+def _fit_rows_in_python(
+    shared: tuple[Any, ...],
+    owns: Array,
+    targets: Array,
+    weights: Array,
+    setups: Array,
+    settings: Settings,
+    out: Array,
+) -> None:
+    """Like `fit_rows`, for fits of which a single sweep would keep Ctrl-C waiting."""
+    for k, report in enumerate(out):
+        own, target, weight, setup = (one[k % len(one)] for one in (owns, targets, weights, setups))
+        sample = Sample._make((*shared[:3], own, target, weight, *shared[3:]))
+        # The caller owns the cores.
+        descent = tall_descent(sample, setup.shape[1], settings, threads=1)
+        verdict = RUNNING if descent.start(setup) else NOT_FINITE
+        try:
+            while verdict == RUNNING:
+                verdict = descent.iterate()
+            descent.source.prepare_errors(descent)
+        except KeyboardInterrupt:
+            descent.report(verdict, report)
+            raise
+        descent.report(verdict, report)
+
+
+@lru_cache(maxsize=64)
+def _packed(settings: Settings) -> Array:
+    return np.array(settings[:-1], float)
+
+
+@jitable
+def unpack_settings(numbers: Array) -> Settings:
+    rule = DampingRule(True, 0.9, 2.0)  # The default, which is all that compiled fits offer.
+    n = numbers
+    return Settings(int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, rule)
+
+
+@cache
+def _blank_state() -> Array:
+    """On the first fit after installing, say why it waits, and compile on two cores."""
+    with _first_fit:  # Other threads wait here, and then find it done.
+        check_cancelled()
+        if not DESCENT.is_ready():
+            notice = "osculate: compiling the fitting kernels; this takes some seconds, once."
+            print(notice, file=sys.stderr)
+            with in_another_process(f"from {__name__} import SOURCE; SOURCE.compile('sweep')"):
+                for owner, name in SEPARATE[1:]:
+                    owner.compile(name)
+        return DESCENT.blank
+
+
+def run_fits(
+    tape: Tape,
+    loss: Loss,
+    owns: Array,
+    targets: Array,
+    weights: Array,
+    parameters: Parameters,
+    settings: Settings,
+) -> Array:
+    """Return a report for each fit. The data have a row for each, or one that they all share.
+
+    Ctrl-C during a single fit raises `Interrupted`, with its best point.
+    """
+    shared, setups = (*tape, loss.number, loss.scale, loss.is_likelihood), setups_of(parameters)
+    size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
+    code, points = tape.code, tape.data.shape[1]
+    out = np.zeros((count, report_width(size)))
+    most_sweeps = WORK_PER_CALL // ((points + STEP_POINTS * size) * work_per_point(code, size))
+    try:
+        if most_sweeps == 0 or JIT_DISABLED:
+            _fit_rows_in_python(shared, owns, targets, weights, setups, settings, out)
+            return out
+        state, numbers, row = _blank_state().copy(), _packed(settings), 0
+        work, vectors = workspace(code, points), np.zeros((ROWS, size))
+        matrices = new_matrices(size)
+        given = state, shared, owns, targets, weights, setups, numbers, work, vectors, matrices, out
+        while (row := fit_rows(*given, row, most_sweeps)) < count:
+            check_cancelled()
+    except KeyboardInterrupt:
+        if count == 1 and out[0, EVALUATIONS]:
+            raise Interrupted(Outcome(out[0], size)) from None
+        raise
+    return out

@@ -1,0 +1,104 @@
+"""When to stop, and when to skip differences, where a Jacobian costs a call for every variable."""
+
+import math
+
+from osculate.arrays.space import Array, dot
+from osculate.compiled.kernels import kernel
+from osculate.solvers.squares.called import DifferencedSource
+from osculate.solvers.squares.dense import DenseQR
+from osculate.solvers.squares.descent import CONVERGED, RUNNING, SLOW, STALLED
+from osculate.solvers.squares.paired import PairedDescent
+from osculate.solvers.squares.vectors import NORMS, X
+
+# A Jacobian is extrapolated only while a step leaves less than this share of the cost, with more
+# variables than these, and at a condition number that does not magnify its error beyond use.
+FAST, FEW_VARIABLES, WELL_CONDITIONED = 0.5, 2, 30
+REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
+CLOSE = 0.3  # Standard errors. A rough function counts as converged this near to its minimum.
+
+
+@kernel
+def _condition(vectors: Array, r_factor: Array) -> float:
+    """Estimate the condition number of the scaled Jacobian, by its least pivot."""
+    worst = 1.0
+    for j in range(len(r_factor)):
+        if vectors[NORMS, j] > 0:
+            worst = max(worst, vectors[NORMS, j] / abs(r_factor[j, j]))
+    return worst
+
+
+class FrugalDescent(PairedDescent):
+    source: DifferencedSource
+    solver: DenseQR
+    mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
+    is_rough = False  # Whether the function's jumps ended the run, close to a minimum.
+    close_at = math.inf  # The cost where a Jacobian that proved right promised little.
+    extrapolated = False  # Whether the Jacobian is only extrapolated from the last point.
+
+    def advance(self) -> int:
+        verdict = self._review()
+        verdict = super().advance() if verdict == RUNNING else verdict
+        if verdict == RUNNING or not self.extrapolated:
+            return verdict
+        self.extrapolated = False
+        self.relinearize()
+        self.resume(self.settings)
+        return RUNNING
+
+    def move(self, cost: float, linearize: bool) -> bool:
+        """While the cost falls fast, every other Jacobian can do without differences."""
+        if linearize:
+            fast = cost < FAST * self.cost and self.source.loss.is_linear
+            due = fast and not self.extrapolated and self.vectors.shape[1] > FEW_VARIABLES
+            steady = due and _condition(self.vectors, self.solver.r_factor) < WELL_CONDITIONED
+            self.extrapolated = steady and self.source.extrapolate()
+        return super().move(cost, linearize)
+
+    def _variance(self) -> float:
+        return 2 * self.cost / max(len(self.source.residuals) - self.vectors.shape[1], 1)
+
+    def commit(self, cost: float, predicted: float, noise: float) -> bool:
+        """Note when the minimum is near: once the run sits on a jump, differences cannot tell."""
+        borne_out = abs(self.cost - cost - predicted) < 0.5 * predicted and not self.extrapolated
+        if borne_out and (left := self.solver.r_factor[:, -1]) @ left < CLOSE**2 * self._variance():
+            self.close_at = self.cost
+        return super().commit(cost, predicted, noise)
+
+    def _review(self) -> int:
+        """A rough function, such as an adaptive integrator's, lets steps gain nothing for ever."""
+        iterations, evaluations, cost = self.mark
+        if self.iterations >= iterations + REVIEW:
+            self.mark = self.iterations, self.evaluations, self.cost
+            variance = self._variance()
+            tries, fall = (self.evaluations - evaluations) / REVIEW, cost - self.cost
+            if tries > 2 and fall < 1e-3 * variance:
+                left = self.solve(0.0)
+                if tries > 3 or fall < left:
+                    was_close = self.close_at - self.cost < variance
+                    self.is_rough = was_close or left < 0.5 * CLOSE**2 * variance
+                    return CONVERGED if self.is_rough else STALLED
+        return RUNNING
+
+    def is_negligible(self, predicted: float) -> bool:
+        """Differences are dear, so the tolerance follows the digits that the variables have."""
+        rate = self.rate(predicted)
+        left = predicted * rate / max(self.tolerance * self.cost, 1e-300)
+        if self.solver.cutoff <= 1e-8 or not self.iterations or not 0.01 < left <= 1e4:
+            return super().is_negligible(predicted)
+        return self.relative_step() * math.sqrt(rate) <= 7e-7
+
+    def conclude(self, predicted: float, noise: float) -> int:
+        """Where convergence is slow, the secant makes the last step better at no cost in calls."""
+        slow = (
+            self.iterations > 1 and not self.extrapolated and predicted > SLOW * self.last_predicted
+        )
+        return super().conclude(self.accelerate(predicted) if slow else predicted, noise)
+
+    def needs_sharper_jacobian(self, error: float) -> bool:
+        condition = _condition(self.vectors, self.solver.r_factor)
+        if self.is_rough and error * condition < 1e-5:
+            return False
+        effects = abs(self.vectors[NORMS] * self.vectors[X]).tolist()
+        spread = condition * math.sqrt(dot(self.source.residuals, self.source.residuals))
+        least = max(min(filter(None, effects), default=0.0), spread)
+        return error * condition > 1e-5 or error * condition * spread > 1e-7 * least

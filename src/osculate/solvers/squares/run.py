@@ -1,0 +1,239 @@
+"""Choose the source of Jacobians and the linear solver that suit a problem, and drive them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import EPSILON, Array, dot
+from osculate.derivatives.coloured import SparseJacobian
+from osculate.derivatives.jacobians import DifferencedJacobian
+from osculate.problems.parameters import Parameters
+from osculate.problems.reasons import Halt, Reason
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.called import CalledSource, DifferencedSource
+from osculate.solvers.squares.dense import DenseQR
+from osculate.solvers.squares.descent import CONVERGED, NOT_FINITE, RUNNING, STALLED
+from osculate.solvers.squares.fits import NO_OWN_DATA, run_fits
+from osculate.solvers.squares.frugal import FrugalDescent
+from osculate.solvers.squares.options import Options, settings_for
+from osculate.solvers.squares.outcome import (
+    COST,
+    EVALUATIONS,
+    GTOL,
+    HEADER,
+    NOISE,
+    VERDICT,
+    Interrupted,
+    Outcome,
+    Outcomes,
+    report_width,
+)
+from osculate.solvers.squares.paired import PairedDescent
+from osculate.solvers.squares.tall import CHUNK, tall_descent, taped_jacobian
+from osculate.solvers.squares.taped import Sample
+from osculate.solvers.squares.vectors import GRADIENT, NORMS, SCALE, setups_of
+
+Ending = tuple[int, str]  # A verdict, and a message if its cause is known.
+
+# The margins on the noise, made for float64, would swallow half of float32's digits. So a coarse
+# precision counts as this much finer, and its Jacobian's error as this many roundings.
+COARSE_ALLOWANCE, COARSE_CUTOFF = 32, 4
+NOISY = 1e3 * EPSILON  # Rounding, even over many operations, stays below this relative noise.
+MOST_SHARPENINGS = 4  # Each measures the noise anew, which costs several Jacobians.
+# Sharper differences have shown nothing new if no column's norm changed by this share, and the
+# noise did not grow by this factor.
+SAME_COLUMNS, SAME_NOISE = 0.5, 2
+
+
+def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
+    return problem.is_compilable and not options.matrix_free
+
+
+def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
+    """Run from these parameters, in place of the problem's own, to the solver's own verdict."""
+    tape = problem.tape
+    if tape is None or not problem.is_compilable or options.matrix_free:
+        outcome = _run_called(problem, parameters, options)
+    elif options.observer is None and tape.data.shape[1] <= CHUNK:
+        return Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))
+    else:
+        outcome = _run_tall(problem, parameters, options)
+    if outcome.reason == Reason.INTERRUPTED:
+        raise Interrupted(outcome)
+    return outcome
+
+
+def run_each(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcomes:
+    """Run from each row of the parameters."""
+    size = parameters.size
+    if runs_compiled(problem, options):
+        return Outcomes(_run_compiled(problem, parameters, options), size)
+    reports = np.zeros((len(parameters.start), report_width(size)))
+    for k, row in enumerate(reports):
+        report = run(problem, parameters.row(k), options).report
+        row[: len(report)] = report
+    return Outcomes(reports, size)
+
+
+def linearized(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
+    """Return the cost and the Jacobian's factor at the start, and take no step."""
+    return run(problem, parameters, options._replace(evaluation_limit=1, observer=None))
+
+
+def _run_compiled(problem: SquaresProblem, parameters: Parameters, options: Options) -> Array:
+    assert problem.tape is not None
+    data, settings = problem.residuals, settings_for(options, "exact", parameters.start.shape[-1])
+    rows = NO_OWN_DATA, data.target[None], data.weight[None]
+    return run_fits(problem.tape, problem.loss, *rows, parameters, settings)
+
+
+def _run_tall(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
+    assert problem.tape is not None
+    loss, size = problem.loss, parameters.size
+    data = NO_OWN_DATA[0], problem.residuals.target, problem.residuals.weight
+    sample = Sample(*problem.tape, *data, loss.number, loss.scale, loss.is_likelihood)
+    descent = tall_descent(sample, size, settings_for(options, "exact", size))
+    return _outcome(descent, *_drive(descent, options, descent.start(setups_of(parameters)[0])))
+
+
+def _run_called(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
+    x = parameters.start.copy()
+    residuals = problem.residuals(x.copy())
+    if not math.isfinite(dot(residuals, residuals)):
+        return _not_finite(x, residuals)
+    source = _source_for(problem, parameters, x, residuals)
+    descent = _descent_for(source, problem, options)
+    if problem.precision > EPSILON:
+        source.precision = problem.precision / COARSE_ALLOWANCE
+        descent.solver.cutoff = COARSE_CUTOFF * problem.precision
+    setup = setups_of(parameters)[0]
+    if isinstance(source, DifferencedSource):
+        outcome = _outcome(descent, *_drive_differenced(descent, source, options, setup))
+        outcome.derivatives = source.differences.scheme
+        outcome.is_noisy = source.differences.precision > NOISY
+    else:
+        outcome = _outcome(descent, *_drive(descent, options, descent.start(setup)))
+        outcome.derivatives = "tape" if problem.tape else "given"
+    outcome.residuals, outcome.jacobian = source.residuals, source.jacobian
+    return outcome
+
+
+def _source_for(
+    problem: SquaresProblem, parameters: Parameters, x: Array, residuals: Array
+) -> CalledSource:
+    function = problem.residuals
+    given: Callable[[Array], Any] | None = problem.jacobian
+    if problem.tape is not None:
+        given = partial(taped_jacobian, problem.tape)
+    if given is not None:
+        return CalledSource(problem, lambda x, _: function.whiten(given(x)), x, residuals)
+    plan = problem.mapper, x.copy(), parameters.bounds, problem.scheme, problem.relative_step
+    differences = (
+        DifferencedJacobian(function, *plan)
+        if problem.pattern is None
+        else SparseJacobian(problem.pattern, function, *plan)
+    )
+    data = function.whiten(function.target)
+    differences.data_size = math.sqrt(dot(data, data))
+    return DifferencedSource(problem, differences, x, residuals)
+
+
+def _descent_for(source: CalledSource, problem: SquaresProblem, options: Options) -> PairedDescent:
+    """Pair the source with the linear solver that suits its first Jacobian."""
+    size, is_array = source.vectors.shape[1], isinstance(source.jacobian, np.ndarray)
+    if is_array and not options.matrix_free:
+        solver = DenseQR(source.vectors, problem.algebra)
+        if isinstance(source, DifferencedSource):
+            return FrugalDescent(source, solver, settings_for(options, "forward", size))
+        return PairedDescent(source, solver, settings_for(options, "exact", size))
+    if options.dense_only and not is_array:
+        raise ValueError("tr_solver='exact' needs a dense Jacobian: leave `tr_solver` out.")
+    # These import SciPy's sparse solvers, which a dense fit should not wait for.
+    from osculate.solvers.squares.checked import CheckedDescent
+    from osculate.solvers.squares.normal import ConjugateGradients, SparseFactor, has_sparse_gram
+
+    factors = not options.matrix_free and has_sparse_gram(source.jacobian)
+    normal = SparseFactor(source.vectors) if factors else ConjugateGradients(source.vectors)
+    return CheckedDescent(source, normal, settings_for(options, "sparse", size))
+
+
+def _drive(descent: PairedDescent, options: Options, is_finite: bool) -> Ending:
+    verdict, observer = RUNNING if is_finite else NOT_FINITE, options.observer
+    try:
+        while verdict == RUNNING:
+            before = descent.iterations
+            verdict = descent.iterate()
+            if observer is not None and descent.iterations > before:
+                observer(descent)
+    except Halt as halt:
+        return halt.reason, halt.message
+    except KeyboardInterrupt:
+        return Reason.INTERRUPTED, ""
+    return verdict, ""
+
+
+def _drive_differenced(
+    descent: PairedDescent, source: DifferencedSource, options: Options, setup: Array
+) -> Ending:
+    """Run on forward differences, and go on with central ones if they could do better."""
+    differences, v = source.differences, descent.vectors
+    source.follow_accuracy(descent.solver)
+    verdict, message = _drive(descent, options, descent.start(setup))
+    for _ in range(MOST_SHARPENINGS):
+        forward = differences.scheme == "2-point"
+        stuck = verdict in (STALLED, NOT_FINITE) and descent.cost < math.inf
+        blurred = verdict == CONVERGED and not descent.passed and forward
+        blurred = blurred and descent.needs_sharper_jacobian(differences.error)
+        # The caller's `gtol` is for the true gradient, which forward differences only estimate.
+        by_gradient = verdict == CONVERGED and forward and descent.settings.gtol > 0
+        if not (stuck or blurred or (by_gradient and descent.passed <= GTOL)):
+            break
+        descent.passed = 0
+        noise, norms = differences.noise, v[NORMS].copy()
+        differences.sharpen()
+        descent.relinearize()
+        source.follow_accuracy(descent.solver)
+        same = np.allclose(v[NORMS], norms, rtol=SAME_COLUMNS, atol=0.0)
+        if not forward and same and differences.noise <= SAME_NOISE * noise:
+            break
+        if descent.scale_decay and not same:  # The old columns were noise, and so is their scale.
+            v[SCALE] = v[NORMS]
+        kind = "central" if isinstance(descent.solver, DenseQR) else "sparse"
+        descent.resume(settings_for(options, kind, len(norms)))
+        verdict, message = _drive(descent, options, True)
+    return verdict, message
+
+
+def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
+    vectors, size, solver = descent.vectors, descent.vectors.shape[1], descent.solver
+    try:
+        if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
+            descent.source.prepare_errors(descent)
+    except KeyboardInterrupt:
+        verdict = Reason.INTERRUPTED
+    report = np.empty(report_width(size, isinstance(solver, DenseQR)))
+    descent.report(int(verdict), report)
+    outcome = Outcome(report, size)
+    outcome.message, outcome.cutoff, outcome.matrix_free = (
+        message,
+        solver.cutoff,
+        solver.matrix_free,
+    )
+    if not outcome.is_dense:
+        outcome.gradient, outcome.column_norms = vectors[GRADIENT], vectors[NORMS]
+    return outcome
+
+
+def _not_finite(x: Array, residuals: Array) -> Outcome:
+    report = np.append(np.zeros(HEADER), x)
+    report[[VERDICT, COST, EVALUATIONS, NOISE]] = NOT_FINITE, math.nan, 1, EPSILON
+    outcome = Outcome(report, len(x))
+    outcome.residuals, outcome.gradient, outcome.column_norms = (
+        residuals,
+        x * math.nan,
+        x * math.nan,
+    )
+    return outcome
