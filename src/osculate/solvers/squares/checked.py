@@ -25,7 +25,7 @@ from osculate.solvers.squares.outcome import GTOL
 from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.products import ProductSolver
 from osculate.solvers.squares.slopes import pattern_differences
-from osculate.solvers.squares.vectors import CUTOFF, FREE, GRADIENT, LOWER, STEP, UPPER, X
+from osculate.solvers.squares.vectors import FREE, GRADIENT, STEP, X
 
 UPHILL_STEPS = 3  # A watchdog allows this many. Each costs a factorization that may be lost.
 FIRST_CHECK = 4  # The iteration at which a run first checks its solver. Each next is twice as late.
@@ -33,7 +33,6 @@ LONG_RUN = 16  # Iterations, after which a check is worth a factorization of its
 HOPELESS_RUN = 64  # From here on, a failed check with no remedy ends a run that crawls.
 CRAWL = 0.5  # A run crawls if it keeps this share of its cost from one check to the next.
 LARGE_SHARE = 0.5  # Of the cost. A step that could gain this much was short only by its damping.
-TRUSTED_SHARE = 0.1  # Of the decrease that an inexact Jacobian predicts.
 NOISE_SHARE = 0.01  # Of the decrease that noise hides: what the Jacobian's error may add to that.
 
 
@@ -133,9 +132,8 @@ class CheckedDescent(PairedDescent):
         if verdict != STALLED:
             return verdict
         predicted = self.solve(0.0)
-        hidden, inexact = self._hidden(), self.is_augmented and self.solver.cutoff > CUTOFF
-        unreached = inexact and hidden.matters(TRUSTED_SHARE * predicted)
-        if unreached or hidden.by_factor() or hidden.by_bounds(predicted):
+        hidden = self._hidden()
+        if hidden.by_factor() or hidden.by_bounds(predicted):
             return self._escalate_or_fail()
         return verdict
 
@@ -156,16 +154,14 @@ class CheckedDescent(PairedDescent):
         tiny = self.iterations == 0 and predicted <= SPARSE_TOLERANCE * self.cost
         if not (due or tiny):
             return predicted
-        self.next_check, v = max(2 * self.iterations, FIRST_CHECK), self.vectors
-        free = v[FREE].copy()
-        if self.iterations >= LONG_RUN:  # Active bounds act as supports, and mask the condition.
-            v[FREE] = v[LOWER] < v[UPPER]
+        self.next_check = max(2 * self.iterations, FIRST_CHECK)
         self.solve(0.0)
-        misses, v[FREE] = self._hidden().by_factor(), free
+        misses = self._hidden().by_factor()
         if misses and self._escalate():
             return super().propose()
         crawls, self.checked_cost = self.cost > CRAWL * self.checked_cost, self.cost
-        if misses and crawls and undamped and free.all() and self.iterations >= HOPELESS_RUN:
+        hopeless = misses and crawls and undamped and self.iterations >= HOPELESS_RUN
+        if hopeless and self.vectors[FREE].all():
             raise Halt(Reason.STALLED, ILL_CONDITIONED)
         return super().propose()
 
