@@ -75,7 +75,8 @@ def is_generic(outcome: Outcome, parameters: Parameters) -> bool:
 
     A term that a tape lacks may well vanish at a start, at a bound or at zero.
     """
-    columns = map(np.ndarray.tolist, (outcome.x, *parameters[:3]))
+    starts, lowers, uppers, _ = parameters
+    columns = outcome.x.tolist(), starts.tolist(), lowers.tolist(), uppers.tolist()
     for x, start, lower, upper in zip(*columns, strict=True):
         near = SPECIAL * abs(start)
         if lower < upper and (abs(x) <= near or abs(x - start) <= near or x in (lower, upper)):

@@ -15,7 +15,6 @@ ROWS = 17
 START, LOWER, UPPER, SCALE, X, GRADIENT, NORMS, FREE, STEP, TRIAL = constants(ROWS)[:10]
 LAST_STEP, LAST_GRADIENT, UNCORRECTED, WAS_PINNED, PINNED, WORK, SPARE = constants(ROWS)[10:]
 BOUNDS = slice(LOWER, UPPER + 1)
-SETUP_ROWS = 4  # A run is set up from the first rows. A scale of zeros follows the Jacobian.
 
 CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 LEAST_SCALE = 1e-150  # Its square can still be held.
@@ -24,13 +23,10 @@ NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
 
 
 def setups_of(parameters: Parameters) -> Array:
-    """Return the first rows of the work array, for each fit."""
+    """Return the rows START to SCALE for each fit. A scale of zeros follows the Jacobian."""
     start, lower, upper, scale = parameters
-    setups = np.zeros((len(start) if start.ndim > 1 else 1, SETUP_ROWS, start.shape[-1]))
-    setups[:, START], setups[:, LOWER], setups[:, UPPER] = start, lower, upper
-    if scale is not None:
-        setups[:, SCALE] = scale
-    return setups
+    rows = start, lower, upper, np.zeros(start.shape[-1]) if scale is None else scale
+    return np.array([rows]) if start.ndim == 1 else np.stack(np.broadcast_arrays(*rows), axis=1)
 
 
 @vector_kernel
