@@ -114,7 +114,7 @@ class Run:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
         self.trail = Trail(self.problem, self.point)
         given, remember, verdict = self.given, self.trail.append, None
-        note_value = self.stopping.values.append if self.stopping.is_large else None
+        note_value = self.stopping.values.append
         try:
             self._test_given(None)
             opening = self.problem.box is not None
@@ -129,8 +129,7 @@ class Run:
                 if self.point.x is not old.x:
                     self.iterations += 1
                     remember(old)
-                    if note_value is not None:
-                        note_value(old.value)
+                    note_value(old.value)
                     if observe is not None:
                         observe()
                     if self.iterations % MILESTONE == 0:
@@ -157,7 +156,7 @@ class Run:
     def _follow(self, finding: Finding) -> Halt | None:
         old, new = self.point, finding.point
         if new is not old:
-            if finding.reason is None and not finding.restart:
+            if not finding.restart:
                 self.model.update(old, new, self.free, 0.0)
             self.move_to(new)
         if finding.reason is None:

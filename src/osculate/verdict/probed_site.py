@@ -30,7 +30,8 @@ HARMLESS, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
 # With this many tolerances to gain, a solve need only cut the slope to this share. One that leaves
 # more, and this many times what is harmless or what noise can hide, is blocked.
 CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
-MOSTLY = 0.5  # Nothing can hide behind a step that explains this share of a vanishing value.
+# Nothing can hide behind a step that explains this share of a vanishing value; among many variables.
+MOSTLY, LARGELY = 0.99, 0.5
 NEAR_ZERO = 0.03  # The share of such a value that does not matter.
 FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
 
@@ -150,11 +151,12 @@ class ProbedSite(Site):
         return self.is_explored
 
     def _solve(self, precondition: Operator) -> NewtonStep:
-        probes, size = self.probes, abs(self.point.value)
+        probes = self.probes
+        explained = abs(self.point.value) * (LARGELY if self.trail.is_short else MOSTLY)
         harmless, clear = self._harmless(), CLEAR_GAIN * self.tolerance
 
         def is_enough(found: NewtonStep) -> bool:
-            if self.has_vanished and found.decrease > MOSTLY * size:
+            if self.has_vanished and found.decrease > explained:
                 return True
             if found.decrease > clear and found.leverage < ROUGHLY_SOLVED * probes.whole:
                 return True
@@ -201,6 +203,7 @@ class ProbedSite(Site):
             return None
         new = self.visit(old.x + step)
         if not (new.value <= old.value + self.noise and self._is_usable(new)):
+            self.shelf = step
             return None
         if new.value < old.value - UNEXPECTED * tolerance:
             return Finding(None, new)
@@ -298,11 +301,10 @@ class ProbedSite(Site):
     def visit(self, x: Vector) -> Point:
         return self.problem.evaluate(self.problem.inside(x), self.point.value + 2 * self.noise)
 
-    def floor(self, x: Vector, held: Vector) -> Floor:
+    def floor(self, x: Vector, held: Vector, level: float) -> Floor:
         movable = ~held if self.free is None else ~held & self.free
         normal = (x - self.point.x) * held / self.spans**2
-        goal = self.point.value, self.tolerance
-        return find_floor(self.model, x, movable, normal, *goal, self._allowance())
+        return find_floor(self.model, x, movable, normal, level, self.tolerance, self._allowance())
 
     def noise_near(self, point: Point) -> float:
         return noise_near(self.problem, point)

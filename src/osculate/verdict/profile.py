@@ -71,10 +71,10 @@ class Profile:
         for side in (onward, -onward):
             if self._is_lower(t := self._approach(0.0, side * NEAR)):
                 return self._march(t)
-        if not self._is_level(onward * NEAR):
-            if not self._is_level(-onward * NEAR):
-                return self._look_between()
+        if self.rise(-onward * NEAR) < self.rise(onward * NEAR) - self.tolerance:
             onward = -onward
+        if not self._is_level(onward * NEAR):
+            return self._look_between()
         for far in self._far_places(onward):
             if self._is_lower(t := self._approach(onward * NEAR, far)):
                 return self._march(t)
@@ -98,7 +98,10 @@ class Profile:
         site, x = self.site, self.site.point.x
         room = math.inf if site.box is None else site.box.room(x, t * self.held_part)
         if room * abs(t) >= LEAST_ROOM or room >= 1:
-            floor = site.floor(self._predict(t * min(room, 1.0)), self.doubt.held)
+            lowest = min(
+                one.point.value for one in self.floors.values() if one.point.value < math.inf
+            )
+            floor = site.floor(self._predict(t * min(room, 1.0)), self.doubt.held, lowest)
             if room >= 1 or floor.point.value < site.point.value - MARGIN * self.tolerance:
                 return floor
         return Floor(Point(x, math.inf, None), False)
@@ -214,8 +217,8 @@ class Profile:
         while level > (1 + EDGE_WIDTH) * risen:
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
-            rise = self.rise(high + middle * (low - high)) - base
-            if tolerance < rise <= slight:
+            rise = self.rise(t := high + middle * (low - high)) - base
+            if tolerance < rise <= slight and self.floors[t].is_settled:
                 return True
             risen, level = (risen, middle) if rise <= tolerance else (middle, level)
         return False

@@ -88,8 +88,8 @@ class Site(ABC):
         """Evaluate the function, within the bounds."""
 
     @abstractmethod
-    def floor(self, x: Vector, held: Vector) -> Floor:
-        """Minimize from x over the variables that are not held."""
+    def floor(self, x: Vector, held: Vector, level: float) -> Floor:
+        """Minimize from x over the variables not held, until the floor compares with `level`."""
 
     @abstractmethod
     def noise_near(self, point: Point) -> float:

@@ -17,6 +17,7 @@ EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this shar
 # Toward a singular minimum of zero the steps shrink slowly. It is reached once the value is this
 # share of the fall, and the step this share of each variable.
 SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 3e-3
+SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 ROUNDINGS = 100  # A step of fewer roundings of x is no step.
 
 
@@ -28,7 +29,7 @@ class Stopping:
         self.problem, self.first, self.is_replaced = problem, start.value, is_replaced
         self.is_large = len(start.x) > MANY_VARIABLES
         self.share = COARSE_TOLERANCE if self.is_large else VALUE_TOLERANCE
-        self.values: list[float] = []  # Of the iterates so far, if the problem is large.
+        self.values: list[float] = []  # Of the iterates so far.
 
     def negligible(self, value: float) -> float:
         """Return a decrease that is lost beside the value, and beside the fall so far."""
@@ -46,7 +47,9 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
-        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value):
+        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value) and self._is_slow(
+            value
+        ):
             return self.reach(point, step) <= SINGULAR_STEP
         if self.is_vanishing(value, decrease):
             return self.reach(point, step) <= step_tolerance
@@ -55,6 +58,11 @@ class Stopping:
         if self.is_large:
             return self._extrapolated_decrease(value) <= self.negligible(value)
         return self.reach(point, step) <= step_tolerance
+
+    def _is_slow(self, value: float) -> bool:
+        return len(self.values) >= SLOW_STEPS and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(
+            value
+        )
 
     def _extrapolated_decrease(self, value: float) -> float:
         """Continue the gains of the last two stretches of the run as a geometric series."""
