@@ -18,7 +18,7 @@ from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
 from osculate.problems.inputs import checked_scale
-from osculate.problems.metric import choose_lengths
+from osculate.problems.lengths import choose_lengths
 from osculate.problems.objective import Objective, UnfaithfulError
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason, interruption

@@ -41,6 +41,8 @@ def broyden_update(
 class Bfgs(Model):
     """The inverse Hessian is `factor * matrix`, so that scaling it costs nothing."""
 
+    free: Vector | None = None  # The mask of the last direction.
+
     def __init__(self, problem: Problem, rule: str = "textbook", first: Any = None) -> None:
         super().__init__(problem)
         self.rule, self.first = rule, first
@@ -50,7 +52,7 @@ class Bfgs(Model):
         self.matrix: Any = None  # Free the old one first.
         self.matrix = self.space.diagonal_matrix(scale) if self.first is None else self.first
         self.factor, self.informed, self.first = 1.0, self.first is not None, None
-        self.free: Vector | None = None
+        self.free = None
 
     def precondition(self, vector: Vector) -> Vector:
         return self.space.multiply(self.matrix, vector, self.factor)

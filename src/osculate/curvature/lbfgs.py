@@ -52,6 +52,6 @@ class LimitedBfgs(Model):
 
     def _rescale(self, point: Point, free: Vector | None) -> None:
         pairs, old = self.pairs, self.scale
-        self.scale = self.rescaling.reviewed(old, point, free, *pairs.squares())
+        self.scale = self.rescaling.reviewed(old, point, free, pairs.squares)
         if self.scale is not old:
             pairs.rescale(self.scale / old, self.scale)

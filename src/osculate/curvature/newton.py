@@ -9,6 +9,7 @@ from osculate.arrays.space import EPSILON, Array, Vector
 from osculate.linalg.banded import BandedSymmetric, band_rows
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric, Symmetric
+from osculate.problems.metric import curvature_weights
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.line_search import LONGEST_GUESS
@@ -51,15 +52,10 @@ class Newton(QuadraticModel):
         self.matrix = _solver_for(self.hessian, self.matrix, self.problem.algebra)
         self.matrix.load(self.hessian, free)
         self.shift = math.nan  # The shift of the factor at hand.
-        self.metric = self._metric() if self.given_metric is None else self.given_metric
-
-    def _metric(self) -> Array:
-        """Weigh each variable by its curvature, which may only fade slowly."""
-        diagonal = abs(self.matrix.diagonal())
-        if self.metric is None:
-            typical = self.space.dot(diagonal, self.scale) / len(diagonal)
-            return np.maximum(diagonal, 1e-2 * (min(typical, 1.0) or 1.0) / self.scale)
-        return np.maximum(diagonal, 0.5 * self.metric)
+        if self.given_metric is not None:
+            self.metric = self.given_metric
+        else:
+            self.metric = curvature_weights(self.matrix.diagonal(), self.metric, self.scale)
 
     def factor(self, shift: float) -> bool:
         if shift != self.shift:

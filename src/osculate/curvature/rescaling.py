@@ -8,7 +8,7 @@ once, and later steps refine it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from osculate.arrays.space import Space, Vector
@@ -63,17 +63,22 @@ class Rescaling:
         """Review the scale by the gathered steps, if it is time; else return `scale` itself."""
         if self.seen < self.next_review or not self.gathered:
             return scale
+        self.next_review = self.seen + REVIEW_PERIOD
+        return self.reviewed(scale, point, free, self._take_sums)
+
+    def _take_sums(self) -> tuple[Vector, Vector]:
         sums = self.steps, self.changes
         self.steps, self.changes, self.gathered = 0.0, 0.0, 0
-        self.next_review = self.seen + REVIEW_PERIOD
-        return self.reviewed(scale, point, free, *sums)
+        return sums
 
     def reviewed(
-        self, scale: Vector, point: Point, free: Vector | None, steps: Vector, changes: Vector
+        self, scale: Vector, point: Point, free: Vector | None, sums: Callable[[], Iterable[Vector]]
     ) -> Vector:
-        """Return a better D from Σs² and Σ(Dy)² over recent steps, or else `scale` itself."""
+        """Return a better D, or else `scale` itself. `sums` gives Σs² and Σ(Dy)² of late steps."""
         space, xp = self.space, self.space.xp
-        steps, changes = steps / scale, changes / scale  # Now free of units.
+        steps, changes = sums()
+        steps /= scale  # Now free of units.
+        changes /= scale
         relative = scale / geometric_mean(space, scale)[0]
         current = space.total(steps) * space.total(changes)
         shared = space.dot(steps, relative) * space.total(changes / relative)
@@ -86,7 +91,9 @@ class Rescaling:
             return equilibrated(space, product, scale, free)
         if not current > MIN_GAIN * least:
             return scale
-        factors = xp.exp(0.5 * _centred_logarithms(space, steps / changes))
+        del relative
+        steps /= changes
+        factors = xp.exp(0.5 * _centred_logarithms(space, steps))
         factors /= factors.clip(1 / CHANCE_FACTOR, CHANCE_FACTOR)
         return scale * factors.clip(1 / MAX_CORRECTION, MAX_CORRECTION)
 
@@ -140,6 +147,6 @@ def _excess(space: Space, squares: Vector, noise: float) -> Vector:
     logarithms = 0.5 * _centred_logarithms(space, squares)
     spread = space.dot(logarithms, logarithms)
     chance = noise / spread if noise < spread else 1.0
-    # By chance, the least of n rows comes out about √e·n^¼ times too small, the largest e too large.
+    # By chance, the least of n rows comes out √e·n^¼ times too small, and the largest e too large.
     logarithms -= (chance * logarithms).clip(-0.5 - 0.25 * math.log(len(squares)), 1.0)
     return logarithms.clip(-math.log(MAX_CORRECTION), math.log(MAX_CORRECTION))

@@ -8,6 +8,7 @@ import numpy as np
 
 from osculate.arrays.space import Space, Vector
 from osculate.problems.bounds import Box
+from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
 
 
@@ -20,16 +21,12 @@ class Point:
         self.x, self.value, self.gradient = x, value, gradient
 
 
-class Problem(ABC):
+class Problem(Metric, ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
     reserved = 0
     algebra: Any = np  # The library whose threads should work on large matrices.
-    # The typical magnitude of each variable, set at the start of a run.
-    lengths: Vector = None
-    least_sizes: Vector = None
-    origin: Vector = None  # The start, if it says anything of the variables' sizes.
 
     def __init__(self, space: Space, box: Box | None) -> None:
         self.space, self.box = space, box
@@ -76,9 +73,6 @@ class Problem(ABC):
         self.evaluation_limit += self.reserved - calls
         self.reserved = calls
 
-    def set_lengths(self, lengths: Vector, origin: Vector) -> None:
-        self.lengths, self.origin, self.least_sizes = lengths, origin, None
-
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""
         size = abs(value)
@@ -86,19 +80,6 @@ class Problem(ABC):
         if measured and size < self.measured_at:
             measured *= size / self.measured_at
         return measured if measured > rounding else rounding
-
-    def sizes(self, x: Vector) -> Vector:
-        """Return what a change in each variable is compared with."""
-        if self.least_sizes is None:
-            least, origin = 1e-2 * self.lengths, self.origin
-            if origin is not None:  # A small start may be in earnest.
-                least = (abs(origin) + least * (origin == 0)).clip(1e-4 * least, least)
-            self.least_sizes = least
-        return self.space.xp.maximum(abs(x), self.least_sizes)
-
-    def spans(self, x: Vector) -> Vector:
-        """Return a move that is large for each variable, even for one that is near zero."""
-        return self.space.xp.maximum(abs(x), self.lengths)
 
     def inside(self, x: Vector) -> Vector:
         return x if self.box is None else self.box.clip(x)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 from osculate.arrays.space import Vector
-from osculate.problems.metric import first_scale
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.solvers.polishing import shrink_gradient
@@ -39,8 +38,7 @@ class Run:
 
     def restart(self) -> None:
         """Forget the curvature, so that the next step is one of gradient descent."""
-        space, lengths = self.problem.space, self.problem.lengths
-        self.model.reset(first_scale(space, lengths, self.point.x, self.gradient))
+        self.model.reset(self.problem.first_inverse(self.point.x, self.gradient))
         self.control.reset()
 
     def advance(self) -> bool:
