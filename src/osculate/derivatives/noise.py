@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+DEVIATIONS = 4.0  # What chance can explain.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
 # Uneven, so that steps do not keep time with the function's rounding.

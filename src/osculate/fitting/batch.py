@@ -166,7 +166,7 @@ class Batch:
             arrays = chunk.owns, chunk.ys, chunk.weights, chunk.parameters
             settings = settings_for(self.options, "exact", size)
             ends = Outcomes(run_fits(problem.tape, loss, *arrays, settings), size)
-            plain = (ends.reason == Reason.CONVERGED) & ends.full_rank & ~ends.still
+            plain = (ends.reason == Reason.CONVERGED) & ends.firm & ~ends.still
             plain &= chunk.usable & (chunk.freedom > 0)
             plain &= ends.noise > 0  # Else squares have underflowed.
             if self.options.tolerances is not None and self.options.tolerances.needs_gradient:

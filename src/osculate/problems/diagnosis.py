@@ -3,10 +3,8 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.derivatives.noise import measure_noise
+from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.problem import Point, Problem
-
-DEVIATIONS = 4.0  # What chance can explain.
 
 
 def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:

@@ -8,8 +8,8 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
-from osculate.solvers.squares.judge import covariance_root, undetermined
 from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.rank import covariance_root, undetermined
 
 
 class Uncertainty(NamedTuple):

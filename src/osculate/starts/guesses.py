@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.draws import Guesser, near
 from osculate.problems.squares import SquaresProblem
-from osculate.starts.search import Guesser, near
 
 MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
 NEARBY_SHARE = (

@@ -5,15 +5,17 @@ import math
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
+from osculate.problems.draws import Guesser, near
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
-from osculate.solvers.squares.judge import Judge
+from osculate.solvers.squares.certified import run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
-from osculate.solvers.squares.run import linearized, run, runs_compiled
-from osculate.starts.search import Guesser, near, promising_starts
+from osculate.solvers.squares.rank import is_always_singular, undetermined
+from osculate.solvers.squares.run import linearized, runs_compiled
+from osculate.starts.search import promising_starts
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
 RECOVERY_EFFORT = 64
@@ -39,7 +41,7 @@ def solve(
 
     `guess` supplies starts for a recovery. `first` is the first run's outcome, if that is over.
     """
-    outcome = reviewed(problem, problem.parameters, options, first)
+    outcome = run_certified(problem, problem.parameters, options, first)
     require_range(problem, outcome)
     if _deserves_recovery(problem, options, outcome):
         try:
@@ -116,48 +118,15 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
     if outcome.reason != Reason.CONVERGED:
         return outcome.reason in RECOVERABLE
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
-    judge = Judge(problem, problem.parameters, options)
-    return (
-        judge.is_singular(outcome)
-        and not judge.is_exact(outcome)
-        and not judge.is_always_singular()
-    )
-
-
-def reviewed(
-    problem: SquaresProblem, parameters: Parameters, options: Options, first: Outcome | None = None
-) -> Outcome:
-    """Run from these parameters and judge the end, with no recovery."""
-    outcome = first or run(problem, parameters, options)
-    if outcome.is_plain and outcome.jacobian is None and not outcome.still:
-        return outcome
-    try:
-        return _judged(Judge(problem, parameters, options), outcome)
-    except KeyboardInterrupt:
-        raise Interrupted(outcome) from None
-
-
-def _judged(judge: Judge, outcome: Outcome) -> Outcome:
-    problem = judge.problem
-    trusted = problem.automatic or runs_compiled(problem, judge.options)
-    claimed = outcome.derivatives in ("given", "tape") and not trusted
-    claimed |= problem.pattern is not None
-    ended = outcome.reason in (Reason.CONVERGED, Reason.STALLED)
-    if claimed and ended and judge.contradicts(outcome):
-        outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
-        return outcome
-    if outcome.is_plain:
-        return judge.off_saddle(outcome) if outcome.still else outcome
-    if not outcome.cost < math.inf:
-        return outcome
-    return judge.review(outcome)
+    is_singular = undetermined(outcome, problem.parameters.movable)[0].any()
+    return is_singular and not outcome.is_exact and not is_always_singular(problem, options)
 
 
 def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
     effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
-        outcome = reviewed(problem, problem.parameters.starting_at(start), options)
+        outcome = run_certified(problem, problem.parameters.starting_at(start), options)
         noise = min(best.noise, MOST_NOISE * best.cost)
         margin = LEAST_GAIN * best.cost + noise if best.cost < math.inf else 0.0
         lower = outcome.cost < best.cost - margin or not best.cost < math.inf

@@ -1,20 +1,17 @@
 """Look for a good start: solve for the linear parameters from many seeded guesses of the rest."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.draws import Guesser, within_bounds
 from osculate.problems.losses import PLAIN
-from osculate.problems.parameters import Parameters
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.run import run_each
 from osculate.tape.trace import Tape
-
-Guesser = Callable[[np.random.Generator, int], Array]  # Returns that many rows of parameters.
 
 MOST_POINTS = 400  # Larger data sets are thinned for the search.
 TRIALS = 8  # Guesses at which to look for linear parameters, if the start does not show them.
@@ -30,27 +27,6 @@ SHORT_RUN = 60  # Evaluations: enough to tell which basin a guess lies in.
 GUESSES_PER_RUN, FEWEST_RUNS, SIGN_PATTERNS = 8, 4, 6
 SAME_COST = 1e-6  # Relative. Short runs that end this close have found one minimum.
 MOST_STARTS = 4  # Each gets a full run.
-
-
-def near(start: Array) -> Guesser:
-    """Guess within a few decades of the start."""
-
-    def guess(random: np.random.Generator, count: int) -> Array:
-        shape = (count, len(start))
-        decades = random.normal(size=shape) * random.choice([0.1, 0.5, 1.5], (count, 1))
-        signs = np.where(random.random(shape) < np.where(start == 0, 0.5, 0.1), -1.0, 1.0)
-        return signs * np.where(start == 0, 1.0, start) * 10.0**decades
-
-    return guess
-
-
-def within_bounds(points: Array, parameters: Parameters, random: np.random.Generator) -> Array:
-    """Replace each entry that is out of bounds by one inside."""
-    lower, upper = parameters.lower, parameters.upper
-    anywhere = lower + random.random(points.shape) * (upper - lower)
-    mirrored = np.where(points < lower, lower + abs(points), upper - abs(points))
-    inside = np.where(np.isfinite(anywhere), anywhere, mirrored)
-    return np.where((points < lower) | (points > upper), inside, points)
 
 
 def _linear_around(problem: SquaresProblem, x: Array) -> tuple[Array, bool]:

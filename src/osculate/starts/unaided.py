@@ -5,15 +5,16 @@ from contextlib import suppress
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.draws import within_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.certified import certified, run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.run import run
 from osculate.starts.guesses import from_data, guesser, rows_of, strong_frequencies
-from osculate.starts.recovery import BLACK_BOX_THRIFT, MOST_RECOVERED, confirmed, reviewed
-from osculate.starts.runaways import has_run_away
+from osculate.starts.recovery import BLACK_BOX_THRIFT, MOST_RECOVERED, confirmed
 from osculate.starts.samples import Sample
 from osculate.starts.search import (
     MOST_DIMENSIONS,
@@ -22,7 +23,6 @@ from osculate.starts.search import (
     linear_parameters,
     polished,
     with_linear_solved,
-    within_bounds,
 )
 from osculate.starts.symmetries import TURN, slower_aliases, tidied
 
@@ -78,17 +78,18 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
             break
     assert best is not None
     require_range(problem, best)
-    if has_run_away(problem, options, best):
-        best.reason = Reason.PLATEAU
+    # A search has no start to show which way is outward, so that is taken to be from zero.
+    best = certified(problem, problem.parameters, options, best, np.zeros(len(unknown)))
+    if best.reason == Reason.PLATEAU:
         best.message = (
             "The fit keeps improving as parameters grow without limit, so a simpler model suits "
             "these data. Use one, or bound or fix a parameter."
         )
-    return best
+    return confirmed(problem, options, best, guesser(problem))
 
 
 def _finished(problem: SquaresProblem, options: Options, start: Array) -> Outcome:
-    outcome = reviewed(problem, problem.parameters.starting_at(start), options)
+    outcome = run_certified(problem, problem.parameters.starting_at(start), options)
     return confirmed(problem, options, outcome, guesser(problem))
 
 

@@ -30,7 +30,7 @@ HARMLESS, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
 # With this many tolerances to gain, a solve need only cut the slope to this share. One that leaves
 # more, and this many times what is harmless or what noise can hide, is blocked.
 CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
-# Nothing can hide behind a step that explains this share of a vanishing value; among many variables.
+# Nothing hides behind a step that explains this share of a vanishing value; among many variables.
 MOSTLY, LARGELY = 0.99, 0.5
 NEAR_ZERO = 0.03  # The share of such a value that does not matter.
 FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8

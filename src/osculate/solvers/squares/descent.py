@@ -26,6 +26,11 @@ LONGEST_CORRECTION = 0.5  # Of the step. A longer one is not of second order.
 HIDDEN_BY_NOISE, CLEAR_OF_NOISE = 10, 100
 IDLE_RATIO = 0.7  # Below the noise, a step is idle if its prediction is this share of the last.
 IDLE_TO_CONVERGE, IDLE_TO_STALL = 3, 6  # Idle steps. One or two come by chance.
+FASTEST_RATE = 1e-4  # No step is trusted to leave less of its decrease undone.
+BELOW_ROUNDING = 0.01  # Of the cost that rounding alone would give.
+VANISHED, VANISHED_STEP = 1e-40, 1e-10  # Relative to the first cost and to x, at a singular root.
+LAST_RISE = 1e-6  # The most that the last step may add to the cost, as a share, for all the noise.
+LEAST_GAIN_RATIO = 1e-4  # A smaller gain that noise could explain is none.
 
 
 class Settings(NamedTuple):
@@ -41,6 +46,8 @@ class Settings(NamedTuple):
     xtol: float = 0.0
     gtol: float = 0.0
     scaled: bool = False  # As in MINPACK: `gtol` is a cosine, and `xtol` applies to D·x.
+    jitter: float = 0.0  # The share of the cost that a step gives up, to break any symmetry.
+    faint: float = 0.0  # A column is deferred if its effect is under this many roundings.
     rule: DampingRule = DampingRule()
 
 
@@ -59,6 +66,7 @@ class Descent(ABC):
     last_predicted: float  # The decrease that the last step was expected to bring.
     decrease: float  # The decrease that it brought.
     gain_ratio: float  # Their ratio.
+    jitter_rise: float  # What its jitter added to the cost.
     # Steps below the noise that predicted no less than the one before. They need not be in a row,
     # since rounding can send a run round a cycle.
     idle_steps: int
@@ -91,6 +99,9 @@ class Descent(ABC):
         """Keep the step within the bounds, and return the decrease predicted then."""
         return predicted
 
+    def jitter(self, predicted: float) -> None:  # noqa: B027
+        """Perturb the step, by too little to change the decrease that it predicts."""
+
     def accelerate(self, predicted: float) -> float:
         """Allow for the curvature that JᵀJ leaves out, and return the decrease predicted then."""
         return predicted
@@ -117,6 +128,7 @@ class Descent(ABC):
         self.tolerance, self.damping = self.settings.tolerance, self.settings.damping
         self.last_predicted, self.decrease, self.gain_ratio = math.inf, math.inf, 1.0
         self.idle_steps = self.iterations = 0
+        self.jitter_rise = 0.0
         self.expects_acceptance = False
 
     def noise(self) -> float:
@@ -146,6 +158,7 @@ class Descent(ABC):
                 predicted = self.accelerate(predicted)
             length, unconfined = self.length, predicted
             predicted = self.confine(predicted)
+            self.jitter(predicted)
             self.expects_acceptance = (
                 failures == 0 and self.gain_ratio > self.settings.good_gain_ratio
             )
@@ -162,14 +175,16 @@ class Descent(ABC):
 
     def rate(self, predicted: float) -> float:
         """Return the share of a decrease that a step leaves undone, as seen so far."""
-        return min(max(predicted / self.last_predicted, 1e-4), 1.0)
+        return min(max(predicted / self.last_predicted, FASTEST_RATE), 1.0)
 
     def is_negligible(self, predicted: float) -> bool:
         """Say whether the step just solved for would leave nothing that matters."""
         left = predicted * self.rate(predicted)
-        if left <= self.tolerance * self.cost or predicted <= 0.01 * self.rounding**2:
+        if predicted > 0:  # A step that only takes the jitter back shows that the model is exact.
+            left = min(left, (math.sqrt(predicted) - math.sqrt(self.jitter_rise)) ** 2)
+        if left <= self.tolerance * self.cost or predicted <= BELOW_ROUNDING * self.rounding**2:
             return True
-        return self.cost <= 1e-40 * self.first_cost and self.relative_step() <= 1e-10
+        return self.cost <= VANISHED * self.first_cost and self.relative_step() <= VANISHED_STEP
 
     def conclude(self, predicted: float, noise: float) -> int:
         """Take the last step, which needs no new Jacobian."""
@@ -177,7 +192,7 @@ class Descent(ABC):
         affordable = self.evaluations < self.settings.evaluation_limit
         if affordable and predicted > 0 and self.confine(predicted) > 0:
             cost = self.evaluate()
-            if cost <= self.cost + min(noise, 1e-6 * self.cost):
+            if cost <= self.cost + min(noise, LAST_RISE * self.cost):
                 self.move(cost, False)
         return CONVERGED
 
@@ -219,7 +234,8 @@ class Descent(ABC):
         below_noise = (
             predicted <= HIDDEN_BY_NOISE * noise and abs(decrease) <= HIDDEN_BY_NOISE * noise
         )
-        acceptable = decrease > 0 or (below_noise and cost <= self.lowest + noise)
+        is_gain = decrease > min(noise, LEAST_GAIN_RATIO * predicted)
+        acceptable = is_gain or (below_noise and cost <= self.lowest + noise)
         if not (acceptable and self.move(cost, True)):
             return False
         is_idle = predicted > IDLE_RATIO * self.last_predicted

@@ -139,7 +139,9 @@ def _packed(settings: Settings) -> Array:
 def unpack_settings(numbers: Array) -> Settings:
     rule = DampingRule(True, 0.9, 2.0)  # The default, which is all that compiled fits offer.
     n = numbers
-    return Settings(int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, rule)
+    return Settings(
+        int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, n[10], n[11], rule
+    )
 
 
 @cache

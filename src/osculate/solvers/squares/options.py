@@ -16,6 +16,9 @@ TOLERANCES = {
     "forward": 1e-14,
     "sparse": SPARSE_TOLERANCE,
 }
+# A jitter must stay in sight of the stopping test. Large problems could not afford to settle it.
+JITTERS = {"exact": 1e-12, "central": 1e-10, "forward": 1e-8, "sparse": 0.0}
+FAINT_COLUMN = 1e3  # Roundings. Sparse problems have weights too far apart for this to mean much.
 # The first damping. Large problems have weak directions that the usual one would freeze.
 DENSE_DAMPING, SPARSE_DAMPING, NO_DAMPING = 1e-4, 1e-10, 1e-30
 # Finding the damping for a radius takes several factorizations, so larger problems steer by λ.
@@ -75,7 +78,9 @@ def settings_for(options: Options, kind: str, size: int) -> Settings:
     """`kind` is a key of `TOLERANCES`."""
     settings = _tuned(kind, size, options.control, options.evaluation_limit, options.tolerances)
     if options.undamped:
-        return settings._replace(control=LEVENBERG_MARQUARDT, damping=NO_DAMPING)
+        return settings._replace(
+            control=LEVENBERG_MARQUARDT, damping=NO_DAMPING, jitter=0.0, faint=0.0
+        )
     return settings
 
 
@@ -93,7 +98,9 @@ def _tuned(
         evaluation_limit=float(evaluation_limit or usual),
         tolerance=TOLERANCES[kind],
         damping=SPARSE_DAMPING if kind == "sparse" else DENSE_DAMPING,
+        jitter=JITTERS[kind],
+        faint=0.0 if kind == "sparse" else FAINT_COLUMN,
     )
     if tolerances is None:
         return settings
-    return settings._replace(tolerance=0.0, **tolerances._asdict())
+    return settings._replace(tolerance=0.0, jitter=0.0, **tolerances._asdict())

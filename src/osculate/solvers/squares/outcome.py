@@ -11,10 +11,11 @@ from osculate.solvers.squares.vectors import CUTOFF
 
 REASONS, CONVERGED = tuple(Reason), Reason.CONVERGED
 # A report starts with these numbers. Then comes x, and from a dense run (JᵀJ)⁻¹ and [R Qᵀr], flat.
-VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, FULL_RANK, STILL, NOISE, HEADER = range(
-    10
-)
+HEADER = 10
+VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, NOISE = range(7)
+FULL_RANK, STILL, FIRM = range(7, HEADER)
 GTOL, FTOL, XTOL, FTOL_AND_XTOL = range(1, 5)  # SciPy's statuses for the caller's tests.
+MEASURED_MARGIN, GUESSED_MARGIN = 2, 100  # On the noise.
 
 
 def report_width(size: int, is_dense: bool = True) -> int:
@@ -34,10 +35,11 @@ class Outcome:
 
     def __init__(self, report: Array, size: int) -> None:
         head = report[:HEADER].tolist()
-        verdict, self.cost, iterations, calls, jacobians, passed, ranked, still, self.noise = head
+        verdict, self.cost, iterations, calls, jacobians, passed, self.noise = head[:FULL_RANK]
+        self.full_rank, self.still, self.firm = head[FULL_RANK] > 0, head[STILL] > 0, head[FIRM] > 0
         self.iterations, self.evaluations = int(iterations), int(calls)
         self.jacobians, self.passed = int(jacobians), int(passed)
-        self.reason, self.full_rank, self.still = REASONS[int(verdict)], ranked > 0, still > 0
+        self.reason = REASONS[int(verdict)]
         self.x, self.report = report[HEADER : HEADER + size], report
         self.is_dense = len(report) > HEADER + size
 
@@ -69,13 +71,17 @@ class Outcome:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it converged with full rank, or by the caller's own test."""
-        return self.reason is CONVERGED and (self.full_rank or self.passed > 0)
+        """Whether it converged by the caller's own test, or where curvature is the proof."""
+        return self.reason is CONVERGED and (self.passed > 0 or (self.firm and not self.still))
+
+    @property
+    def is_exact(self) -> bool:
+        return self.cost <= self.slack
 
     @property
     def slack(self) -> float:
         """A gain that noise puts out of reach. Rounding is only guessed, so it gets a margin."""
-        return self.noise * (2 if self.is_noisy else 100)
+        return self.noise * (MEASURED_MARGIN if self.is_noisy else GUESSED_MARGIN)
 
     def add_work(self, other: "Outcome") -> None:
         self.iterations += other.iterations
@@ -89,8 +95,8 @@ class Outcomes:
     def __init__(self, reports: Array, size: int) -> None:
         self.reports, self.size = reports, size
         self.reason, self.cost, self.noise = (reports[:, k] for k in (VERDICT, COST, NOISE))
-        self.passed, self.full_rank, self.still = (
-            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL)
+        self.passed, self.full_rank, self.still, self.firm = (
+            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL, FIRM)
         )
         self.x = reports[:, HEADER : HEADER + size]
         # The diagonal of (JᵀJ)⁻¹.

@@ -6,10 +6,11 @@ from typing import Any
 
 from osculate.arrays.space import EPSILON, Array, combine, dot
 from osculate.linalg.subproblems import dogleg_weights
-from osculate.solvers.squares.descent import CONVERGED, DOGLEG, RUNNING, Descent, Settings
+from osculate.solvers.squares.descent import CONVERGED, DOGLEG, RUNNING, SLOW, Descent, Settings
 from osculate.solvers.squares.outcome import (
     COST,
     EVALUATIONS,
+    FIRM,
     FTOL,
     FTOL_AND_XTOL,
     FULL_RANK,
@@ -39,7 +40,10 @@ from osculate.solvers.squares.vectors import (
     add_damped,
     arrive,
     cosine,
+    defer,
+    draw_jitter,
     is_any_still,
+    is_firm,
     length_and_slope,
     optimality,
     pin,
@@ -50,15 +54,17 @@ from osculate.solvers.squares.vectors import (
     steepest,
     survey,
 )
+from osculate.verdict.site import WEAK
 
-SCALE_DECAY = (
-    0.7  # The share of its scale that a variable keeps at each step as its column shrinks.
-)
+SCALE_DECAY = 0.7  # The share of its scale that a variable keeps as its column shrinks.
 LEAST_FIRST_RADIUS = 1e-3  # Of the residuals' norm. Below it, ‖D·x‖ says only that x is near zero.
 RESUMED_DAMPING = 1e-10  # A run resumes near its minimum, where Gauss-Newton steps serve.
 MOST_PINNINGS = 4  # Rounds of pinning variables to bounds in one step. Each needs a new factor.
 SECANT_GROWTH = 100  # A secant update may multiply a prediction, or a squared length, by this.
 FTOL_GAIN_RATIO = 0.25  # SciPy's: a step that the model foresaw less well cannot pass `ftol`.
+# A step gets a jitter if it gains this many times as much, so that its own error is larger; and
+# if it leaves this share of the cost, since an exact fit is no saddle.
+JITTER_MARGIN, INEXACT = 1e6, 1e-10
 TINY = 1e-300  # It keeps a divisor from zero.
 
 
@@ -158,6 +164,8 @@ class PairedDescent(Descent):
     vectors: Array
     scale_decay: float  # Zero keeps the caller's scale.
     bounded: bool
+    may_defer: bool  # Whether columns that may be only rounding still wait for the others.
+    has_deferred: bool
     passed: int  # The caller's test that ended the run, or 0.
 
     def __init__(self, source: Source, solver: LinearSolver, settings: Settings) -> None:
@@ -170,6 +178,7 @@ class PairedDescent(Descent):
         self.bounded = set_up(v, setup)
         self.scale_decay = 0.0 if v[SCALE, 0] else SCALE_DECAY
         self.evaluations, self.jacobians, self.passed, self.gain_ratio = 1, 1, 0, 1.0
+        self.may_defer = self.settings.faint > 0
         self.begin(self.source.linearize(self.solver))
         self.settle()
         self.radius = math.sqrt(scaled_dot(v, X, X))
@@ -181,6 +190,8 @@ class PairedDescent(Descent):
         """Bring the scale, the free variables and the rounding up to date at a new point."""
         squared_terms = survey(self.vectors, self.scale_decay) + 2 * self.cost
         self.rounding = self.source.settle(squared_terms)
+        least = self.settings.faint * EPSILON * math.sqrt(squared_terms)
+        self.has_deferred = self.may_defer and defer(self.vectors, least)
 
     def relinearize(self, jacobian: Any = None) -> None:
         """Linearize again where the run stands, with this Jacobian or a new one."""
@@ -209,6 +220,16 @@ class PairedDescent(Descent):
         return optimality(self.vectors)
 
     def iterate(self) -> int:
+        """Like `advance`. Deferred variables join in once the others have little left to gain."""
+        verdict = self.advance_to_tolerances()
+        if self.has_deferred and (verdict != RUNNING or self.decrease < SLOW * self.cost):
+            self.may_defer, self.passed, self.radius = False, 0, math.sqrt(2 * self.cost)
+            self.last_predicted, self.idle_steps = math.inf, 0
+            self.settle()
+            return RUNNING
+        return verdict
+
+    def advance_to_tolerances(self) -> int:
         """Like `advance`, with the caller's own tests as SciPy states them."""
         v, settings = self.vectors, self.settings
         if settings.gtol:
@@ -236,6 +257,9 @@ class PairedDescent(Descent):
         out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
         out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
         out[FULL_RANK], out[STILL] = self.solver.describe(out[HEADER:]), is_any_still(self.vectors)
+        least, v = WEAK * max(self.noise(), self.tolerance * self.cost), self.vectors
+        inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
+        out[FIRM] = out[FULL_RANK] > 0 and is_firm(v, inverse, least, first_norm)
 
     def solve(self, damping: float) -> float:
         self.length, predicted = self.solver.solve(damping, False)
@@ -251,6 +275,15 @@ class PairedDescent(Descent):
                 break
         self.length, predicted = solver.predict()
         return predicted
+
+    def jitter(self, predicted: float) -> None:
+        """Exact steps keep any symmetry of the start, and so can end on a saddle."""
+        v, share, left = self.vectors, self.settings.jitter, self.cost - predicted
+        self.jitter_rise = 0.0
+        if share and predicted > JITTER_MARGIN * share * left and left > INEXACT * self.cost:
+            draw_jitter(v, math.sqrt(2 * share * left))
+            combine(v, STEP, 1.0, STEP, 1.0, WORK)
+            self.jitter_rise = 0.5 * self.solver.curvature(WORK)
 
     def evaluate(self) -> float:
         place(self.vectors)

@@ -11,15 +11,18 @@ from osculate.problems.bounds import is_free
 from osculate.problems.parameters import Parameters
 
 # The rows of `vectors`. Kernels take them all at once, which keeps calls cheap.
-ROWS = 17
-START, LOWER, UPPER, SCALE, X, GRADIENT, NORMS, FREE, STEP, TRIAL = constants(ROWS)[:10]
-LAST_STEP, LAST_GRADIENT, UNCORRECTED, WAS_PINNED, PINNED, WORK, SPARE = constants(ROWS)[10:]
+ROWS = 18
+START, LOWER, UPPER, SCALE, X, GRADIENT, NORMS, FREE, STEP, TRIAL, PEAK = constants(ROWS)[:11]
+LAST_STEP, LAST_GRADIENT, UNCORRECTED, WAS_PINNED, PINNED, WORK, SPARE = constants(ROWS)[11:]
 BOUNDS = slice(LOWER, UPPER + 1)
 
 CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 LEAST_SCALE = 1e-150  # Its square can still be held.
 TO_BOUNDARY = 0.9  # The share of its way to a bound that a variable goes at first...
 NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
+UNMOVED = 1e-7  # Relative to a variable's start.
+LONGEST_JITTER = 1e-3  # Relative to a variable.
+GOLDEN_RATIO = 1.618033988749895  # The fractional parts of its multiples never repeat.
 
 
 def setups_of(parameters: Parameters) -> Array:
@@ -38,8 +41,45 @@ def survey(vectors: Array, scale_decay: float) -> float:
             v[SCALE, j] = max(v[NORMS, j], scale_decay * v[SCALE, j], LEAST_SCALE)
         v[FREE, j] = is_free(v[X, j], v[GRADIENT, j], v[LOWER, j], v[UPPER, j])
         v[WAS_PINNED, j], v[PINNED, j] = v[PINNED, j], 0.0
+        v[PEAK, j] = max(v[PEAK, j], v[NORMS, j])
         total += (v[NORMS, j] * v[X, j]) ** 2
     return total
+
+
+@kernel
+def defer(vectors: Array, least: float) -> bool:
+    """Hold the variables whose whole size moves the residuals less than `least`; say if any."""
+    v, found = vectors, False
+    for j in range(v.shape[1]):
+        size = max(abs(v[X, j]), abs(v[START, j]) if v[START, j] else 1.0)
+        if v[FREE, j] and 0 < v[NORMS, j] * size < least:
+            v[FREE, j], found = 0.0, True
+    return found
+
+
+@kernel
+def draw_jitter(vectors: Array, change: float) -> None:
+    """Set WORK to an irregular move in which no variable changes the residuals by `change`."""
+    v = vectors
+    for j in range(v.shape[1]):
+        longest = LONGEST_JITTER * max(abs(v[X, j]), abs(v[X, j] + v[STEP, j]))
+        share = 2 * ((j + 1) ** 2 * GOLDEN_RATIO % 1) - 1
+        moves = v[FREE, j] and not v[PINNED, j] and v[NORMS, j] > 0
+        v[WORK, j] = share * min(change / v[NORMS, j], longest) if moves else 0.0
+
+
+@kernel
+def is_firm(vectors: Array, inverse: Array, least: float, first_norm: float) -> bool:
+    """Say whether moving any variable by its span, and refitting, adds over `least` to ‖r‖².
+
+    `inverse` is (JᵀJ)⁻¹, flat, and `first_norm` is ‖r‖ at the start.
+    """
+    v, size, firm = vectors, vectors.shape[1], True
+    for j in range(size):
+        length = abs(v[START, j]) if v[START, j] else min(first_norm / v[PEAK, j], 1.0)
+        span = max(abs(v[X, j]), length)
+        firm &= v[LOWER, j] == v[UPPER, j] or span > math.sqrt(least * inverse[j * (size + 1)])
+    return firm
 
 
 @vector_kernel
@@ -125,7 +165,7 @@ def is_any_still(vectors: Array) -> bool:
     """Say whether some variable is where it started, though no bound held it there."""
     v, still = vectors, False
     for j in range(v.shape[1]):
-        unmoved = abs(v[X, j] - v[START, j]) <= 1e-7 * (abs(v[START, j]) if v[START, j] else 1.0)
+        unmoved = abs(v[X, j] - v[START, j]) <= UNMOVED * (abs(v[START, j]) if v[START, j] else 1.0)
         still |= unmoved and v[LOWER, j] < v[START, j] < v[UPPER, j]
     return still
 

@@ -1,0 +1,75 @@
+"""Run least squares until the certificate gives a verdict."""
+
+import math
+
+from osculate.arrays.space import Array
+from osculate.problems.parameters import Parameters
+from osculate.problems.reasons import Halt, Reason
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.claims import is_contradicted
+from osculate.solvers.squares.options import Options
+from osculate.solvers.squares.outcome import Interrupted, Outcome
+from osculate.solvers.squares.run import run, runs_compiled
+from osculate.solvers.squares.site import FactoredSite
+from osculate.solvers.squares.trials import Trials
+from osculate.verdict.certificate import certify
+
+ENDED = (Reason.CONVERGED, Reason.STALLED)  # The loop's reasons for seeing no step.
+MOST_RESUMPTIONS = 20  # Each has found a lower point. A run that needs more is crawling.
+
+
+def run_certified(
+    problem: SquaresProblem, parameters: Parameters, options: Options, first: Outcome | None = None
+) -> Outcome:
+    """Run from these parameters, unless `first` is that run already, and judge the end."""
+    outcome = first or run(problem, parameters, options)
+    if outcome.is_plain and outcome.jacobian is None:
+        return outcome
+    try:
+        is_claimed = outcome.reason in ENDED and _is_claimed(problem, options, outcome)
+        if is_claimed and is_contradicted(problem, parameters, outcome):
+            outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
+    except KeyboardInterrupt:
+        raise Interrupted(outcome) from None
+    return certified(problem, parameters, options, outcome, parameters.start)
+
+
+def _is_claimed(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
+    """Say whether the Jacobian rests on the caller's word, or on a tape that may be wrong."""
+    trusted = problem.automatic or runs_compiled(problem, options)
+    return problem.pattern is not None or (outcome.derivatives in ("given", "tape") and not trusted)
+
+
+def certified(
+    problem: SquaresProblem,
+    parameters: Parameters,
+    options: Options,
+    outcome: Outcome,
+    origin: Array,
+) -> Outcome:
+    """Return the outcome with its final reason, or a lower one. The run came from `origin`."""
+    if not _is_doubtful(outcome):
+        return outcome
+    trials = Trials(problem, parameters, options, outcome)
+    try:
+        for _ in range(MOST_RESUMPTIONS):
+            finding = certify(FactoredSite(trials, outcome, origin))
+            if finding.point.x is not outcome.x:
+                outcome = trials.resume(finding.point.x)
+            if finding.reason is not None:
+                outcome.reason, outcome.passed = finding.reason, 0
+            if finding.reason is not None or not _is_doubtful(outcome):
+                break
+        else:
+            outcome.reason = Reason.STALLED
+    except Halt as halt:
+        outcome.reason = halt.reason
+    except KeyboardInterrupt:
+        raise Interrupted(trials.charge(outcome)) from None
+    return trials.charge(outcome)
+
+
+def _is_doubtful(outcome: Outcome) -> bool:
+    """A run with a message knows the cause of its end."""
+    unexplained = outcome.reason in ENDED and not (outcome.is_plain or outcome.message)
+    return unexplained and outcome.cost < math.inf

@@ -1,0 +1,217 @@
+"""The end of a least-squares run, as the certificate sees it: by the factor of its Jacobian."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from osculate.arrays.space import NUMPY, Array
+from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.problems.bounds import Box, is_free
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Reason
+from osculate.solvers.squares.frugal import CLOSE
+from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.rank import has_effect
+from osculate.solvers.squares.trials import Trials
+from osculate.verdict.doubts import along, idle_variables
+from osculate.verdict.profile import MARGIN
+from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
+
+# Shares of the cost that do not matter: with a dense factor, and with a sparse one.
+DENSE_SHARE, SPARSE_SHARE = 1e-12, 1e-9
+FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
+MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
+NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
+CLEAR_GAIN = 100.0  # In tolerances. Another run's end is no better for less.
+# At a corner the cost rises at this share of a span, along each variable and so many random ways.
+CORNER_STEP, CORNER_LOOKS = 1e-6, 20
+CORNER_ERRORS = 2.2  # Standard errors. A longer step that is refused points to a wall, not a kink.
+STRIDE = 0.5  # Of a span: how far an idle variable is moved by itself.
+SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the model is linear there.
+
+
+class FactoredSite(Site):
+    """`origin` is where the run is taken to have begun."""
+
+    def __init__(self, trials: Trials, outcome: Outcome, origin: Array) -> None:
+        self.trials, self.outcome, self.start = trials, outcome, origin
+        parameters = self.parameters = trials.parameters
+        self.space, self.box = NUMPY, Box(NUMPY, parameters.lower, parameters.upper)
+        self.point = Point(outcome.x, outcome.cost, outcome.gradient)
+        self.free = is_free(outcome.x, outcome.gradient, parameters.lower, parameters.upper)
+        self.first = max(trials.first_cost, outcome.cost)
+        self.fall = self.first - outcome.cost
+        # A start of zero says nothing of a variable's size, but its effect may show a small one.
+        unit = np.fmin(math.sqrt(2 * self.first) / outcome.column_norms, 1.0)
+        self.lengths = np.where(origin == 0, np.where(unit > 0, unit, 1.0), abs(origin))
+
+    @cached_property
+    def spans(self) -> Array:
+        spans = np.maximum(abs(self.point.x), self.lengths)
+        # Among very many variables, some are near zero by chance.
+        return spans if self.outcome.is_dense else np.maximum(spans, abs(self.point.x).mean())
+
+    @property
+    def noise(self) -> float:
+        return self.outcome.slack / MARGIN
+
+    @property
+    def tolerance(self) -> float:
+        share = DENSE_SHARE if self.outcome.is_dense else SPARSE_SHARE
+        return max(self.noise, share * self.point.value)
+
+    @property
+    def has_exact_slopes(self) -> bool:
+        return False  # A step leaves out the directions that the factor cannot resolve.
+
+    @cached_property
+    def _effects(self) -> Array:
+        """The curvature of each variable alone, over its span."""
+        return (self.outcome.column_norms * self.spans) ** 2
+
+    @cached_property
+    def _idle(self) -> Array:
+        weak = WEAK * self.noise if self.outcome.is_dense else DENSE_SHARE * self.point.value
+        return self.free & (self._effects <= weak)
+
+    def test_newton_step(self) -> Finding | None:
+        outcome = self.outcome
+        if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
+            is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
+            if is_small and (lower := self._around_kink()):
+                return Finding(None, lower)
+            if not (is_small and self._is_corner()):
+                return Finding(Reason.STALLED, self.point, is_obstructed=True)
+        lower = self._off_ridge()
+        return lower and Finding(None, lower)
+
+    def _is_stationary(self) -> bool:
+        """Say whether no variable could gain anything alone, by curvature or by a large move."""
+        allowed, leverage = MARGIN * self.tolerance, (self.point.gradient * self.spans) ** 2
+        hopeless = leverage <= allowed * np.maximum(2 * self._effects, self.point.value)
+        return self.outcome.is_exact or bool((hopeless | ~self.free).all())
+
+    def _refused_step(self) -> float:
+        """Return the length of the Gauss-Newton step, in standard errors."""
+        freedom = max(self.trials.problem.points - len(self.point.x), 1)
+        return math.sqrt(np.sum(self.outcome.qtr**2) * freedom / (2 * self.point.value))
+
+    def _is_rough(self) -> bool:
+        """Say whether a black box has come as close as its jumps let it, and that is close."""
+        differenced = self.outcome.is_dense and self.outcome.derivatives == "3-point"
+        return differenced and self._refused_step() < CLOSE
+
+    def _if_lower(self, point: Point) -> Point | None:
+        return point if point.value < self.point.value - CLEAR_GAIN * self.tolerance else None
+
+    def _around_kink(self) -> Point | None:
+        """A breakpoint that sits on a data point blocks every step; hold it, and fit the rest."""
+        singly = np.eye(len(self.point.x), dtype=bool)[self.parameters.movable]
+        floors = (self.floor(self.point.x, held, self.point.value).point for held in singly)
+        return next(filter(self._if_lower, floors), None)
+
+    def _is_corner(self) -> bool:
+        """Say whether the cost rises all around, and the step it refuses is within the errors."""
+        if self._refused_step() > CORNER_ERRORS:
+            return False
+        size = len(self.point.x)
+        ways = np.vstack([np.eye(size), np.random.default_rng(0).normal(size=(CORNER_LOOKS, size))])
+        steps = (side * CORNER_STEP * self.spans * way for way in ways for side in (1, -1))
+        return all(self._rise(step) >= -self.noise for step in steps)
+
+    def _off_ridge(self) -> Point | None:
+        """Symmetry can hold variables at their start on a ridge. Nudge those, and run again."""
+        outcome, x = self.outcome, self.point.x
+        if not outcome.still or outcome.is_exact:
+            return None
+        # A move by its width changes the residuals by their own size.
+        widths = np.fmin(math.sqrt(2 * outcome.cost) / outcome.column_norms, self.spans)
+        still = self.free & ~self._idle & (abs(x - self.parameters.start) <= NUDGE * widths)
+        if not still.any():
+            return None
+        nudged = x + NUDGE * widths * still * NUMPY.random(len(x), 7)
+        return self._if_lower(self.floor(nudged, np.zeros_like(still), outcome.cost).point)
+
+    def doubts(self) -> Iterator[Doubt]:
+        if not self.outcome.is_dense:
+            return
+        yield from idle_variables(self, self._effects, self._idle)
+        active = self.free & ~self._idle
+        if not active.any():
+            return
+        spans, outcome = self.spans * active, self.outcome
+        left, singular, right = np.linalg.svd((outcome.r_factor * spans)[:, active])
+        axes = np.eye(len(spans))[:, active] @ right.T  # Its columns are moves, in spans.
+        # The columns' own errors could fake this much along each axis.
+        errors = outcome.cutoff**2 * self._effects @ axes**2
+        weak = singular**2 <= np.maximum(WEAK * self.noise, errors)
+        if outcome.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
+            return  # Any small change in the data could be met as well: a regular root.
+        if outcome.reason == Reason.STALLED and not weak.all():
+            gains = (outcome.qtr @ left)[: len(weak)]
+            step = -spans * (axes @ np.where(weak, 0.0, gains / singular))
+            if step.any():
+                yield along(self, step, dips=(1,))
+        for valley in self._valleys(axes[:, weak]):
+            yield along(self, valley * spans, dips=(1, -1))
+
+    def _valleys(self, axes: Array) -> list[Array]:
+        """Return the weak directions, the weakest first. If they are many, the run's own leads."""
+        valleys = list(axes.T[::-1])
+        travel = axes @ (axes.T @ ((self.point.x - self.start) / self.spans))
+        if len(valleys) > 1 and travel.any():
+            valleys.insert(0, travel)
+        return valleys[: MOST_VALLEYS if len(axes) <= FEW_VARIABLES else 1]
+
+    def visit(self, x: Array) -> Point:
+        x = self.parameters.clip(x)
+        return Point(x, self.trials.cost(x), None)
+
+    def _rise(self, step: Array) -> float:
+        return self.visit(self.point.x + step).value - self.point.value
+
+    def floor(self, x: Array, held: Array, level: float) -> Floor:
+        return self.trials.floor(self.parameters.clip(x), held)
+
+    def noise_near(self, point: Point) -> float:
+        direction = NUMPY.random(len(point.x), 2) * abs(point.x)
+        costs = lambda length: self.visit(point.x + length * direction).value  # noqa: E731
+        return DEVIATIONS * measure_noise(costs, costs(0.0))
+
+    def conclude(self) -> Finding:
+        if not self.outcome.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
+            return Finding(Reason.PLATEAU, self.point)
+        return Finding(Reason.CONVERGED, self.point)
+
+    def _suspects(self) -> list[int]:
+        """Return the idle variables, but for those that a pattern or a bound explains."""
+        x, idle, pattern = self.point.x, self._idle, self.trials.problem.pattern
+        lower, upper = self.parameters.bounds
+        if pattern is not None:
+            idle = idle & (np.diff(pattern.indptr) > 0)
+        on_bound = self.parameters.movable & ~idle & ((x == lower) | (x == upper))
+        if on_bound.any():  # An amplitude that a bound holds at zero rightly hides the rest.
+            if not (self.outcome.is_noisy and idle.any()):
+                return []
+            # Noise hides some too, and goes on doing so once the others are off their bounds.
+            inward = np.where(x == lower, STRIDE, -STRIDE) * self.spans * on_bound
+            idle = idle & (self.trials.column_norms(self.parameters.clip(x + inward)) == 0)
+        return np.flatnonzero(idle).tolist()
+
+    def _is_lost(self, j: int) -> bool:
+        """Say whether variable j has an effect elsewhere, though no look from here has met it."""
+        x, stride = self.point.x, STRIDE * self.spans * (np.arange(len(self.spans)) == j)
+        steps = [way for way in (stride, -stride) if (self.parameters.clip(x + way) == x + way)[j]]
+        least = CLEAR_GAIN * self.tolerance
+        # A column too small for its square to be held looks idle, though the slope is real.
+        if any(self._rise(NUDGE * step) < -least for step in steps):
+            return True
+        if all(self._rise(step) > least for step in steps):
+            return False
+        # A linear variable looks idle only because its best value is near zero.
+        norm, others = self.outcome.column_norms[j], (x + step for step in steps)
+        changes = (abs(self.trials.column_norms(other)[j] - norm) for other in others)
+        is_linear = all(change < SAME_COLUMN * norm for change in changes)
+        return not is_linear and has_effect(self.trials.problem, j)
