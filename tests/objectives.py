@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import scipy.optimize
 from scipy.optimize import rosen, rosen_der, rosen_hess
 
 VARIANTS = {
@@ -43,6 +44,11 @@ class Case(NamedTuple):
             self.start * units,
             self.best * units,
         )
+
+
+def least_by_scipy(fun, start, jac=None, bounds=None):
+    """The least value that L-BFGS-B reaches when nothing but rounding stops it."""
+    return scipy.optimize.minimize(fun, start, (), "L-BFGS-B", jac, bounds=bounds, tol=0).fun
 
 
 def definite(size, condition, seed=0):

@@ -96,13 +96,15 @@ def test_a_function_that_keeps_its_argument_ends_with_numbers():
     result = minimize(lambda x: kept.append(x) or np.sum((x - TARGET) ** 2), np.zeros(80))
     assert result.derivatives == "autograd"
     assert type(kept[-1]) is np.ndarray
+    np.testing.assert_allclose(result.x, TARGET, rtol=1e-5)
 
 
 @pytest.mark.parametrize("deviation", [1e-11, 1e-4])
 def test_noise_is_measured(deviation):
     random = np.random.default_rng(0)
     along = lambda t: np.exp(t) + deviation * random.normal()
-    assert deviation / 5 < measure_noise(along, along(0)) < 5 * deviation
+    typical = np.median([measure_noise(along, along(0)) for _ in range(9)])
+    assert deviation / 3 < typical < 3 * deviation
 
 
 def test_worker_processes_give_the_same_run():

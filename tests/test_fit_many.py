@@ -70,6 +70,7 @@ def soft(z):
 def test_shared_settings(model, options):
     fits = fit_many(model, X, YS[:3], START, **options)
     assert fits.names == list("acwb")
+    assert fits.success.all() == ("maxfev" not in options)
     for k in range(3):
         assert_same(fits, k, alone(model, X, YS[k], START, **options))
 
@@ -81,6 +82,7 @@ def test_everything_given_for_each_fit(model):
     starts = START + 0.05 * random.normal(size=(COUNT, 4))
     lower, upper = starts - [9, 9, 0.1, 0], starts + np.array([9, 9, 0.1, 0])
     fits = fit_many(model, xs, YS, starts, sigmas, bounds=(lower, upper))
+    assert fits.success.all()
     for k in range(COUNT):
         fit = alone(model, xs[k], YS[k], starts[k], sigmas[k], bounds=(lower[k], upper[k]))
         assert_same(fits, k, fit, 1e-9)
@@ -90,6 +92,7 @@ def test_leading_axes_broadcast():
     ys, levels, sigma = peaks(3, 4), np.array([0.9, 1.0, 1.1, 1.2]), [[[0.1]], [[0.2]], [[0.3]]]
     start = dict(zip("acw", START, strict=False))
     fits = fit_many(peak, X, np.asfortranarray(ys), start, sigma, fixed={"b": levels})
+    assert fits.success.all()
     assert fits.x.shape == fits.stderr.shape == (3, 4, 4)
     assert fits.success.shape == fits.params["w"].shape == (3, 4)
     for i, j in np.ndindex(3, 4):
@@ -124,6 +127,7 @@ def test_missing_points(model, own_x):
     given = np.tile(x, (COUNT, 1)) if own_x else x
     for traces in (ys, np.ma.array(np.nan_to_num(ys), mask=np.isnan(ys))):
         fits = fit_many(model, given, traces, START, sigma, nan_policy="omit")
+        assert fits.success.all()
         for k in range(COUNT):
             assert_same(fits, k, alone(model, x, ys[k], START, sigma[k], nan_policy="omit"), 1e-7)
 
@@ -188,9 +192,8 @@ def test_a_model_that_raises_for_one_trace_fails_there_alone():
 
 def test_a_wrong_tape_is_dropped():
     model = lambda x, a, c, w, b: peak(x, a * (1 if isinstance(a, float) else 2), c, w, b)
-    np.testing.assert_allclose(
-        fit_many(model, X, YS, START).x, fit_many(peak, X, YS, START).x, 1e-5
-    )
+    fits = fit_many(model, X, peak(X, 8, 0.5, 1.2, 1.5) * np.array([[1], [2]]), START)
+    np.testing.assert_allclose(fits.x, [[8, 0.5, 1.2, 1.5], [16, 0.5, 1.2, 3]], 1e-5)
 
 
 def test_a_broken_model_raises_at_once():

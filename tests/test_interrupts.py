@@ -27,14 +27,6 @@ residuals = lambda p: peaks(T, *p) - YS[0]
 PAUSING, IN_PYTHON = 30_000, 3000
 
 
-@pytest.fixture(autouse=True)
-def default_handler():
-    """A shell starts its background jobs with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.fixture
 def limit_work(monkeypatch):
     return lambda work: [monkeypatch.setattr(one, "WORK_PER_CALL", work) for one in (taped, tall)]
@@ -73,6 +65,7 @@ def test_pauses_change_nothing(limit_work, options):
     whole = fit_many(peaks, T, YS[:5], START, **options)
     limit_work(PAUSING)
     paused = fit_many(peaks, T, YS[:5], START, **options)
+    assert paused.success.any()
     for name in ("x", "stderr", "chi_squared", "reason"):
         np.testing.assert_array_equal(getattr(paused, name), getattr(whole, name))
 

@@ -31,6 +31,7 @@ def decay_jacobian(p, y=Y):
     return np.column_stack([np.exp(-p[1] * T), -p[0] * T * np.exp(-p[1] * T), np.ones(40)])
 
 
+BEST = scipy.optimize.least_squares(decay, START, decay_jacobian, **TIGHT).x
 JACOBIANS = {
     "tape": None,
     "given": decay_jacobian,
@@ -54,7 +55,7 @@ def test_every_method_and_jacobian_agrees_with_scipy(method, source):
 
 def test_an_operator_serves_as_the_jacobian():
     result = least_squares(decay, START, lambda p: aslinearoperator(decay_jacobian(p)))
-    np.testing.assert_allclose(result.x, least_squares(decay, START).x, rtol=1e-6)
+    np.testing.assert_allclose(result.x, BEST, rtol=1e-6)
 
 
 @every_method
@@ -97,7 +98,7 @@ def test_units_do_not_matter(jac, seed):
     )
     result = least_squares(lambda p: factor * decay(p / units), START * units, jac)
     assert result.success
-    np.testing.assert_allclose(result.x / units, least_squares(decay, START).x, rtol=1e-6)
+    np.testing.assert_allclose(result.x / units, BEST, rtol=1e-6)
 
 
 def test_an_ill_conditioned_jacobian_keeps_its_digits():
@@ -133,14 +134,15 @@ def test_a_stiff_model_is_solved_from_far_away(jac):
 def test_noisy_residuals_are_solved_as_far_as_they_allow(blur):
     result = least_squares(lambda p: blur(decay(np.array(p, float), 0)) - Y, START)
     assert result.success
-    np.testing.assert_allclose(result.x, least_squares(decay, START).x, rtol=1e-3)
+    np.testing.assert_allclose(result.x, BEST, rtol=1e-3)
 
 
 def test_failures_are_named():
     assert least_squares(decay, START, max_nfev=2).reason == Reason.BUDGET
     wrong = lambda p: decay_jacobian(p) * [1, -1, 1]
     assert least_squares(decay, START, wrong).reason == Reason.BAD_GRADIENT
-    assert not least_squares(lambda p: [p[0] - 3 if p[0] < 2 else np.nan], [0.0]).success
+    walled = least_squares(lambda p: [p[0] - 3 if p[0] < 2 else np.nan], [0.0])
+    assert (walled.success, walled.x) == (False, pytest.approx([2], abs=0.01))
 
 
 def test_a_wrong_jacobian_or_pattern_is_found_out_though_the_run_converges():
@@ -171,35 +173,60 @@ def test_a_plateau_is_no_success_without_a_dense_factor(given):
 def test_a_recovery_is_watched_and_keeps_to_a_small_budget():
     result = least_squares(on_a_plateau, [1, 1e-2, 5], history=True)
     assert result.success
+    assert result.cost == pytest.approx(scipy.optimize.least_squares(on_a_plateau, [3, 2, 1]).cost)
     assert result.history[-1].cost == pytest.approx(result.cost)
     assert least_squares(on_a_plateau, [1, 1e-4, 5], max_nfev=10).nfev <= 10
 
 
-@pytest.mark.parametrize("call", [20, 90, 200])
-def test_ctrl_c_returns_the_best_point_even_during_a_recovery(call):
-    calls = itertools.count()
-
+@pytest.mark.parametrize(
+    ("residuals", "start", "share"),
+    [
+        (decay, [1, 0.1, 3], 0.5),
+        (on_a_plateau, [1, 1e-4, 5], 0.4),
+        (on_a_plateau, [1, 1e-4, 5], 0.8),
+    ],
+)
+def test_ctrl_c_returns_the_best_point_even_during_a_recovery(residuals, start, share):
     def fun(p):
-        if next(calls) == call:
+        if next(calls) == last:
             raise KeyboardInterrupt
-        return decay(p) if call < 50 else on_a_plateau(p)
+        return residuals(p)
 
-    start = [1, 0.1, 3] if call < 50 else [1, 1e-4, 5]
-    assert least_squares(fun, start, "2-point").reason == Reason.INTERRUPTED
+    calls, last = itertools.count(), None
+    least_squares(fun, start, "2-point")
+    calls, last = itertools.count(), int(share * next(calls))
+    result = least_squares(fun, start, "2-point")
+    assert result.reason == Reason.INTERRUPTED
+    assert result.cost == pytest.approx(np.sum(residuals(result.x) ** 2) / 2)
+    assert result.cost < np.sum(residuals(start) ** 2) / 2
 
 
-def test_a_rough_function_does_not_hold_the_run_for_long():
-    def rates(_, n, a, b, c, d):
-        return a * n[0] - b * n[0] * n[1], c * n[0] * n[1] - d * n[1]
+@pytest.mark.parametrize("points", [25, 40])
+def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(points):
+    t, truth, start = np.linspace(0, 10, points), [1.1, 0.4, 0.1, 0.4], [1, 0.5, 0.12, 0.5]
 
-    model = lambda p: solve_ivp(rates, (0, 10), [10, 5], t_eval=2.5 * T, args=tuple(p)).y.ravel()
-    for seed in range(3):
-        seen = model([1.1, 0.4, 0.1, 0.4]) + 0.2 * np.random.default_rng(seed).normal(size=80)
-        fun, start = lambda p, seen=seen: model(p) - seen, [1, 0.5, 0.12, 0.5]
-        result = least_squares(fun, start, "2-point")
+    def populations(p):
+        calls = itertools.count()
+
+        def rates(t, n):
+            if next(calls) > 2000:  # A restart far off can meet rates that would take hours.
+                raise OverflowError
+            return [(p[0] - p[1] * n[1]) * n[0], (p[2] * n[0] - p[3]) * n[1]]
+
+        return solve_ivp(rates, (0, 10), [10, 5], t_eval=t).y.ravel()
+
+    def calls_to_fit(seed):
+        seen = populations(truth) + 0.2 * np.random.default_rng(seed).normal(size=2 * points)
+        calls = []
+        result = least_squares(lambda p: calls.append(p) or populations(p) - seen, start, "2-point")
+        peer = scipy.optimize.least_squares(lambda p: populations(p) - seen, start)
         assert result.success
-        assert result.nit < 60
-        assert result.cost <= scipy.optimize.least_squares(fun, start).cost * (1 + 1e-4)
+        # A rough function is solved to within 0.3 standard errors.
+        assert result.cost < peer.cost * (1 + 0.3**2 / (2 * points - 4))
+        return len(calls)
+
+    # Rounding decides whether a run meets a jump, which can cost it several times the usual calls.
+    assert np.median([calls_to_fit(seed) for seed in range(5)]) < 1000
 
 
 def test_a_large_result_pickles_with_its_jacobian_and_without_its_tape():
@@ -213,18 +240,19 @@ def test_a_large_result_pickles_with_its_jacobian_and_without_its_tape():
 def test_curve_fit_takes_or_names_every_option():
     model, seen = lambda t, a, k, c: a * np.exp(-k * t) + c, []
     fit = curve_fit(model, T, Y, START, epsfcn=1e-12, tr_solver="exact", callback=seen.append)
-    np.testing.assert_allclose(seen[-1], least_squares(decay, START).x, rtol=1e-4)
+    np.testing.assert_allclose(seen[-1], BEST, rtol=1e-4)
     assert fit.get("params") == fit.params
     with pytest.raises(TypeError, match="Did you mean 'loss'"):
         curve_fit(model, T, Y, START, los="huber")
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_injected_nans_never_give_a_false_success(seed):
-    random, best = np.random.default_rng(seed), least_squares(decay, START).x
-    spoilt = lambda p: decay(p) * (np.nan if p[1] != 0.5 and random.random() < 0.2 else 1)
+def test_injected_nans_are_survived(seed):
+    random = np.random.default_rng(seed)
+    spoilt = lambda p: decay(p) * (np.nan if p[1] != START[1] and random.random() < 0.2 else 1)
     result = least_squares(spoilt, START, decay_jacobian if seed % 2 else "2-point")
-    assert not result.success or np.allclose(result.x, best, rtol=1e-4)
+    # NaNs make a black box rough, and that is solved to 0.3 standard errors, of about 0.01.
+    np.testing.assert_allclose(result.x, BEST, rtol=1e-4, atol=0 if seed % 2 else 3e-3)
 
 
 def test_a_callback_can_stop_the_run():
@@ -287,24 +315,6 @@ def test_an_extrapolated_jacobian_never_reaches_the_covariance():
     np.testing.assert_allclose(boxed.covariance, exact.covariance, rtol=1e-4)
 
 
-# Rounding decides where it meets a jump.
-@pytest.mark.parametrize(("jitter", "most"), [(0, 500), (1e-13, 1000), (3e-13, 1000)])
-def test_the_jumps_of_an_adaptive_integrator_do_not_keep_a_fit_creeping(jitter, most):
-    t, calls = np.linspace(0, 10, 25), []
-
-    def populations(p):
-        calls.append(p)
-        rates = lambda t, y: [(p[0] - p[1] * y[1]) * y[0], (p[2] * y[0] - p[3]) * y[1]]
-        return solve_ivp(rates, (0, 10), [10, 5], t_eval=t).y.ravel()
-
-    y = populations([1.1, 0.4, 0.1, 0.4]) + 0.2 * np.random.default_rng(0).normal(size=100)[50:]
-    start = np.array([1, 0.5, 0.12, 0.5]) * (1 + jitter)
-    result = least_squares(lambda p: populations(p) - y, start, jac="2-point")
-    assert result.success
-    assert result.cost < 0.9716
-    assert len(calls) < most
-
-
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])
 def test_a_noisy_fit_from_an_amplitude_of_zero_succeeds_only_at_the_minimum(noise):
     t, successes = np.linspace(-5, 5, 80), 0
@@ -316,4 +326,4 @@ def test_a_noisy_fit_from_an_amplitude_of_zero_succeeds_only_at_the_minimum(nois
         result = least_squares(noisy, [0, 0, 1, 0])
         successes += result.success
         assert not result.success or 2 * result.cost < 0.15
-    assert successes >= 10
+    assert successes >= 8

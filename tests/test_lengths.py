@@ -32,12 +32,14 @@ def assert_solved_in_float32(design, y, start, method):
     )
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_centred_data_cost_no_more_calls_than_others(method, seed):
+def test_centred_data_cost_no_more_calls_than_others(method):
     def calls(design, y):
-        return minimize(lambda w: np.sum((design @ w - y) ** 2), np.zeros(5), method=method).nfev
+        result = minimize(lambda w: np.sum((design @ w - y) ** 2), np.zeros(5), method=method)
+        np.testing.assert_allclose(result.x, np.linalg.lstsq(design, y)[0], atol=1e-5)
+        return result.nfev
 
-    assert calls(*regression(seed)) < 1.5 * calls(*regression(seed, mean=0.3))
+    centred, others = (sum(calls(*regression(k, mean)) for k in range(8)) for mean in (0.0, 0.3))
+    assert centred < 1.4 * others
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -72,7 +74,10 @@ def test_a_variable_that_rounding_keeps_off_its_bound_does_not_stall_a_run(metho
     design, y = (random.normal(size=(20, 2)) + 1) * 1e-4, random.normal(size=20)
     sizes = abs(design).mean(axis=0)
     bounds = Bounds([0, -np.inf], 0.15 / sizes)
-    assert minimize(squares(design, y), 0.1 / sizes, jac=True, method=method, bounds=bounds).success
+    result = minimize(squares(design, y), 0.1 / sizes, jac=True, method=method, bounds=bounds)
+    assert result.success
+    best = lsq_linear(design / sizes, y, ([0, -np.inf], 0.15), "bvls").x
+    np.testing.assert_allclose(result.x * sizes, best, atol=1e-4)
 
 
 def test_a_run_that_takes_no_step_returns_its_start(method):
@@ -89,7 +94,9 @@ def test_variables_at_zero_among_many_keep_their_lengths_on_a_warm_start(method,
     start = best * (1 + 1e-6 * random.normal(size=300))
     # BFGS unlearns too long a first step one direction at a time.
     calls = 1000 if method == "bfgs" else 100
-    assert minimize(both, start, jac=True, method=method, bounds=bounds, maxfev=calls).success
+    result = minimize(both, start, jac=True, method=method, bounds=bounds, maxfev=calls)
+    assert result.success
+    assert result.fun < 1e-4 * both(start)[0]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,11 +104,14 @@ def test_a_restart_without_a_gradient_at_a_minimum_near_zero_is_no_plateau(metho
     data = np.random.default_rng(seed).normal(size=100)
     data = (data - data.mean()) / data.std()
     normal = lambda p: 100 * p[1] + 0.5 * np.sum((data - p[0]) ** 2) * np.exp(-2 * p[1])
-    assert minimize(normal, minimize(normal, [1.0, 1.0]).x, method=method).success
-    assert minimize(lambda x: 1 + x @ x, [1e-8, 1e-8], method=method).success
+    for fun, start in ((normal, minimize(normal, [1.0, 1.0]).x), (lambda x: 1 + x @ x, [1e-8] * 2)):
+        result = minimize(fun, start, method=method)
+        assert (result.success, result.x) == (True, pytest.approx([0, 0], abs=1e-5))
 
 
 @pytest.mark.parametrize("seed", [6, 24, 28])
 def test_a_model_that_was_started_afresh_does_not_spoil_the_last_step(method, seed):
-    both = squares(*regression(seed, 0.1, 1e5))
-    assert minimize(both, np.zeros(5), jac=True, method=method).success
+    design, y = regression(seed, 0.1, 1e5)
+    result = minimize(squares(design, y), np.zeros(5), jac=True, method=method)
+    assert result.success
+    np.testing.assert_allclose(1e5 * result.x, np.linalg.lstsq(design / 1e5, y)[0], atol=1e-5)

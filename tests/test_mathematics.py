@@ -52,6 +52,7 @@ def test_textbook_bfgs_follows_the_formula():
     case, inverse = bowl(5), np.eye(5)
     options = {"update": "textbook", "hess_inv0": np.eye(5), "maxiter": 5, "history": True}
     result = minimize(case.fun, case.start, (), "bfgs", case.jac, **options)
+    assert result.nit == 5
     for old, new in zip(result.history, result.history[1:], strict=False):
         inverse = textbook_update(inverse, new.x - old.x, new.jac - old.jac)
     np.testing.assert_allclose(result.hess_inv, inverse, rtol=1e-9)

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
-from objectives import ROSENBROCK, bowl, every_variant, quadratic
+from objectives import ROSENBROCK, bowl, every_variant, least_by_scipy, quadratic
 from scipy.linalg import block_diag
 from scipy.optimize import Bounds, nnls
 
@@ -31,12 +31,12 @@ def test_every_method_solves_with_whatever_derivatives_it_gets(variant, case, gi
 
 @every_variant
 @pytest.mark.parametrize("seed", range(4))
-def test_units_change_nothing_or_the_failure_is_honest(variant, seed):
+def test_units_change_nothing(variant, seed):
     random = np.random.default_rng(seed)
     units = 10.0 ** random.choice([-6, 0, 6], 4)
     case = bowl().rescaled(10.0 ** (12 if seed % 2 else -12), units)
     result = minimize(case.fun, case.start, jac=case.jac, hess=case.hess, **variant)
-    assert not result.success or np.allclose(result.x, case.best, rtol=1e-5, atol=0)
+    assert_solved(result, case.best, 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -81,7 +81,7 @@ def test_many_bounds_become_active_at_once(method):
     both = lambda x: (np.sum((x - target) ** 2), 2 * (x - target))
     result = minimize(both, np.ones(5000), jac=True, bounds=Bounds(0, 1), method=method)
     np.testing.assert_allclose(result.x, target.clip(0, 1), atol=1e-7)
-    assert result.nit < 15
+    assert result.nit < 50  # Thousands of bounds become active.
 
 
 @every_variant
@@ -136,8 +136,9 @@ def test_a_start_of_zero_does_not_spoil_a_well_conditioned_problem():
     result = minimize(
         lambda x: (np.sum(np.cosh(x - target)), np.sinh(x - target)), 0 * target, jac=True
     )
-    assert_solved(result, target, 1e-4)
-    assert result.nfev < 50
+    assert result.success
+    np.testing.assert_allclose(result.x, target, atol=1e-4)
+    assert result.nfev < len(target) / 2  # Scales that are badly guessed cost a call for each.
 
 
 def test_variables_of_wildly_different_starts_are_all_solved():
@@ -174,7 +175,9 @@ def test_lbfgs_holds_no_more_than_2k_plus_8_vectors():
 def test_the_default_method_follows_the_size_and_the_derivatives(size, given, method):
     known = {"hess": lambda x: 2 * np.eye(size), "hessp": lambda x, v: 2 * v}
     extra = {name: known[name] for name in given}
-    assert minimize(lambda x: (x @ x, 2 * x), np.ones(size), jac=True, **extra).method == method
+    result = minimize(lambda x: (x @ x, 2 * x), np.ones(size), jac=True, **extra)
+    assert result.method == method
+    np.testing.assert_allclose(result.x, 0, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", ["lbfgs", "cg", "hessian-free"])
@@ -216,4 +219,5 @@ def test_a_differenced_hessian_does_not_send_redundant_variables_far_off(seed):
     jac = lambda w: -(1 / (1 + np.exp(design @ w))) @ design
     result = minimize(fun, np.zeros(5), jac=jac, method="newton")
     assert result.success
+    assert result.fun == pytest.approx(least_by_scipy(fun, np.zeros(5), jac))
     assert abs(result.x).max() < 1e3

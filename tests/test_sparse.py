@@ -101,7 +101,8 @@ def test_an_answer_near_zero_by_chance_is_no_plateau():
     design = scipy.sparse.vstack([scipy.sparse.eye_array(50)] * 2)
     truth = np.append(1e-9, np.ones(49))
     seen = np.append(truth + 0.1, truth - 0.1)
-    assert least_squares(lambda x: design @ x - seen, np.zeros(50), lambda x: design).success
+    result = least_squares(lambda x: design @ x - seen, np.zeros(50), lambda x: design)
+    assert_solved(result, truth, 1e-5)
 
 
 def test_single_precision_residuals_work():
@@ -344,5 +345,7 @@ def test_a_well_conditioned_problem_keeps_to_the_normal_equations(
 ):
     monkeypatch.delattr(augmented, "splu")
     fun, jacobian = survey(design)
-    options = options | {given: jacobian if given == "jac" else design}
-    assert least_squares(fun, np.full(design.shape[1], 0.5), **options).success
+    start = np.full(design.shape[1], 0.5)
+    result = least_squares(fun, start, **options, **{given: jacobian if given == "jac" else design})
+    dense = least_squares(fun, start, lambda x: jacobian(x).toarray(), **options)
+    assert (result.success, result.cost) == (True, pytest.approx(dense.cost))

@@ -61,6 +61,7 @@ def test_a_large_x_does_not_round_the_gradient_away():
 def test_least_squares_succeeds_only_within_gtol(gtol, size, jac):
     result = least_squares(lambda p: size * (decay(T, *p) - Y), [1, 1], jac, gtol=gtol)
     assert result.success == (result.optimality <= gtol)
+    assert result.success or result.x == BEST
     assert result.success or gtol < 1e-10 * size**2
 
 

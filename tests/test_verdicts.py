@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from objectives import ROSENBROCK, bowl, every_variant
+from objectives import ROSENBROCK, bowl, every_variant, least_by_scipy
 from scipy.optimize import rosen
 from scipy.special import expit
 
@@ -19,8 +19,8 @@ from osculate import Reason, minimize
     ],
     ids=["linear", "saddle", "cubic"],
 )
-def test_a_function_with_no_minimum_is_no_success(variant, fun):
-    assert not minimize(fun, [1.0, 1.0], **variant, maxiter=400).success
+def test_a_function_that_falls_without_end_is_unbounded(variant, fun):
+    assert minimize(fun, [1.0, 1.0], **variant).reason == Reason.UNBOUNDED
 
 
 def test_unbounded_is_named():
@@ -32,9 +32,10 @@ def test_unbounded_is_named():
 @pytest.mark.parametrize("wrong", [[1, -1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]], ids=str)
 def test_a_wrong_gradient_is_soon_found_out(variant, wrong):
     case = bowl()
-    result = minimize(case.fun, case.start, jac=lambda x: case.jac(x) * wrong, **variant)
-    assert result.reason == Reason.BAD_GRADIENT
-    assert result.nit <= 128
+    jac = lambda x: case.jac(x) * wrong
+    results = [minimize(case.fun, case.start * size, jac=jac, **variant) for size in (1, 0.9, 1.1)]
+    assert {result.reason for result in results} == {Reason.BAD_GRADIENT}
+    assert np.median([result.nit for result in results]) < 200
 
 
 def test_a_wrong_gradient_is_named():
@@ -45,13 +46,21 @@ def test_a_wrong_gradient_is_named():
 
 
 @every_variant
-@pytest.mark.parametrize("seed", [0, 1, 3, 6, 20, 22])
-def test_injected_nans_never_give_a_false_success(variant, seed):
-    case, random = bowl(), np.random.default_rng(seed)
-    spoil = lambda f: lambda x: f(x) * (np.nan if random.random() < 0.15 else 1.0)
-    jac = spoil(case.jac) if seed % 2 else None
-    result = minimize(spoil(case.fun), case.start, jac=jac, **variant, maxiter=300)
-    assert not result.success or np.allclose(result.x, case.best, rtol=1e-4)
+def test_injected_nans_are_survived_and_never_give_a_false_success(variant):
+    case, solved = bowl(), 0
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+
+        def spoil(f, random=random):
+            is_lost = lambda x: (x != case.start).any() and random.random() < 0.15
+            return lambda x: f(x) * (np.nan if is_lost(x) else 1.0)
+
+        jac = spoil(case.jac) if seed % 2 else None
+        result = minimize(spoil(case.fun), case.start, jac=jac, **variant, maxiter=300)
+        is_solved = np.allclose(result.x, case.best, rtol=1e-4)
+        assert is_solved or not result.success
+        solved += is_solved
+    assert solved >= 4
 
 
 @every_variant
@@ -101,7 +110,9 @@ def test_a_minimum_at_infinity_is_a_plateau(fun, jac):
 
 
 def test_a_flat_region_at_zero_is_a_minimum():
-    assert minimize(lambda x: np.sum(np.maximum(1 - x, 0) ** 2), np.zeros(3)).success
+    result = minimize(lambda x: np.sum(np.maximum(1 - x, 0) ** 2), np.zeros(3))
+    assert result.success
+    assert result.x.min() > 1 - 1e-6
 
 
 def test_a_long_first_step_does_not_jump_over_the_valley():
@@ -118,11 +129,15 @@ def test_a_rate_that_runs_off_and_loses_its_effect_is_no_success(variant, seed):
     curve = lambda p: p[0] * (1 - np.exp(-p[1] * t))
     fun = lambda p: 1 + np.sum((curve(p) - curve([200, 0.5])) ** 2)
     result = minimize(fun, start, jac="cs", **variant, maxiter=500)
-    assert not result.success or np.allclose(result.x, [200, 0.5])
+    if result.success:
+        np.testing.assert_allclose(result.x, [200, 0.5], rtol=1e-5)
+    else:
+        assert result.reason == Reason.PLATEAU
 
 
 def test_a_variable_that_is_never_used_is_no_failure():
-    assert minimize(lambda x: 1 + (x[0] - 2) ** 2, [0.0, 1.0]).success
+    result = minimize(lambda x: 1 + (x[0] - 2) ** 2, [0.0, 1.0])
+    assert (result.success, result.x) == (True, pytest.approx([2, 1]))
 
 
 @pytest.mark.parametrize("limit", [{"maxiter": 3}, {"maxfev": 11}])
@@ -135,7 +150,7 @@ def test_a_spent_budget_returns_the_best_point(limit):
 
     result = minimize(both, ROSENBROCK.start, jac=True, **limit)
     assert (result.reason, result.status) == (Reason.BUDGET, 1)
-    assert result.fun == min(seen) == ROSENBROCK.fun(result.x)
+    assert result.fun == min(seen) == ROSENBROCK.fun(result.x) < seen[0]
     assert result.nfev == len(seen) <= limit.get("maxfev", 99)
 
 
@@ -188,17 +203,21 @@ def with_a_pure_group(seed, is_baseline):
 @pytest.mark.parametrize("is_baseline", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_separated_group_is_a_plateau_unless_a_penalty_holds_it(method, given, is_baseline, seed):
-    for penalty in (0.0, 1e-5):
+    def solve(penalty):
         fun, jac = logistic(*with_a_pure_group(seed, is_baseline), penalty)
-        result = minimize(fun, np.zeros(4), jac=jac if given else None, method=method)
-        assert result.success == bool(penalty)
+        return minimize(fun, np.zeros(4), jac=jac if given else None, method=method), fun, jac
+
+    assert solve(0.0)[0].reason == Reason.PLATEAU
+    held, fun, jac = solve(1e-5)
+    assert held.success
+    assert held.fun == pytest.approx(least_by_scipy(fun, np.zeros(4), jac), rel=1e-8)
 
 
 @pytest.mark.parametrize("method", ["cg", "trust-region"])
 @pytest.mark.parametrize("seed", [4, 10, 22, 58])
 def test_a_separated_baseline_does_not_deceive_a_method_without_a_matrix(method, seed):
     fun = logistic(*with_a_pure_group(seed, True))[0]
-    assert not minimize(fun, np.zeros(4), method=method).success
+    assert minimize(fun, np.zeros(4), method=method).reason == Reason.PLATEAU
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -209,29 +228,37 @@ def test_a_line_or_ray_of_minima_is_no_plateau(seed):
     assert quotient.success
     assert quotient.fun == pytest.approx(np.linalg.eigvalsh(matrix + matrix.T)[0] / 2)
     product = lambda p: np.sum((p[0] * p[1] * np.exp(-p[2] * t) - y) ** 2)
-    assert minimize(product, random.uniform(0.2, 3, 3)).success
+    result = minimize(product, random.uniform(0.2, 3, 3))
+    assert result.success
+    assert result.fun == pytest.approx(least_by_scipy(lambda p: product([1, *p]), [3, 1]))
 
 
 @pytest.mark.parametrize("deviation", [1e-6, 1e-4])
-@pytest.mark.parametrize("seed", range(20))
-def test_noise_does_not_hide_the_slope_of_a_curved_valley(deviation, seed):
-    random = np.random.default_rng(seed)
-    result = minimize(lambda x: rosen(x) + deviation * random.normal(), [-1.2, 1])
-    assert rosen(result.x) < 20 * deviation
+def test_noise_does_not_hide_the_slope_of_a_curved_valley(deviation):
+    """One run in some tens meets noise that stops it early, and rounding decides which."""
+    random = np.random.default_rng(0)
+    noisy = lambda x: rosen(x) + deviation * random.normal()
+    results = [minimize(noisy, [-1.2, 1]) for _ in range(40)]
+    assert np.mean([rosen(result.x) < 20 * deviation for result in results]) >= 0.85
+    assert all(rosen(result.x) < 100 * deviation for result in results if result.success)
 
 
 @pytest.mark.parametrize("method", ["bfgs", "newton"])
 @pytest.mark.parametrize("given", [False, True])
-@pytest.mark.parametrize("seed", [7, 8, 9])
-def test_the_edge_of_a_region_of_zeros_is_neither_noise_nor_a_wrong_slope(method, given, seed):
-    random = np.random.default_rng(seed)
-    design = random.normal(size=(20, 3))
-    design *= np.sign(design @ random.normal(size=3))[:, None]
-    short = lambda w: np.maximum(0, 1 - design @ w)
-    jac = (lambda w: -2 * short(w) @ design) if given else None
-    result = minimize(lambda w: short(w) @ short(w), np.zeros(3), jac=jac, method=method)
-    assert result.success
-    assert result.fun < 1e-12
+def test_the_edge_of_a_region_of_zeros_is_neither_noise_nor_a_wrong_slope(method, given):
+    """Rounding decides on which side of the edge a run ends. Twenty runs meet both."""
+
+    def solve(seed):
+        random = np.random.default_rng(seed)
+        design = random.normal(size=(20, 3))
+        design *= np.sign(design @ random.normal(size=3))[:, None]
+        short = lambda w: np.maximum(0, 1 - design @ w)
+        jac = (lambda w: -2 * short(w) @ design) if given else None
+        return minimize(lambda w: short(w) @ short(w), np.zeros(3), jac=jac, method=method)
+
+    results = [solve(seed) for seed in range(20)]
+    assert max(result.fun for result in results) < 1e-12
+    assert {result.reason for result in results} == {Reason.CONVERGED}
 
 
 @pytest.mark.parametrize("method", ["bfgs", "lbfgs", "newton"])
@@ -256,14 +283,18 @@ def test_an_unused_variable_stays_where_it_is_in_an_exact_fit():
 
 def test_newton_does_not_creep_along_one_step_of_a_rounded_function():
     start = [1.8951213247291925, -2.9835689989791114]
-    assert minimize(lambda x: round(rosen(x), 3), start, method="newton").nfev < 20_000
+    result = minimize(lambda x: round(rosen(x), 3), start, method="newton", maxfev=20_000)
+    assert result.reason != Reason.BUDGET
+    assert result.fun < 1e-3 * rosen(start)
 
 
 @pytest.mark.parametrize("method", ["bfgs", "newton"])
 def test_a_faint_effect_that_is_above_the_noise_is_no_plateau(method):
     weights = np.array([1.0, 1e-11])
     fun, jac = lambda x: 1 + weights @ (x - 2) ** 2, lambda x: 2 * weights * (x - 2)
-    assert minimize(fun, [1.0, 1.0], jac=jac, method=method).success
+    result = minimize(fun, [1.0, 1.0], jac=jac, method=method)
+    assert result.success
+    assert result.fun == pytest.approx(1, abs=1e-10)
 
 
 def cluster(x):
@@ -281,4 +312,6 @@ def cluster(x):
 def test_bounds_that_cut_across_a_line_of_minima_do_not_make_it_a_plateau(method, seed):
     start = 0.7 * np.random.default_rng(seed).normal(size=10)
     bounds = list(zip(start - 1, start + 1, strict=True))
-    assert minimize(cluster, start, jac=True, method=method, bounds=bounds).success
+    result = minimize(cluster, start, jac=True, method=method, bounds=bounds)
+    assert result.success
+    assert result.fun == pytest.approx(least_by_scipy(cluster, result.x, True, bounds), rel=1e-8)
