@@ -28,6 +28,7 @@ SPECIAL, NEARBY = 1e-6, 1e-3
 SAME_COST, ROUNDINGS = 1e-10, 1e3
 # Shares of the cost: a gain that makes another minimum better, and the most that noise adds to it.
 LEAST_GAIN, MOST_NOISE = 1e-8, 1e-6
+PLATEAU_GAIN = 1e-3  # A doubtful end that gains less on a plateau is further out on the same one.
 BLACK_BOX_THRIFT = 4  # A black box gets this many times fewer guesses, as each costs calls.
 
 
@@ -127,13 +128,8 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run_certified(problem, problem.parameters.starting_at(start), options)
-        noise = min(best.noise, MOST_NOISE * best.cost)
-        margin = LEAST_GAIN * best.cost + noise if best.cost < math.inf else 0.0
-        lower = outcome.cost < best.cost - margin or not best.cost < math.inf
-        sound = outcome.reason == Reason.CONVERGED and outcome.full_rank
-        if lower or (
-            sound and best.reason != Reason.CONVERGED and outcome.cost <= best.cost + margin
-        ):
+        sound = outcome.reason == Reason.CONVERGED and outcome.firm
+        if _is_better(outcome, best, sound):
             best, outcome = outcome, best
         best.add_work(outcome)
         if outcome.reason == Reason.STOPPED:
@@ -141,3 +137,15 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
         if best.reason == Reason.STOPPED or (sound and best.reason == Reason.CONVERGED):
             break
     return best
+
+
+def _is_better(new: Outcome, best: Outcome, is_sound: bool) -> bool:
+    """A sound minimum also replaces a failure that is no lower."""
+    if not best.cost < math.inf:
+        return True
+    margin = LEAST_GAIN * best.cost + min(best.noise, MOST_NOISE * best.cost)
+    if is_sound and best.reason != Reason.CONVERGED:
+        return new.cost <= best.cost + margin
+    if best.reason == Reason.PLATEAU and new.reason == Reason.CONVERGED:
+        margin = PLATEAU_GAIN * best.cost + best.slack + new.slack
+    return new.cost < best.cost - margin

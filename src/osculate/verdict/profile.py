@@ -32,6 +32,7 @@ UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may tr
 CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
+MOST_BISECTIONS = 40  # A rise that is still sudden after these is a cliff.
 
 
 class Profile:
@@ -214,13 +215,18 @@ class Profile:
             return False
         slight = tolerance * (height / tolerance) ** (1 / 3)
         risen, level = CLOSEST_EDGE, 1.0  # Shares of the way from `high` to `low`.
-        while level > (1 + EDGE_WIDTH) * risen:
+        for _ in range(MOST_BISECTIONS):
+            if level <= (1 + EDGE_WIDTH) * risen:
+                break
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
             rise = self.rise(t := high + middle * (low - high)) - base
             if tolerance < rise <= slight and self.floors[t].is_settled:
                 return True
-            risen, level = (risen, middle) if rise <= tolerance else (middle, level)
+            if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
+                high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0
+            else:
+                risen, level = (risen, middle) if rise <= tolerance else (middle, level)
         return False
 
     def _description(self) -> str:

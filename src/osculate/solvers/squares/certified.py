@@ -31,7 +31,7 @@ def run_certified(
             outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
     except KeyboardInterrupt:
         raise Interrupted(outcome) from None
-    return certified(problem, parameters, options, outcome, parameters.start)
+    return certified(problem, parameters, options, outcome, problem.parameters.start)
 
 
 def _is_claimed(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:

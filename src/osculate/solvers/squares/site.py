@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array
+from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
@@ -55,7 +55,7 @@ class FactoredSite(Site):
 
     @property
     def noise(self) -> float:
-        return self.outcome.slack / MARGIN
+        return max(self.outcome.slack / MARGIN, EPSILON**2 * self.first)
 
     @property
     def tolerance(self) -> float:
