@@ -39,6 +39,11 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     return noise
 
 
+def roughness(along: Callable[[float], Any], centre: Any) -> float:
+    """Return the deviation of `along` from a cubic, between 0 and 1."""
+    return _deviation(along, centre, along(1 / OFFSETS[-1]), 1 / OFFSETS[-1])
+
+
 def _deviation(along: Callable[[float], Any], centre: Any, second: Any, spacing: float) -> float:
     rough = np.multiply.outer(ROUGHNESS[:, 1], second - centre)
     for weights, offset in zip(ROUGHNESS.T[2:], OFFSETS[2:], strict=True):

@@ -19,7 +19,7 @@ from osculate.verdict.probes import (
     contradicts_slopes,
 )
 from osculate.verdict.profile import NEAR, Profile
-from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
+from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
 from osculate.verdict.valleys import descend, find_floor
@@ -39,7 +39,6 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
-SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of a region of zeros fakes this much.
 # A run drifts if it goes this many spans for this share of its fall.
 DRIFT_REACH, DRIFT_GAIN = 0.1, 1e-3

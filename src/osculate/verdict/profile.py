@@ -29,6 +29,7 @@ MARGIN = 3.0  # In noises or tolerances: a change that counts.
 FAINT_CHANGE = 1e-4  # Relative to the value. Noise that nobody has measured can fake this much.
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
+RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
 CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
@@ -81,9 +82,12 @@ class Profile:
                 return self._march(t)
             if not self._is_level(t):
                 return None
-        if self._is_lower(behind := self._behind(onward)):
+        behind, faint = self._behind(onward), MARGIN * self.tolerance
+        if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
+            behind = -onward * FAR
+        if self._is_lower(behind):
             return self._march(behind)
-        if self._has_tail(behind, 0.0):
+        if self._has_run_off(behind) or self._has_tail(behind, 0.0):
             return Finding(Reason.PLATEAU, self.site.point, self._description())
         return None
 
@@ -203,6 +207,15 @@ class Profile:
         return (
             self.start if self.start * t < 0 and abs(self.start) > NEAR else math.copysign(NEAR, -t)
         )
+
+    def _has_run_off(self, behind: float) -> bool:
+        """Say whether the run has left its start far behind, though that is not level with it.
+
+        So far out, rounding hides the shape of a tail.
+        """
+        site = self.site
+        growth = site.space.largest(site.point.x * self.doubt.held / site.lengths)
+        return growth > RUNAWAY and UNRESOLVED * site.fall < self.rise(behind) < math.inf
 
     def _has_tail(self, high: float, low: float) -> bool:
         """Say whether the rise from level ground at `low` to `high` is clear, and starts gradually.

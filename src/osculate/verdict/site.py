@@ -12,6 +12,7 @@ from osculate.problems.reasons import Reason
 # Curvature is weak if it takes under this many tolerances to move a whole span: the tolerance then
 # leaves a variable uncertain by more than a thousandth.
 WEAK = 1e6
+SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
 LEADING = 0.3  # Of the largest move of any variable.
 
 

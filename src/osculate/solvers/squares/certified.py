@@ -58,6 +58,7 @@ def certified(
                 outcome = trials.resume(finding.point.x)
             if finding.reason is not None:
                 outcome.reason, outcome.passed = finding.reason, 0
+                outcome.message = finding.message if finding.reason == Reason.STALLED else ""
             if finding.reason is not None or not _is_doubtful(outcome):
                 break
         else:

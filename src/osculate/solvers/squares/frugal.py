@@ -1,20 +1,47 @@
 """When to stop, and when to skip differences, where a Jacobian costs a call for every variable."""
 
 import math
+from collections.abc import Callable
 
-from osculate.arrays.space import Array, dot
+from osculate.arrays.space import NUMPY, Array, dot
 from osculate.compiled.kernels import kernel
+from osculate.derivatives.noise import roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CONVERGED, RUNNING, SLOW, STALLED
-from osculate.solvers.squares.paired import PairedDescent
-from osculate.solvers.squares.vectors import NORMS, X
+from osculate.solvers.squares.paired import TINY, PairedDescent
+from osculate.solvers.squares.vectors import BOUNDS, NORMS, STEP, X
 
 # A Jacobian is extrapolated only while a step leaves less than this share of the cost, with more
 # variables than these, and at a condition number that does not magnify its error beyond use.
 FAST, FEW_VARIABLES, WELL_CONDITIONED = 0.5, 2, 30
 REVIEW = 8  # Iterations between looks at whether a run still gets anywhere.
 CLOSE = 0.3  # Standard errors. A rough function counts as converged this near to its minimum.
+# At a review, a run is stuck if it gained less than this share of the variance, with more than the
+# first number of tries for each step; or more than the second, whatever it still promises.
+LEAST_PROGRESS, SOME_TRIES, MANY_TRIES = 1e-3, 2, 3
+JAGGED_REACHES = (1e-5, 1e-2)  # The least and the most that a look for jumps spans, relative to x.
+JAGGED = 1e-3  # Jumps matter if they could change the cost by this share of what a step promises.
+BORNE_OUT = 0.5  # The share by which a step's gain may miss its prediction.
+# With differences, the last step should leave this relative error in x. That test applies from this
+# cutoff on, and while the decrease left is between these multiples of the tolerance.
+LAST_DIGITS, COARSE_CUTOFF, BORDERLINE = 7e-7, 1e-8, (0.01, 1e4)
+# Forward differences serve while their error, times the condition number, is below the first of
+# these, and moves no variable by the second share of itself.
+SAFE_ERROR, SAFE_SHIFT = 1e-5, 1e-7
+
+
+def is_jagged(
+    function: Callable[[Array], Array], x: Array, step: Array, bounds: Array, promise: float
+) -> bool:
+    """Say whether jumps in the residuals, and not their curvature, spoil a step from x."""
+    sizes = abs(x) + abs(step)
+    reach = NUMPY.largest(step[sizes > 0] / sizes[sizes > 0]) if step.any() else 1.0
+    span = step * min(max(reach, JAGGED_REACHES[0]), JAGGED_REACHES[1]) / reach
+    first, last = (x - span).clip(*bounds), (x + span).clip(*bounds)
+    residuals = function(first.copy())
+    jumps = roughness(lambda share: function(first + share * (last - first)), residuals)
+    return jumps * math.sqrt(dot(residuals, residuals)) > JAGGED * promise
 
 
 @kernel
@@ -59,7 +86,9 @@ class FrugalDescent(PairedDescent):
 
     def commit(self, cost: float, predicted: float, noise: float) -> bool:
         """Note when the minimum is near: once the run sits on a jump, differences cannot tell."""
-        borne_out = abs(self.cost - cost - predicted) < 0.5 * predicted and not self.extrapolated
+        borne_out = (
+            abs(self.cost - cost - predicted) < BORNE_OUT * predicted and not self.extrapolated
+        )
         if borne_out and (left := self.solver.r_factor[:, -1]) @ left < CLOSE**2 * self._variance():
             self.close_at = self.cost
         return super().commit(cost, predicted, noise)
@@ -71,21 +100,25 @@ class FrugalDescent(PairedDescent):
             self.mark = self.iterations, self.evaluations, self.cost
             variance = self._variance()
             tries, fall = (self.evaluations - evaluations) / REVIEW, cost - self.cost
-            if tries > 2 and fall < 1e-3 * variance:
+            if tries > SOME_TRIES and fall < LEAST_PROGRESS * variance:
                 left = self.solve(0.0)
-                if tries > 3 or fall < left:
+                if tries > MANY_TRIES or fall < left:
                     was_close = self.close_at - self.cost < variance
-                    self.is_rough = was_close or left < 0.5 * CLOSE**2 * variance
-                    return CONVERGED if self.is_rough else STALLED
+                    if not (was_close or left < 0.5 * CLOSE**2 * variance):
+                        return STALLED
+                    v, function = self.vectors, self.source.function
+                    self.is_rough = is_jagged(function, v[X], v[STEP], v[BOUNDS], left)
+                    return CONVERGED if self.is_rough else RUNNING
         return RUNNING
 
     def is_negligible(self, predicted: float) -> bool:
         """Differences are dear, so the tolerance follows the digits that the variables have."""
         rate = self.rate(predicted)
-        left = predicted * rate / max(self.tolerance * self.cost, 1e-300)
-        if self.solver.cutoff <= 1e-8 or not self.iterations or not 0.01 < left <= 1e4:
+        left = predicted * rate / max(self.tolerance * self.cost, TINY)
+        is_borderline = self.iterations and BORDERLINE[0] < left <= BORDERLINE[1]
+        if self.solver.cutoff <= COARSE_CUTOFF or not is_borderline:
             return super().is_negligible(predicted)
-        return self.relative_step() * math.sqrt(rate) <= 7e-7
+        return self.relative_step() * math.sqrt(rate) <= LAST_DIGITS
 
     def conclude(self, predicted: float, noise: float) -> int:
         """Where convergence is slow, the secant makes the last step better at no cost in calls."""
@@ -96,9 +129,9 @@ class FrugalDescent(PairedDescent):
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.solver.r_factor)
-        if self.is_rough and error * condition < 1e-5:
+        if self.is_rough and error * condition < SAFE_ERROR:
             return False
         effects = abs(self.vectors[NORMS] * self.vectors[X]).tolist()
         spread = condition * math.sqrt(dot(self.source.residuals, self.source.residuals))
         least = max(min(filter(None, effects), default=0.0), spread)
-        return error * condition > 1e-5 or error * condition * spread > 1e-7 * least
+        return error * condition > SAFE_ERROR or error * condition * spread > SAFE_SHIFT * least

@@ -11,16 +11,17 @@ from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.solvers.squares.frugal import CLOSE
+from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import has_effect
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.profile import MARGIN
-from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
+from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
 
 # Shares of the cost that do not matter: with a dense factor, and with a sparse one.
 DENSE_SHARE, SPARSE_SHARE = 1e-12, 1e-9
+STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this much left.
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
 NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
@@ -78,6 +79,8 @@ class FactoredSite(Site):
 
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
+        if outcome.noise > SWAMPED * self.first and self.fall > 0:
+            return Finding(Reason.STALLED, self.point, "Rounding or noise swamps the residuals.")
         if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
             if is_small and (lower := self._around_kink()):
@@ -89,7 +92,8 @@ class FactoredSite(Site):
 
     def _is_stationary(self) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
-        allowed, leverage = MARGIN * self.tolerance, (self.point.gradient * self.spans) ** 2
+        allowed = max(MARGIN * self.tolerance, STALL_SHARE * self.point.value)
+        leverage = (self.point.gradient * self.spans) ** 2
         hopeless = leverage <= allowed * np.maximum(2 * self._effects, self.point.value)
         return self.outcome.is_exact or bool((hopeless | ~self.free).all())
 
@@ -100,8 +104,14 @@ class FactoredSite(Site):
 
     def _is_rough(self) -> bool:
         """Say whether a black box has come as close as its jumps let it, and that is close."""
-        differenced = self.outcome.is_dense and self.outcome.derivatives == "3-point"
-        return differenced and self._refused_step() < CLOSE
+        outcome = self.outcome
+        if not (outcome.is_dense and outcome.derivatives == "3-point"):
+            return False
+        step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
+        function, promise = self.trials.problem.residuals, 0.5 * outcome.qtr @ outcome.qtr
+        return self._refused_step() < CLOSE and is_jagged(
+            function, outcome.x, step, self.parameters.bounds, promise
+        )
 
     def _if_lower(self, point: Point) -> Point | None:
         return point if point.value < self.point.value - CLEAR_GAIN * self.tolerance else None
