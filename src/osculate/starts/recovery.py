@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array
+from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.problems.draws import Guesser, near
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
@@ -119,8 +119,10 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
     if outcome.reason != Reason.CONVERGED:
         return outcome.reason in RECOVERABLE
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
-    is_singular = undetermined(outcome, problem.parameters.movable)[0].any()
-    return is_singular and not outcome.is_exact and not is_always_singular(problem, options)
+    if outcome.is_exact or not undetermined(outcome, problem.parameters.movable)[0].any():
+        return False
+    has_vanished = outcome.cost <= EPSILON**2 * problem.cost(problem.parameters.start)
+    return not (has_vanished or is_always_singular(problem, options))
 
 
 def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:

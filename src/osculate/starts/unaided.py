@@ -80,12 +80,16 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
     require_range(problem, best)
     # A search has no start to show which way is outward, so that is taken to be from zero.
     best = certified(problem, problem.parameters, options, best, np.zeros(len(unknown)))
+    if best.reason == Reason.CONVERGED and best.residuals is None:
+        return confirmed(problem, options, best, guesser(problem))
+    if best.residuals is None:
+        best.residuals = problem.residuals(best.x.copy())
     if best.reason == Reason.PLATEAU:
         best.message = (
             "The fit keeps improving as parameters grow without limit, so a simpler model suits "
             "these data. Use one, or bound or fix a parameter."
         )
-    return confirmed(problem, options, best, guesser(problem))
+    return best
 
 
 def _finished(problem: SquaresProblem, options: Options, start: Array) -> Outcome:

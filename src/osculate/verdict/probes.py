@@ -177,7 +177,8 @@ class Probes:
             self.effects += whole * abs(image) * self.sizes
             if (bend := whole * abs(whole * space.dot(image, direction))) < self.softness:
                 self.flattest, self.softness = direction, bend
-        self.stiffness = max(self.stiffness, whole * self.leverage(image))
+        if abs(length) <= whole:  # A faint variable's differences go too far to show a curvature.
+            self.stiffness = max(self.stiffness, whole * self.leverage(image))
         if length and trial.gradient is not None:
             self.is_suspect |= contradicts_slopes(problem, point, trial, self.stiffness)
             if self.learn is not None:

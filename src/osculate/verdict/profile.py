@@ -57,7 +57,9 @@ class Profile:
             return Finding(None, dip)
         if self.doubt.lead and self._is_lower(self.doubt.lead):
             return self._march(self.doubt.lead)
-        return self._look_far() if self.doubt.is_weak else None
+        if not self.doubt.is_weak:
+            return None
+        return self._look_far() or (self._plateau(0.0) if self._is_cut_off() else None)
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -83,13 +85,24 @@ class Profile:
             if not self._is_level(t):
                 return None
         behind, faint = self._behind(onward), MARGIN * self.tolerance
+        if self._has_run_off(behind):
+            return self._plateau(0.0)
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
             behind = -onward * FAR
         if self._is_lower(behind):
             return self._march(behind)
-        if self._has_run_off(behind) or self._has_tail(behind, 0.0):
-            return Finding(Reason.PLATEAU, self.site.point, self._description())
-        return None
+        return self._plateau(0.0) if self._has_tail(behind, 0.0) else None
+
+    def _is_cut_off(self) -> bool:
+        """Say whether a floor that still fell faintly was then lost, as in a winding valley."""
+        wall = FAINT_CHANGE * self.site.fall
+        falling = [t for t in self.floors if 0 < abs(t) <= NEAR and self.rise(t) < 0]
+        return any(
+            any(other / t > 1 and self.rise(other) > wall for other in list(self.floors))
+            and max(self.tolerance, self._rounding(t)) < self.rise(-t) - self.rise(t)
+            and self.rise(-t) < UNRESOLVED * self.site.fall
+            for t in falling
+        )
 
     def rise(self, t: float) -> float:
         """Return the profile less the point's value; infinity where the function ends."""
@@ -190,7 +203,7 @@ class Profile:
             if not self._matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
                 if is_far and self._has_tail(self._behind(t), t):
-                    return Finding(Reason.PLATEAU, self.floors[t].point, self._description())
+                    return self._plateau(t)
                 if abs(t) > FAR or gain < 0:
                     break
             elif gain < self.rise(t):  # So long a stride may have lost the valley.
@@ -242,9 +255,10 @@ class Profile:
                 risen, level = (risen, middle) if rise <= tolerance else (middle, level)
         return False
 
-    def _description(self) -> str:
+    def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:
             what = f"{int(self.doubt.held.sum())} of the variables have no effect"
         else:
             what = "the value does not rise however far some variables go"
-        return f"The run ended on a plateau, where {what}."
+        message = f"The run ended on a plateau, where {what}."
+        return Finding(Reason.PLATEAU, self.floors[t].point, message)

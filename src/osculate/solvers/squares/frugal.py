@@ -22,6 +22,8 @@ CLOSE = 0.3  # Standard errors. A rough function counts as converged this near t
 LEAST_PROGRESS, SOME_TRIES, MANY_TRIES = 1e-3, 2, 3
 JAGGED_REACHES = (1e-5, 1e-2)  # The least and the most that a look for jumps spans, relative to x.
 JAGGED = 1e-3  # Jumps matter if they could change the cost by this share of what a step promises.
+ZOOM = 4  # Over so much shorter a span a jump stays, and a smooth misfit falls by the 4th power.
+SURPRISE = 100  # The last step changes the cost by at most this many times what was expected.
 BORNE_OUT = 0.5  # The share by which a step's gain may miss its prediction.
 # With differences, the last step should leave this relative error in x. That test applies from this
 # cutoff on, and while the decrease left is between these multiples of the tolerance.
@@ -32,16 +34,19 @@ SAFE_ERROR, SAFE_SHIFT = 1e-5, 1e-7
 
 
 def is_jagged(
-    function: Callable[[Array], Array], x: Array, step: Array, bounds: Array, promise: float
+    cost: Callable[[Array], float], x: Array, step: Array, bounds: Array, promise: float
 ) -> bool:
     """Say whether jumps in the residuals, and not their curvature, spoil a step from x."""
     sizes = abs(x) + abs(step)
     reach = NUMPY.largest(step[sizes > 0] / sizes[sizes > 0]) if step.any() else 1.0
     span = step * min(max(reach, JAGGED_REACHES[0]), JAGGED_REACHES[1]) / reach
-    first, last = (x - span).clip(*bounds), (x + span).clip(*bounds)
-    residuals = function(first.copy())
-    jumps = roughness(lambda share: function(first + share * (last - first)), residuals)
-    return jumps * math.sqrt(dot(residuals, residuals)) > JAGGED * promise
+
+    def jumps(span: Array) -> float:
+        first, last = (x - span).clip(*bounds), (x + span).clip(*bounds)
+        return roughness(lambda share: cost(first + share * (last - first)), cost(first.copy()))
+
+    wide = jumps(span)
+    return wide > JAGGED * promise and jumps(span / ZOOM) > wide / ZOOM**2
 
 
 @kernel
@@ -81,6 +86,9 @@ class FrugalDescent(PairedDescent):
             self.extrapolated = steady and self.source.extrapolate()
         return super().move(cost, linearize)
 
+    def _cost_at(self, x: Array) -> float:
+        return self.source.loss.cost(self.source.function(x))
+
     def _variance(self) -> float:
         return 2 * self.cost / max(len(self.source.residuals) - self.vectors.shape[1], 1)
 
@@ -106,8 +114,8 @@ class FrugalDescent(PairedDescent):
                     was_close = self.close_at - self.cost < variance
                     if not (was_close or left < 0.5 * CLOSE**2 * variance):
                         return STALLED
-                    v, function = self.vectors, self.source.function
-                    self.is_rough = is_jagged(function, v[X], v[STEP], v[BOUNDS], left)
+                    v = self.vectors
+                    self.is_rough = is_jagged(self._cost_at, v[X], v[STEP], v[BOUNDS], left)
                     return CONVERGED if self.is_rough else RUNNING
         return RUNNING
 
@@ -125,7 +133,13 @@ class FrugalDescent(PairedDescent):
         slow = (
             self.iterations > 1 and not self.extrapolated and predicted > SLOW * self.last_predicted
         )
-        return super().conclude(self.accelerate(predicted) if slow else predicted, noise)
+        before, calls = self.cost, self.evaluations
+        verdict = super().conclude(self.accelerate(predicted) if slow else predicted, noise)
+        if self.evaluations == calls or self.source.differences.calibrated_for is not None:
+            return verdict
+        # Noise that nobody has measured makes long columns, and so steps that look negligible.
+        change = abs(self.source.loss.cost(self.source.measured) - before)
+        return STALLED if change > SURPRISE * (predicted + noise) else verdict
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.solver.r_factor)

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from osculate.arrays.space import EPSILON, NUMPY, Array
+from osculate.derivatives.differences import SCHEMES
 from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
@@ -16,14 +17,16 @@ from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import has_effect
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.doubts import along, idle_variables
-from osculate.verdict.profile import MARGIN
+from osculate.verdict.profile import MARGIN, RUNAWAY
 from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
 
-# Shares of the cost that do not matter: with a dense factor, and with a sparse one.
-DENSE_SHARE, SPARSE_SHARE = 1e-12, 1e-9
+# Shares of the cost that do not matter: with a dense Jacobian, a differenced one, and a sparse one.
+DENSE_SHARE, DIFFERENCED_SHARE, SPARSE_SHARE = 1e-12, 1e-11, 1e-9
+SWAMPED_FIRST = 1e-6  # Of the first cost. Less rounding than this may be all that an exact fit has.
 STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this much left.
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
+IDLE_SHARE = 1e-6  # Of the first cost. With more effect a variable is not idle, for all the noise.
 NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
 CLEAR_GAIN = 100.0  # In tolerances. Another run's end is no better for less.
 # At a corner the cost rises at this share of a span, along each variable and so many random ways.
@@ -56,12 +59,20 @@ class FactoredSite(Site):
 
     @property
     def noise(self) -> float:
-        return max(self.outcome.slack / MARGIN, EPSILON**2 * self.first)
+        """Where the cost is nothing but rounding, the guess at that needs its full margin."""
+        outcome = self.outcome
+        noise = outcome.slack / MARGIN if outcome.is_exact else outcome.noise
+        return max(noise, EPSILON**2 * self.first)
 
     @property
     def tolerance(self) -> float:
-        share = DENSE_SHARE if self.outcome.is_dense else SPARSE_SHARE
+        share = DIFFERENCED_SHARE if self.outcome.derivatives in SCHEMES else DENSE_SHARE
+        share = share if self.outcome.is_dense else SPARSE_SHARE
         return max(self.noise, share * self.point.value)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.point.value <= MARGIN * self.noise
 
     @property
     def has_exact_slopes(self) -> bool:
@@ -74,13 +85,16 @@ class FactoredSite(Site):
 
     @cached_property
     def _idle(self) -> Array:
-        weak = WEAK * self.noise if self.outcome.is_dense else DENSE_SHARE * self.point.value
-        return self.free & (self._effects <= weak)
+        if not self.outcome.is_dense:
+            return self.free & (self._effects <= DENSE_SHARE * self.point.value)
+        faint = max(MARGIN * self.noise, min(WEAK * self.noise, IDLE_SHARE * self.first))
+        return self.free & (self._effects <= faint)
 
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
-        if outcome.noise > SWAMPED * self.first and self.fall > 0:
-            return Finding(Reason.STALLED, self.point, "Rounding or noise swamps the residuals.")
+        is_swamped = outcome.noise > max(SWAMPED * outcome.cost, SWAMPED_FIRST * self.first)
+        if is_swamped and (abs(outcome.x) > RUNAWAY * self.lengths).any():
+            return Finding(Reason.STALLED, self.point, "Parameters grew until rounding took over.")
         if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
             if is_small and (lower := self._around_kink()):
@@ -92,10 +106,10 @@ class FactoredSite(Site):
 
     def _is_stationary(self) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
-        allowed = max(MARGIN * self.tolerance, STALL_SHARE * self.point.value)
+        allowed = max(self.outcome.slack, self.tolerance, STALL_SHARE * self.point.value)
         leverage = (self.point.gradient * self.spans) ** 2
         hopeless = leverage <= allowed * np.maximum(2 * self._effects, self.point.value)
-        return self.outcome.is_exact or bool((hopeless | ~self.free).all())
+        return self.is_exact or bool((hopeless | ~self.free).all())
 
     def _refused_step(self) -> float:
         """Return the length of the Gauss-Newton step, in standard errors."""
@@ -108,7 +122,7 @@ class FactoredSite(Site):
         if not (outcome.is_dense and outcome.derivatives == "3-point"):
             return False
         step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
-        function, promise = self.trials.problem.residuals, 0.5 * outcome.qtr @ outcome.qtr
+        function, promise = self.trials.problem.cost, 0.5 * outcome.qtr @ outcome.qtr
         return self._refused_step() < CLOSE and is_jagged(
             function, outcome.x, step, self.parameters.bounds, promise
         )
@@ -134,7 +148,7 @@ class FactoredSite(Site):
     def _off_ridge(self) -> Point | None:
         """Symmetry can hold variables at their start on a ridge. Nudge those, and run again."""
         outcome, x = self.outcome, self.point.x
-        if not outcome.still or outcome.is_exact:
+        if not outcome.still or self.is_exact:
             return None
         # A move by its width changes the residuals by their own size.
         widths = np.fmin(math.sqrt(2 * outcome.cost) / outcome.column_norms, self.spans)
@@ -157,7 +171,7 @@ class FactoredSite(Site):
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
         weak = singular**2 <= np.maximum(WEAK * self.noise, errors)
-        if outcome.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
+        if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():
             gains = (outcome.qtr @ left)[: len(weak)]
@@ -191,7 +205,7 @@ class FactoredSite(Site):
         return DEVIATIONS * measure_noise(costs, costs(0.0))
 
     def conclude(self) -> Finding:
-        if not self.outcome.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
+        if not self.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
             return Finding(Reason.PLATEAU, self.point)
         return Finding(Reason.CONVERGED, self.point)
 
@@ -214,11 +228,10 @@ class FactoredSite(Site):
         """Say whether variable j has an effect elsewhere, though no look from here has met it."""
         x, stride = self.point.x, STRIDE * self.spans * (np.arange(len(self.spans)) == j)
         steps = [way for way in (stride, -stride) if (self.parameters.clip(x + way) == x + way)[j]]
-        least = CLEAR_GAIN * self.tolerance
         # A column too small for its square to be held looks idle, though the slope is real.
-        if any(self._rise(NUDGE * step) < -least for step in steps):
+        if any(self._rise(NUDGE * step) < -CLEAR_GAIN * self.tolerance for step in steps):
             return True
-        if all(self._rise(step) > least for step in steps):
+        if all(self._rise(step) > MARGIN * self.tolerance for step in steps):
             return False
         # A linear variable looks idle only because its best value is near zero.
         norm, others = self.outcome.column_norms[j], (x + step for step in steps)

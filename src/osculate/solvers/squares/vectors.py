@@ -22,6 +22,7 @@ TO_BOUNDARY = 0.9  # The share of its way to a bound that a variable goes at fir
 NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
 UNMOVED = 1e-7  # Relative to a variable's start.
 LONGEST_JITTER = 1e-3  # Relative to a variable.
+LEAST_SHARE = 0.15  # Of a jitter, for any variable.
 GOLDEN_RATIO = 1.618033988749895  # The fractional parts of its multiples never repeat.
 
 
@@ -59,11 +60,11 @@ def defer(vectors: Array, least: float) -> bool:
 
 @kernel
 def draw_jitter(vectors: Array, change: float) -> None:
-    """Set WORK to an irregular move in which no variable changes the residuals by `change`."""
+    """Set WORK to an uneven move, each variable changing the residuals by about `change`."""
     v = vectors
     for j in range(v.shape[1]):
         longest = LONGEST_JITTER * max(abs(v[X, j]), abs(v[X, j] + v[STEP, j]))
-        share = 2 * ((j + 1) ** 2 * GOLDEN_RATIO % 1) - 1
+        share = (LEAST_SHARE + (j + 1) * GOLDEN_RATIO % 1) * (1 - 2 * (j % 2))
         moves = v[FREE, j] and not v[PINNED, j] and v[NORMS, j] > 0
         v[WORK, j] = share * min(change / v[NORMS, j], longest) if moves else 0.0
 
