@@ -19,10 +19,8 @@ from osculate.problems.problem import Point
 REVIEW_PERIOD = 32  # Steps. A review costs as much as several of them.
 # The fall in mismatch that counts as evidence. The smooth modes of a mesh or an image fake up to 5.
 MIN_GAIN = 6.0
-# A shared unit needs less to displace a guess: only enough to be worth the change.
-MIN_SHARED_GAIN = 1.1
-# Steps that are judged together. Fewer fake a gain by chance; older ones add little.
-MIN_WINDOW, MAX_WINDOW = 10, 30
+WINDOW = 10  # Steps that are judged together. Fewer would fake a gain by chance.
+MAX_GATHERED = 30  # One solve of CG may offer hundreds, and more add little.
 CHANCE_FACTOR = 1.3  # The part of a correction from steps that chance could explain.
 MAX_CORRECTION = 1e4  # Of one variable at once, since a tiny step or row may be an accident.
 # The power of a row's norm by which each round of equilibration divides. The norm goes as D for
@@ -53,7 +51,7 @@ class Rescaling:
     def add(self, scale: Vector, step: Vector, change: Vector) -> None:
         """Gather a step and its change in gradient, for a model that keeps none itself."""
         self.seen += 1
-        wanted = self.seen > self.next_review - MIN_WINDOW and self.gathered < MAX_WINDOW
+        wanted = self.seen > self.next_review - WINDOW and self.gathered < MAX_GATHERED
         if wanted and (curvature := self.space.dot(step, change)) > 0:
             self.steps += step * (step / curvature)
             self.changes += (scale * change) ** 2 / curvature
@@ -79,12 +77,13 @@ class Rescaling:
         steps, changes = sums()
         steps /= scale  # Now free of units.
         changes /= scale
-        relative = scale / geometric_mean(space, scale)[0]
+        common, uniform = geometric_mean(space, scale)[0], scale.min() == scale.max()
+        relative = scale / common
         current = space.total(steps) * space.total(changes)
         shared = space.dot(steps, relative) * space.total(changes / relative)
         least = space.total(xp.sqrt(steps * changes)) ** 2  # By Cauchy and Schwarz.
         if shared < MIN_GAIN * least:
-            return scale / relative if current > MIN_SHARED_GAIN * shared else scale
+            return scale if uniform else xp.full_like(scale, common)
         if self.product is not None:
             product, self.product = partial(self.product, point), None
             del steps, changes, relative  # Memory peaks during the products.
