@@ -171,9 +171,10 @@ def review(scale, curvatures, product=None):
 
 
 def test_steps_that_fit_a_shared_unit_cost_no_products_and_undo_a_wrong_guess():
+    refuse = lambda point, vector: pytest.fail("A product was taken.")
     curvatures, right = np.geomspace(1, 10, 50), np.ones(50)
-    assert review(right, curvatures, pytest.fail) is right
-    assert np.ptp(np.log(review(np.geomspace(1, 1e3, 50), curvatures, pytest.fail))) < 1e-9
+    assert review(right, curvatures, refuse) is right
+    assert np.ptp(np.log(review(np.geomspace(1, 1e3, 50), curvatures, refuse))) < 1e-9
 
 
 @pytest.mark.parametrize("products", [False, True])
@@ -235,3 +236,15 @@ def test_newton_does_not_crawl_along_a_very_narrow_curved_valley():
         return 2e8 * np.array([[6 * p[0] ** 2 - 2 * p[1] + 1e-8, -2 * p[0]], [-2 * p[0], 1]])
 
     assert calls_to_reach(1e-12, both, [-1.2, 1.0], hess=hess) < 200
+
+
+def test_one_review_moves_no_scale_absurdly_far_and_leaves_chance_alone():
+    curvatures = np.geomspace(1e-20, 1e20, 51)
+    assert abs(np.log10(review(np.ones(51), curvatures))).max() <= 4.01
+    scale = review(np.ones(202), np.r_[1e-4, 1e4, np.geomspace(0.9, 1.1, 200)])
+    assert (scale[2:] == 1).all()
+
+
+def test_rows_that_are_nearly_alike_are_left_alone():
+    curvatures, scale = np.geomspace(1, 2, 50), np.ones(50)
+    assert equilibrated(NUMPY, lambda vector: curvatures * vector, scale, None) is scale
