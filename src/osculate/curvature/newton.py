@@ -12,7 +12,8 @@ from osculate.linalg.symmetric import DenseSymmetric, Symmetric
 from osculate.problems.metric import curvature_weights
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Halt, Reason
-from osculate.steps.line_search import LONGEST_GUESS
+from osculate.steps.damping import LEAST_SHIFT, after_failed_factor, offset_curvature
+from osculate.steps.line_search import MAX_GUESSED_STEP
 from osculate.steps.trust import QuadraticModel
 
 
@@ -67,22 +68,22 @@ class Newton(QuadraticModel):
         """Factor with `least` as the shift if that works, or else with little more than works."""
         if self.factor(least) or (least < 1e-13 and self.factor(1e-13)):
             return self.shift
-        shift = max(self.last_shift / 4, 2 * least, 1e-12)
+        shift = max(self.last_shift / 4, 2 * least, LEAST_SHIFT)
         for attempt in range(40):
             if self.factor(shift):
                 self.last_shift = shift
                 return shift
-            shift *= 4.0 * (1 + attempt)
+            shift = after_failed_factor(shift, attempt)
         raise Halt(Reason.NOT_FINITE, "No shift makes the Hessian positive definite.")
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         self.prepare(point, free)
-        if self.make_definite(0.0) > 1e-12:
+        if self.make_definite(0.0) > LEAST_SHIFT:
             mode, lowest = self.matrix.lowest_mode(self.metric, 6)
             if (lowest < 0 and self.shift > -3 * lowest) or self.shift < -1.2 * lowest:
-                self.make_definite(-2 * lowest)
+                self.make_definite(offset_curvature(0.0, lowest))
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
             if lowest < 0:  # Leave a saddle even if the gradient has no part along its way down.
@@ -92,8 +93,8 @@ class Newton(QuadraticModel):
             step = -self.matrix.solve(gradient)
         if self.shift and self.problem.box is None:  # The shift, not the function, set the length.
             reach = self.space.reach(step, point.x, self.problem.lengths)
-            if reach > 2 * LONGEST_GUESS:
-                step *= 2 * LONGEST_GUESS / reach
+            if reach > 2 * MAX_GUESSED_STEP:
+                step *= 2 * MAX_GUESSED_STEP / reach
         return step if free is None else step * free, self.space.dot(step, gradient)
 
     def precondition(self, vector: Vector) -> Vector:
@@ -103,7 +104,7 @@ class Newton(QuadraticModel):
 
     def negative_curvature(self, point: Point, free: Vector | None) -> Vector | None:
         self.prepare(point, free)
-        if self.make_definite(0.0) <= 1e-12:
+        if self.make_definite(0.0) <= LEAST_SHIFT:
             return None
         for _ in range(8):  # Close in on the least eigenvalue, so that its vector stands out.
             if not self.factor(self.shift / 8):

@@ -11,6 +11,7 @@ from osculate.problems.bounds import Box
 from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
 
+MOST_REVISIONS = 20  # Of the variables' lengths. They take no step, so no other limit counts them.
 VANISHED = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
 
 
@@ -33,7 +34,7 @@ class Problem(Metric, ABC):
     exact_gradient = True
     reserved = 0
     noise_measured_at: Vector = None
-    revisions_left = 20
+    revisions_left = MOST_REVISIONS
     algebra: Any = np  # The library whose threads should work on large matrices.
 
     def __init__(self, space: Space, box: Box | None) -> None:
@@ -80,26 +81,6 @@ class Problem(Metric, ABC):
         """Keep this many calls of the budget for after the run."""
         self.evaluation_limit += self.reserved - calls
         self.reserved = calls
-
-    def shorten_lengths(self, probes: Any, first: float) -> bool:
-        point, sizes = probes.point, probes.sizes
-        most = max(abs(first), abs(point.value)) * 0.02 / math.sqrt(self.precision)
-        if not (probes.stiffness > most and point.value < first and self.revisions_left):
-            return False
-        guessed = sizes > 10 * abs(point.x)
-        if not guessed.any():
-            return False
-        effects = probes.effects
-        if effects is None:
-            direction = probes.random() * self.lengths * sizes
-            effects = abs(self.differenced_product(point, direction)) * sizes
-        marked = guessed & (effects > most)
-        marked = marked if probes.free is None else marked & probes.free
-        if not marked.any():
-            return False
-        self.revisions_left -= 1
-        self.set_lengths(self.space.xp.where(marked, 0.1 * sizes, self.lengths), self.origin)
-        return True
 
     def noise(self, value: float) -> float:
         """Return the change in the value that rounding alone could explain."""

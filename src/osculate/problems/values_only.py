@@ -163,7 +163,7 @@ class ValuesOnly(Objective):
         """Turn to the Hessian's axes. A second turn, measured along those, makes them exact."""
         x, value = point.x, point.value
         self.rotated_at = value
-        update_noise(self, point, max(abs(value), abs(self.first)))
+        update_noise(self, point, self.first)
         # No axis may be held to shorter steps than the coordinates take.
         sizes = np.maximum(self.sizes(x), self.differences.steps / LONGEST)
         if self.rotated is not None and self.space.largest(np.log(sizes / self.rotated.sizes)) < 1:

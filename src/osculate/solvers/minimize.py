@@ -23,9 +23,8 @@ MILESTONE, WATCH = (
     16,
     32,
 )  # Iterations between those that are kept, and between looks for a runaway.
-FIRST_DRIFT = 64
+DRIFT_MARKS = 3  # The milestones over which a run is tested for a drift.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
-MOST_EXAMINATIONS = 30  # In a row that find no lower point. Each may revise lengths or the noise.
 
 
 class Run:
@@ -83,12 +82,12 @@ class Run:
         """
         point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
         assert box is not None
-        ahead, along = box.move(point.x, self.model.nearness, step)
+        ahead, along = box.move(point.x, self.model.active_margin, step)
         if along is step:
             return free, step, slope
         landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
         if dot(along, self.gradient) > 0.9 * slope:
-            stopped = box.blocked(point.x, point.gradient, step, self.model.nearness)
+            stopped = box.blocked(point.x, point.gradient, step, self.model.active_margin)
             free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
             along = self.control.propose(point, self.gradient * free, free)[0]
             step = along + landing * (1 + 1e-10)
@@ -96,13 +95,13 @@ class Run:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
 
-    def descend(self, direction: Vector, worth: float, flatness: float = 0.5) -> bool:
+    def descend(self, direction: Vector, worth: float, wolfe_c2: float = 0.5) -> bool:
         """Search along a direction that is not the model's; move if it gains over `worth`."""
         point = self.point
         slope = self.problem.space.dot(direction, self.gradient)
         if not -math.inf < slope < 0:
             return False
-        trial = search(self.problem, point, direction, slope, flatness)[0]
+        trial = search(self.problem, point, direction, slope, wolfe_c2)[0]
         if trial is None or not trial.value < point.value - worth:
             return False
         self.model.update(point, trial, self.free, 0.0)
@@ -113,7 +112,7 @@ class Run:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
         self.trail = Trail(self.problem, self.point)
         given, remember, verdict = self.given, self.trail.append, None
-        note_value = self.stopping.values.append if self.stopping.is_large else None
+        note_value = self.stopping.values.append
         try:
             self._test_given(None)
             opening = self.problem.box is not None
@@ -128,8 +127,7 @@ class Run:
                 if self.point.x is not old.x:
                     self.iterations += 1
                     remember(old)
-                    if note_value is not None:
-                        note_value(old.value)
+                    note_value(old.value)
                     if observe is not None:
                         observe()
                     if self.iterations % MILESTONE == 0:
@@ -145,7 +143,7 @@ class Run:
         return Halt(Reason.BUDGET, f"Maximum number of iterations ({limit}) reached.")
 
     def _examine(self) -> Halt | None:
-        """The method sees no step. Return a success, raise a failure, or else get it going again."""
+        """The method sees no step. Return a success, raise a failure, or get it going again."""
         self.idle = 0
         if refined := self.problem.refine(self.point):
             self.move_to(refined)
@@ -156,7 +154,7 @@ class Run:
     def _follow(self, finding: Finding) -> Halt | None:
         old, new = self.point, finding.point
         if new is not old:
-            if finding.reason is None and not finding.restart:
+            if not finding.restart:
                 self.model.update(old, new, self.free, 0.0)
             self.move_to(new)
         if finding.reason is None:
@@ -206,9 +204,9 @@ class Run:
         self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
             return
-        if self.iterations >= FIRST_DRIFT:
+        if len(marks := self.trail.milestones) > DRIFT_MARKS:
             site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-            if finding := site.follow_drift():
+            if finding := site.follow_drift(marks[-DRIFT_MARKS]):
                 self._follow(finding)
         struggles = self.problem.evaluations > 4 * self.iterations
         if struggles and (finding := audit(self.problem, self.point)):

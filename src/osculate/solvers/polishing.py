@@ -16,7 +16,7 @@ LEAST_PROGRESS = 0.1  # A step that removes less of the gradient has met the gra
 def shrink_gradient(model: Model, old: Point, free: Vector | None, ceiling: float) -> Point | None:
     """Return the end of a Newton step, if it shortens the gradient and stays below `ceiling`."""
     problem, probes = model.problem, Probes(model.problem, old, free, model.learn)
-    goal = FORCING * probes.leverage(probes.gradient)
+    goal = FORCING * probes.whole
     step = probes.newton_step(
         model.precondition, lambda one: one.leverage <= goal, MOST_PROBES
     ).step

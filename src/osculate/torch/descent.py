@@ -7,7 +7,7 @@ from torch import Tensor
 
 from osculate.arrays.torch_layout import Layout
 from osculate.solvers.squares.descent import LEVENBERG_MARQUARDT, Descent, Settings
-from osculate.steps.damping import DampingRule, next_damping
+from osculate.steps.damping import DampingRule, after_failed_factor, next_damping
 from osculate.torch.gram import Gram
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.losses import residual_blocks
@@ -18,8 +18,10 @@ from osculate.torch.tape import Tape, rerun
 
 # A correction costs one pass through the network, far less than a Jacobian or a factorization.
 SETTINGS = Settings(
-    LEVENBERG_MARQUARDT, corrections=16, content=0.97, rule=DampingRule(False, 1 / 2, 3.0)
+    LEVENBERG_MARQUARDT, corrections=16, good_gain_ratio=0.97, rule=DampingRule(False, 1 / 2, 3.0)
 )
+TYPICAL_ROUNDING = 0.1  # Of the residuals, as a share of its bound ε·(‖J‖‖x‖ + ‖r‖).
+MAX_DAMPING = 1e100  # A matrix that still has no factor holds NaN or infinity.
 
 
 class NetworkDescent(Descent):
@@ -55,7 +57,7 @@ class NetworkDescent(Descent):
         if not math.isfinite(trace + slope):
             raise not_finite("The Jacobian")
         self.unit = trace / layout.size
-        self.rounding = 0.1 * layout.epsilon * math.sqrt(self.unit * size + 2 * cost)
+        self.rounding = TYPICAL_ROUNDING * layout.epsilon * math.sqrt(self.unit * size + 2 * cost)
         self.begin(cost)
         return slope > 0 and self.unit > 0
 
@@ -78,9 +80,9 @@ class NetworkDescent(Descent):
         gram = self.gram
         damping = max(damping, torch.finfo(gram.matrix.dtype).eps)
         while not gram.factor(damping * self.unit):  # Rounding made it indefinite.
-            damping *= 4
+            damping = after_failed_factor(damping)
             self.damping = max(self.damping, damping)
-            if damping > 1e100:
+            if damping > MAX_DAMPING:
                 raise not_finite("The Jacobian")
         self.shift = damping * self.unit
         self.solution = -gram.solve(self.side)
@@ -109,7 +111,7 @@ class NetworkDescent(Descent):
         return True
 
     def adjust(self, gain: float, predicted: float, length: float, failures: int) -> None:
-        if gain > SETTINGS.content and not (failures or self.corrected):
+        if gain > SETTINGS.good_gain_ratio and not (failures or self.corrected):
             # The residuals are nearly linear here, so λ may fall faster than by half.
             self.damping = next_damping(DampingRule(), self.damping, gain, 0)
         else:

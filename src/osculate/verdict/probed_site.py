@@ -8,8 +8,9 @@ from osculate.linalg.krylov import Operator
 from osculate.problems.diagnosis import noise_near, update_noise
 from osculate.problems.problem import VANISHED, Point, has_vanished
 from osculate.problems.reasons import Reason
-from osculate.steps.line_search import FARTHEST, search
 from osculate.steps.model import Model
+from osculate.verdict import stalls
+from osculate.verdict.doubts import along, flattest, idle_variables
 from osculate.verdict.probes import (
     MOST_PROBES,
     NewtonStep,
@@ -19,128 +20,126 @@ from osculate.verdict.probes import (
 )
 from osculate.verdict.profile import NEAR, Profile
 from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
-from osculate.verdict.stalls import Stall
 from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
-from osculate.verdict.valleys import find_floor
+from osculate.verdict.valleys import descend, find_floor
 
 # A slope whose leverage is under this many negligible decreases, times √n up to a limit, can hide
 # nothing that matters. Nor can one that a solve has cut to this share.
 HARMLESS, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
-CLEAR_GAIN = 1e3  # In tolerances. With so much in sight, a solve need only cut the slope to...
-ROUGHLY_SOLVED = 1e-2  # ...this share. A solve that leaves more is blocked.
-MOSTLY = 0.5  # Nothing can hide behind a step that explains this share of a vanishing value.
-FEWEST_RANDOM_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
-SLOPE_LEFT = 0.1  # Where curvature fades, as at x³, Newton's step leaves more of the slope.
-CONTRACTED = 0.1  # The share of a promised decrease that may be left after the step.
-# Probes lose curvature that is below the precision to this power, beside that of single variables.
-PROBE_POWER, ROUGH_PROBE_POWER = 0.6, 0.25
+# With this many tolerances to gain, a solve need only cut the slope to this share. One that leaves
+# more, and this many times what is harmless or what noise can hide, is blocked.
+CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
+# Nothing can hide behind a step that explains this share of a vanishing value; among many variables.
+MOSTLY, LARGELY = 0.99, 0.5
+NEAR_ZERO = 0.03  # The share of such a value that does not matter.
+FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
+
+CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
-DRIFT_MARKS, DRIFT_REACH, DRIFT_GAIN = 3, 0.1, 1e-3
-NEAR_ZERO = 0.03  # The share of a vanishing value that does not matter.
-MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
-# Differences place a floor to about this power of the precision, and exact slopes to these roundings.
-FLOOR_POWER, FLOOR_ROUNDINGS = 0.55, 100.0
-LOWER_IN_PASSING = 100.0  # In tolerances: how much lower a point must be to be worth a second call.
-WOLFE_C2 = 0.5
+UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
+WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
+EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of a region of zeros fakes this much.
+# A run drifts if it goes this many spans for this share of its fall.
+DRIFT_REACH, DRIFT_GAIN = 0.1, 1e-3
+
+# Accuracies, as powers of the precision; with exact slopes, and with differences.
+CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)  # Of a curvature.
+FLOOR_POWERS = (0.87, 0.55)  # Of the place of a minimum.
 
 
 class ProbedSite(Site):
     def __init__(
-        self,
-        model: Model,
-        stopping: Stopping,
-        trail: Trail,
-        point: Point,
-        free: Vector | None,
+        self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
     ) -> None:
         self.model, self.stopping, self.trail, self.free = model, stopping, trail, free
         self.problem = problem = model.problem
-        self.space, self.box, self.point, self.start = (
-            problem.space,
-            problem.box,
-            point,
-            trail.start.x,
-        )
-        self.spans, self.fall = problem.spans(point.x), stopping.first - point.value
-        self.has_exact_slopes = problem.exact_gradient
+        self.space, self.box, self.point = problem.space, problem.box, point
+        self.start, self.lengths = trail.start.x, problem.lengths
+        self.fall = stopping.first - point.value
+        self.has_vanished = has_vanished(point.value, stopping.first)
         self.probes = Probes(problem, point, free, model.learn)
-        self.is_explored = False  # Whether the last steps have measured every direction.
-        self.shelf: Vector = None  # A direction in which Newton's step does not contract.
-        self.bend: Vector = None  # One in which it gains little of its promise.
-        self.decrease = 0.0
+        self.decrease = 0.0  # What Newton's step promises.
         self.effects: Vector = None  # The curvature of each variable alone, over its span.
+        self.is_explored = False  # Whether the last steps have measured every direction.
+        self.shelf: Vector = None  # A Newton step that does not contract.
+        self.bend: Vector = None  # One that gains little of its promise.
 
     @property
-    def noise(self) -> float:  # type: ignore[override]
+    def spans(self) -> Vector:
+        return self.problem.spans(self.probes.point.x)
+
+    @property
+    def noise(self) -> float:
         problem, value = self.problem, self.point.value
         rounding = cancellation(problem, value, self.probes.stiffness)
-        return max(problem.noise(value), rounding, self._blur(2 * problem.precision))
+        return max(problem.noise(value), rounding, self._rise_for(2 * problem.precision))
 
     @property
-    def tolerance(self) -> float:  # type: ignore[override]
-        value, precision = self.point.value, self.problem.precision
+    def tolerance(self) -> float:
+        value = self.point.value
         least = max(self.noise, self.stopping.negligible(value))
-        if not has_vanished(value, self.stopping.first):
+        if not self.has_vanished:
             return least
-        blur = FLOOR_ROUNDINGS * precision if self.has_exact_slopes else precision**FLOOR_POWER
-        explained = self.stopping.is_vanishing(value, self.decrease)
-        return max(least, self._blur(blur), NEAR_ZERO * abs(value) * explained)
+        share = NEAR_ZERO * self.stopping.is_vanishing(value, self.decrease)
+        return max(least, self._rise_for(self._accuracy(FLOOR_POWERS)), share * abs(value))
 
-    def _blur(self, error: float) -> float:
+    @property
+    def has_exact_slopes(self) -> bool:
+        return self.problem.exact_gradient and self.noise < self.tolerance
+
+    def _accuracy(self, powers: tuple[float, float]) -> float:
+        return self.problem.precision ** powers[not self.problem.exact_gradient]
+
+    def _rise_for(self, error: float) -> float:
         """Return the rise that a relative error in x causes. It matters at a minimum of zero."""
         return min(max(self.probes.stiffness, self.fall) * error * error, VANISHED * self.fall)
+
+    def _allowance(self) -> float:
+        """Return the calls that one look may take. On a large problem they follow the run's."""
+        if not self.trail.is_short:
+            return math.inf
+        return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_PROBES)
 
     def test_newton_step(self) -> Finding | None:
         if self._is_proved_by_trail():
             return None
-        probes, failures = self.probes, self.problem.failures
+        problem, probes, failures = self.problem, self.probes, self.problem.failures
         newton = self._solve(self.model.precondition)
-        if not self._is_negligible(newton) and (lower := self.descend(newton.step)):
+        if not self._is_negligible(newton) and (lower := self._descend(newton.step, 0.0)):
             if self.point.value - lower.value < CRAWL * newton.decrease:
                 self.bend = newton.step
             return Finding(None, lower, is_obstructed=self.bend is not None)
-        if self._is_blocked(newton) or not self._is_negligible(newton):
+        if not self._is_sound(newton):
             plain = self._solve(probes.by_metric)
             step = plain.step if probes.is_curved else probes.downward
-            if not self._is_negligible(plain) or self._is_blocked(plain):
-                if lower := self.descend(step, self.tolerance):
-                    return Finding(None, lower, restart=True)
-            newton = min(newton, plain, key=lambda one: one.leverage)
+            if not self._is_sound(plain) and (lower := self._descend(step, self.tolerance)):
+                return Finding(None, lower, restart=True)
+            newton = min(plain, newton, key=lambda one: one.leverage)
         self.decrease = newton.decrease
         if self.model.negative_curvature(self.point, self.free) is None:
             probes.explore(self.model.precondition, int(min(self._allowance(), MOST_RANDOM_PROBES)))
         if probes.effects is not None:
             self.effects = probes.effects * (self.spans / probes.sizes) ** 2
-        if self.problem.shorten_lengths(probes, self.stopping.first):
+        if probes.shorten_lengths(self.stopping.first):
             return Finding(None, self.point, restart=True)
-        is_sound = not (probes.is_suspect or probes.is_undefined or self._is_blocked(newton))
-        is_sound &= cancellation(self.problem, self.point.value, probes.stiffness) < 1e-2 * max(
-            abs(self.point.value), self.fall
-        )
-        if is_sound and self._is_negligible(newton):
+        if self._is_sound(newton) and not (probes.is_suspect or probes.is_undefined):
             return self._take_last(newton.step)
-        is_blocked = self._is_blocked(newton)
-        found = Stall(self, newton, is_blocked, self.problem.failures > failures).explain()
-        if found is None:
-            self.shelf = newton.step if self.space.largest(newton.step) > 0 else None
-        return found and found._replace(
-            is_obstructed=found.reason in (Reason.STALLED, Reason.NOT_FINITE)
-        )
+        return self._explain(newton, problem.failures > failures)
 
     def _is_proved_by_trail(self) -> bool:
         """Take the last step by the curvature that the run has met, and see that it contracts."""
         old, stopping = self.point, self.stopping
-        secants = self.trail.secants(old, self.free, self.spans)
+        secants = self.trail.secants(old, self.free)
         if secants is None or not stopping.is_settled(old, secants.step, secants.decrease):
             return False
         self.decrease, self.effects = secants.decrease, secants.effects
-        if secants.softness <= WEAK * self.tolerance:
-            return False
-        if self.model.negative_curvature(old, self.free) is not None:
-            return False
-        if self.has_exact_slopes and contradicts_slopes(
-            self.problem, self.trail.points[-1], old, self.space.total(self.effects)
+        stiffness, before = self.space.total(secants.effects), self.trail.points[-1]
+        if (
+            secants.softness <= WEAK * self.tolerance
+            or self.model.negative_curvature(old, self.free) is not None
+            or contradicts_slopes(self.problem, before, old, stiffness)
         ):
             return False
         self.is_explored = self._take_last(secants.step) is None and self.shelf is None
@@ -152,25 +151,24 @@ class ProbedSite(Site):
         return self.is_explored
 
     def _solve(self, precondition: Operator) -> NewtonStep:
-        probes, stopping, value = self.probes, self.stopping, self.point.value
-        whole, harmless = probes.leverage(probes.gradient), self._harmless()
-        clear, vanished = CLEAR_GAIN * self.tolerance, has_vanished(value, stopping.first)
+        probes = self.probes
+        explained = abs(self.point.value) * (LARGELY if self.trail.is_short else MOSTLY)
+        harmless, clear = self._harmless(), CLEAR_GAIN * self.tolerance
 
         def is_enough(found: NewtonStep) -> bool:
-            if vanished and found.decrease > MOSTLY * abs(value):
+            if self.has_vanished and found.decrease > explained:
                 return True
-            if found.decrease > clear and found.leverage < ROUGHLY_SOLVED * whole:
+            if found.decrease > clear and found.leverage < ROUGHLY_SOLVED * probes.whole:
                 return True
             return found.leverage <= max(harmless, self.problem.precision * probes.stiffness)
 
         return probes.newton_step(precondition, is_enough, MOST_PROBES)
 
     def _harmless(self) -> float:
-        probes = self.probes
-        dilution = min(math.sqrt(probes.count), MOST_DILUTION)  # A move gains 1/√n of the leverage.
+        # Among many variables, a move gains only about 1/√n of the leverage.
+        dilution = min(math.sqrt(self.probes.count), MOST_DILUTION)
         small = HARMLESS * dilution * self.stopping.negligible(self.point.value)
-        solved = 0.0 if has_vanished(self.point.value, self.stopping.first) else SOLVED
-        return max(small, self.noise, solved * probes.leverage(probes.gradient))
+        return max(small, self.noise, 0.0 if self.has_vanished else SOLVED * self.probes.whole)
 
     def _is_negligible(self, newton: NewtonStep) -> bool:
         stopping, point = self.stopping, self.point
@@ -179,177 +177,143 @@ class ProbedSite(Site):
 
     def _is_blocked(self, newton: NewtonStep) -> bool:
         """Say whether a solve left a slope that matters, and that noise cannot explain."""
-        probes = self.probes
-        if self.stopping.is_vanishing(self.point.value, newton.decrease):
+        probes, value = self.probes, self.point.value
+        if cancellation(self.problem, value, probes.stiffness) > SWAMPED * max(
+            abs(value), self.fall
+        ):
+            return True
+        if self.stopping.is_vanishing(value, newton.decrease):
             return False
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
-        hidden = 10 * math.sqrt(self.noise * probes.stiffness)
-        whole = probes.leverage(probes.gradient)
-        return newton.leverage > max(100 * self._harmless(), ROUGHLY_SOLVED * whole, hidden)
+        hidden = max(self._harmless(), math.sqrt(self.noise * probes.stiffness))
+        return newton.leverage > max(BLOCKED * hidden, ROUGHLY_SOLVED * probes.whole)
 
-    def descend(self, step: Vector | None, least: float = 0.0) -> Point | None:
-        """Search along a step, for a gain of more than the noise and than `least`."""
-        problem, point = self.problem, self.point
-        if step is None:
-            return None
-        reach = self.space.largest(step / self.spans)
-        if reach > FARTHEST and not self.has_exact_slopes:  # Noise can fake such a flat curve.
-            step = step * (FARTHEST / reach)
-        if not -math.inf < (slope := self.space.dot(step, self.probes.gradient)) < 0:
-            return None
-        lower = search(problem, point, step, slope, WOLFE_C2)[0]
-        least = max(least, problem.noise(point.value))
-        return lower if lower and lower.value < point.value - least else None
+    def _is_sound(self, newton: NewtonStep) -> bool:
+        return self._is_negligible(newton) and not self._is_blocked(newton)
+
+    def _descend(self, step: Vector | None, least: float) -> Point | None:
+        lower = descend(self.problem, self.point, step)
+        least = max(least, self.problem.noise(self.point.value))
+        return lower if lower and lower.value < self.point.value - least else None
 
     def _take_last(self, step: Vector) -> Finding | None:
-        """Take the last Newton step, which often doubles the digits. Go on if it gains much more."""
+        """Take the last Newton step, which often doubles the digits. Go on if it gains far more."""
         old, tolerance, dot = self.point, self.tolerance, self.space.dot
         if self.stopping.is_pinned(old, step):
             return None
         new = self.visit(old.x + step)
-        if not (new.value <= old.value + self.noise and self.is_usable(new)):
+        if not (new.value <= old.value + self.noise and self._is_usable(new)):
+            self.shelf = step
             return None
-        if new.value < old.value - LOWER_IN_PASSING * tolerance:
+        if new.value < old.value - UNEXPECTED * tolerance:
             return Finding(None, new)
         self.point = new
-        if dot(new.gradient, step) < SLOPE_LEFT * dot(old.gradient, step) < 0:
+        if dot(new.gradient, step) < CONTRACTED * dot(old.gradient, step) < 0:
             self.shelf = step
         return None
 
-    def is_usable(self, point: Point) -> bool:
+    def _is_usable(self, point: Point) -> bool:
         return point.gradient is not None and self.space.largest(point.gradient) < math.inf
 
+    def _explain(self, newton: NewtonStep, met_failures: bool) -> Finding | None:
+        """No step leads down. Return None if noise or rounding explains that."""
+        problem, point, probes = self.problem, self.point, self.probes
+        if (x := stalls.landing(problem, point.x, probes.gradient)) is not None:
+            landed = self.visit(x)
+            if landed.value <= point.value + self.noise and self._is_usable(landed):
+                return Finding(None, landed)
+        assumed = self.noise
+        if update_noise(problem, point, self.stopping.first) and self.noise > 2 * assumed:
+            return Finding(None, point)
+        is_zero = abs(point.value) <= problem.precision * self.fall
+        is_blocked = self._is_blocked(newton) and not is_zero
+        is_slight = is_zero or newton.decrease <= WITHIN_NOISE * self.tolerance
+        is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
+        if problem.exact_gradient and (probes.is_suspect or not is_excused):
+            downhill, least = -probes.gradient * probes.sizes**2, EDGE_SLOPE * self.fall * is_zero
+            if wrong := stalls.check_slopes(problem, point, downhill, least):
+                return wrong
+        if is_excused and not probes.is_undefined:
+            self.shelf = newton.step if self.space.largest(newton.step) > 0 else None
+            return None
+        promise = None if is_blocked else newton.decrease
+        return stalls.stalled(point, promise, self.noise, met_failures or probes.is_undefined)
+
     def doubts(self) -> Iterator[Doubt]:
-        probes, weak = self.probes, WEAK * self.tolerance * VALUE_TOLERANCE / self.stopping.share
-        if not probes.count:
+        if not self.probes.count:
             return
         if self.bend is not None:
             lead = min(self.space.largest(self.bend / self.spans), NEAR)
-            yield self._along(self.bend, is_weak=False, lead=lead)
+            yield along(self, self.bend, is_weak=False, lead=lead)
             return
         if self.shelf is not None and not self.stopping.is_large:
-            yield self._along(self.shelf, is_weak=False, dips=(1,))
-        downward = None
+            yield along(self, self.shelf, is_weak=False, dips=(1,))
+        weak, downward = WEAK * self.tolerance * VALUE_TOLERANCE / self.stopping.share, None
         if not self.is_explored:
             downward = self.model.negative_curvature(self.point, self.free)
-            downward = probes.downward if downward is None else downward
+            downward = self.probes.downward if downward is None else downward
             if downward is not None:
-                yield self._along(downward, is_weak=False, dips=(1, -1))
-            yield from self._idle_variables(weak)
-        if (valley := self._flattest(weak)) is not None:
-            probes.measure_stiffness()
-            yield self._along(valley)
-        elif downward is not None:
-            yield self._along(downward)
+                yield along(self, downward, is_weak=False, dips=(1, -1))
+            if not self.trail.is_short:  # Among very many variables, a few may well be idle.
+                effects = self.effects * (1 - 1.0 * self.problem.faint_variables(self.point.x))
+                idle = effects <= weak if self.free is None else (effects <= weak) & self.free
+                yield from idle_variables(self, effects, idle)
+        # The run's own moves come first: they follow a narrow valley better than any probe.
+        for valley in (self._flattest_chord(weak), self._flattest_probe(weak), downward):
+            if valley is not None:
+                self.probes.measure_stiffness()
+                yield along(self, valley)
+                return
 
-    def _flattest(self, weak: float) -> Vector | None:
-        """Return a direction whose curvature is weak, or is lost beside that of its variables.
-
-        The run's own moves come first: they follow a narrow valley better than any probe.
-        """
-        probes, space, effects = self.probes, self.space, self.effects
-        lost = self.problem.precision ** (
-            PROBE_POWER if self.has_exact_slopes else ROUGH_PROBE_POWER
-        )
-        most = weak if effects is None else max(weak, lost * space.total(effects))
-        # Each move is as far as raises the value by its rise, if the function is quadratic.
-        moves = [
-            (chord, max(gain, self.tolerance))
+    def _flattest_chord(self, weak: float) -> Vector | None:
+        accuracy, effects, tolerance = self._accuracy(CHORD_POWERS), self.effects, self.tolerance
+        most = weak if effects is None else max(weak, accuracy * self.space.total(effects))
+        moves = (
+            (self.probes.masked(chord), max(gain, tolerance))
             for chord, gain in self.trail.chords(self.point, most)
-        ]
-        if self.trail.is_short:  # Among many variables some are always slow. Few of those grow.
-            moves = [(chord, gain) for chord, gain in moves if self._growth(chord) > DRIFT_REACH]
-        found = self._flattest_of(moves, weak, lost)
-        if found is None and probes.flattest is not None:
-            whole = probes.flattest / space.largest(probes.flattest / probes.sizes)
-            found = self._flattest_of([(whole, 0.5 * probes.softness)], weak, lost)
-        return found
+            # Among many variables some are always slow, but few of those grow.
+            if not self.trail.is_short or self._growth(chord) > DRIFT_REACH
+        )
+        return flattest(self, moves, weak, accuracy, effects)
+
+    def _flattest_probe(self, weak: float) -> Vector | None:
+        probes = self.probes
+        if probes.flattest is None or self.trail.is_short:
+            return None
+        whole = probes.flattest / self.space.largest(probes.flattest / probes.sizes)
+        accuracy = self._accuracy(PROBE_POWERS)
+        return flattest(self, [(whole, 0.5 * probes.softness)], weak, accuracy, self.effects)
 
     def _growth(self, chord: Vector) -> float:
         """Return the most that a move to this point took any variable away from zero, in spans."""
         return float(((abs(self.point.x) - abs(self.point.x - chord)) / self.spans).max())
 
-    def _flattest_of(self, moves: list[tuple[Vector, float]], weak: float, lost: float) -> Vector:
-        flattest, least = None, 1.0
-        for move, rise in moves:
-            shares = (move if self.free is None else move * self.free) / self.spans
-            limit = weak * min(self.space.largest(shares), 1.0) ** 2
-            if self.effects is not None:
-                limit = max(limit, lost * self.space.dot(self.effects, shares.clip(-1, 1) ** 2))
-            if 2 * rise < least * limit:
-                flattest, least = shares * self.spans, 2 * rise / limit
-        return flattest
-
-    def follow_drift(self) -> Finding | None:
-        """Profile the run's last stretch, if it went far outward for little."""
-        if len(self.trail.milestones) < DRIFT_MARKS or self.effects_unknown():
-            return None
-        old = self.trail.milestones[-DRIFT_MARKS]
-        chord = self.point.x - old.x if self.free is None else (self.point.x - old.x) * self.free
-        if not (
-            self.space.largest(chord / self.spans) > DRIFT_REACH
-            and old.value - self.point.value < DRIFT_GAIN * self.fall
-        ):
+    def follow_drift(self, old: Point) -> Finding | None:
+        """Profile the stretch since `old`, if it went far for little: a curved valley is slow."""
+        chord = self.probes.masked(self.point.x - old.x)
+        reach = self.space.largest(chord / self.probes.sizes)
+        if not (reach > DRIFT_REACH and old.value - self.point.value < DRIFT_GAIN * self.fall):
             return None
         self.probes.measure_stiffness()
-        return Profile(self, self._along(chord, is_weak=False, lead=NEAR)).judge()
-
-    def effects_unknown(self):
-        return self.trail.is_short
-
-    def _along(self, direction: Vector, **kind: bool) -> Doubt:
-        """A profile sets the variable that moves most."""
-        shares = abs(direction / self.spans)
-        return Doubt(direction, shares == shares.max(), **kind)
-
-    def _idle_variables(self, weak: float) -> Iterator[Doubt]:
-        """Yield the variables that have no effect: all together, then the idlest alone."""
-        xp = self.space.xp
-        if self.effects is None or self.trail.is_short:  # Among very many, a few may well be idle.
-            return
-        effects = self.effects * (1 - 1.0 * self.problem.faint_variables(self.point.x))
-        idle = effects <= weak if self.free is None else (effects <= weak) & self.free
-        if not (count := int(idle.sum())):
-            return
-        travel = self.point.x - self.start
-        direction = xp.where(travel == 0, self.spans * self.space.random(len(idle), 6), travel)
-        ranks = xp.where(idle & (travel != 0), effects, math.inf).argsort().argsort()
-        singles = (idle & (ranks == rank) for rank in range(min(count, MOST_SINGLED_OUT)))
-        for held in (idle, *singles) if count > 1 else (idle,):
-            if held.any():
-                yield Doubt(direction * held, held, is_idle=True)
+        lead = min(self.space.largest(chord / self.spans), NEAR)
+        return Profile(self, along(self, chord, is_weak=False, lead=lead)).judge()
 
     def visit(self, x: Vector) -> Point:
-        ceiling = self.point.value + 2 * self.noise
-        return self.problem.evaluate(self.problem.inside(x), ceiling)
+        return self.problem.evaluate(self.problem.inside(x), self.point.value + 2 * self.noise)
 
-    def floor(self, x: Vector, held: Vector) -> Floor:
+    def floor(self, x: Vector, held: Vector, level: float) -> Floor:
         movable = ~held if self.free is None else ~held & self.free
         normal = (x - self.point.x) * held / self.spans**2
-        return find_floor(
-            self.model, x, movable, normal, self.point.value, self.tolerance, self._allowance()
-        )
-
-    def _allowance(self) -> float:
-        """Return the calls that one look may take. On a large problem they follow the run's."""
-        if not self.trail.is_short:
-            return math.inf
-        return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_RANDOM_PROBES)
+        return find_floor(self.model, x, movable, normal, level, self.tolerance, self._allowance())
 
     def noise_near(self, point: Point) -> float:
         return noise_near(self.problem, point)
 
-    def measure_noise(self, point: Point) -> None:
-        largest = max(abs(self.stopping.first), abs(point.value))
-        if point.value == 0:  # The edge of a region of zeros is not noise.
-            largest = 10 * self.problem.measured_noise
-        update_noise(self.problem, point, largest)
-
     def conclude(self) -> Finding:
         point, best = self.point, self.problem.best
-        if best and best.value < point.value - LOWER_IN_PASSING * self.tolerance:
+        if best and best.value < point.value - UNEXPECTED * self.tolerance:
             again = self.problem.evaluate(best.x)  # Noise may have made it look low.
-            if again.value < point.value - self.tolerance and self.is_usable(again):
+            if again.value < point.value - self.tolerance and self._is_usable(again):
                 return Finding(None, again)
         is_flat = self.probes.count and not (self.probes.is_curved or self.is_explored)
         if is_flat and not self.fall > 0 and not self._rises_around():
@@ -362,6 +326,6 @@ class ProbedSite(Site):
         )
 
     def _rises_around(self) -> bool:
-        step = 0.3 * self.probes.random() * self.problem.lengths * self.spans
+        step = NEAR * self.probes.masked(self.space.random(len(self.start), 1) * self.spans)
         sides = (self.visit(self.point.x + way).value for way in (step, -step))
         return all(value > self.point.value + self.tolerance for value in sides)

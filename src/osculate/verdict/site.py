@@ -12,6 +12,7 @@ from osculate.problems.reasons import Reason
 # Curvature is weak if it takes under this many tolerances to move a whole span: the tolerance then
 # leaves a variable uncertain by more than a thousandth.
 WEAK = 1e6
+LEADING = 0.3  # Of the largest move of any variable.
 
 
 class Finding(NamedTuple):
@@ -51,11 +52,28 @@ class Site(ABC):
     box: Box | None
     point: Point
     start: Vector  # Where the run began.
-    spans: Vector  # A move that is large for each variable.
-    noise: float  # The change in value that chance could explain.
-    tolerance: float  # A change in value that does not matter. It is at least the noise.
-    fall: float  # The decrease since the start.
-    has_exact_slopes: bool
+    lengths: Vector  # The variables' typical sizes there.
+    fall: float  # The decrease since then.
+
+    @property
+    @abstractmethod
+    def spans(self) -> Vector:
+        """A move that is large for each variable."""
+
+    @property
+    @abstractmethod
+    def noise(self) -> float:
+        """The change in value that chance could explain."""
+
+    @property
+    @abstractmethod
+    def tolerance(self) -> float:
+        """A change in value that does not matter. It is at least the noise."""
+
+    @property
+    @abstractmethod
+    def has_exact_slopes(self) -> bool:
+        """Whether the derivatives would show any decrease that matters."""
 
     @abstractmethod
     def test_newton_step(self) -> Finding | None:
@@ -63,15 +81,15 @@ class Site(ABC):
 
     @abstractmethod
     def doubts(self) -> Iterator[Doubt]:
-        """Yield the directions that need a look. There are none if curvature is clearly positive."""
+        """Yield the directions that need a look. Clearly positive curvature leaves none."""
 
     @abstractmethod
     def visit(self, x: Vector) -> Point:
         """Evaluate the function, within the bounds."""
 
     @abstractmethod
-    def floor(self, x: Vector, held: Vector) -> Floor:
-        """Minimize from x over the variables that are not held."""
+    def floor(self, x: Vector, held: Vector, level: float) -> Floor:
+        """Minimize from x over the variables not held, until the floor compares with `level`."""
 
     @abstractmethod
     def noise_near(self, point: Point) -> float:
@@ -80,3 +98,9 @@ class Site(ABC):
     @abstractmethod
     def conclude(self) -> Finding:
         """Return the verdict on a point that no direction leads down from."""
+
+
+def leading(site: Site, direction: Vector) -> Vector:
+    """Mark the variables that move much along a direction, for their spans."""
+    shares = abs(direction / site.spans)
+    return shares >= LEADING * shares.max()

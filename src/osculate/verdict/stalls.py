@@ -2,26 +2,14 @@
 
 import math
 
+from osculate.arrays.space import Vector
 from osculate.problems.diagnosis import inward_direction, slope_conflict
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Reason
-from osculate.verdict.probes import NewtonStep
 from osculate.verdict.site import Finding
 from osculate.verdict.stopping import ROUNDINGS
 
-WITHIN_NOISE = 30.0  # A promise of fewer noises cannot be told from none.
 SAME_SLOPE = 1e-3  # Slopes on the two sides that agree to this show that there is no kink.
-EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of a region of zeros fakes this much.
-
-
-def wrong_gradient(
-    problem: Problem, point: Point, slopes: tuple[float, float], cause: str
-) -> Finding:
-    """Give up on the gradient: turn to another way of computing it, or else fail."""
-    if problem.distrust_gradient():
-        return Finding(None, point, restart=True)
-    claim = "The gradient gives a slope of {:.3g} where the values give {:.3g}"
-    return Finding(Reason.BAD_GRADIENT, point, f"{claim.format(*slopes)}: {cause}.")
 
 
 def audit(problem: Problem, point: Point) -> Finding | None:
@@ -32,67 +20,52 @@ def audit(problem: Problem, point: Point) -> Finding | None:
     ahead = slope_conflict(problem, point, direction)
     behind = ahead and slope_conflict(problem, point, -direction)
     if ahead and behind and math.isclose(ahead[1], -behind[1], rel_tol=SAME_SLOPE):
-        return wrong_gradient(problem, point, ahead, "it is wrong")
+        return _reject_gradient(problem, point, ahead, "it is wrong")
     return None
 
 
-class Stall:
-    def __init__(self, site, newton: NewtonStep, is_blocked: bool, met_failures: bool) -> None:
-        self.site, self.problem, self.point = site, site.problem, site.point
-        self.newton, self.is_blocked, self.met_failures = newton, is_blocked, met_failures
+def check_slopes(problem: Problem, point: Point, downhill: Vector, least: float) -> Finding | None:
+    """Compare the gradient with the values, downhill and at random, where slopes exceed `least`."""
+    for direction in (downhill, inward_direction(problem, point.x, 3)):
+        conflict = slope_conflict(problem, point, direction)
+        if conflict and max(map(abs, conflict)) > least:
+            cause = "it is wrong, or the function has a kink here"
+            return _reject_gradient(problem, point, conflict, cause)
+    return None
 
-    def explain(self) -> Finding | None:
-        site, problem, point, newton = self.site, self.problem, self.point, self.newton
-        if landed := self._land():
-            return Finding(None, landed)
-        before = site.noise
-        if problem.noise_measured_at is not point.x:
-            problem.noise_measured_at = point.x
-            site.measure_noise(point)
-            if site.noise > 2 * before:
-                return Finding(None, point)
-        zero = abs(point.value) <= problem.precision * site.fall
-        within_noise = (
-            zero or site._is_negligible(newton) or newton.decrease <= WITHIN_NOISE * site.noise
-        )
-        if problem.exact_gradient and (
-            site.probes.is_suspect or not within_noise or self.is_blocked
-        ):
-            steepest = -site.probes.gradient * site.probes.sizes**2
-            for direction in (steepest, inward_direction(problem, point.x, 3)):
-                conflict = slope_conflict(problem, point, direction)
-                if conflict and max(map(abs, conflict)) > EDGE_SLOPE * site.fall * zero:
-                    cause = "it is wrong, or the function has a kink here"
-                    return wrong_gradient(problem, point, conflict, cause)
-        is_blocked = (self.is_blocked and not zero) or site.noise > max(
-            problem.noise(point.value), 1e-2 * max(abs(point.value), site.fall)
-        )
-        if site.probes.is_undefined or (self.met_failures and (is_blocked or not within_noise)):
-            return Finding(
-                Reason.NOT_FINITE, point, "Every way down leads to NaN or infinite values."
-            )
-        if is_blocked:
-            return Finding(
-                Reason.STALLED, point, "No step lowers the value, though the gradient is not zero."
-            )
-        if not within_noise:
-            return Finding(
-                Reason.STALLED,
-                point,
-                f"No step lowers the value, though the derivatives promise {newton.decrease:.1e} "
-                f"against noise of {site.noise:.1e}.",
-            )
+
+def _reject_gradient(
+    problem: Problem, point: Point, slopes: tuple[float, float], cause: str
+) -> Finding:
+    """Turn to another way of computing the gradient, or else fail."""
+    if problem.distrust_gradient():
+        return Finding(None, point, restart=True)
+    claim = "The gradient gives a slope of {:.3g} where the values give {:.3g}"
+    return Finding(Reason.BAD_GRADIENT, point, f"{claim.format(*slopes)}: {cause}.")
+
+
+def landing(problem: Problem, x: Vector, gradient: Vector) -> Vector | None:
+    """Put variables on a bound that only rounding keeps them from: it would cut every step."""
+    if problem.box is None:
         return None
+    step = -ROUNDINGS * problem.precision * problem.spans(x) * problem.space.xp.sign(gradient)
+    unblocked = problem.box.move(x, 1.0, step)[1]
+    return None if unblocked is step else x + (step - unblocked)
 
-    def _land(self) -> Point | None:
-        """Put variables on a bound that only rounding keeps them from: it would cut every step."""
-        site, problem, point = self.site, self.problem, self.point
-        if problem.box is None:
-            return None
-        downhill = -problem.space.xp.sign(site.probes.gradient)
-        step = ROUNDINGS * problem.precision * site.spans * downhill
-        unblocked = problem.box.move(point.x, 1.0, step)[1]
-        if unblocked is step:
-            return None
-        trial = site.visit(point.x + (step - unblocked))
-        return trial if trial.value <= point.value + site.noise and site.is_usable(trial) else None
+
+def stalled(point: Point, promise: float | None, noise: float, met_failures: bool) -> Finding:
+    """`promise` is the decrease of Newton's step, or None if that could not be found."""
+    if met_failures:
+        reason, message = Reason.NOT_FINITE, "Every way down leads to NaN or infinite values."
+    elif promise is None:
+        reason, message = (
+            Reason.STALLED,
+            "No step lowers the value, though the gradient is not zero.",
+        )
+    else:
+        reason = Reason.STALLED
+        message = (
+            f"No step lowers the value, though the derivatives promise {promise:.1e} "
+            f"against noise of {noise:.1e}."
+        )
+    return Finding(reason, point, message, is_obstructed=True)

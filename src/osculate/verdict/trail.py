@@ -15,8 +15,8 @@ LENGTH = 32  # Iterates that are kept, where their memory is no matter.
 MOST_KEPT = 200  # Variables. Among more, only two milestones are kept.
 MOST_SPANNED = 12  # Variables. Among more, the last steps seldom span every direction.
 NEARBY = 0.03  # In spans. Steps from further away say little of the curvature here.
-# Steps are independent if their cosines, in the Hessian's own metric, have no eigenvalue below this,
-# or below this many times their asymmetry, which shows how far the function is from a quadratic.
+# Steps are independent if their cosines, in the Hessian's metric, have no eigenvalue below this, or
+# below this many times their asymmetry, which shows how far the function is from a quadratic.
 INDEPENDENT, ASYMMETRIES = 1e-3, 3.0
 
 
@@ -50,13 +50,14 @@ class Trail:
                     break
                 yield point.x - old.x, gain
 
-    def secants(self, point: Point, free: Vector | None, spans: Vector) -> Secants | None:
+    def secants(self, point: Point, free: Vector | None) -> Secants | None:
         """Return the curvature, if the last steps span every free direction and agree on it."""
         count = len(point.x) if free is None else int(free.sum())
         if not 0 < count <= min(len(self.points), MOST_SPANNED) or self.is_short:
             return None
         if self.problem.space is not NUMPY:
             return None
+        spans = self.problem.spans(point.x)
         points = [*self.points, point][-2 * count - 2 :]
         places = np.array([one.x for one in points])
         distances = abs((places - point.x) / spans)
