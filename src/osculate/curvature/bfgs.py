@@ -46,6 +46,7 @@ class Bfgs(Model):
     """The inverse Hessian is `factor * matrix`, so that scaling it costs nothing."""
 
     SAVED = Model.SAVED | {"matrix": "matrix", "factor": "factor", "first": "first"}
+    decouples = True
     free: Vector | None = None  # The mask of the last direction.
 
     def __init__(self, problem: Problem, rule: str = "textbook", first: Any = None) -> None:
@@ -65,7 +66,7 @@ class Bfgs(Model):
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
-        if free is not None and self.informed:
+        if free is not None and self.informed and self.decouples:
             self._decouple(~free if self.free is None else self.free & ~free)
         self.free = free
         step = self.space.multiply(self.matrix, gradient, -self.factor)

@@ -57,6 +57,7 @@ class ShortenedBroyden(Bfgs):
     along the last step s, where H is exact.
     """
 
+    decouples = False  # That needs the last mask of free variables, which checkpoints lack.
     SAVED = Bfgs.SAVED | {
         "pace": "step_factor",
         "shortening": "curvature_ratio",
