@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+DEVIATIONS = 4.0  # What chance can explain.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
 # Uneven, so that steps do not keep time with the function's rounding.
@@ -36,6 +37,11 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
         if wide <= 1e-6 * np.linalg.norm(centre):
             return max(noise, wide)
     return noise
+
+
+def roughness(along: Callable[[float], Any], centre: Any) -> float:
+    """Return the deviation of `along` from a cubic, between 0 and 1."""
+    return _deviation(along, centre, along(1 / OFFSETS[-1]), 1 / OFFSETS[-1])
 
 
 def _deviation(along: Callable[[float], Any], centre: Any, second: Any, spacing: float) -> float:
