@@ -62,6 +62,7 @@ class ProbedSite(Site):
         self.decrease = 0.0  # What Newton's step promises.
         self.effects: Vector = None  # The curvature of each variable alone, over its span.
         self.is_explored = False  # Whether the last steps have measured every direction.
+        self.is_midway = False  # Whether the run still sees steps, so that a look is optional.
         self.shelf: Vector = None  # A Newton step that does not contract.
         self.bend: Vector = None  # One that gains little of its promise.
 
@@ -96,8 +97,8 @@ class ProbedSite(Site):
         return min(max(self.probes.stiffness, self.fall) * error * error, VANISHED * self.fall)
 
     def _allowance(self) -> float:
-        """Return the calls that one look may take. On a large problem they follow the run's."""
-        if not self.trail.is_short:
+        """Return the calls that one look may take. Unless cheap, they follow the run's."""
+        if not (self.trail.is_short or self.is_midway):
             return math.inf
         return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_PROBES)
 
@@ -293,6 +294,7 @@ class ProbedSite(Site):
         reach = self.space.largest(chord / self.probes.sizes)
         if not (reach > DRIFT_REACH and old.value - self.point.value < DRIFT_GAIN * self.fall):
             return None
+        self.is_midway = True
         self.probes.measure_stiffness()
         lead = min(self.space.largest(chord / self.spans), NEAR)
         return Profile(self, along(self, chord, is_weak=False, lead=lead)).judge()
@@ -303,7 +305,11 @@ class ProbedSite(Site):
     def floor(self, x: Vector, held: Vector, level: float) -> Floor:
         movable = ~held if self.free is None else ~held & self.free
         normal = (x - self.point.x) * held / self.spans**2
-        return find_floor(self.model, x, movable, normal, level, self.tolerance, self._allowance())
+        problem, tolerance = self.problem, self.tolerance
+        known = problem.measured_noise, problem.measured_at  # The noise there is not that here.
+        floor = find_floor(self.model, x, movable, normal, level, tolerance, self._allowance())
+        problem.measured_noise, problem.measured_at = known
+        return floor
 
     def noise_near(self, point: Point) -> float:
         return noise_near(self.problem, point)

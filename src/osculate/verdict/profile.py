@@ -228,7 +228,9 @@ class Profile:
         """
         site = self.site
         growth = site.space.largest(site.point.x * self.doubt.held / site.lengths)
-        return growth > RUNAWAY and UNRESOLVED * site.fall < self.rise(behind) < math.inf
+        if not (growth > RUNAWAY and UNRESOLVED * site.fall < self.rise(behind) < math.inf):
+            return False
+        return self.rise(behind) > MARGIN * site.noise_near(self.floors[behind].point)
 
     def _has_tail(self, high: float, low: float) -> bool:
         """Say whether the rise from level ground at `low` to `high` is clear, and starts gradually.

@@ -18,6 +18,9 @@ EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this shar
 # share of the fall, and the step this share of each variable.
 SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 3e-3
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
+# A variable is settling if its step is under the first share of it, and settled under the second.
+# Among more than a few, some that are heading for zero would look so by chance.
+SETTLING, OWN_TOLERANCE, FEW_VARIABLES = 0.1, 1e-3, 4
 ROUNDINGS = 100  # A step of fewer roundings of x is no step.
 
 
@@ -52,12 +55,19 @@ class Stopping:
         ):
             return self.reach(point, step) <= SINGULAR_STEP
         if self.is_vanishing(value, decrease):
-            return self.reach(point, step) <= step_tolerance
+            return self.reach(point, step) <= step_tolerance and self._has_digits(point, step)
         if not decrease <= self.negligible(value):
             return False
         if self.is_large:
             return self._extrapolated_decrease(value) <= self.negligible(value)
         return self.reach(point, step) <= step_tolerance
+
+    def _has_digits(self, point: Point, step: Vector) -> bool:
+        """A variable that settles far below its size, but not at zero, needs digits of its own."""
+        if len(step) > FEW_VARIABLES:
+            return True
+        shares = abs(step / point.x)
+        return not ((shares > OWN_TOLERANCE) & (shares < SETTLING)).any()
 
     def _is_slow(self, value: float) -> bool:
         return len(self.values) >= SLOW_STEPS and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(

@@ -8,7 +8,7 @@ from osculate.compiled.kernels import kernel
 from osculate.derivatives.noise import roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
-from osculate.solvers.squares.descent import CONVERGED, RUNNING, SLOW, STALLED
+from osculate.solvers.squares.descent import CLEAR_OF_NOISE, CONVERGED, RUNNING, SLOW, STALLED
 from osculate.solvers.squares.paired import TINY, PairedDescent
 from osculate.solvers.squares.vectors import BOUNDS, NORMS, STEP, X
 
@@ -23,7 +23,7 @@ LEAST_PROGRESS, SOME_TRIES, MANY_TRIES = 1e-3, 2, 3
 JAGGED_REACHES = (1e-5, 1e-2)  # The least and the most that a look for jumps spans, relative to x.
 JAGGED = 1e-3  # Jumps matter if they could change the cost by this share of what a step promises.
 ZOOM = 4  # Over so much shorter a span a jump stays, and a smooth misfit falls by the 4th power.
-SURPRISE = 100  # The last step changes the cost by at most this many times what was expected.
+SURPRISE = 4  # The last step changes the cost by at most this many times what was expected.
 BORNE_OUT = 0.5  # The share by which a step's gain may miss its prediction.
 # With differences, the last step should leave this relative error in x. That test applies from this
 # cutoff on, and while the decrease left is between these multiples of the tolerance.
@@ -139,7 +139,8 @@ class FrugalDescent(PairedDescent):
             return verdict
         # Noise that nobody has measured makes long columns, and so steps that look negligible.
         change = abs(self.source.loss.cost(self.source.measured) - before)
-        return STALLED if change > SURPRISE * (predicted + noise) else verdict
+        error = noise + self.solver.cutoff * math.sqrt(max(predicted, 0.0) * before)
+        return STALLED if change > SURPRISE * predicted + CLEAR_OF_NOISE * error else verdict
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.solver.r_factor)

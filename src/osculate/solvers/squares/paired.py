@@ -65,6 +65,7 @@ FTOL_GAIN_RATIO = 0.25  # SciPy's: a step that the model foresaw less well canno
 # A step gets a jitter if it gains this many times as much, so that its own error is larger; and
 # if it leaves this share of the cost, since an exact fit is no saddle.
 JITTER_MARGIN, INEXACT = 1e6, 1e-10
+FIRST_JITTER_MARGIN = 1e2  # The first step may be the only one.
 TINY = 1e-300  # It keeps a divisor from zero.
 
 
@@ -280,7 +281,8 @@ class PairedDescent(Descent):
         """Exact steps keep any symmetry of the start, and so can end on a saddle."""
         v, share, left = self.vectors, self.settings.jitter, self.cost - predicted
         self.jitter_rise = 0.0
-        if share and predicted > JITTER_MARGIN * share * left and left > INEXACT * self.cost:
+        margin = JITTER_MARGIN if self.iterations else FIRST_JITTER_MARGIN
+        if share and predicted > margin * share * left and left > INEXACT * self.cost:
             draw_jitter(v, math.sqrt(2 * share * left))
             combine(v, STEP, 1.0, STEP, 1.0, WORK)
             self.jitter_rise = 0.5 * self.solver.curvature(WORK)
