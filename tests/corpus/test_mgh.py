@@ -8,8 +8,8 @@ from verdicts import DOORS
 
 # The paper cuts its values off after six digits.
 PUBLISHED = 1e-5
-# What counts as zero: far below the least of the other minima, and of the saddles.
-ZERO = 1e-12
+# What counts as zero: x is then right to about five digits.
+ZERO = 1e-9
 
 
 @pytest.mark.parametrize(
@@ -19,5 +19,6 @@ ZERO = 1e-12
 def test_a_published_minimum_is_reached(name, door):
     residuals, start, minima = FUNCTIONS[name]
     success, x = DOORS[door](Problem.from_residuals(residuals, start, minima[0] / 2))
-    assert np.sum(residuals(x) ** 2) in [pytest.approx(one, PUBLISHED, ZERO) for one in minima]
+    allowed = [pytest.approx(one, PUBLISHED, 0.0 if one else ZERO) for one in minima]
+    assert np.sum(residuals(x) ** 2) in allowed
     assert success

@@ -137,8 +137,11 @@ def _row_squares(
 def _centred_logarithms(space: Space, sizes: Vector) -> Vector:
     """Return logarithms less their mean, and zero for sizes that have none."""
     known = (sizes > 0) & (sizes < math.inf)
-    logarithms = space.xp.log(space.xp.where(known, sizes, 1.0))
-    return (logarithms - space.total(logarithms) / max(int(known.sum()), 1)) * known
+    sizes = space.xp.where(known, sizes, 1.0)
+    logarithms = space.xp.log(sizes)
+    logarithms -= space.total(logarithms) / max(int(known.sum()), 1)
+    logarithms *= known
+    return logarithms
 
 
 def _excess(space: Space, squares: Vector, noise: float) -> Vector:

@@ -19,12 +19,20 @@ from osculate.verdict.trail import Trail
 
 # Steps in a row that may gain less than the noise before the point is examined.
 PATIENCE = 5
-MILESTONE, WATCH = (
-    16,
-    32,
-)  # Iterations between those that are kept, and between looks for a runaway.
+# Iterations between those that are kept, and between looks for a runaway.
+MILESTONE, WATCH = 16, 32
 DRIFT_MARKS = 3  # The milestones over which a run is tested for a drift.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
+STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient checked.
+# A value has faded below this share of the fall. The run is on a plateau if its variables then
+# still grow by this factor between looks, and none has fallen below this share of its length.
+FADED, STILL_GROWING, COLLAPSED = 1e-60, 1.05, 1e-15
+# After this many iterations, growth by this factor as they double is a runaway beyond this size.
+LONG_RUN, CRAWLING_GROWTH, CRAWLING_RUNAWAY = 128, 1.5, 1e10
+# A step that keeps this share of its slope without the variables that reach bounds is planned anew.
+KEPT_SLOPE = 0.9
+OVERSHOOT = 1 + 1e-10  # It makes a variable land on its bound, and not a rounding short.
+MOST_OPENINGS, OPENING_C2 = 3, 0.9  # Projected gradient steps, and their Wolfe constant.
 
 
 class Run:
@@ -36,7 +44,8 @@ class Run:
         self.model, self.control, self.problem = model, control, model.problem
         self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
         self.iterations = self.idle = 0
-        self.growth = self.recent_growth = math.inf
+        self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
+        self.examined_at = self.growth = self.recent_growth = math.inf
         self.move_to(start)
         self.restart()
 
@@ -86,11 +95,11 @@ class Run:
         if along is step:
             return free, step, slope
         landing = self.problem.space.xp.where(along == step, 0.0, ahead - point.x)
-        if dot(along, self.gradient) > 0.9 * slope:
+        if dot(along, self.gradient) > KEPT_SLOPE * slope:
             stopped = box.blocked(point.x, point.gradient, step, self.model.active_margin)
             free, landing = ~stopped if free is None else free & ~stopped, landing * stopped
             along = self.control.propose(point, self.gradient * free, free)[0]
-            step = along + landing * (1 + 1e-10)
+            step = along + landing * OVERSHOOT
         else:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
@@ -144,8 +153,9 @@ class Run:
 
     def _examine(self) -> Halt | None:
         """The method sees no step. Return a success, raise a failure, or get it going again."""
-        self.idle = 0
-        if refined := self.problem.refine(self.point):
+        self.repeats = self.repeats + 1 if self.point.value == self.examined_at else 0
+        self.idle, self.examined_at = 0, self.point.value
+        if self.repeats < PATIENCE and (refined := self.problem.refine(self.point)):
             self.move_to(refined)
             return None
         site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
@@ -187,10 +197,10 @@ class Run:
         They go on while they change which bounds hold (Moré and Toraldo 1991).
         """
         held = self.free
-        if not self.descend(-self.model.scale * self.gradient, 0.0, 0.9):
+        if not self.descend(-self.model.scale * self.gradient, 0.0, OPENING_C2):
             return False
         changed = self.free is not None and (held is None or bool((held != self.free).any()))
-        return self.iterations == 0 or (changed and self.iterations < 3)
+        return self.iterations == 0 or (changed and self.iterations < MOST_OPENINGS)
 
     def _watch(self) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
@@ -198,8 +208,8 @@ class Run:
         if self.iterations % WATCH:
             return
         growth = check_runaway(self.problem, self.point)
-        faded = abs(self.point.value) < 1e-60 * (self.stopping.first - self.point.value)
-        if faded and growth > 1.05 * self.recent_growth and not self._is_collapsing():
+        faded = abs(self.point.value) < FADED * (self.stopping.first - self.point.value)
+        if faded and growth > STILL_GROWING * self.recent_growth and not self._is_collapsing():
             raise Halt(Reason.PLATEAU, "The value fades toward zero as the variables keep growing.")
         self.recent_growth = growth if faded else math.inf
         if self.iterations.bit_count() > 1:
@@ -208,17 +218,18 @@ class Run:
             site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
             if finding := site.follow_drift(marks[-DRIFT_MARKS]):
                 self._follow(finding)
-        struggles = self.problem.evaluations > 4 * self.iterations
+        struggles = self.problem.evaluations > STRUGGLING * self.iterations
         if struggles and (finding := audit(self.problem, self.point)):
             self._follow(finding)
-        if self.iterations >= 128:  # Rounding can slow a runaway to a crawl.
-            check_runaway(self.problem, self.point, max(1e10, 1.5 * self.growth))
+        if self.iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.
+            limit = max(CRAWLING_RUNAWAY, CRAWLING_GROWTH * self.growth)
+            check_runaway(self.problem, self.point, limit)
             self.growth = growth
 
     def _is_collapsing(self) -> bool:
         """Say whether a variable races to zero, which explains a fading value better."""
         x = self.point.x
-        return bool(((x != 0) & (abs(x) < 1e-15 * self.problem.lengths)).any())
+        return bool(((x != 0) & (abs(x) < COLLAPSED * self.problem.lengths)).any())
 
     def _test_given(self, old: Point | None) -> None:
         given, problem = self.given, self.problem

@@ -78,8 +78,7 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
             break
     assert best is not None
     require_range(problem, best)
-    # A search has no start to show which way is outward, so that is taken to be from zero.
-    best = certified(problem, problem.parameters, options, best, np.zeros(len(unknown)))
+    best = certified(problem, problem.parameters, options, best, None)
     if best.reason == Reason.CONVERGED and best.residuals is None:
         return confirmed(problem, options, best, guesser(problem))
     if best.residuals is None:

@@ -39,7 +39,9 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
-EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of a region of zeros fakes this much.
+SHELF = 30.0  # The margin on the curvature that is expected near an inflection.
+EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
+UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
 # A run drifts if it goes this many spans for this share of its fall.
 DRIFT_REACH, DRIFT_GAIN = 0.1, 1e-3
 
@@ -94,7 +96,9 @@ class ProbedSite(Site):
 
     def _rise_for(self, error: float) -> float:
         """Return the rise that a relative error in x causes. It matters at a minimum of zero."""
-        return min(max(self.probes.stiffness, self.fall) * error * error, VANISHED * self.fall)
+        seen = self.probes.stiffness  # Probes may have missed the stiffest direction.
+        stiffness = max(seen, min(self.fall, UNSEEN_STIFFNESS * seen or math.inf))
+        return min(stiffness * error * error, VANISHED * self.fall)
 
     def _allowance(self) -> float:
         """Return the calls that one look may take. Unless cheap, they follow the run's."""
@@ -111,6 +115,10 @@ class ProbedSite(Site):
             if self.point.value - lower.value < CRAWL * newton.decrease:
                 self.bend = newton.step
             return Finding(None, lower, is_obstructed=self.bend is not None)
+        is_misled = not (probes.is_curved or probes.is_undefined or probes.downward is not None)
+        if is_misled and self._is_blocked(newton) and problem.revisions_left:
+            problem.revisions_left -= 1  # Rounding has left the model with no way down at all.
+            return Finding(None, self.point, restart=True)
         if not self._is_sound(newton):
             plain = self._solve(probes.by_metric)
             step = plain.step if probes.is_curved else probes.downward
@@ -230,7 +238,8 @@ class ProbedSite(Site):
         is_slight = is_zero or newton.decrease <= WITHIN_NOISE * self.tolerance
         is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
         if problem.exact_gradient and (probes.is_suspect or not is_excused):
-            downhill, least = -probes.gradient * probes.sizes**2, EDGE_SLOPE * self.fall * is_zero
+            downhill = -probes.gradient * probes.sizes**2
+            least = EDGE_SLOPE * (self.fall if is_zero else min(self.fall, abs(point.value)))
             if wrong := stalls.check_slopes(problem, point, downhill, least):
                 return wrong
         if is_excused and not probes.is_undefined:
@@ -264,6 +273,17 @@ class ProbedSite(Site):
                 self.probes.measure_stiffness()
                 yield along(self, valley)
                 return
+        if self._may_be_shelf():
+            way = self.probes.flattest
+            is_onward = self.space.dot(way / self.spans**2, self.point.x - self.start) >= 0
+            yield along(self, way, is_weak=False, dips=(1 if is_onward else -1,))
+
+    def _may_be_shelf(self) -> bool:
+        """Toward an inflection, the curvature falls only as the cube root of the gain left."""
+        if self.has_vanished or self.trail.is_short or self.shelf is not None:
+            return False
+        height = min(self.fall, abs(self.point.value))
+        return self.probes.softness**3 < SHELF**3 * self.tolerance * height**2
 
     def _flattest_chord(self, weak: float) -> Vector | None:
         accuracy, effects, tolerance = self._accuracy(CHORD_POWERS), self.effects, self.tolerance

@@ -31,6 +31,8 @@ SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far 
 UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
 RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
 CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
+LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
+UNSETTLED = 100.0  # In noises: the error of a floor that did not settle.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 MOST_BISECTIONS = 40  # A rise that is still sudden after these is a cliff.
@@ -82,12 +84,23 @@ class Profile:
         for far in self._far_places(onward):
             if self._is_lower(t := self._approach(onward * NEAR, far)):
                 return self._march(t)
-            if not self._is_level(t):
+            if not (self._is_level(t) or self._is_lopsided(t)):
                 return None
+        return self._look_behind(onward)
+
+    def _is_lopsided(self, t: float) -> bool:
+        """Say whether the rise at t is too slight to be the other side of a bowl."""
+        rise = self.rise(t) / LOPSIDED
+        return rise < LOPSIDED * self.site.fall and rise < self.rise(self._behind(t))
+
+    def _look_behind(self, onward: float) -> Finding | None:
+        """The way onward is level. How the ground rises behind tells a plateau from a minimum."""
         behind, faint = self._behind(onward), MARGIN * self.tolerance
         if self._has_run_off(behind):
             return self._plateau(0.0)
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
+            if self.doubt.is_idle and self._matters(self.rise(behind), behind):
+                return self._plateau(0.0)
             behind = -onward * FAR
         if self._is_lower(behind):
             return self._march(behind)
@@ -96,7 +109,7 @@ class Profile:
     def _is_cut_off(self) -> bool:
         """Say whether a floor that still fell faintly was then lost, as in a winding valley."""
         wall = FAINT_CHANGE * self.site.fall
-        falling = [t for t in self.floors if 0 < abs(t) <= NEAR and self.rise(t) < 0]
+        falling = [t for t in self.floors if APPROACH[0] <= abs(t) / NEAR <= 1 and self.rise(t) < 0]
         return any(
             any(other / t > 1 and self.rise(other) > wall for other in list(self.floors))
             and max(self.tolerance, self._rounding(t)) < self.rise(-t) - self.rise(t)
@@ -170,7 +183,8 @@ class Profile:
     def _is_level(self, t: float) -> bool:
         """A rise that proves to be noise raises the tolerance for the looks that follow."""
         rise = self.rise(t)
-        is_unresolved = not self.floors[t].is_settled and rise <= UNRESOLVED * self.site.fall
+        error = max(UNRESOLVED * self.site.fall, UNSETTLED * self.site.noise)
+        is_unresolved = not self.floors[t].is_settled and rise <= error
         if not is_unresolved and self._matters(rise / max(1.0, t * t), t):
             return False
         self.tolerance = max(self.tolerance, rise / MARGIN)

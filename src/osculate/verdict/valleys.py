@@ -15,7 +15,8 @@ from osculate.verdict.site import Floor
 MOST_STEPS, MOST_PROBES = 25, 20
 FORCING = 1e-3  # The share of the slope that a Newton step may leave.
 SETTLED = 0.05  # A floor is known well enough if a step promises this share of its height.
-MOSTLY = 0.5  # ...if it promises this share of the height.
+MOSTLY = 0.5  # A rough solve serves if it promises this share of the height.
+LEAST_GAIN = 0.1  # Of a promise that matters. A search that gains less has failed.
 LONGEST_STEP = 1.0  # In spans.
 WOLFE_C2 = 0.5
 
@@ -60,7 +61,7 @@ def find_floor(
         lower = descend(
             problem, point, newton.step if probes.is_curved else probes.downward, LONGEST_STEP
         )
-        if lower is None or point.value - lower.value <= enough / 10:
+        if lower is None or point.value - lower.value <= LEAST_GAIN * enough:
             if not by_model:
                 return Floor(lower or point, newton.decrease <= enough)
             by_model, lower = False, _recalibrated(problem, lower or point)

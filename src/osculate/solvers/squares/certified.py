@@ -26,7 +26,9 @@ def run_certified(
     if outcome.is_plain and outcome.jacobian is None:
         return outcome
     try:
-        is_claimed = outcome.reason in ENDED and _is_claimed(problem, options, outcome)
+        has_crawled = outcome.reason == Reason.BUDGET and options.evaluation_limit is None
+        is_over = outcome.reason in ENDED or has_crawled
+        is_claimed = is_over and _is_claimed(problem, options, outcome)
         if is_claimed and is_contradicted(problem, parameters, outcome):
             outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
     except KeyboardInterrupt:
@@ -45,7 +47,7 @@ def certified(
     parameters: Parameters,
     options: Options,
     outcome: Outcome,
-    origin: Array,
+    origin: Array | None,
 ) -> Outcome:
     """Return the outcome with its final reason, or a lower one. The run came from `origin`."""
     if not _is_doubtful(outcome):

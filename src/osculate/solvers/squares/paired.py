@@ -53,8 +53,8 @@ from osculate.solvers.squares.vectors import (
     set_up,
     steepest,
     survey,
+    weak_curvature,
 )
-from osculate.verdict.site import WEAK
 
 SCALE_DECAY = 0.7  # The share of its scale that a variable keeps as its column shrinks.
 LEAST_FIRST_RADIUS = 1e-3  # Of the residuals' norm. Below it, ‖D·x‖ says only that x is near zero.
@@ -258,7 +258,8 @@ class PairedDescent(Descent):
         out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
         out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
         out[FULL_RANK], out[STILL] = self.solver.describe(out[HEADER:]), is_any_still(self.vectors)
-        least, v = WEAK * max(self.noise(), self.tolerance * self.cost), self.vectors
+        v, unseen = self.vectors, max(self.noise(), self.tolerance * self.cost)
+        least = weak_curvature(unseen, self.first_cost)
         inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
         out[FIRM] = out[FULL_RANK] > 0 and is_firm(v, inverse, least, first_norm)
 

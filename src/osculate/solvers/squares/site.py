@@ -16,6 +16,7 @@ from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import has_effect
 from osculate.solvers.squares.trials import Trials
+from osculate.solvers.squares.vectors import weak_curvature
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.profile import MARGIN, RUNAWAY
 from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
@@ -37,10 +38,11 @@ SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the mod
 
 
 class FactoredSite(Site):
-    """`origin` is where the run is taken to have begun."""
+    """`origin` is the caller's start. With none, outward is taken to be away from zero."""
 
-    def __init__(self, trials: Trials, outcome: Outcome, origin: Array) -> None:
-        self.trials, self.outcome, self.start = trials, outcome, origin
+    def __init__(self, trials: Trials, outcome: Outcome, origin: Array | None) -> None:
+        self.trials, self.outcome = trials, outcome
+        self.start, sizes = (0 * outcome.x, outcome.x) if origin is None else (origin, origin)
         parameters = self.parameters = trials.parameters
         self.space, self.box = NUMPY, Box(NUMPY, parameters.lower, parameters.upper)
         self.point = Point(outcome.x, outcome.cost, outcome.gradient)
@@ -49,7 +51,7 @@ class FactoredSite(Site):
         self.fall = self.first - outcome.cost
         # A start of zero says nothing of a variable's size, but its effect may show a small one.
         unit = np.fmin(math.sqrt(2 * self.first) / outcome.column_norms, 1.0)
-        self.lengths = np.where(origin == 0, np.where(unit > 0, unit, 1.0), abs(origin))
+        self.lengths = np.where(sizes == 0, np.where(unit > 0, unit, 1.0), abs(sizes))
 
     @cached_property
     def spans(self) -> Array:
@@ -170,13 +172,13 @@ class FactoredSite(Site):
         axes = np.eye(len(spans))[:, active] @ right.T  # Its columns are moves, in spans.
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
-        weak = singular**2 <= np.maximum(WEAK * self.noise, errors)
+        weak = singular**2 <= np.maximum(weak_curvature(self.noise, self.first), errors)
         if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():
-            gains = (outcome.qtr @ left)[: len(weak)]
-            step = -spans * (axes @ np.where(weak, 0.0, gains / singular))
-            if step.any():
+            slopes = (outcome.qtr @ left)[: len(weak)] * ~weak
+            if 0.5 * slopes @ slopes > max(outcome.slack, self.tolerance):
+                step = -spans * (axes @ np.where(weak, 0.0, slopes / singular))
                 yield along(self, step, dips=(1,))
         for valley in self._valleys(axes[:, weak]):
             yield along(self, valley * spans, dips=(1, -1))

@@ -29,7 +29,10 @@ class Trials:
 
     @cached_property
     def first_cost(self) -> float:
-        return self.problem.cost(self.parameters.start)
+        """The cost at the caller's start, or at this run's own if that is higher."""
+        own, given = self.parameters.start, self.problem.parameters.start
+        costs = map(self._cost, [own] if own is given else [own, given])
+        return max((cost for cost in costs if cost < math.inf), default=0.0)
 
     def _allowance(self) -> float:
         left = (self.options.evaluation_limit or math.inf) - self.evaluations
@@ -45,6 +48,9 @@ class Trials:
     def cost(self, x: Array) -> float:
         self._allowance()
         self.evaluations += 1
+        return self._cost(x)
+
+    def _cost(self, x: Array) -> float:
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)
         return math.inf
