@@ -39,6 +39,7 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+FAINT_SLOPE = 1e-6  # Of the value's rounding; and of a span, for a variable that has not moved.
 SHELF = 30.0  # The margin on the curvature that is expected near an inflection.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
@@ -65,6 +66,7 @@ class ProbedSite(Site):
         self.effects: Vector = None  # The curvature of each variable alone, over its span.
         self.is_explored = False  # Whether the last steps have measured every direction.
         self.is_midway = False  # Whether the run still sees steps, so that a look is optional.
+        self.idle: Vector = None  # Marks the variables that have no effect.
         self.shelf: Vector = None  # A Newton step that does not contract.
         self.bend: Vector = None  # One that gains little of its promise.
 
@@ -266,6 +268,7 @@ class ProbedSite(Site):
             if not self.trail.is_short:  # Among very many variables, a few may well be idle.
                 effects = self.effects * (1 - 1.0 * self.problem.faint_variables(self.point.x))
                 idle = effects <= weak if self.free is None else (effects <= weak) & self.free
+                self.idle = idle
                 yield from idle_variables(self, effects, idle)
         # The run's own moves come first: they follow a narrow valley better than any probe.
         for valley in (self._flattest_chord(weak), self._flattest_probe(weak), downward):
@@ -340,6 +343,9 @@ class ProbedSite(Site):
             again = self.problem.evaluate(best.x)  # Noise may have made it look low.
             if again.value < point.value - self.tolerance and self._is_usable(again):
                 return Finding(None, again)
+        if self._has_faint_slopes():
+            message = "Some variables start on a plateau, where they have next to no effect."
+            return Finding(Reason.PLATEAU, point, message)
         is_flat = self.probes.count and not (self.probes.is_curved or self.is_explored)
         if is_flat and not self.fall > 0 and not self._rises_around():
             return Finding(Reason.PLATEAU, point, "The function is flat around the start.")
@@ -349,6 +355,15 @@ class ProbedSite(Site):
             f"Found a local minimum: the decrease left is about {self.decrease:.1e}, "
             f"at a value of {point.value:.6g}.",
         )
+
+    def _has_faint_slopes(self) -> bool:
+        """An unused variable has no slope at all. One far below any rounding is on a tail."""
+        if self.idle is None or self.has_vanished or not self.problem.exact_gradient:
+            return False
+        point, unmoved = self.point, abs(self.point.x - self.start) <= FAINT_SLOPE * self.spans
+        leverages = abs(point.gradient) * self.spans
+        faint = leverages < FAINT_SLOPE * self.problem.precision * abs(point.value)
+        return bool((self.idle & unmoved & faint & (leverages > 0) & (point.x != 0)).any())
 
     def _rises_around(self) -> bool:
         step = NEAR * self.probes.masked(self.space.random(len(self.start), 1) * self.spans)

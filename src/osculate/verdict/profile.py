@@ -52,6 +52,7 @@ class Profile:
         self.floors = {0.0: Floor(site.point, True)}
         self.noises: dict[float, float] = {}  # Where they were measured.
         self.tolerance = site.tolerance
+        self.is_unsettled = False  # Whether even the level floors have not settled.
 
     def judge(self) -> Finding | None:
         """Return None if the point is a minimum in this direction."""
@@ -109,10 +110,12 @@ class Profile:
     def _is_cut_off(self) -> bool:
         """Say whether a floor that still fell faintly was then lost, as in a winding valley."""
         wall = FAINT_CHANGE * self.site.fall
-        falling = [t for t in self.floors if APPROACH[0] <= abs(t) / NEAR <= 1 and self.rise(t) < 0]
+        falling = [
+            t for t in self.floors if APPROACH[0] / 2 < abs(t) / NEAR <= 1 and self.rise(t) < 0
+        ]
         return any(
             any(other / t > 1 and self.rise(other) > wall for other in list(self.floors))
-            and max(self.tolerance, self._rounding(t)) < self.rise(-t) - self.rise(t)
+            and max(self.site.tolerance, self._rounding(t)) < self.rise(-t) - self.rise(t)
             and self.rise(-t) < UNRESOLVED * self.site.fall
             for t in falling
         )
@@ -188,6 +191,7 @@ class Profile:
         if not is_unresolved and self._matters(rise / max(1.0, t * t), t):
             return False
         self.tolerance = max(self.tolerance, rise / MARGIN)
+        self.is_unsettled |= is_unresolved and rise > 0
         return True
 
     def _look_between(self) -> Finding | None:
@@ -263,7 +267,7 @@ class Profile:
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
             rise = self.rise(t := high + middle * (low - high)) - base
-            if tolerance < rise <= slight and self.floors[t].is_settled:
+            if tolerance < rise <= slight and (self.floors[t].is_settled or self.is_unsettled):
                 return True
             if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
                 high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0

@@ -30,7 +30,9 @@ FASTEST_RATE = 1e-4  # No step is trusted to leave less of its decrease undone.
 BELOW_ROUNDING = 0.01  # Of the cost that rounding alone would give.
 VANISHED, VANISHED_STEP = 1e-40, 1e-10  # Relative to the first cost and to x, at a singular root.
 LAST_RISE = 1e-6  # The most that the last step may add to the cost, as a share, for all the noise.
-LEAST_GAIN_RATIO = 1e-4  # A smaller gain that noise could explain is none.
+# A step that gains less of its prediction is no gain if noise explains it, or if it multiplies a
+# variable by this much: it has then followed a faint column to nowhere.
+LEAST_GAIN_RATIO, LEAP = 1e-4, 1e3
 
 
 class Settings(NamedTuple):
@@ -234,7 +236,9 @@ class Descent(ABC):
         below_noise = (
             predicted <= HIDDEN_BY_NOISE * noise and abs(decrease) <= HIDDEN_BY_NOISE * noise
         )
-        is_gain = decrease > min(noise, LEAST_GAIN_RATIO * predicted)
+        is_gain = decrease > LEAST_GAIN_RATIO * predicted or (
+            decrease > noise and self.relative_step() < LEAP
+        )
         acceptable = is_gain or (below_noise and cost <= self.lowest + noise)
         if not (acceptable and self.move(cost, True)):
             return False

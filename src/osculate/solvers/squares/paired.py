@@ -44,6 +44,7 @@ from osculate.solvers.squares.vectors import (
     draw_jitter,
     is_any_still,
     is_firm,
+    is_swamped,
     length_and_slope,
     optimality,
     pin,
@@ -261,7 +262,8 @@ class PairedDescent(Descent):
         v, unseen = self.vectors, max(self.noise(), self.tolerance * self.cost)
         least = weak_curvature(unseen, self.first_cost)
         inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
-        out[FIRM] = out[FULL_RANK] > 0 and is_firm(v, inverse, least, first_norm)
+        is_clear = out[FULL_RANK] > 0 and not is_swamped(unseen, self.cost, self.first_cost)
+        out[FIRM] = is_clear and is_firm(v, inverse, least, first_norm)
 
     def solve(self, damping: float) -> float:
         self.length, predicted = self.solver.solve(damping, False)

@@ -16,14 +16,13 @@ from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import has_effect
 from osculate.solvers.squares.trials import Trials
-from osculate.solvers.squares.vectors import weak_curvature
+from osculate.solvers.squares.vectors import is_swamped, weak_curvature
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.profile import MARGIN, RUNAWAY
-from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
+from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
 
 # Shares of the cost that do not matter: with a dense Jacobian, a differenced one, and a sparse one.
 DENSE_SHARE, DIFFERENCED_SHARE, SPARSE_SHARE = 1e-12, 1e-11, 1e-9
-SWAMPED_FIRST = 1e-6  # Of the first cost. Less rounding than this may be all that an exact fit has.
 STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this much left.
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
@@ -94,8 +93,8 @@ class FactoredSite(Site):
 
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
-        is_swamped = outcome.noise > max(SWAMPED * outcome.cost, SWAMPED_FIRST * self.first)
-        if is_swamped and (abs(outcome.x) > RUNAWAY * self.lengths).any():
+        has_grown = (abs(outcome.x) > RUNAWAY * self.lengths).any()
+        if has_grown and is_swamped(outcome.noise, outcome.cost, self.first):
             return Finding(Reason.STALLED, self.point, "Parameters grew until rounding took over.")
         if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES

@@ -9,7 +9,7 @@ from osculate.compiled.kernels import constants, jitable, kernel, vector_kernel
 from osculate.linalg.triangular import clear
 from osculate.problems.bounds import is_free
 from osculate.problems.parameters import Parameters
-from osculate.verdict.site import WEAK
+from osculate.verdict.site import SWAMPED, WEAK
 
 # The rows of `vectors`. Kernels take them all at once, which keeps calls cheap.
 ROWS = 18
@@ -22,6 +22,7 @@ LEAST_SCALE = 1e-150  # Its square can still be held.
 TO_BOUNDARY = 0.9  # The share of its way to a bound that a variable goes at first...
 NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
 LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the first cost.
+SWAMPED_FIRST = 1e-6  # Of the first cost. Less rounding than this may be all that an exact fit has.
 UNMOVED = 1e-7  # Relative to a variable's start.
 LONGEST_JITTER = 1e-3  # Relative to a variable.
 LEAST_SHARE = 0.15  # Of a jitter, for any variable.
@@ -75,6 +76,11 @@ def draw_jitter(vectors: Array, change: float) -> None:
 def weak_curvature(noise: float, first_cost: float) -> float:
     """Return the curvature over a span that proves nothing. Under much noise, less has to do."""
     return min(WEAK * noise, max(LEAST_WEAK * noise, MOST_WEAK * first_cost))
+
+
+@jitable
+def is_swamped(noise: float, cost: float, first_cost: float) -> bool:
+    return noise > max(SWAMPED * cost, SWAMPED_FIRST * first_cost)
 
 
 @kernel
