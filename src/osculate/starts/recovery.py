@@ -26,6 +26,7 @@ SPECIAL, NEARBY = 1e-6, 1e-3
 # A tape's cost may differ from the model's by this share, and this many times the guessed rounding:
 # their operations come in another order.
 SAME_COST, ROUNDINGS = 1e-10, 1e3
+SAME_PLATEAU = 1e-5  # Far out, terms cancel, and the two differ by more than rounding suggests.
 # Shares of the cost: a gain that makes another minimum better, and the most that noise adds to it.
 LEAST_GAIN, MOST_NOISE = 1e-8, 1e-6
 PLATEAU_GAIN = 1e-3  # A doubtful end that gains less on a plateau is further out on the same one.
@@ -66,7 +67,11 @@ def confirmed(
     if agrees(cost, outcome) and not singular and _agrees_nearby(problem, options, outcome):
         outcome.cost = cost
         return outcome
-    if outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):  # The caller wants no more runs.
+    is_same_plateau = outcome.reason == Reason.PLATEAU and math.isclose(
+        cost, outcome.cost, rel_tol=SAME_PLATEAU
+    )
+    # A caller who has stopped the run wants no more.
+    if is_same_plateau or outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):
         outcome.cost = cost
         return outcome
     problem.tape = None

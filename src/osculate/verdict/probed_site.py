@@ -39,8 +39,9 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 FAINT_SLOPE = 1e-6  # Of the value's rounding; and of a span, for a variable that has not moved.
-SHELF = 30.0  # The margin on the curvature that is expected near an inflection.
+SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
 # A run drifts if it goes this many spans for this share of its fall.
@@ -68,6 +69,7 @@ class ProbedSite(Site):
         self.is_midway = False  # Whether the run still sees steps, so that a look is optional.
         self.idle: Vector = None  # Marks the variables that have no effect.
         self.shelf: Vector = None  # A Newton step that does not contract.
+        self.softest: Vector = None  # A direction whose curvature may belong to an inflection.
         self.bend: Vector = None  # One that gains little of its promise.
 
     @property
@@ -158,6 +160,8 @@ class ProbedSite(Site):
             self.is_explored = 0.5 * left @ left <= CONTRACTED * secants.decrease
         if not self.is_explored:
             self.point, self.shelf = old, None
+        elif self._may_be_shelf(secants.softness):
+            self.softest = secants.flattest
         return self.is_explored
 
     def _solve(self, precondition: Operator) -> NewtonStep:
@@ -276,17 +280,17 @@ class ProbedSite(Site):
                 self.probes.measure_stiffness()
                 yield along(self, valley)
                 return
-        if self._may_be_shelf():
-            way = self.probes.flattest
+        way = self.probes.flattest if self._may_be_shelf(self.probes.softness) else self.softest
+        if way is not None:
             is_onward = self.space.dot(way / self.spans**2, self.point.x - self.start) >= 0
-            yield along(self, way, is_weak=False, dips=(1 if is_onward else -1,))
+            yield along(self, way, is_weak=False, lead=SHELF_LEAD if is_onward else -SHELF_LEAD)
 
-    def _may_be_shelf(self) -> bool:
+    def _may_be_shelf(self, curvature: float) -> bool:
         """Toward an inflection, the curvature falls only as the cube root of the gain left."""
-        if self.has_vanished or self.trail.is_short or self.shelf is not None:
+        if self.has_vanished or self.trail.is_short:
             return False
         height = min(self.fall, abs(self.point.value))
-        return self.probes.softness**3 < SHELF**3 * self.tolerance * height**2
+        return curvature**3 < SHELF**3 * self.tolerance * height**2
 
     def _flattest_chord(self, weak: float) -> Vector | None:
         accuracy, effects, tolerance = self._accuracy(CHORD_POWERS), self.effects, self.tolerance

@@ -14,11 +14,11 @@ import math
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.verdict.site import Doubt, Finding, Floor, Site, leading
+from osculate.verdict.site import Doubt, Finding, Floor, Site
 
 # Distances, in spans.
 CLOSE, NEAR, FAR = (3e-2, 1e-3), 0.3, 1.5
-APPROACH = (1 / 16, 1 / 4, 1 / 2, 1.0)  # Shares of the way to a place that one stride has missed.
+APPROACH = (1 / 16, 1 / 4, 1 / 2)  # Shares of the way to a place that one stride has missed.
 LEAST_ROOM = 1e-3  # A bound that is closer ends the valley.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
 IDLE_STRIDE = 30.0  # The growth of looks at variables with no effect, whose spans may be too short.
@@ -45,10 +45,10 @@ class Profile:
         self.site, self.doubt, space = site, doubt, site.space
         self.course = doubt.direction / space.largest(doubt.direction / site.spans)
         self.held_part = self.course * doubt.held
-        # Where the run began, by the variable that has come furthest of those that move much.
-        leads = leading(site, self.course)
-        places = space.xp.where(leads, (site.start - site.point.x) / self.course, 0.0)
-        self.start = float(places[abs(places).argmax()])
+        # Where the run began: the variables that have outgrown their lengths most decide.
+        weights = self.course / site.lengths / space.largest(self.course / site.lengths)
+        back = space.dot(weights, (site.start - site.point.x) / site.lengths)
+        self.start = back / space.dot(weights, self.course / site.lengths)
         self.floors = {0.0: Floor(site.point, True)}
         self.noises: dict[float, float] = {}  # Where they were measured.
         self.tolerance = site.tolerance
@@ -78,7 +78,8 @@ class Profile:
         for side in (onward, -onward):
             if self._is_lower(t := self._approach(0.0, side * NEAR)):
                 return self._march(t)
-        if self.rise(-onward * NEAR) < self.rise(onward * NEAR) - self.tolerance:
+        is_other_lower = self.rise(-onward * NEAR) < self.rise(onward * NEAR) - self.tolerance
+        if is_other_lower and not self._is_level(onward * NEAR):
             onward = -onward
         if not self._is_level(onward * NEAR):
             return self._look_between()
@@ -109,16 +110,17 @@ class Profile:
 
     def _is_cut_off(self) -> bool:
         """Say whether a floor that still fell faintly was then lost, as in a winding valley."""
-        wall = FAINT_CHANGE * self.site.fall
-        falling = [
-            t for t in self.floors if APPROACH[0] / 2 < abs(t) / NEAR <= 1 and self.rise(t) < 0
-        ]
-        return any(
-            any(other / t > 1 and self.rise(other) > wall for other in list(self.floors))
-            and max(self.site.tolerance, self._rounding(t)) < self.rise(-t) - self.rise(t)
-            and self.rise(-t) < UNRESOLVED * self.site.fall
-            for t in falling
-        )
+        least = max(self.site.tolerance, self._rounding(0.0))
+        faint = UNRESOLVED * abs(self.site.point.value)
+        for side in (NEAR, -NEAR):
+            t, wall = APPROACH[0] * side, LOPSIDED**2 * self.rise(side)
+            if not (wall > least and (t in self.floors or wall > self.rise(-side))):
+                continue
+            if least < self.rise(-side) < faint and not least < self.rise(t) < self.rise(-side):
+                return True
+            if self.rise(t) < 0 and least < self.rise(-t) - self.rise(t) < faint:
+                return True
+        return False
 
     def rise(self, t: float) -> float:
         """Return the profile less the point's value; infinity where the function ends."""
@@ -157,7 +159,7 @@ class Profile:
         if self.doubt.is_idle or self.rise(t) <= max(self.tolerance, FAINT_CHANGE * self.site.fall):
             return t
         high = self.floors.pop(t)
-        for place in (t - (1 - share) * (t - near) for share in APPROACH):
+        for place in (*(near + share * (t - near) for share in APPROACH), t):
             if self._is_lower(place):
                 return place
             if not self._is_level(place):

@@ -28,6 +28,7 @@ class Secants(NamedTuple):
     root: Vector  # A matrix B with BBᵀ the inverse Hessian.
     effects: Vector  # The curvature of each variable alone, over its span.
     softness: float  # The least curvature that holds any variable, over its span.
+    flattest: Vector  # The move that it holds.
 
 
 class Trail:
@@ -82,5 +83,8 @@ class Trail:
         weights = scale[:, None] * axes[:, -count:] / np.sqrt(values[-count:])
         root, effects = steps.T @ weights, np.sum((changes.T @ weights) ** 2, axis=1) * spans**2
         slopes = point.gradient @ root
-        widest = float(np.max(np.sum(root * root, axis=1) / spans**2))
-        return Secants(-root @ slopes, 0.5 * float(slopes @ slopes), root, effects, 1 / widest)
+        widths = np.sum(root * root, axis=1) / spans**2
+        softness, flattest = 1 / float(widths.max()), root @ root[widths.argmax()]
+        return Secants(
+            -root @ slopes, 0.5 * float(slopes @ slopes), root, effects, softness, flattest
+        )

@@ -17,6 +17,7 @@ FORCING = 1e-3  # The share of the slope that a Newton step may leave.
 SETTLED = 0.05  # A floor is known well enough if a step promises this share of its height.
 MOSTLY = 0.5  # A rough solve serves if it promises this share of the height.
 LEAST_GAIN = 0.1  # Of a promise that matters. A search that gains less has failed.
+OTHER_SCALE = 100.0  # Difference steps that suit a value do not suit this many times as much.
 LONGEST_STEP = 1.0  # In spans.
 WOLFE_C2 = 0.5
 
@@ -42,6 +43,8 @@ def find_floor(
     point = problem.evaluate(problem.inside(x))
     if abs(point.value - level) <= noise:  # No climb up the side would cancel a fall so exactly.
         return Floor(point, True)
+    if point.value > OTHER_SCALE * abs(level) and point.gradient is not None:
+        point = _recalibrated(problem, point)
     by_model, last_call = True, problem.evaluations + calls
     for _ in range(MOST_STEPS):
         if (

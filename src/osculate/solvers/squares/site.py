@@ -203,7 +203,7 @@ class FactoredSite(Site):
     def noise_near(self, point: Point) -> float:
         direction = NUMPY.random(len(point.x), 2) * abs(point.x)
         costs = lambda length: self.visit(point.x + length * direction).value  # noqa: E731
-        return DEVIATIONS * measure_noise(costs, costs(0.0))
+        return DEVIATIONS * measure_noise(costs, costs(0.0), thorough=True)
 
     def conclude(self) -> Finding:
         if not self.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
