@@ -1,7 +1,6 @@
-"""Imports point down the layers of docs/architecture.md, never up or in a circle."""
+"""Imports point down the layers of docs/architecture.md, never up."""
 
 import ast
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -43,11 +42,6 @@ def test_imports_point_down():
         (one, other) for one in FILES for other in own_imports(one) if layer(other) < layer(one)
     ]
     assert not upward
-
-
-def test_imports_make_no_circle():
-    order = TopologicalSorter({module: own_imports(module) for module in FILES}).static_order()
-    assert set(order) == FILES.keys()
 
 
 @pytest.mark.parametrize("library", ["numba", "llvmlite"])

@@ -116,7 +116,7 @@ class Fit(Result):
     def __reduce__(self) -> tuple[Any, ...]:
         from osculate.fitting.storage import fit_state
 
-        return Fit, (), fit_state(self)
+        return Fit, (), fit_state(self, DERIVED)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from osculate.fitting.storage import restore_fit

@@ -6,6 +6,7 @@ needed. So the numbers open anywhere, even where the model cannot be imported.
 
 import pickle
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +15,6 @@ import cloudpickle
 import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
-from osculate.fitting.fit import DERIVED, Fit
 from osculate.formula.model import Formula
 from osculate.problems.data import Curve
 from osculate.problems.losses import LOSSES, CustomLoss
@@ -28,8 +28,9 @@ PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.
 _is_sealing = ContextVar("is_sealing", default=False)
 
 
-def fit_state(fit: Fit) -> dict[str, Any]:
-    entries = {key: fit[key] for key in (*fit.keys(), *DERIVED)}
+def fit_state(fit: Any, derived: Iterable[str]) -> dict[str, Any]:
+    """`derived` names the entries that a fit computes only when asked."""
+    entries = {key: fit[key] for key in (*fit.keys(), *derived)}
     problem = vars(fit).get("stored_problem") or _stored(fit.problem)
     return {
         "format_version": PICKLE_VERSION,
@@ -41,7 +42,7 @@ def fit_state(fit: Fit) -> dict[str, Any]:
     }
 
 
-def restore_fit(fit: Fit, state: dict[str, Any]) -> None:
+def restore_fit(fit: Any, state: dict[str, Any]) -> None:
     require_known_version(state)
     fit.update(state["entries"])
     fit.__dict__.update(

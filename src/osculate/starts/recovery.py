@@ -67,11 +67,7 @@ def confirmed(
     if agrees(cost, outcome) and not singular and _agrees_nearby(problem, options, outcome):
         outcome.cost = cost
         return outcome
-    is_same_plateau = outcome.reason == Reason.PLATEAU and math.isclose(
-        cost, outcome.cost, rel_tol=SAME_PLATEAU
-    )
-    # A caller who has stopped the run wants no more.
-    if is_same_plateau or outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):
+    if outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):  # The caller wants no more runs.
         outcome.cost = cost
         return outcome
     problem.tape = None
@@ -104,14 +100,14 @@ def _agrees_nearby(problem: SquaresProblem, options: Options, outcome: Outcome) 
     if is_generic(outcome, problem.parameters) or not runs_compiled(problem, options):
         return True
     nearby = linearized(problem, beside(outcome.x, problem.parameters), options)
+    nearby.reason = outcome.reason
     return agrees(problem.cost(nearby.x), nearby)
 
 
 def agrees(cost: float, outcome: Outcome) -> bool:
     """Say whether the cost from a real call of the model bears out a taped run."""
-    return (
-        cost < math.inf and abs(cost - outcome.cost) <= SAME_COST * cost + ROUNDINGS * outcome.noise
-    )
+    share = SAME_PLATEAU if outcome.reason is Reason.PLATEAU else SAME_COST
+    return cost < math.inf and abs(cost - outcome.cost) <= share * cost + ROUNDINGS * outcome.noise
 
 
 def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:

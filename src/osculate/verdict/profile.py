@@ -248,7 +248,9 @@ class Profile:
         """
         site = self.site
         growth = site.space.largest(site.point.x * self.doubt.held / site.lengths)
-        if not (growth > RUNAWAY and UNRESOLVED * site.fall < self.rise(behind) < math.inf):
+        onward = max(self.rise(t) for t in self.floors if t * behind <= 0)
+        least = max(UNRESOLVED * site.fall, MARGIN * onward)
+        if not (growth > RUNAWAY and least < self.rise(behind) < math.inf):
             return False
         return self.rise(behind) > MARGIN * site.noise_near(self.floors[behind].point)
 

@@ -103,7 +103,7 @@ class FactoredSite(Site):
             if not (is_small and self._is_corner()):
                 return Finding(Reason.STALLED, self.point, is_obstructed=True)
         lower = self._off_ridge()
-        return lower and Finding(None, lower)
+        return Finding(None, lower) if lower else None
 
     def _is_stationary(self) -> bool:
         """Say whether no variable could gain anything alone, by curvature or by a large move."""
@@ -123,7 +123,7 @@ class FactoredSite(Site):
         if not (outcome.is_dense and outcome.derivatives == "3-point"):
             return False
         step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
-        function, promise = self.trials.problem.cost, 0.5 * outcome.qtr @ outcome.qtr
+        function, promise = self.trials.problem.cost, 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
         return self._refused_step() < CLOSE and is_jagged(
             function, outcome.x, step, self.parameters.bounds, promise
         )
