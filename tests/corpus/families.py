@@ -300,6 +300,16 @@ def drift_since_an_epoch(random):
 
 
 @trap
+def drift_in_milliseconds_from_zero(random):
+    """The first fit is the mean, and the valley from there falls by 10⁻¹¹ over a span."""
+    epoch, ticks = np.round(random.uniform(1e12, 3e12)), np.arange(80.0)
+    y = 1 + random.uniform(0.05, 0.2) * ticks + random.normal(size=80)
+    least = linear_least([np.ones(80), ticks], y)
+    line = lambda t, intercept, slope: intercept + slope * t
+    return Problem.from_model(line, epoch + ticks, y, [0, 0], least, noise_allowance=1e-3 * least)
+
+
+@trap
 def growth_by_calendar_year(random):
     years = np.arange(25.0)
     y = 5 * np.exp(random.uniform(0.02, 0.1) * years) + random.normal(0, 0.2, 25)

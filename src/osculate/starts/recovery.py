@@ -151,4 +151,4 @@ def _is_better(new: Outcome, best: Outcome, is_sound: bool) -> bool:
         return new.cost <= best.cost + margin
     if best.reason == Reason.PLATEAU and new.reason == Reason.CONVERGED:
         margin = PLATEAU_GAIN * best.cost + best.slack + new.slack
-    return new.cost < best.cost - margin
+    return new.cost + new.noise < best.cost - margin

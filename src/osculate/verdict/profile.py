@@ -21,7 +21,7 @@ CLOSE, NEAR, FAR = (3e-2, 1e-3), 0.3, 1.5
 APPROACH = (1 / 16, 1 / 4, 1 / 2)  # Shares of the way to a place that one stride has missed.
 LEAST_ROOM = 1e-3  # A bound that is closer ends the valley.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
-IDLE_STRIDE = 30.0  # The growth of looks at variables with no effect, whose spans may be too short.
+LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too short.
 
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
 
@@ -78,6 +78,8 @@ class Profile:
         for side in (onward, -onward):
             if self._is_lower(t := self._approach(0.0, side * NEAR)):
                 return self._march(t)
+        if lower := self._down_faint_slope():
+            return self._march(lower)
         is_other_lower = self.rise(-onward * NEAR) < self.rise(onward * NEAR) - self.tolerance
         if is_other_lower and not self._is_level(onward * NEAR):
             onward = -onward
@@ -89,6 +91,17 @@ class Profile:
             if not (self._is_level(t) or self._is_lopsided(t)):
                 return None
         return self._look_behind(onward)
+
+    def _down_faint_slope(self) -> float | None:
+        """A straight slope gains little over spans that are far too short. Return a lower place."""
+        t = min((NEAR, -NEAR), key=self.rise)
+        bend, gain = abs(self.rise(t) + self.rise(-t)), -self.rise(t)
+        if not gain > max(MARGIN * bend, self._rounding(t)):
+            return None
+        while abs(t) < FARTHEST and self.rise(LONG_STRIDE * t) < MARGIN * self.rise(t):
+            if self._is_lower(t := LONG_STRIDE * t):
+                return t
+        return None
 
     def _is_lopsided(self, t: float) -> bool:
         """Say whether the rise at t is too slight to be the other side of a bowl."""
@@ -211,7 +224,7 @@ class Profile:
         places = [side * max(FAR, abs(self.start))]
         longest = self.site.space.largest(self.course)
         while self.doubt.is_idle and abs(places[-1]) * longest < 1:
-            places.append(side * min(abs(places[-1]) * IDLE_STRIDE, 2 / longest))
+            places.append(side * min(abs(places[-1]) * LONG_STRIDE, 2 / longest))
         return places
 
     def _march(self, t: float) -> Finding:
