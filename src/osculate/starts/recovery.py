@@ -14,7 +14,7 @@ from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.rank import is_always_singular, undetermined
-from osculate.solvers.squares.run import linearized, runs_compiled
+from osculate.solvers.squares.run import linearized, run, runs_compiled
 from osculate.starts.search import promising_starts
 
 RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
@@ -122,7 +122,7 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
     if outcome.is_exact or not undetermined(outcome, problem.parameters.movable)[0].any():
         return False
-    has_vanished = outcome.cost <= EPSILON**2 * problem.cost(problem.parameters.start)
+    has_vanished = outcome.cost <= EPSILON**2 * outcome.first_cost
     return not (has_vanished or is_always_singular(problem, options))
 
 
@@ -130,7 +130,9 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     """Return the best of `best` and of runs from promising starts."""
     effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
-        outcome = run_certified(problem, problem.parameters.starting_at(start), options)
+        outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
+        if best.reason != Reason.CONVERGED or outcome.firm or _is_better(outcome, best, False):
+            outcome = run_certified(problem, parameters, options, outcome)
         sound = outcome.reason == Reason.CONVERGED and outcome.firm
         if _is_better(outcome, best, sound):
             best, outcome = outcome, best

@@ -98,7 +98,7 @@ def _tuned(
         evaluation_limit=float(evaluation_limit or usual),
         tolerance=TOLERANCES[kind],
         damping=SPARSE_DAMPING if kind == "sparse" else DENSE_DAMPING,
-        jitter=JITTERS[kind],
+        jitter=JITTERS[kind] if size > 1 else 0.0,  # One variable that moves has no symmetry left.
         faint=0.0 if kind == "sparse" else FAINT_COLUMN,
     )
     if tolerances is None:

@@ -11,6 +11,7 @@ from osculate.solvers.squares.outcome import (
     COST,
     EVALUATIONS,
     FIRM,
+    FIRST_COST,
     FTOL,
     FTOL_AND_XTOL,
     FULL_RANK,
@@ -257,7 +258,7 @@ class PairedDescent(Descent):
     def report(self, verdict: int, out: Array) -> None:
         out[VERDICT], out[COST], out[PASSED] = verdict, self.cost, self.passed
         out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
-        out[JACOBIANS], out[NOISE] = self.jacobians, self.noise()
+        out[JACOBIANS], out[NOISE], out[FIRST_COST] = self.jacobians, self.noise(), self.first_cost
         out[FULL_RANK], out[STILL] = self.solver.describe(out[HEADER:]), is_any_still(self.vectors)
         v, unseen = self.vectors, max(self.noise(), self.tolerance * self.cost)
         least = weak_curvature(unseen, self.first_cost)

@@ -21,7 +21,7 @@ def require_data_range(residuals: Residuals) -> None:
 
 def require_range(problem: SquaresProblem, outcome: Outcome) -> None:
     """Look into a run that ended without full rank, or with a cost near the ends of the range."""
-    if outcome.is_plain and SMALLEST**2 < outcome.cost < LARGEST**2:
+    if (outcome.full_rank or outcome.passed) and SMALLEST**2 < outcome.cost < LARGEST**2:
         return
     start, data = problem.parameters.start, problem.residuals
     first = data(start.copy())

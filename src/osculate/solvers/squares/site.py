@@ -229,10 +229,13 @@ class FactoredSite(Site):
         """Say whether variable j has an effect elsewhere, though no look from here has met it."""
         x, stride = self.point.x, STRIDE * self.spans * (np.arange(len(self.spans)) == j)
         steps = [way for way in (stride, -stride) if (self.parameters.clip(x + way) == x + way)[j]]
+        rises = [self._rise(step) for step in steps]
         # A column too small for its square to be held looks idle, though the slope is real.
-        if any(self._rise(NUDGE * step) < -CLEAR_GAIN * self.tolerance for step in steps):
+        is_even = len(rises) == 2 and abs(rises[0] - rises[1]) <= self.tolerance
+        least = CLEAR_GAIN * self.tolerance
+        if not is_even and any(self._rise(NUDGE * step) < -least for step in steps):
             return True
-        if all(self._rise(step) > MARGIN * self.tolerance for step in steps):
+        if all(rise > MARGIN * self.tolerance for rise in rises):
             return False
         # A linear variable looks idle only because its best value is near zero.
         norm, others = self.outcome.column_norms[j], (x + step for step in steps)

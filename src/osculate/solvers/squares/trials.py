@@ -25,14 +25,14 @@ class Trials:
         """`first` is the run whose end is in question."""
         self.problem, self.parameters, self.options = problem, parameters, options
         self.iterations, self.jacobians = first.iterations, first.jacobians
-        self.evaluations = first.evaluations
+        self.evaluations, self.own_first_cost = first.evaluations, first.first_cost
 
     @cached_property
     def first_cost(self) -> float:
         """The cost at the caller's start, or at this run's own if that is higher."""
         own, given = self.parameters.start, self.problem.parameters.start
-        costs = map(self._cost, [own] if own is given else [own, given])
-        return max((cost for cost in costs if cost < math.inf), default=0.0)
+        other = 0.0 if own is given else self.cost(given)
+        return max(self.own_first_cost, other if other < math.inf else 0.0)
 
     def _allowance(self) -> float:
         left = (self.options.evaluation_limit or math.inf) - self.evaluations
@@ -48,9 +48,6 @@ class Trials:
     def cost(self, x: Array) -> float:
         self._allowance()
         self.evaluations += 1
-        return self._cost(x)
-
-    def _cost(self, x: Array) -> float:
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)
         return math.inf
@@ -83,5 +80,5 @@ class Trials:
     def charge(self, outcome: Outcome) -> Outcome:
         """Give the outcome the counts of all the work."""
         outcome.iterations, outcome.jacobians = self.iterations, self.jacobians
-        outcome.evaluations = self.evaluations
+        outcome.evaluations, outcome.first_cost = self.evaluations, self.own_first_cost
         return outcome
