@@ -40,6 +40,7 @@ CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valle
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
+HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
 FAINT_SLOPE = 1e-6  # Of the value's rounding; and of a span, for a variable that has not moved.
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
@@ -280,10 +281,22 @@ class ProbedSite(Site):
                 self.probes.measure_stiffness()
                 yield along(self, valley)
                 return
-        way = self.probes.flattest if self._may_be_shelf(self.probes.softness) else self.softest
-        if way is not None:
-            is_onward = self.space.dot(way / self.spans**2, self.point.x - self.start) >= 0
-            yield along(self, way, is_weak=False, lead=SHELF_LEAD if is_onward else -SHELF_LEAD)
+        yield from self._inflections()
+
+    def _inflections(self) -> Iterator[Doubt]:
+        """Look a little onward where the curvature is slight, and doubt it if it has not held."""
+        probes, way = self.probes, self.softest
+        if probes.softness > 0 and self._may_be_shelf(probes.softness):
+            reach = self.space.largest(probes.flattest / probes.sizes)
+            way = probes.flattest / (reach * math.sqrt(probes.softness))
+        if way is None:
+            return
+        is_onward = self.space.dot(way / self.spans**2, self.point.x - self.start) >= 0
+        lead = SHELF_LEAD if is_onward else -SHELF_LEAD
+        length = lead / self.space.largest(way / self.spans)
+        rise = self.visit(self.point.x + length * way).value - self.point.value
+        if not 1 / HELD_CURVATURE < 2 * rise / length**2 < HELD_CURVATURE:
+            yield along(self, way, is_weak=False, lead=lead)
 
     def _may_be_shelf(self, curvature: float) -> bool:
         """Toward an inflection, the curvature falls only as the cube root of the gain left."""

@@ -28,7 +28,7 @@ class Secants(NamedTuple):
     root: Vector  # A matrix B with BBᵀ the inverse Hessian.
     effects: Vector  # The curvature of each variable alone, over its span.
     softness: float  # The least curvature that holds any variable, over its span.
-    flattest: Vector  # The move that it holds.
+    flattest: Vector  # The move that it holds, scaled to a curvature of 1.
 
 
 class Trail:
@@ -84,7 +84,8 @@ class Trail:
         root, effects = steps.T @ weights, np.sum((changes.T @ weights) ** 2, axis=1) * spans**2
         slopes = point.gradient @ root
         widths = np.sum(root * root, axis=1) / spans**2
-        softness, flattest = 1 / float(widths.max()), root @ root[widths.argmax()]
+        softness, row = 1 / float(widths.max()), root[widths.argmax()]
+        flattest = root @ row / math.sqrt(row @ row)
         return Secants(
             -root @ slopes, 0.5 * float(slopes @ slopes), root, effects, softness, flattest
         )
