@@ -186,7 +186,7 @@ def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
         message = f"{PASSED[outcome.passed]} termination condition is satisfied."
     control = chosen_control(options.control, len(outcome.x), not outcome.is_dense)
     return {
-        "success": reason == Reason.CONVERGED,
+        "success": not reason,
         "reason": reason,
         "status": outcome.passed or STATUS[reason],
         "message": with_advice(reason, message) if reason else message,

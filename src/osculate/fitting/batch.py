@@ -21,7 +21,7 @@ from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import run_fits
 from osculate.solvers.squares.options import settings_for
 from osculate.solvers.squares.outcome import Outcome, Outcomes, report_width
-from osculate.starts.recovery import agrees, beside, is_generic
+from osculate.starts.recovery import agrees, beside
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
 from osculate.tape.trace import trace
@@ -145,7 +145,7 @@ class Batch:
         problem = self._problem_for(chunk, k)
         residuals = (values - y[kept]) * entry(chunk.weights, k)[kept]
         cost = problem.loss.cost(residuals)
-        return agrees(cost, outcome) and is_generic(outcome, problem.parameters)
+        return agrees(cost, outcome) and outcome.generic
 
     def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Outcomes, Array]:
         """Fill the rows of the fits that end plainly. Return all outcomes, and which those are."""
@@ -209,7 +209,7 @@ class Batch:
         """Check the tape against real calls, as `curve_fit` would for fit k."""
         assert self.problem.tape is not None
         problem, outcomes = self._problem_for(chunk, k), [outcome]
-        if not is_generic(outcome, problem.parameters):
+        if not outcome.generic:
             x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
             glance = settings_for(self.options.limited(1), "exact", self.size)
             start = beside(outcome.x, problem.parameters)

@@ -12,7 +12,7 @@ from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.single import quiet_fit
 from osculate.problems.inputs import require_finite, starting_point
-from osculate.problems.parameters import Parameters
+from osculate.problems.parameters import Parameters, no_bounds
 
 
 def curve_fit(
@@ -115,7 +115,8 @@ def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, l
     if not callable(f):
         raise TypeError(f"The model must be a function, not {f!r}.")
     if bounds is None and fixed is None and isinstance(p0, np.ndarray | list | tuple):
-        return new_parameters(starting_point(p0, "p0").ravel(), None), None
+        start = starting_point(p0, "p0").ravel()
+        return Parameters(start, *no_bounds(len(start))), None
     given = NamedParameters(f, p0, bounds, fixed)
     if max(given.start.ndim, given.lower.ndim, given.upper.ndim) > 1:
         raise ValueError("`p0` and `bounds` must have one number for each parameter.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import Array, dot
 from osculate.arrays.wrappers import UnitsError, plain_array
 from osculate.compiled.containers import memory_limit
 
@@ -33,7 +33,8 @@ def starting_point(x0: Any, name: str = "x0") -> Array:
         x = x.reshape(1)
     if x.size == 0:
         raise ValueError(f"`{name}` is empty.")
-    require_finite(x, name)
+    if x.ndim > 1 or not dot(x, x) < np.inf:  # The quick test settles nearly every start.
+        require_finite(x, name)
     return x
 
 

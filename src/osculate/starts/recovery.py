@@ -17,12 +17,14 @@ from osculate.solvers.squares.rank import is_always_singular, undetermined
 from osculate.solvers.squares.run import linearized, run, runs_compiled
 from osculate.starts.search import promising_starts
 
-RECOVERABLE = (Reason.PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
+PLATEAU = Reason.PLATEAU
+RECOVERABLE = (PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
+# Differences get past an infinite derivative, such as that of √x at a bound of zero.
+SINGULAR = (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
 RECOVERY_EFFORT = 64
 RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for a search.
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
-# Relative to a variable: a distance that still counts as a special place, and a move away from it.
-SPECIAL, NEARBY = 1e-6, 1e-3
+NEARBY = 1e-3  # Relative to a variable: a move away from a special place.
 # A tape's cost may differ from the model's by this share, and this many times the guessed rounding:
 # their operations come in another order.
 SAME_COST, ROUNDINGS = 1e-10, 1e3
@@ -45,7 +47,7 @@ def solve(
     """
     outcome = run_certified(problem, problem.parameters, options, first)
     require_range(problem, outcome)
-    if _deserves_recovery(problem, options, outcome):
+    if not outcome.is_plain and _deserves_recovery(problem, options, outcome):
         try:
             outcome = search(problem, options, outcome, guess or near(problem.parameters.start))
         except KeyboardInterrupt:
@@ -62,8 +64,7 @@ def confirmed(
     if outcome.residuals is None:
         outcome.residuals = problem.residuals(outcome.x.copy())
     cost = problem.loss.cost(outcome.residuals)
-    # Differences get past an infinite derivative, such as that of √x at a bound of zero.
-    singular = outcome.reason in (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
+    singular = outcome.reason in SINGULAR
     if agrees(cost, outcome) and not singular and _agrees_nearby(problem, options, outcome):
         outcome.cost = cost
         return outcome
@@ -72,20 +73,6 @@ def confirmed(
         return outcome
     problem.tape = None
     return solve(problem, options, guess)
-
-
-def is_generic(outcome: Outcome, parameters: Parameters) -> bool:
-    """Say whether x is as good as random, so that functions which agree there are the same.
-
-    A term that a tape lacks may well vanish at a start, at a bound or at zero.
-    """
-    starts, lowers, uppers, _ = parameters
-    columns = outcome.x.tolist(), starts.tolist(), lowers.tolist(), uppers.tolist()
-    for x, start, lower, upper in zip(*columns, strict=True):
-        near = SPECIAL * abs(start)
-        if lower < upper and (abs(x) <= near or abs(x - start) <= near or x in (lower, upper)):
-            return False
-    return not outcome.still
 
 
 def beside(x: Array, parameters: Parameters) -> Parameters:
@@ -97,7 +84,7 @@ def beside(x: Array, parameters: Parameters) -> Parameters:
 
 
 def _agrees_nearby(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
-    if is_generic(outcome, problem.parameters) or not runs_compiled(problem, options):
+    if outcome.generic or not runs_compiled(problem, options):
         return True
     nearby = linearized(problem, beside(outcome.x, problem.parameters), options)
     nearby.reason = outcome.reason
@@ -106,13 +93,11 @@ def _agrees_nearby(problem: SquaresProblem, options: Options, outcome: Outcome) 
 
 def agrees(cost: float, outcome: Outcome) -> bool:
     """Say whether the cost from a real call of the model bears out a taped run."""
-    share = SAME_PLATEAU if outcome.reason is Reason.PLATEAU else SAME_COST
+    share = SAME_PLATEAU if outcome.reason is PLATEAU else SAME_COST
     return cost < math.inf and abs(cost - outcome.cost) <= share * cost + ROUNDINGS * outcome.noise
 
 
 def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
-    if outcome.is_plain:
-        return False
     limited = options.evaluation_limit is not None and options.evaluation_limit < RECOVERY_BUDGET
     small = outcome.is_dense and len(outcome.x) <= MOST_RECOVERED
     if limited or not small or not outcome.cost < math.inf:

@@ -31,6 +31,7 @@ from osculate.steps.damping import DampingRule
 from osculate.tape.trace import Tape
 
 NO_OWN_DATA = np.empty((1, 0, 0))
+MOST_KEPT = 200  # Operations and parameters, for memory to be kept for the next fit.
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
@@ -53,20 +54,23 @@ DESCENT = CompiledClass(
 SEPARATE = [(owner, name) for owner in (SOURCE, SOLVER, DESCENT) for name in owner.separate]
 _descent_in = DESCENT.view
 _first_fit = threading.Lock()
+# The last small fit's memory, by its layout: allocating is a tenth of such a fit. A user takes it
+# out, so no two threads share it.
+_spare: dict[tuple[int, int, int], tuple[Any, ...]] = {}
 
 
 @kernel
 def fit_rows(
     state: Array,
+    work: tuple[Array, Array, Array],
+    vectors: Array,
+    matrices: Array,
     shared: tuple[Any, ...],
     owns: Array,
     targets: Array,
     weights: Array,
     setups: Array,
     numbers: Array,
-    work: tuple[Array, Array, Array],
-    vectors: Array,
-    matrices: Array,
     out: Array,
     first: int,
     most_sweeps: int,
@@ -158,6 +162,11 @@ def _blank_state() -> Array:
         return DESCENT.blank
 
 
+def _new_memory(code: Array, points: int, size: int) -> tuple[Any, ...]:
+    state = _blank_state().copy()
+    return state, workspace(code, points), np.zeros((ROWS, size)), new_matrices(size)
+
+
 def run_fits(
     tape: Tape,
     loss: Loss,
@@ -180,12 +189,14 @@ def run_fits(
         if most_sweeps == 0 or JIT_DISABLED:
             _fit_rows_in_python(shared, owns, targets, weights, setups, settings, out)
             return out
-        state, numbers, row = _blank_state().copy(), _packed(settings), 0
-        work, vectors = workspace(code, points), np.zeros((ROWS, size))
-        matrices = new_matrices(size)
-        given = state, shared, owns, targets, weights, setups, numbers, work, vectors, matrices, out
-        while (row := fit_rows(*given, row, most_sweeps)) < count:
+        layout, row = (len(code), points, size), 0
+        memory = _spare.pop(layout, None) or _new_memory(code, points, size)
+        given = shared, owns, targets, weights, setups, _packed(settings), out
+        while (row := fit_rows(*memory, *given, row, most_sweeps)) < count:
             check_cancelled()
+        if len(code) + size <= MOST_KEPT:
+            _spare.clear()
+            _spare[layout] = memory
     except KeyboardInterrupt:
         if count == 1 and out[0, EVALUATIONS]:
             raise Interrupted(Outcome(out[0], size)) from None

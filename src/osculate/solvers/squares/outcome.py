@@ -11,9 +11,10 @@ from osculate.solvers.squares.vectors import CUTOFF
 
 REASONS, CONVERGED = tuple(Reason), Reason.CONVERGED
 # A report starts with these numbers. Then comes x, and from a dense run (JᵀJ)⁻¹ and [R Qᵀr], flat.
-HEADER = 11
+HEADER = 12
 VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, NOISE, FIRST_COST = range(8)
-FULL_RANK, STILL, FIRM = range(8, HEADER)
+# `vectors` defines the last three.
+FULL_RANK, STILL, FIRM, GENERIC = range(8, HEADER)
 GTOL, FTOL, XTOL, FTOL_AND_XTOL = range(1, 5)  # SciPy's statuses for the caller's tests.
 MEASURED_MARGIN, GUESSED_MARGIN = 2, 100  # On the noise.
 
@@ -35,12 +36,11 @@ class Outcome:
 
     def __init__(self, report: Array, size: int) -> None:
         head = report[:HEADER].tolist()
-        verdict, self.cost, iterations, calls, jacobians, passed, self.noise = head[:FIRST_COST]
-        self.first_cost = head[FIRST_COST]
-        self.full_rank, self.still, self.firm = head[FULL_RANK] > 0, head[STILL] > 0, head[FIRM] > 0
-        self.iterations, self.evaluations = int(iterations), int(calls)
-        self.jacobians, self.passed = int(jacobians), int(passed)
-        self.reason = REASONS[int(verdict)]
+        self.reason, self.passed = REASONS[int(head[VERDICT])], int(head[PASSED])
+        self.cost, self.first_cost, self.noise = head[COST], head[FIRST_COST], head[NOISE]
+        self.iterations, self.evaluations = int(head[ITERATIONS]), int(head[EVALUATIONS])
+        self.jacobians, self.full_rank = int(head[JACOBIANS]), head[FULL_RANK] > 0
+        self.still, self.firm, self.generic = head[STILL] > 0, head[FIRM] > 0, head[GENERIC] > 0
         self.x, self.report = report[HEADER : HEADER + size], report
         self.is_dense = len(report) > HEADER + size
 

@@ -15,6 +15,7 @@ from osculate.solvers.squares.outcome import (
     FTOL,
     FTOL_AND_XTOL,
     FULL_RANK,
+    GENERIC,
     GTOL,
     HEADER,
     ITERATIONS,
@@ -45,6 +46,7 @@ from osculate.solvers.squares.vectors import (
     draw_jitter,
     is_any_still,
     is_firm,
+    is_generic,
     is_swamped,
     length_and_slope,
     optimality,
@@ -264,6 +266,7 @@ class PairedDescent(Descent):
         least = weak_curvature(unseen, self.first_cost)
         inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
         is_clear = out[FULL_RANK] > 0 and not is_swamped(unseen, self.cost, self.first_cost)
+        out[GENERIC] = is_generic(v)
         out[FIRM] = is_clear and is_firm(v, inverse, least, first_norm)
 
     def solve(self, damping: float) -> float:

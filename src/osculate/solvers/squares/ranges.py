@@ -14,7 +14,7 @@ FELT = 1e-9  # A smaller relative change in the residuals does not count as an e
 
 
 def require_data_range(residuals: Residuals) -> None:
-    data = residuals.whiten(residuals.target)
+    data = residuals.whiten(residuals.target) if residuals.weight.size else residuals.target
     if not SMALLEST**2 < dot(data, data) < LARGEST**2 and (size := _largest(data)):
         raise _refusal("The data, divided by any `sigma`, are", size)
 

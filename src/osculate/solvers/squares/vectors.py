@@ -1,6 +1,7 @@
 """The least-squares loop's work array and kernels. The rows are private to this package."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ TO_BOUNDARY = 0.9  # The share of its way to a bound that a variable goes at fir
 NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
 LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the first cost.
 SWAMPED_FIRST = 1e-6  # Of the first cost. Less rounding than this may be all that an exact fit has.
+SPECIAL = 1e-6  # Relative to a variable's start: a distance that still counts as a special place.
 UNMOVED = 1e-7  # Relative to a variable's start.
 LONGEST_JITTER = 1e-3  # Relative to a variable.
 LEAST_SHARE = 0.15  # Of a jitter, for any variable.
@@ -30,10 +32,9 @@ GOLDEN_RATIO = 1.618033988749895  # The fractional parts of its multiples never 
 
 
 def setups_of(parameters: Parameters) -> Array:
-    """Return the rows START to SCALE for each fit. A scale of zeros follows the Jacobian."""
-    start, lower, upper, scale = parameters
-    rows = start, lower, upper, np.zeros(start.shape[-1]) if scale is None else scale
-    return np.array([rows]) if start.ndim == 1 else np.stack(np.broadcast_arrays(*rows), axis=1)
+    """Return the rows START to SCALE for each fit; with no scale, it follows the Jacobian."""
+    rows: Any = parameters[:SCALE] if parameters.scale is None else parameters
+    return np.array(rows)[None] if rows[0].ndim == 1 else np.stack(np.broadcast_arrays(*rows), 1)
 
 
 @vector_kernel
@@ -112,7 +113,8 @@ def set_up(vectors: Array, setup: Array) -> bool:
     clear(v)
     for j in range(v.shape[1]):
         v[X, j] = v[TRIAL, j] = v[START, j] = setup[START, j]
-        v[LOWER, j], v[UPPER, j], v[SCALE, j] = setup[LOWER, j], setup[UPPER, j], setup[SCALE, j]
+        v[LOWER, j], v[UPPER, j] = setup[LOWER, j], setup[UPPER, j]
+        v[SCALE, j] = setup[SCALE, j] if len(setup) > SCALE else 0.0
         bounded |= v[LOWER, j] > -np.inf or v[UPPER, j] < np.inf
     return bounded
 
@@ -183,6 +185,21 @@ def is_any_still(vectors: Array) -> bool:
         unmoved = abs(v[X, j] - v[START, j]) <= UNMOVED * (abs(v[START, j]) if v[START, j] else 1.0)
         still |= unmoved and v[LOWER, j] < v[START, j] < v[UPPER, j]
     return still
+
+
+@kernel
+def is_generic(vectors: Array) -> bool:
+    """Say whether x is as good as random, so that functions which agree there are the same.
+
+    A term that a tape lacks may well vanish at a start, at a bound or at zero.
+    """
+    v, generic = vectors, not is_any_still(vectors)
+    for j in range(v.shape[1]):
+        x, near = v[X, j], SPECIAL * abs(v[START, j])
+        is_inside = v[LOWER, j] < x < v[UPPER, j]
+        is_clear = is_inside and abs(x) > near and abs(x - v[START, j]) > near
+        generic &= is_clear or v[LOWER, j] == v[UPPER, j]
+    return generic
 
 
 @kernel
