@@ -30,6 +30,8 @@ from osculate.solvers.squares.vectors import ROWS, setups_of
 from osculate.steps.damping import DampingRule
 from osculate.tape.trace import Tape
 
+Memory = tuple[Array, tuple[Array, Array, Array], Array, Array]  # The first four of `fit_rows`.
+
 NO_OWN_DATA = np.empty((1, 0, 0))
 MOST_KEPT = 200  # Operations and parameters, for memory to be kept for the next fit.
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
@@ -56,7 +58,7 @@ _descent_in = DESCENT.view
 _first_fit = threading.Lock()
 # The last small fit's memory, by its layout: allocating is a tenth of such a fit. A user takes it
 # out, so no two threads share it.
-_spare: dict[tuple[int, int, int], tuple[Any, ...]] = {}
+_spare: dict[tuple[int, int, int], Memory] = {}
 
 
 @kernel
@@ -162,7 +164,7 @@ def _blank_state() -> Array:
         return DESCENT.blank
 
 
-def _new_memory(code: Array, points: int, size: int) -> tuple[Any, ...]:
+def _new_memory(code: Array, points: int, size: int) -> Memory:
     state = _blank_state().copy()
     return state, workspace(code, points), np.zeros((ROWS, size)), new_matrices(size)
 
@@ -191,8 +193,8 @@ def run_fits(
             return out
         layout, row = (len(code), points, size), 0
         memory = _spare.pop(layout, None) or _new_memory(code, points, size)
-        given = shared, owns, targets, weights, setups, _packed(settings), out
-        while (row := fit_rows(*memory, *given, row, most_sweeps)) < count:
+        given = *memory, shared, owns, targets, weights, setups, _packed(settings), out
+        while (row := fit_rows(*given, row, most_sweeps)) < count:
             check_cancelled()
         if len(code) + size <= MOST_KEPT:
             _spare.clear()
