@@ -23,6 +23,9 @@ PATIENCE = 5
 MILESTONE, WATCH = 16, 32
 DRIFT_MARKS = 3  # The milestones over which a run is tested for a drift.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
+# A run crawls if the certificate has to find its step so many times for this relative gain.
+MOST_RESCUES, REAL_GAIN = 30, 1e-2
+CRAWLS = "The method keeps losing its way, and each new start gains next to nothing."
 STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient checked.
 # A value has faded below this share of the fall. The run is on a plateau if its variables then
 # still grow by this factor between looks, and none has fallen below this share of its length.
@@ -44,6 +47,7 @@ class Run:
         self.model, self.control, self.problem = model, control, model.problem
         self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
         self.iterations = self.idle = 0
+        self.rescues = 0, math.inf
         self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
         self.examined_at = self.growth = self.recent_growth = math.inf
         self.move_to(start)
@@ -104,19 +108,6 @@ class Run:
             step = self.problem.space.xp.where(ahead == point.x, 0.0, step)
         return free, step, dot(step, self.gradient)
 
-    def descend(self, direction: Vector, worth: float, wolfe_c2: float = 0.5) -> bool:
-        """Search along a direction that is not the model's; move if it gains over `worth`."""
-        point = self.point
-        slope = self.problem.space.dot(direction, self.gradient)
-        if not -math.inf < slope < 0:
-            return False
-        trial = search(self.problem, point, direction, slope, wolfe_c2)[0]
-        if trial is None or not trial.value < point.value - worth:
-            return False
-        self.model.update(point, trial, self.free, 0.0)
-        self.move_to(trial)
-        return True
-
     def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
         self.trail = Trail(self.problem, self.point)
@@ -139,7 +130,7 @@ class Run:
                     note_value(old.value)
                     if observe is not None:
                         observe()
-                    if self.iterations % MILESTONE == 0:
+                    if self.iterations % MILESTONE == 0 and verdict is None:
                         self._watch()
                 if verdict is not None and not (given and given.needs_gradient):
                     return verdict
@@ -159,11 +150,22 @@ class Run:
             self.move_to(refined)
             return None
         site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-        return self._follow(certify(site))
+        finding = certify(site)
+        if finding.reason is None and self._is_crawling():
+            finding = finding._replace(reason=Reason.STALLED, message=CRAWLS)
+        return self._follow(finding)
+
+    def _is_crawling(self) -> bool:
+        """Count the times that only the certificate found a step, since the last real gain."""
+        value, (rescues, before) = self.point.value, self.rescues
+        has_gained = before - value > REAL_GAIN * min(abs(value), self.stopping.first - value)
+        self.rescues = (0, value) if has_gained else (rescues + 1, before)
+        return self.rescues[0] > MOST_RESCUES
 
     def _follow(self, finding: Finding) -> Halt | None:
         old, new = self.point, finding.point
         if new is not old:
+            new = self.problem.evaluate(new.x) if new.gradient is None else new
             if not finding.restart:
                 self.model.update(old, new, self.free, 0.0)
             self.move_to(new)
@@ -196,9 +198,15 @@ class Run:
 
         They go on while they change which bounds hold (Moré and Toraldo 1991).
         """
-        held = self.free
-        if not self.descend(-self.model.scale * self.gradient, 0.0, OPENING_C2):
+        point, held, direction = self.point, self.free, -self.model.scale * self.gradient
+        slope = self.problem.space.dot(direction, self.gradient)
+        if not -math.inf < slope < 0:
             return False
+        trial = search(self.problem, point, direction, slope, OPENING_C2)[0]
+        if trial is None or not trial.value < point.value:
+            return False
+        self.model.update(point, trial, held, 0.0)
+        self.move_to(trial)
         changed = self.free is not None and (held is None or bool((held != self.free).any()))
         return self.iterations == 0 or (changed and self.iterations < MOST_OPENINGS)
 

@@ -13,8 +13,9 @@ from osculate.solvers.squares.certified import run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
-from osculate.solvers.squares.rank import is_always_singular, undetermined
+from osculate.solvers.squares.rank import undetermined
 from osculate.solvers.squares.run import linearized, run, runs_compiled
+from osculate.solvers.squares.trials import Trials
 from osculate.starts.search import promising_starts
 
 PLATEAU = Reason.PLATEAU
@@ -46,12 +47,12 @@ def solve(
     `guess` supplies starts for a recovery. `first` is the first run's outcome, if that is over.
     """
     outcome = run_certified(problem, problem.parameters, options, first)
-    require_range(problem, outcome)
-    if not outcome.is_plain and _deserves_recovery(problem, options, outcome):
-        try:
+    try:
+        require_range(problem, outcome)
+        if not outcome.is_plain and _deserves_recovery(problem, options, outcome):
             outcome = search(problem, options, outcome, guess or near(problem.parameters.start))
-        except KeyboardInterrupt:
-            raise Interrupted(outcome) from None
+    except KeyboardInterrupt:
+        raise Interrupted(outcome) from None
     return confirmed(problem, options, outcome, guess)
 
 
@@ -107,8 +108,10 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
     # Two terms that have merged into one may be a saddle, with a better fit elsewhere.
     if outcome.is_exact or not undetermined(outcome, problem.parameters.movable)[0].any():
         return False
-    has_vanished = outcome.cost <= EPSILON**2 * outcome.first_cost
-    return not (has_vanished or is_always_singular(problem, options))
+    if outcome.cost <= EPSILON**2 * outcome.first_cost:
+        return False
+    movable = problem.parameters.movable
+    return movable.sum() in Trials(problem, problem.parameters, options).ranks_elsewhere(movable)
 
 
 def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:

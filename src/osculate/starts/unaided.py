@@ -54,6 +54,8 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
     if len(whole.y) <= STAND_IN:  # A hopeless start must not cost many passes over large data.
         with suppress(ArithmeticError, ValueError):  # A fault of the model's own shows again below.
             best = _finished(problem, options, problem.parameters.start)
+        if best is not None and best.reason == Reason.STOPPED:
+            return best
         quick = best is not None and best.evaluations < LONG_RUN
         if best and quick and _is_final(whole, best) and not whole.hides_wiggles(best):
             negative = (best.x < 0) & unknown
@@ -74,6 +76,9 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
         patient = sound or sample is whole or options.evaluation_limit is not None
         outcome = _finished(problem, options if patient else options.limited(DOUBTFUL_RUN), start)
         best = outcome if best is None else _better(best, outcome)
+        if outcome.reason == Reason.STOPPED:
+            best.reason, best.message = outcome.reason, outcome.message
+            return best
         if sample is whole or _is_final(whole, best):
             break
     assert best is not None

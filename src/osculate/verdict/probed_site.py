@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from osculate.arrays.space import Vector
 from osculate.linalg.krylov import Operator
 from osculate.problems.diagnosis import noise_near, update_noise
 from osculate.problems.problem import VANISHED, Point, has_vanished
-from osculate.problems.reasons import Reason
+from osculate.problems.reasons import Halt, Reason
 from osculate.steps.model import Model
 from osculate.verdict import stalls
 from osculate.verdict.doubts import along, flattest, idle_variables
@@ -19,7 +20,7 @@ from osculate.verdict.probes import (
     contradicts_slopes,
 )
 from osculate.verdict.profile import NEAR, Profile
-from osculate.verdict.site import SWAMPED, WEAK, Doubt, Finding, Floor, Site
+from osculate.verdict.site import OUTSIDE_DOMAIN, SWAMPED, WEAK, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
 from osculate.verdict.valleys import descend, find_floor
@@ -34,6 +35,7 @@ CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
 MOSTLY, LARGELY = 0.99, 0.5
 NEAR_ZERO = 0.03  # The share of such a value that does not matter.
 FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
+FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
 
 CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
@@ -47,6 +49,7 @@ EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this m
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
 # A run drifts if it goes this many spans for this share of its fall.
 DRIFT_REACH, DRIFT_GAIN = 0.1, 1e-3
+RECEDING = 0.9  # The share of variables that move outward as a value fades toward infinity.
 
 # Accuracies, as powers of the precision; with exact slopes, and with differences.
 CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)  # Of a curvature.
@@ -61,7 +64,7 @@ class ProbedSite(Site):
         self.problem = problem = model.problem
         self.space, self.box, self.point = problem.space, problem.box, point
         self.start, self.lengths = trail.start.x, problem.lengths
-        self.fall = stopping.first - point.value
+        self.fall, self.run_calls = stopping.first - point.value, problem.evaluations
         self.has_vanished = has_vanished(point.value, stopping.first)
         self.probes = Probes(problem, point, free, model.learn)
         self.decrease = 0.0  # What Newton's step promises.
@@ -137,7 +140,10 @@ class ProbedSite(Site):
             self.effects = probes.effects * (self.spans / probes.sizes) ** 2
         if probes.shorten_lengths(self.stopping.first):
             return Finding(None, self.point, restart=True)
-        if self._is_sound(newton) and not (probes.is_suspect or probes.is_undefined):
+        # Slopes that have led to a value of zero are right, whatever rounding makes of the probes.
+        is_vanishing = self.stopping.is_vanishing(self.point.value, newton.decrease)
+        is_trusted = is_vanishing or not probes.is_suspect
+        if self._is_sound(newton) and is_trusted and not probes.is_undefined:
             return self._take_last(newton.step)
         return self._explain(newton, problem.failures > failures)
 
@@ -275,6 +281,8 @@ class ProbedSite(Site):
                 idle = effects <= weak if self.free is None else (effects <= weak) & self.free
                 self.idle = idle
                 yield from idle_variables(self, effects, idle)
+            elif self.has_vanished and self.stopping.is_slow(self.point.value) and self._recedes():
+                yield along(self, self.probes.masked(self.point.x - self.start))
         # The run's own moves come first: they follow a narrow valley better than any probe.
         for valley in (self._flattest_chord(weak), self._flattest_probe(weak), downward):
             if valley is not None:
@@ -286,9 +294,12 @@ class ProbedSite(Site):
     def _inflections(self) -> Iterator[Doubt]:
         """Look a little onward where the curvature is slight, and doubt it if it has not held."""
         probes, way = self.probes, self.softest
-        if probes.softness > 0 and self._may_be_shelf(probes.softness):
+        if 0 < probes.softness < math.inf:
             reach = self.space.largest(probes.flattest / probes.sizes)
-            way = probes.flattest / (reach * math.sqrt(probes.softness))
+            probed = probes.flattest / (reach * math.sqrt(probes.softness))
+            way = (
+                probed if self._may_be_shelf(self.space.largest(probed / self.spans) ** -2) else way
+            )
         if way is None:
             return
         is_onward = self.space.dot(way / self.spans**2, self.point.x - self.start) >= 0
@@ -303,7 +314,7 @@ class ProbedSite(Site):
         if self.has_vanished or self.trail.is_short:
             return False
         height = min(self.fall, abs(self.point.value))
-        return curvature**3 < SHELF**3 * self.tolerance * height**2
+        return curvature < SHELF * math.cbrt(self.tolerance) * math.cbrt(height) ** 2
 
     def _flattest_chord(self, weak: float) -> Vector | None:
         accuracy, effects, tolerance = self._accuracy(CHORD_POWERS), self.effects, self.tolerance
@@ -324,6 +335,11 @@ class ProbedSite(Site):
         accuracy = self._accuracy(PROBE_POWERS)
         return flattest(self, [(whole, 0.5 * probes.softness)], weak, accuracy, self.effects)
 
+    def _recedes(self) -> bool:
+        """Say whether the step that is left still takes most variables away from zero."""
+        outward = self.model.precondition(self.probes.gradient) * self.point.x < 0
+        return int(outward.sum()) > RECEDING * self.probes.count
+
     def _growth(self, chord: Vector) -> float:
         """Return the most that a move to this point took any variable away from zero, in spans."""
         return float(((abs(self.point.x) - abs(self.point.x - chord)) / self.spans).max())
@@ -340,24 +356,45 @@ class ProbedSite(Site):
         return Profile(self, along(self, chord, is_weak=False, lead=lead)).judge()
 
     def visit(self, x: Vector) -> Point:
-        return self.problem.evaluate(self.problem.inside(x), self.point.value + 2 * self.noise)
+        with self._far_from_home():
+            return self.problem.evaluate(self.problem.inside(x), self.point.value + 2 * self.noise)
+        return Point(x, math.inf, None)
 
     def floor(self, x: Vector, held: Vector, level: float) -> Floor:
         movable = ~held if self.free is None else ~held & self.free
         normal = (x - self.point.x) * held / self.spans**2
-        problem, tolerance = self.problem, self.tolerance
-        known = problem.measured_noise, problem.measured_at  # The noise there is not that here.
-        floor = find_floor(self.model, x, movable, normal, level, tolerance, self._allowance())
-        problem.measured_noise, problem.measured_at = known
-        return floor
+        tolerance, calls = self.tolerance, self._allowance()
+        if calls == math.inf:
+            gradient_calls = 1 if self.problem.exact_gradient else 2 * len(x)
+            calls = max(FLOOR_SHARE * self.run_calls, FLOOR_GRADIENTS * gradient_calls)
+        with self._far_from_home():
+            return find_floor(self.model, x, movable, normal, level, tolerance, calls)
+        return Floor(Point(x, math.inf, None), False)
+
+    @contextmanager
+    def _far_from_home(self) -> Iterator[None]:
+        """Out there the function may fail or overflow, and its noise is not that at the point."""
+        problem = self.problem
+        known = problem.measured_noise, problem.measured_at
+        try:
+            yield
+        except OUTSIDE_DOMAIN:
+            pass
+        except Halt as halt:
+            if halt.reason != Reason.UNBOUNDED:
+                raise
+        finally:
+            problem.measured_noise, problem.measured_at = known
 
     def noise_near(self, point: Point) -> float:
-        return noise_near(self.problem, point)
+        with self._far_from_home():
+            return noise_near(self.problem, point)
+        return math.inf
 
     def conclude(self) -> Finding:
         point, best = self.point, self.problem.best
         if best and best.value < point.value - UNEXPECTED * self.tolerance:
-            again = self.problem.evaluate(best.x)  # Noise may have made it look low.
+            again = self.visit(best.x)  # Noise may have made it look low.
             if again.value < point.value - self.tolerance and self._is_usable(again):
                 return Finding(None, again)
         if self._has_faint_slopes():

@@ -10,6 +10,8 @@
 """
 
 import math
+from collections.abc import Callable
+from functools import cache
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
@@ -62,7 +64,7 @@ class Profile:
             return self._march(self.doubt.lead)
         if not self.doubt.is_weak:
             return None
-        return self._look_far() or (self._plateau(0.0) if self._is_cut_off() else None)
+        return self._look_far()
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -78,19 +80,48 @@ class Profile:
         for side in (onward, -onward):
             if self._is_lower(t := self._approach(0.0, side * NEAR)):
                 return self._march(t)
+            if side == onward and self._ends_at_edge(t):
+                return None
         if lower := self._down_faint_slope():
             return self._march(lower)
+        if self.doubt.is_redundant or self._is_level_to_start(onward):
+            return None if self._is_level(onward * NEAR) else self._look_between()
         is_other_lower = self.rise(-onward * NEAR) < self.rise(onward * NEAR) - self.tolerance
         if is_other_lower and not self._is_level(onward * NEAR):
             onward = -onward
         if not self._is_level(onward * NEAR):
-            return self._look_between()
+            return self._look_between() or (self._plateau(0.0) if self._is_cut_off() else None)
         for far in self._far_places(onward):
             if self._is_lower(t := self._approach(onward * NEAR, far)):
                 return self._march(t)
             if not (self._is_level(t) or self._is_lopsided(t)):
                 return None
         return self._look_behind(onward)
+
+    def _ends_at_edge(self, t: float) -> bool:
+        """Say whether level ground runs straight from t through the point to a hinge's edge.
+
+        That takes only a few values, where floors beyond a hinge would take many steps each.
+        """
+        site, least = self.site, MARGIN * self.tolerance
+        if not abs(self.rise(t)) <= least:
+            return False
+        way = (self.floors[t].point.x - site.point.x) / t
+
+        @cache
+        def straight(place: float) -> float:
+            return site.visit(site.point.x + place * way).value - site.point.value
+
+        behind = self._behind(t)
+        if not (abs(straight(t / 2)) <= least and site.fall * LOPSIDED < straight(behind)):
+            return False
+        return straight(behind) < math.inf and not self._has_tail(behind, t, straight)
+
+    def _is_level_to_start(self, onward: float) -> bool:
+        """Then nothing has led the run along this valley, and it need not be followed further."""
+        places = (onward * NEAR, -onward * NEAR, self._behind(onward))
+        least = MARGIN * self.tolerance
+        return not self.doubt.is_idle and all(abs(self.rise(t)) <= least for t in places)
 
     def _down_faint_slope(self) -> float | None:
         """A straight slope gains little over spans that are far too short. Return a lower place."""
@@ -267,13 +298,17 @@ class Profile:
             return False
         return self.rise(behind) > MARGIN * site.noise_near(self.floors[behind].point)
 
-    def _has_tail(self, high: float, low: float) -> bool:
+    def _has_tail(
+        self, high: float, low: float, line: Callable[[float], float] | None = None
+    ) -> bool:
         """Say whether the rise from level ground at `low` to `high` is clear, and starts gradually.
 
-        A slight rise then spreads over a wide stretch, and a search soon meets one.
+        A slight rise then spreads over a wide stretch, and a search soon meets one. It runs
+        along the floors, or else along the rises that `line` gives.
         """
         tolerance, base = max(MARGIN * self.tolerance, self._rounding(low)), self.rise(low)
-        height = min(self.rise(high) - base, self.site.fall - base)
+        rise_at = line or self.rise
+        height = min(rise_at(high) - base, self.site.fall - base)
         if not height > CLEAR_RISE * tolerance:
             return False
         slight = tolerance * (height / tolerance) ** (1 / 3)
@@ -283,8 +318,10 @@ class Profile:
                 break
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
-            rise = self.rise(t := high + middle * (low - high)) - base
-            if tolerance < rise <= slight and (self.floors[t].is_settled or self.is_unsettled):
+            rise = rise_at(t := high + middle * (low - high)) - base
+            if tolerance < rise <= slight and (
+                line or self.floors[t].is_settled or self.is_unsettled
+            ):
                 return True
             if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
                 high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0

@@ -13,6 +13,7 @@ from osculate.problems.reasons import Reason
 # leaves a variable uncertain by more than a thousandth.
 WEAK = 1e6
 SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
+OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 LEADING = 0.3  # Of the largest move of any variable.
 
 
@@ -37,6 +38,7 @@ class Doubt(NamedTuple):
     dips: tuple[int, ...] = ()
     lead: float = 0.0  # A distance, in spans, at which a curved valley is expected to be lower.
     is_idle: bool = False  # Whether each held variable has no effect by itself.
+    is_redundant: bool = False  # Whether the model lacks this direction wherever it stands.
 
 
 class Floor(NamedTuple):

@@ -16,7 +16,7 @@ WINDOW_SHARE, SLOWEST_RATE = 0.1, 0.7
 EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this share of it.
 # Toward a singular minimum of zero the steps shrink slowly. It is reached once the value is this
 # share of the fall, and the step this share of each variable.
-SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 3e-3
+SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 1e-2
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
@@ -50,7 +50,7 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
-        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value) and self._is_slow(
+        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value) and self.is_slow(
             value
         ):
             return self.reach(point, step) <= SINGULAR_STEP
@@ -69,7 +69,7 @@ class Stopping:
         shares = abs(step / point.x)
         return not ((shares > OWN_TOLERANCE) & (shares < SETTLING)).any()
 
-    def _is_slow(self, value: float) -> bool:
+    def is_slow(self, value: float) -> bool:
         return len(self.values) >= SLOW_STEPS and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(
             value
         )

@@ -40,9 +40,11 @@ def find_floor(
         share = dot(valley, vector) / (dot(valley, normal) or 1.0)
         return model.precondition(vector) - share * valley
 
-    point = problem.evaluate(problem.inside(x))
+    # Differences are dear, and on level ground they are needed only if the run goes on from there.
+    point = problem.evaluate(problem.inside(x), math.inf if problem.exact_gradient else -math.inf)
     if abs(point.value - level) <= noise:  # No climb up the side would cancel a fall so exactly.
         return Floor(point, True)
+    point = problem.evaluate(point.x) if point.gradient is None else point
     if point.value > OTHER_SCALE * abs(level) and point.gradient is not None:
         point = _recalibrated(problem, point)
     by_model, last_call = True, problem.evaluations + calls

@@ -4,7 +4,7 @@ import math
 
 from osculate.arrays.space import Array
 from osculate.problems.parameters import Parameters
-from osculate.problems.reasons import Halt, Reason
+from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.claims import is_contradicted
 from osculate.solvers.squares.options import Options
@@ -52,24 +52,39 @@ def certified(
     """Return the outcome with its final reason, or a lower one. The run came from `origin`."""
     if not _is_doubtful(outcome):
         return outcome
-    trials = Trials(problem, parameters, options, outcome)
+    trials = Trials(problem, parameters, options)
     try:
         for _ in range(MOST_RESUMPTIONS):
             finding = certify(FactoredSite(trials, outcome, origin))
             if finding.point.x is not outcome.x:
-                outcome = trials.resume(finding.point.x)
-            if finding.reason is not None:
+                outcome = _resumed(
+                    problem, parameters.starting_at(finding.point.x), options, outcome
+                )
+            if finding.reason is not None and outcome.reason != Reason.STOPPED:
                 outcome.reason, outcome.passed = finding.reason, 0
                 outcome.message = finding.message if finding.reason == Reason.STALLED else ""
             if finding.reason is not None or not _is_doubtful(outcome):
-                break
-        else:
-            outcome.reason = Reason.STALLED
-    except Halt as halt:
-        outcome.reason = halt.reason
-    except KeyboardInterrupt:
-        raise Interrupted(trials.charge(outcome)) from None
-    return trials.charge(outcome)
+                return outcome
+    except KeyboardInterrupt as interrupt:
+        later = getattr(interrupt, "outcome", outcome)
+        raise Interrupted(later if later.cost < outcome.cost else outcome) from None
+    outcome.reason = Reason.STALLED
+    return outcome
+
+
+def _resumed(
+    problem: SquaresProblem, parameters: Parameters, options: Options, before: Outcome
+) -> Outcome:
+    """Go on with the caller's own run from a lower point, on what is left of its budget."""
+    if options.evaluation_limit:
+        if (left := options.evaluation_limit - before.evaluations) < 1:
+            before.reason = Reason.BUDGET
+            return before
+        options = options.limited(left)
+    outcome = run(problem, parameters, options)
+    outcome.add_work(before)
+    outcome.first_cost = before.first_cost
+    return outcome
 
 
 def _is_doubtful(outcome: Outcome) -> bool:

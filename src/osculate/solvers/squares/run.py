@@ -55,7 +55,7 @@ def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
 def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
     """Run from these parameters, in place of the problem's own, to the solver's own verdict."""
     tape = problem.tape
-    if tape is None or not problem.is_compilable or options.matrix_free:
+    if tape is None or not runs_compiled(problem, options):
         outcome = _run_called(problem, parameters, options)
     elif options.observer is None and tape.data.shape[1] <= CHUNK:
         return Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))

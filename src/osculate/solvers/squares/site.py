@@ -14,7 +14,6 @@ from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.rank import has_effect
 from osculate.solvers.squares.trials import Trials
 from osculate.solvers.squares.vectors import is_swamped, weak_curvature
 from osculate.verdict.doubts import along, idle_variables
@@ -46,7 +45,7 @@ class FactoredSite(Site):
         self.space, self.box = NUMPY, Box(NUMPY, parameters.lower, parameters.upper)
         self.point = Point(outcome.x, outcome.cost, outcome.gradient)
         self.free = is_free(outcome.x, outcome.gradient, parameters.lower, parameters.upper)
-        self.first = max(trials.first_cost, outcome.cost)
+        self.first = max(trials.given_cost, outcome.first_cost, outcome.cost)
         self.fall = self.first - outcome.cost
         # A start of zero says nothing of a variable's size, but its effect may show a small one.
         unit = np.fmin(math.sqrt(2 * self.first) / outcome.column_norms, 1.0)
@@ -123,7 +122,7 @@ class FactoredSite(Site):
         if not (outcome.is_dense and outcome.derivatives == "3-point"):
             return False
         step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
-        function, promise = self.trials.problem.cost, 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
+        function, promise = self.trials.cost, 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
         return self._refused_step() < CLOSE and is_jagged(
             function, outcome.x, step, self.parameters.bounds, promise
         )
@@ -179,8 +178,14 @@ class FactoredSite(Site):
             if 0.5 * slopes @ slopes > max(outcome.slack, self.tolerance):
                 step = -spans * (axes @ np.where(weak, 0.0, slopes / singular))
                 yield along(self, step, dips=(1,))
-        for valley in self._valleys(axes[:, weak]):
-            yield along(self, valley * spans, dips=(1, -1))
+        if not weak.any():
+            return
+        rank = np.count_nonzero(~weak)
+        is_redundant = all(other <= rank for other in self.trials.ranks_elsewhere(active))
+        for count, valley in enumerate(self._valleys(axes[:, weak])):
+            is_weak = not (is_redundant and count)
+            kind = {"is_weak": is_weak, "is_redundant": is_redundant}
+            yield along(self, valley * spans, dips=(1, -1), **kind)
 
     def _valleys(self, axes: Array) -> list[Array]:
         """Return the weak directions, the weakest first. If they are many, the run's own leads."""
@@ -241,4 +246,4 @@ class FactoredSite(Site):
         norm, others = self.outcome.column_norms[j], (x + step for step in steps)
         changes = (abs(self.trials.column_norms(other)[j] - norm) for other in others)
         is_linear = all(change < SAME_COLUMN * norm for change in changes)
-        return not is_linear and has_effect(self.trials.problem, j)
+        return not is_linear and self.trials.has_effect(j)

@@ -49,6 +49,12 @@ def pattern_differences(source: CalledSource) -> Differences | None:
     return jacobian.differences if jacobian.differences.adaptive else None
 
 
+def _within(x: Array, step: Array, bounds: Array) -> Array:
+    """Cut a step at the bounds; by half again where x + step would round to beyond one."""
+    step = np.clip(x + step, *bounds) - x
+    return np.where(np.clip(x + step, *bounds) == x + step, step, 0.5 * step)
+
+
 def difference_linear_rows(
     differences: Differences, solver: ProductSolver, x: Array, residuals: Array, jacobian: Any
 ) -> None:
@@ -56,7 +62,7 @@ def difference_linear_rows(
     sizes, bounds = _sizes(solver, x), solver.vectors[BOUNDS]
 
     def secants(share: float) -> Array:
-        ahead, behind = (np.clip(x + t * sizes, *bounds) - x for t in (share, -share))
+        ahead, behind = (_within(x, t * sizes, bounds) for t in (share, -share))
         changes = [differences.changes(x, residuals, side) for side in (ahead, behind)]
         spans = ahead - behind + (ahead == behind)  # A fixed variable has none.
         return differences.quotients(changes[0] - changes[1], spans)

@@ -1,84 +1,83 @@
-"""The certificate's calls and runs on a least-squares problem, counted against the budget."""
+"""The certificate's calls and runs on a least-squares problem, far from where it was meant."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
+
 from osculate.arrays.space import Array
+from osculate.problems.draws import elsewhere
 from osculate.problems.parameters import Parameters
 from osculate.problems.problem import Point
-from osculate.problems.reasons import Halt, Reason
+from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.rank import covariance_root
 from osculate.solvers.squares.run import linearized, run
-from osculate.verdict.site import Floor
+from osculate.verdict.site import OUTSIDE_DOMAIN, Floor
 
 FLOOR_RUN = 100  # Evaluations. A floor that takes more is crawling, and counts as unsettled.
-OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a model raises far from where it is meant.
+RANK_LOOKS, EFFECT_LOOKS = 4, 24  # Random points. A model may be flat or undefined at most.
 
 
 class Trials:
-    def __init__(
-        self, problem: SquaresProblem, parameters: Parameters, options: Options, first: Outcome
-    ) -> None:
-        """`first` is the run whose end is in question."""
+    """Like differences, these do not count as evaluations. A model that fails has no cost."""
+
+    def __init__(self, problem: SquaresProblem, parameters: Parameters, options: Options) -> None:
         self.problem, self.parameters, self.options = problem, parameters, options
-        self.iterations, self.jacobians = first.iterations, first.jacobians
-        self.evaluations, self.own_first_cost = first.evaluations, first.first_cost
 
     @cached_property
-    def first_cost(self) -> float:
-        """The cost at the caller's start, or at this run's own if that is higher."""
-        own, given = self.parameters.start, self.problem.parameters.start
-        other = 0.0 if own is given else self.cost(given)
-        return max(self.own_first_cost, other if other < math.inf else 0.0)
-
-    def _allowance(self) -> float:
-        left = (self.options.evaluation_limit or math.inf) - self.evaluations
-        if left <= 0:
-            raise Halt(Reason.BUDGET, "")
-        return left
-
-    def _counted(self, outcome: Outcome) -> Outcome:
-        self.evaluations += outcome.evaluations
-        self.jacobians += outcome.jacobians
-        return outcome
+    def given_cost(self) -> float:
+        """The cost at the caller's start, if this run had another; else zero."""
+        given = self.problem.parameters.start
+        cost = 0.0 if given is self.parameters.start else self.cost(given)
+        return cost if cost < math.inf else 0.0
 
     def cost(self, x: Array) -> float:
-        self._allowance()
-        self.evaluations += 1
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)
         return math.inf
 
+    def _glance(self, x: Array) -> Outcome | None:
+        with suppress(*OUTSIDE_DOMAIN):
+            glance = linearized(self.problem, self.parameters.starting_at(x), self.options)
+            return glance if glance.cost < math.inf else None
+        return None
+
     def column_norms(self, x: Array) -> Array:
-        glance = linearized(self.problem, self.parameters.starting_at(x), self.options)
-        return self._counted(glance).column_norms
+        glance = self._glance(x)
+        return x * math.nan if glance is None else glance.column_norms
 
     def floor(self, x: Array, held: Array) -> Floor:
         """Minimize from x with some variables held."""
         parameters = self.parameters.starting_at(x).holding(held, x[held])
         if not parameters.movable.any():
             return Floor(Point(x, self.cost(x), None), True)
-        options = self.options.auxiliary(min(FLOOR_RUN, self._allowance()))
         with suppress(*OUTSIDE_DOMAIN):
-            end = self._counted(run(self.problem, parameters, options))
+            end = run(self.problem, parameters, self.options.auxiliary(FLOOR_RUN))
             is_settled = end.reason in (Reason.CONVERGED, Reason.STALLED)
             return Floor(Point(end.x, end.cost, None), is_settled)
         return Floor(Point(x, math.inf, None), False)
 
-    def resume(self, x: Array) -> Outcome:
-        """Go on with the caller's own run from a lower point."""
-        options = self.options.unwatched()
-        if options.evaluation_limit:
-            options = options.limited(self._allowance())
-        outcome = self._counted(run(self.problem, self.parameters.starting_at(x), options))
-        self.iterations += outcome.iterations + 1
-        return outcome
+    def ranks_elsewhere(self, columns: Array) -> Iterator[int]:
+        """Yield the rank of some columns of the Jacobian, at the start and at random points."""
+        given = self.problem.parameters
+        for x in (given.start, *elsewhere(given, RANK_LOOKS)):
+            if glance := self._glance(x):
+                yield covariance_root(glance.r_factor, glance.cutoff, columns)[1].shape[1]
 
-    def charge(self, outcome: Outcome) -> Outcome:
-        """Give the outcome the counts of all the work."""
-        outcome.iterations, outcome.jacobians = self.iterations, self.jacobians
-        outcome.evaluations, outcome.first_cost = self.evaluations, self.own_first_cost
-        return outcome
+    def has_effect(self, j: int) -> bool:
+        """Say whether the model uses parameter j at all."""
+        problem = self.problem
+        if problem.tape is not None:
+            return problem.tape.uses(j)
+        points = elsewhere(problem.parameters, EFFECT_LOOKS)
+        for x, other in zip(points, np.roll(points, 1, axis=0), strict=True):
+            moved = np.where(np.arange(len(x)) == j, other, x)
+            with suppress(*OUTSIDE_DOMAIN):
+                if np.any(abs(problem.residuals(moved) - problem.residuals(x.copy())) > 0):
+                    return True
+        return False
