@@ -10,7 +10,7 @@ from osculate.solvers.polishing import shrink_gradient
 from osculate.steps.line_search import check_runaway, search
 from osculate.steps.model import Control, Model
 from osculate.verdict.certificate import certify
-from osculate.verdict.probed_site import ProbedSite
+from osculate.verdict.probed_site import FADES, ProbedSite
 from osculate.verdict.site import Finding
 from osculate.verdict.stalls import audit
 from osculate.verdict.stopping import Stopping
@@ -218,15 +218,18 @@ class Run:
         growth = check_runaway(self.problem, self.point)
         faded = abs(self.point.value) < FADED * (self.stopping.first - self.point.value)
         if faded and growth > STILL_GROWING * self.recent_growth and not self._is_collapsing():
-            raise Halt(Reason.PLATEAU, "The value fades toward zero as the variables keep growing.")
+            raise Halt(Reason.PLATEAU, FADES)
         self.recent_growth = growth if faded else math.inf
+        struggles, value = self.problem.evaluations > STRUGGLING * self.iterations, self.point.value
+        usual_gain = (self.stopping.values[-WATCH] - value) / WATCH
+        if struggles and self.given is None and usual_gain < self.stopping.negligible(value):
+            self.idle = PATIENCE + 1  # Steps gain more than the noise, yet nothing that matters.
         if self.iterations.bit_count() > 1:
             return
         if len(marks := self.trail.milestones) > DRIFT_MARKS:
             site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
             if finding := site.follow_drift(marks[-DRIFT_MARKS]):
                 self._follow(finding)
-        struggles = self.problem.evaluations > STRUGGLING * self.iterations
         if struggles and (finding := audit(self.problem, self.point)):
             self._follow(finding)
         if self.iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.

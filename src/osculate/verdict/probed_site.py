@@ -20,8 +20,16 @@ from osculate.verdict.probes import (
     contradicts_slopes,
 )
 from osculate.verdict.profile import NEAR, Profile
-from osculate.verdict.site import OUTSIDE_DOMAIN, SWAMPED, WEAK, Doubt, Finding, Floor, Site
-from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
+from osculate.verdict.site import (
+    OUTSIDE_DOMAIN,
+    SWAMPED,
+    Doubt,
+    Finding,
+    Floor,
+    Site,
+    weak_curvature,
+)
+from osculate.verdict.stopping import STEP_TOLERANCE, VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
 from osculate.verdict.valleys import descend, find_floor
 
@@ -38,6 +46,7 @@ FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
 
 CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
+SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
@@ -49,11 +58,12 @@ EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this m
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
 # A run drifts if it goes this many spans for this share of its fall.
 DRIFT_REACH, DRIFT_GAIN = 0.1, 1e-3
-RECEDING = 0.9  # The share of variables that move outward as a value fades toward infinity.
 
 # Accuracies, as powers of the precision; with exact slopes, and with differences.
 CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)  # Of a curvature.
 FLOOR_POWERS = (0.87, 0.55)  # Of the place of a minimum.
+
+FADES = "The value fades toward zero as the variables keep growing."
 
 
 class ProbedSite(Site):
@@ -108,6 +118,11 @@ class ProbedSite(Site):
         stiffness = max(seen, min(self.fall, UNSEEN_STIFFNESS * seen or math.inf))
         return min(stiffness * error * error, VANISHED * self.fall)
 
+    def _weak(self) -> float:
+        """Differences under noise can hide a slope even where the curvature is fair."""
+        tolerance = self.tolerance * VALUE_TOLERANCE / self.stopping.share
+        return weak_curvature(tolerance, self.fall if self.problem.exact_gradient else math.inf)
+
     def _allowance(self) -> float:
         """Return the calls that one look may take. Unless cheap, they follow the run's."""
         if not (self.trail.is_short or self.is_midway):
@@ -156,7 +171,7 @@ class ProbedSite(Site):
         self.decrease, self.effects = secants.decrease, secants.effects
         stiffness, before = self.space.total(secants.effects), self.trail.points[-1]
         if (
-            secants.softness <= WEAK * self.tolerance
+            secants.softness <= self._weak()
             or self.model.negative_curvature(old, self.free) is not None
             or contradicts_slopes(self.problem, before, old, stiffness)
         ):
@@ -226,7 +241,9 @@ class ProbedSite(Site):
         if not (new.value <= old.value + self.noise and self._is_usable(new)):
             self.shelf = step
             return None
-        if new.value < old.value - UNEXPECTED * tolerance:
+        is_far = self.stopping.reach(old, step) > STEP_TOLERANCE
+        is_regular = self.has_vanished and is_far and 0 < new.value < SINGULAR_CUT * old.value
+        if is_regular or new.value < old.value - UNEXPECTED * tolerance:
             return Finding(None, new)
         self.point = new
         if dot(new.gradient, step) < CONTRACTED * dot(old.gradient, step) < 0:
@@ -249,6 +266,8 @@ class ProbedSite(Site):
         is_zero = abs(point.value) <= problem.precision * self.fall
         is_blocked = self._is_blocked(newton) and not is_zero
         is_slight = is_zero or newton.decrease <= WITHIN_NOISE * self.tolerance
+        if not problem.exact_gradient:  # Differences cannot tell a smaller slope from none.
+            is_slight |= probes.whole <= math.sqrt(self.noise) * math.sqrt(probes.stiffness)
         is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
         if problem.exact_gradient and (probes.is_suspect or not is_excused):
             downhill = -probes.gradient * probes.sizes**2
@@ -270,7 +289,7 @@ class ProbedSite(Site):
             return
         if self.shelf is not None and not self.stopping.is_large:
             yield along(self, self.shelf, is_weak=False, dips=(1,))
-        weak, downward = WEAK * self.tolerance * VALUE_TOLERANCE / self.stopping.share, None
+        weak, downward = self._weak(), None
         if not self.is_explored:
             downward = self.model.negative_curvature(self.point, self.free)
             downward = self.probes.downward if downward is None else downward
@@ -281,8 +300,6 @@ class ProbedSite(Site):
                 idle = effects <= weak if self.free is None else (effects <= weak) & self.free
                 self.idle = idle
                 yield from idle_variables(self, effects, idle)
-            elif self.has_vanished and self.stopping.is_slow(self.point.value) and self._recedes():
-                yield along(self, self.probes.masked(self.point.x - self.start))
         # The run's own moves come first: they follow a narrow valley better than any probe.
         for valley in (self._flattest_chord(weak), self._flattest_probe(weak), downward):
             if valley is not None:
@@ -334,11 +351,6 @@ class ProbedSite(Site):
         whole = probes.flattest / self.space.largest(probes.flattest / probes.sizes)
         accuracy = self._accuracy(PROBE_POWERS)
         return flattest(self, [(whole, 0.5 * probes.softness)], weak, accuracy, self.effects)
-
-    def _recedes(self) -> bool:
-        """Say whether the step that is left still takes most variables away from zero."""
-        outward = self.model.precondition(self.probes.gradient) * self.point.x < 0
-        return int(outward.sum()) > RECEDING * self.probes.count
 
     def _growth(self, chord: Vector) -> float:
         """Return the most that a move to this point took any variable away from zero, in spans."""
@@ -397,6 +409,8 @@ class ProbedSite(Site):
             again = self.visit(best.x)  # Noise may have made it look low.
             if again.value < point.value - self.tolerance and self._is_usable(again):
                 return Finding(None, again)
+        if self._fades_onward():
+            return Finding(Reason.PLATEAU, point, FADES)
         if self._has_faint_slopes():
             message = "Some variables start on a plateau, where they have next to no effect."
             return Finding(Reason.PLATEAU, point, message)
@@ -409,6 +423,16 @@ class ProbedSite(Site):
             f"Found a local minimum: the decrease left is about {self.decrease:.1e}, "
             f"at a value of {point.value:.6g}.",
         )
+
+    def _fades_onward(self) -> bool:
+        """Among many variables no profile is taken of a slow approach to zero, but one value is."""
+        value = self.point.value
+        if not (self.trail.is_short and self.has_vanished and self.stopping.is_slow(value)):
+            return False
+        step = -self.probes.masked(self.model.precondition(self.probes.gradient))
+        if not 0 < (reach := self.space.largest(step / self.spans)) < math.inf:
+            return False
+        return self.visit(self.point.x + step * (NEAR / reach)).value < value
 
     def _has_faint_slopes(self) -> bool:
         """An unused variable has no slope at all. One far below any rounding is on a tail."""

@@ -54,7 +54,6 @@ class Profile:
         self.floors = {0.0: Floor(site.point, True)}
         self.noises: dict[float, float] = {}  # Where they were measured.
         self.tolerance = site.tolerance
-        self.is_unsettled = False  # Whether even the level floors have not settled.
 
     def judge(self) -> Finding | None:
         """Return None if the point is a minimum in this direction."""
@@ -62,9 +61,21 @@ class Profile:
             return Finding(None, dip)
         if self.doubt.lead and self._is_lower(self.doubt.lead):
             return self._march(self.doubt.lead)
-        if not self.doubt.is_weak:
+        if not self.doubt.is_weak or (self.doubt.is_idle and self._has_effect()):
             return None
         return self._look_far()
+
+    def _has_effect(self) -> bool:
+        """Noise can make variables look idle that raise the value clearly both ways."""
+        site, step = self.site, NEAR * self.course
+        if site.noise < site.tolerance:
+            return False
+        places = [site.point.x + step, site.point.x - step]
+        if site.box is not None:
+            places = [x for x in places if (site.box.clip(x) == x).all()]
+        least = max(CLEAR_RISE * self.tolerance, UNRESOLVED * site.fall)
+        rises = (site.visit(x).value - site.point.value for x in places)
+        return bool(places) and all(rise > least for rise in rises)
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -145,7 +156,8 @@ class Profile:
         if self._has_run_off(behind):
             return self._plateau(0.0)
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
-            if self.doubt.is_idle and self._matters(self.rise(behind), behind):
+            is_sure = self.doubt.is_idle and self.floors[behind].is_settled
+            if is_sure and self._matters(self.rise(behind), behind):
                 return self._plateau(0.0)
             behind = -onward * FAR
         if self._is_lower(behind):
@@ -237,7 +249,6 @@ class Profile:
         if not is_unresolved and self._matters(rise / max(1.0, t * t), t):
             return False
         self.tolerance = max(self.tolerance, rise / MARGIN)
-        self.is_unsettled |= is_unresolved and rise > 0
         return True
 
     def _look_between(self) -> Finding | None:
@@ -293,8 +304,8 @@ class Profile:
         site = self.site
         growth = site.space.largest(site.point.x * self.doubt.held / site.lengths)
         onward = max(self.rise(t) for t in self.floors if t * behind <= 0)
-        least = max(UNRESOLVED * site.fall, MARGIN * onward)
-        if not (growth > RUNAWAY and least < self.rise(behind) < math.inf):
+        is_higher = max(UNRESOLVED * site.fall, MARGIN * onward) < self.rise(behind) < math.inf
+        if not (growth > RUNAWAY and is_higher and self.floors[behind].is_settled):
             return False
         return self.rise(behind) > MARGIN * site.noise_near(self.floors[behind].point)
 
@@ -319,9 +330,7 @@ class Profile:
             # Halve the interval of the logarithms, once it has a lower end.
             middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
             rise = rise_at(t := high + middle * (low - high)) - base
-            if tolerance < rise <= slight and (
-                line or self.floors[t].is_settled or self.is_unsettled
-            ):
+            if tolerance < rise <= slight and (line or self.floors[t].is_settled):
                 return True
             if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
                 high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from osculate.arrays.space import Space, Vector
+from osculate.compiled.kernels import jitable
 from osculate.problems.bounds import Box
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
@@ -12,9 +13,22 @@ from osculate.problems.reasons import Reason
 # Curvature is weak if it takes under this many tolerances to move a whole span: the tolerance then
 # leaves a variable uncertain by more than a thousandth.
 WEAK = 1e6
+LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the fall.
 SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
+SWAMPED_FIRST = 1e-6  # Of the first value. Less rounding may be all that an exact fit has.
 OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 LEADING = 0.3  # Of the largest move of any variable.
+
+
+@jitable
+def weak_curvature(noise: float, fall: float) -> float:
+    """Return the curvature over a span that proves nothing. Under much noise, less has to do."""
+    return min(WEAK * noise, max(LEAST_WEAK * noise, MOST_WEAK * fall))
+
+
+@jitable
+def is_swamped(noise: float, value: float, first: float) -> bool:
+    return noise > max(SWAMPED * value, SWAMPED_FIRST * first)
 
 
 class Finding(NamedTuple):

@@ -21,6 +21,7 @@ SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the va
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
 SETTLING, OWN_TOLERANCE, FEW_VARIABLES = 0.1, 1e-3, 4
+BELOW_NOISE = 0.4  # A power of the precision. Slopes show gains this far below the values' noise.
 ROUNDINGS = 100  # A step of fewer roundings of x is no step.
 
 
@@ -45,7 +46,9 @@ class Stopping:
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""
         problem, value = self.problem, point.value
-        if decrease <= problem.noise(value) * (problem.precision**0.4 if self.is_replaced else 1):
+        if decrease <= problem.noise(value) * (
+            problem.precision**BELOW_NOISE if self.is_replaced else 1
+        ):
             return True
         if self.is_replaced:
             return False

@@ -34,6 +34,7 @@ Memory = tuple[Array, tuple[Array, Array, Array], Array, Array]  # The first fou
 
 NO_OWN_DATA = np.empty((1, 0, 0))
 MOST_KEPT = 200  # Operations and parameters, for memory to be kept for the next fit.
+DEFAULT_RULE = DampingRule()
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
@@ -143,7 +144,7 @@ def _packed(settings: Settings) -> Array:
 
 @jitable
 def unpack_settings(numbers: Array) -> Settings:
-    rule = DampingRule(True, 0.9, 2.0)  # The default, which is all that compiled fits offer.
+    rule = DEFAULT_RULE  # It is all that compiled fits offer.
     n = numbers
     return Settings(
         int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, n[10], n[11], rule

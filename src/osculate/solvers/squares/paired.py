@@ -47,7 +47,6 @@ from osculate.solvers.squares.vectors import (
     is_any_still,
     is_firm,
     is_generic,
-    is_swamped,
     length_and_slope,
     optimality,
     pin,
@@ -57,8 +56,8 @@ from osculate.solvers.squares.vectors import (
     set_up,
     steepest,
     survey,
-    weak_curvature,
 )
+from osculate.verdict.site import is_swamped, weak_curvature
 
 SCALE_DECAY = 0.7  # The share of its scale that a variable keeps as its column shrinks.
 LEAST_FIRST_RADIUS = 1e-3  # Of the residuals' norm. Below it, ‖D·x‖ says only that x is near zero.

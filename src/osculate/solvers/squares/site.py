@@ -15,10 +15,9 @@ from osculate.problems.reasons import Reason
 from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials
-from osculate.solvers.squares.vectors import is_swamped, weak_curvature
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.profile import MARGIN, RUNAWAY
-from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site
+from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
 
 # Shares of the cost that do not matter: with a dense Jacobian, a differenced one, and a sparse one.
 DENSE_SHARE, DIFFERENCED_SHARE, SPARSE_SHARE = 1e-12, 1e-11, 1e-9

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import EPSILON, Array, dot
-from osculate.compiled.kernels import constants, jitable, kernel, vector_kernel
+from osculate.compiled.kernels import constants, kernel, vector_kernel
 from osculate.linalg.triangular import clear
 from osculate.problems.bounds import is_free
 from osculate.problems.parameters import Parameters
-from osculate.verdict.site import SWAMPED, WEAK
 
 # The rows of `vectors`. Kernels take them all at once, which keeps calls cheap.
 ROWS = 18
@@ -22,8 +21,6 @@ CUTOFF = 1e-13  # For a Jacobian that is exact but for rounding.
 LEAST_SCALE = 1e-150  # Its square can still be held.
 TO_BOUNDARY = 0.9  # The share of its way to a bound that a variable goes at first...
 NEAR_BOUNDARY = 1e-2  # ...unless that way is less than this share of its step.
-LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the first cost.
-SWAMPED_FIRST = 1e-6  # Of the first cost. Less rounding than this may be all that an exact fit has.
 SPECIAL = 1e-6  # Relative to a variable's start: a distance that still counts as a special place.
 UNMOVED = 1e-7  # Relative to a variable's start.
 LONGEST_JITTER = 1e-3  # Relative to a variable.
@@ -71,17 +68,6 @@ def draw_jitter(vectors: Array, change: float) -> None:
         share = (LEAST_SHARE + (j + 1) * GOLDEN_RATIO % 1) * (1 - 2 * (j % 2))
         moves = v[FREE, j] and not v[PINNED, j] and v[NORMS, j] > 0
         v[WORK, j] = share * min(change / v[NORMS, j], longest) if moves else 0.0
-
-
-@jitable
-def weak_curvature(noise: float, first_cost: float) -> float:
-    """Return the curvature over a span that proves nothing. Under much noise, less has to do."""
-    return min(WEAK * noise, max(LEAST_WEAK * noise, MOST_WEAK * first_cost))
-
-
-@jitable
-def is_swamped(noise: float, cost: float, first_cost: float) -> bool:
-    return noise > max(SWAMPED * cost, SWAMPED_FIRST * first_cost)
 
 
 @kernel

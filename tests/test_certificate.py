@@ -1,0 +1,118 @@
+"""The certificate's far looks do no harm, and its special cases each have a reason."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy.optimize import rosen, rosen_der
+
+from osculate import FitError, Reason, curve_fit, least_squares, minimize
+
+T = np.linspace(0, 4, 30)
+Y = 2 * np.exp(-T) + 0.01 * np.sin(9 * T)
+REDUNDANT = pytest.mark.filterwarnings("ignore:Covariance")
+
+
+@pytest.mark.parametrize("unit", [1e-120, 1.0, 1e120])
+def test_a_shelf_is_passed_in_any_units(unit):
+    result = minimize(lambda x: unit * (1 + x[0] ** 3 + x[1] ** 2), [1, 1], bounds=[(-2, 2)] * 2)
+    assert result.success
+    np.testing.assert_allclose(result.x, [-2, 0], atol=1e-4)
+
+
+def test_a_function_may_raise_far_along_a_redundant_direction():
+    result = minimize(lambda x: (math.log(x[0]) + math.log(x[1]) - 1) ** 2 + 1, [1, 2])
+    assert result.success
+    assert result.x.prod() == pytest.approx(math.e, rel=1e-4)
+
+
+def test_a_function_may_overflow_far_along_a_redundant_direction():
+    def both(x):
+        gap = x[0] - x[1] - 1
+        return (-math.inf if abs(x).max() > 5.5 else 1 + gap**2), np.array([2 * gap, -2 * gap])
+
+    result = minimize(both, [5.0, 5.0 - 0.5], jac=True)
+    assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(1))
+
+
+def test_a_model_with_an_unused_parameter_may_raise_at_random_points():
+    result = least_squares(lambda p: math.sqrt(p[0]) * np.exp(-p[1] * T) - Y, [1, 1, 1.2])
+    assert result.success
+    np.testing.assert_allclose(result.x, [4, 1, 1.2], rtol=0.02)
+
+
+@REDUNDANT
+@pytest.mark.parametrize("unit", [1.0, 1e3, 1e6, 1e9])
+@pytest.mark.parametrize("start", [None, [1, 1, 1]])
+def test_a_product_of_parameters_is_no_runaway_in_any_units(unit, start):
+    a, b, rate = curve_fit(lambda t, a, b, k: a * b * np.exp(-k * t), T, unit * Y, start).x
+    assert (a * b / unit, rate) == pytest.approx((2, 1), rel=0.01)
+
+
+def test_the_looks_at_a_redundant_fit_are_not_charged_to_its_budget():
+    result = least_squares(lambda p: p[0] * p[1] * np.exp(-p[2] * T) - Y, [1, 1, 1], max_nfev=12)
+    assert result.success
+    assert result.x[0] * result.x[1] == pytest.approx(2, rel=0.01)
+
+
+def test_a_callback_follows_a_run_that_resumes_from_a_ridge():
+    costs = []
+    note = lambda intermediate_result: costs.append(intermediate_result.cost)
+    result = least_squares(lambda p: np.array([p[0] ** 2 - 1, p[1] - 2]), [0, 0], callback=note)
+    assert result.cost < 1e-20
+    assert costs[-1] < 1e-6
+
+
+def test_a_callback_stops_a_fit_that_has_no_start():
+    def stop(x):
+        raise StopIteration
+
+    with pytest.raises(FitError) as caught:
+        curve_fit(lambda t, a, k: a * np.exp(-k * t), T, Y, callback=stop)
+    assert caught.value.fit.reason == Reason.STOPPED
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_hinge_is_confirmed_for_a_few_times_the_run(seed):
+    random = np.random.default_rng(seed)
+    design, values = random.normal(size=(160, 20)), []
+    design *= np.sign(design @ random.normal(size=20))[:, None]
+
+    def both(w):
+        short = np.maximum(0, 1 - design @ w)
+        values.append(short @ short)
+        return values[-1], -2 * short @ design
+
+    result = minimize(both, np.zeros(20), jac=True)
+    assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(0, abs=1e-12))
+    assert len(values) < 1000
+
+
+def test_many_variables_that_fade_outward_are_on_a_plateau():
+    rates = np.linspace(1, 2, 400)
+    both = lambda x: (np.exp(-rates * x).sum(), -rates * np.exp(-rates * x))
+    assert minimize(both, np.zeros(400), jac=True).reason == Reason.PLATEAU
+
+
+def test_many_variables_that_creep_outward_to_a_flat_bottom_are_not():
+    result = minimize(lambda x: (np.sum((x - 1) ** 4), 4 * (x - 1) ** 3), np.zeros(400), jac=True)
+    assert result.success
+    np.testing.assert_allclose(result.x, 1, atol=1e-2)
+
+
+def test_a_regular_zero_gets_its_digits_however_high_the_start():
+    fun = lambda x: rosen(x[:2]) + x[2] ** 2
+    result = minimize(fun, [-1.2, 1, 1e9], jac=lambda x: np.append(rosen_der(x[:2]), 2 * x[2]))
+    np.testing.assert_allclose(result.x[:2], 1, rtol=1e-4)
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_saddle_is_left_whatever_the_axes_of_its_symmetry(jac):
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+
+    def residuals(p):
+        across, *others = turn @ p
+        return np.array([across, across**2 - 3, others[0] - 1, others[1] + 2])
+
+    result = least_squares(residuals, turn.T @ [0, 0.4, 0.7], jac)
+    assert result.cost == pytest.approx(0.5 * (3 - 0.25))
