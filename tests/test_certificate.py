@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy.optimize import rosen, rosen_der
+from scipy.optimize import linprog, rosen, rosen_der
 
 from osculate import FitError, Reason, curve_fit, least_squares, minimize
 
@@ -29,9 +29,9 @@ def test_a_function_may_raise_far_along_a_redundant_direction():
 def test_a_function_may_overflow_far_along_a_redundant_direction():
     def both(x):
         gap = x[0] - x[1] - 1
-        return (-math.inf if abs(x).max() > 5.5 else 1 + gap**2), np.array([2 * gap, -2 * gap])
+        return (-math.inf if abs(x.sum() - 9.5) > 1 else 1 + gap**2), np.array([2 * gap, -2 * gap])
 
-    result = minimize(both, [5.0, 5.0 - 0.5], jac=True)
+    result = minimize(both, [5.0, 4.5], jac=True)
     assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(1))
 
 
@@ -116,3 +116,15 @@ def test_a_saddle_is_left_whatever_the_axes_of_its_symmetry(jac):
 
     result = least_squares(residuals, turn.T @ [0, 0.4, 0.7], jac)
     assert result.cost == pytest.approx(0.5 * (3 - 0.25))
+
+
+def test_a_kink_is_not_taken_for_noise_that_excuses_a_stall():
+    wrong = 0
+    for seed in range(30):
+        random = np.random.default_rng(seed)
+        design, y = random.normal(size=(9, 3)), random.normal(size=9)
+        result = minimize(lambda x, a=design, y=y: abs(a @ x - y).max(), random.normal(size=3))
+        rows = np.column_stack([np.vstack([design, -design]), -np.ones(18)])
+        least = linprog([0, 0, 0, 1], rows, np.append(y, -y), bounds=(None, None)).fun
+        wrong += result.success and result.fun > 1.001 * least
+    assert wrong == 0

@@ -144,8 +144,10 @@ class Run:
 
     def _examine(self) -> Halt | None:
         """The method sees no step. Return a success, raise a failure, or get it going again."""
-        self.repeats = self.repeats + 1 if self.point.value == self.examined_at else 0
-        self.idle, self.examined_at = 0, self.point.value
+        value = self.point.value
+        has_gained = self.examined_at - value > WATCH * self.stopping.negligible(value)
+        self.repeats = 0 if has_gained else self.repeats + 1
+        self.idle, self.examined_at = 0, value
         if self.repeats < PATIENCE and (refined := self.problem.refine(self.point)):
             self.move_to(refined)
             return None

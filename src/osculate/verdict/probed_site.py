@@ -19,7 +19,7 @@ from osculate.verdict.probes import (
     cancellation,
     contradicts_slopes,
 )
-from osculate.verdict.profile import NEAR, Profile
+from osculate.verdict.profile import MARGIN, NEAR, Profile
 from osculate.verdict.site import (
     OUTSIDE_DOMAIN,
     SWAMPED,
@@ -37,12 +37,12 @@ from osculate.verdict.valleys import descend, find_floor
 # nothing that matters. Nor can one that a solve has cut to this share.
 HARMLESS, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
 # With this many tolerances to gain, a solve need only cut the slope to this share. One that leaves
-# more, and this many times what is harmless or what noise can hide, is blocked.
+# more, and this many times what is harmless, and more than noise can hide, is blocked.
 CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
 # Nothing hides behind a step that explains this share of a vanishing value; among many variables.
 MOSTLY, LARGELY = 0.99, 0.5
 NEAR_ZERO = 0.03  # The share of such a value that does not matter.
-FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 8
+FEWEST_PROBES, MOST_RANDOM_PROBES, CALLS_PER_PROBE = 3, 6, 12
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
 
 CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
@@ -54,6 +54,7 @@ SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
 FAINT_SLOPE = 1e-6  # Of the value's rounding; and of a span, for a variable that has not moved.
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
+NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
 # A run drifts if it goes this many spans for this share of its fall.
@@ -221,8 +222,9 @@ class ProbedSite(Site):
         if self.stopping.is_vanishing(value, newton.decrease):
             return False
         # Even against the stiffest curvature, a larger leverage would gain more than the noise.
-        hidden = max(self._harmless(), math.sqrt(self.noise * probes.stiffness))
-        return newton.leverage > max(BLOCKED * hidden, ROUGHLY_SOLVED * probes.whole)
+        hidden = MARGIN * math.sqrt(self.noise) * math.sqrt(probes.stiffness)
+        matters = newton.leverage > max(BLOCKED * self._harmless(), ROUGHLY_SOLVED * probes.whole)
+        return matters and (newton.leverage > hidden or probes.is_at_kink)
 
     def _is_sound(self, newton: NewtonStep) -> bool:
         return self._is_negligible(newton) and not self._is_blocked(newton)
@@ -266,7 +268,8 @@ class ProbedSite(Site):
         is_zero = abs(point.value) <= problem.precision * self.fall
         is_blocked = self._is_blocked(newton) and not is_zero
         is_slight = is_zero or newton.decrease <= WITHIN_NOISE * self.tolerance
-        if not problem.exact_gradient:  # Differences cannot tell a smaller slope from none.
+        # Under real noise, differences cannot tell a smaller slope from none. A kink is no noise.
+        if not problem.exact_gradient and problem.noise(point.value) > NOISY * abs(point.value):
             is_slight |= probes.whole <= math.sqrt(self.noise) * math.sqrt(probes.stiffness)
         is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
         if problem.exact_gradient and (probes.is_suspect or not is_excused):

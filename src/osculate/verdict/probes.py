@@ -7,6 +7,7 @@ way down that the gradient does not show.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from osculate.arrays.space import Vector
@@ -21,6 +22,9 @@ SLOPE_ERROR, VALUE_ERROR = 0.3, 10.0
 # Sizes are too long if the shortest probe changes a slope by this share of the value's range. They
 # are then cut by this factor, if they are that much longer than the variable itself.
 OVERLONG, SHORTENING = 0.02, 10.0
+# Over this many of the shortest Newton steps, a parabola rises 5,000 times as much as its tangent.
+# Under the second multiple, the curvature was a kink.
+KINK_STRIDE, KINK_RISE = 1e4, 30.0
 RANDOM_LEFT = 0.01  # A random solve has met every direction once this share of one is left.
 
 
@@ -133,6 +137,17 @@ class Probes:
         lengths = self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
         problem.set_lengths(lengths, problem.origin)
         return True
+
+    @cached_property
+    def is_at_kink(self) -> bool:
+        """A jump in slope passes for a huge curvature, but the value then rises only linearly."""
+        length = KINK_STRIDE * self.whole / (self.stiffness or math.inf)
+        if not 0 < length < LONGEST_PROBE:
+            return False
+        problem, point = self.problem, self.point
+        uphill = self.space.xp.sign(self.gradient) * self.sizes
+        rise = problem.value(problem.inside(point.x + length * uphill)) - point.value
+        return rise < KINK_RISE * self.whole * length
 
     def by_metric(self, vector: Vector) -> Vector:
         """Precondition with no help from the model, which a singular Hessian can mislead."""

@@ -29,6 +29,7 @@ LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distan
 
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 FAINT_CHANGE = 1e-4  # Relative to the value. Noise that nobody has measured can fake this much.
+LARGE_GAIN = 1e-3  # Relative to the value.
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
 RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
@@ -239,7 +240,12 @@ class Profile:
         return change > MARGIN * noise
 
     def _is_lower(self, t: float) -> bool:
-        return self._matters(-self.rise(t), t)
+        """The site's noise is a bound, so a large gain within it is held against a measure."""
+        site, gain = self.site, -self.rise(t)
+        if self._matters(gain, t):
+            return True
+        is_large = gain > max(LARGE_GAIN * abs(site.point.value), LOPSIDED**2 * site.fall)
+        return is_large and gain > MARGIN**2 * site.noise_near(self.floors[t].point) > 0
 
     def _is_level(self, t: float) -> bool:
         """A rise that proves to be noise raises the tolerance for the looks that follow."""
