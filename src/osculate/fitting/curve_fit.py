@@ -14,6 +14,8 @@ from osculate.fitting.single import quiet_fit
 from osculate.problems.inputs import require_finite, starting_point
 from osculate.problems.parameters import Parameters, no_bounds
 
+PLAIN_STARTS = (np.ndarray, list, tuple)
+
 
 def curve_fit(
     f: Callable[..., Any] | str,
@@ -114,7 +116,7 @@ def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, l
     """Return the parameters, with NaN for a start that is not given; and the names, if needed."""
     if not callable(f):
         raise TypeError(f"The model must be a function, not {f!r}.")
-    if bounds is None and fixed is None and isinstance(p0, np.ndarray | list | tuple):
+    if bounds is None and fixed is None and isinstance(p0, PLAIN_STARTS):
         start = starting_point(p0, "p0").ravel()
         return Parameters(start, *no_bounds(len(start))), None
     given = NamedParameters(f, p0, bounds, fixed)

@@ -234,7 +234,7 @@ class Curve:
 
     def __call__(self, parameters: Array) -> Array:
         try:
-            values = self.at(self.x, parameters)
+            values = self.at(self.x, parameters.flat)  # An array's own iterator is slow to end.
         except (ValueError, TypeError) as error:
             if not (isinstance(self.x, np.ndarray) and re.search("read-?only", str(error))):
                 raise

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import FLOAT, Array
 from osculate.tape import interpreter as op
 from osculate.tape.layout import joined
 from osculate.tape.recorder import Recorder, live_rows
@@ -14,6 +14,7 @@ from osculate.tape.traced import Traced
 from osculate.tape.voigt import VOIGT, voigt_profile
 
 MOST_PARAMETERS = 200
+INTEGER = np.dtype(np.int64)
 
 
 class Tape(NamedTuple):
@@ -53,8 +54,12 @@ def _finish(recorder: Recorder, output: Any, size: int, shape: tuple[int, ...] |
     code, arrays = recorder.code, recorder.arrays
     if uneven:
         arrays = [np.broadcast_to(array, shape or ()) for array in arrays]
-    data = np.array(arrays, float).reshape(len(arrays), math.prod(shape or ()))
-    return Tape(np.array(code, np.int64).reshape(-1, 4), np.array(recorder.constants), data)
+    data = np.array(arrays, FLOAT)
+    if data.ndim != 2:
+        data = data.reshape(len(arrays), math.prod(shape or ()))
+    return Tape(
+        np.fromiter(code, INTEGER, len(code)).reshape(-1, 4), np.array(recorder.constants), data
+    )
 
 
 def _gathered(recorder: Recorder, output: Any, shape: tuple[int, ...] | None) -> Traced:

@@ -9,19 +9,20 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.outcome import Outcome
 
 SMALLEST, LARGEST = 1e-145, 1e150
+LEAST_SQUARE, MOST_SQUARE = SMALLEST**2, LARGEST**2
 STEP = 1e-3  # Relative to a variable, to measure its derivative.
 FELT = 1e-9  # A smaller relative change in the residuals does not count as an effect.
 
 
 def require_data_range(residuals: Residuals) -> None:
     data = residuals.whiten(residuals.target) if residuals.weight.size else residuals.target
-    if not SMALLEST**2 < dot(data, data) < LARGEST**2 and (size := _largest(data)):
+    if not LEAST_SQUARE < dot(data, data) < MOST_SQUARE and (size := _largest(data)):
         raise _refusal("The data, divided by any `sigma`, are", size)
 
 
 def require_range(problem: SquaresProblem, outcome: Outcome) -> None:
     """Look into a run that ended without full rank, or with a cost near the ends of the range."""
-    if (outcome.full_rank or outcome.passed) and SMALLEST**2 < outcome.cost < LARGEST**2:
+    if (outcome.full_rank or outcome.passed) and LEAST_SQUARE < outcome.cost < MOST_SQUARE:
         return
     start, data = problem.parameters.start, problem.residuals
     first = data(start.copy())

@@ -31,7 +31,7 @@ GOLDEN_RATIO = 1.618033988749895  # The fractional parts of its multiples never 
 def setups_of(parameters: Parameters) -> Array:
     """Return the rows START to SCALE for each fit; with no scale, it follows the Jacobian."""
     rows: Any = parameters[:SCALE] if parameters.scale is None else parameters
-    return np.array(rows)[None] if rows[0].ndim == 1 else np.stack(np.broadcast_arrays(*rows), 1)
+    return np.array(rows, ndmin=3) if rows[0].ndim == 1 else np.stack(np.broadcast_arrays(*rows), 1)
 
 
 @vector_kernel
