@@ -72,26 +72,26 @@ def test_a_callback_stops_a_fit_that_has_no_start():
     assert caught.value.fit.reason == Reason.STOPPED
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_hinge_is_confirmed_for_a_few_times_the_run(seed):
-    random = np.random.default_rng(seed)
-    design, values = random.normal(size=(160, 20)), []
-    design *= np.sign(design @ random.normal(size=20))[:, None]
+def test_a_hinge_is_confirmed_by_values_along_a_line():
+    def calls(seed):
+        random = np.random.default_rng(seed)
+        design = random.normal(size=(40, 5))
+        design *= np.sign(design @ random.normal(size=5))[:, None]
+        short = lambda w: np.maximum(0, 1 - design @ w)
+        both = lambda w: (short(w) @ short(w), -2 * short(w) @ design)
+        result = minimize(both, np.zeros(5), jac=True)
+        assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(0, abs=1e-12))
+        return result.nfev
 
-    def both(w):
-        short = np.maximum(0, 1 - design @ w)
-        values.append(short @ short)
-        return values[-1], -2 * short @ design
-
-    result = minimize(both, np.zeros(20), jac=True)
-    assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(0, abs=1e-12))
-    assert len(values) < 1000
+    assert np.median([calls(seed) for seed in range(15)]) < 220
 
 
 def test_many_variables_that_fade_outward_are_on_a_plateau():
     rates = np.linspace(1, 2, 400)
     both = lambda x: (np.exp(-rates * x).sum(), -rates * np.exp(-rates * x))
-    assert minimize(both, np.zeros(400), jac=True).reason == Reason.PLATEAU
+    result = minimize(both, np.zeros(400), jac=True)
+    assert result.reason == Reason.PLATEAU
+    assert result.fun < 1e-12
 
 
 def test_many_variables_that_creep_outward_to_a_flat_bottom_are_not():

@@ -16,6 +16,14 @@ def test_the_verdict_is_right(family, door):
     assert sum(map(len, wrong.values())) <= 1, wrong
 
 
+@pytest.mark.parametrize("family", ["straight_shelf", "logistic_curve_through_a_step"])
+def test_a_trap_that_few_runs_meet_is_noticed_too(family):
+    """Those that end on the inflection itself, or so far out that rounding tilts the floor."""
+    doors = ("minimize, gradient", "lbfgs, gradient")
+    wrong = [wrong_verdicts(family, door, SEED, 60).get("false success", []) for door in doors]
+    assert sum(map(len, wrong)) <= 1
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_solver_that_stays_at_the_start_would_be_caught(family):
     problem = draw(family, SEED, 0)

@@ -52,7 +52,6 @@ UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not ye
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
-FAINT_SLOPE = 1e-6  # Of the value's rounding; and of a span, for a variable that has not moved.
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
@@ -82,7 +81,6 @@ class ProbedSite(Site):
         self.effects: Vector = None  # The curvature of each variable alone, over its span.
         self.is_explored = False  # Whether the last steps have measured every direction.
         self.is_midway = False  # Whether the run still sees steps, so that a look is optional.
-        self.idle: Vector = None  # Marks the variables that have no effect.
         self.shelf: Vector = None  # A Newton step that does not contract.
         self.softest: Vector = None  # A direction whose curvature may belong to an inflection.
         self.bend: Vector = None  # One that gains little of its promise.
@@ -301,7 +299,6 @@ class ProbedSite(Site):
             if not self.trail.is_short:  # Among very many variables, a few may well be idle.
                 effects = self.effects * (1 - 1.0 * self.problem.faint_variables(self.point.x))
                 idle = effects <= weak if self.free is None else (effects <= weak) & self.free
-                self.idle = idle
                 yield from idle_variables(self, effects, idle)
         # The run's own moves come first: they follow a narrow valley better than any probe.
         for valley in (self._flattest_chord(weak), self._flattest_probe(weak), downward):
@@ -414,9 +411,6 @@ class ProbedSite(Site):
                 return Finding(None, again)
         if self._fades_onward():
             return Finding(Reason.PLATEAU, point, FADES)
-        if self._has_faint_slopes():
-            message = "Some variables start on a plateau, where they have next to no effect."
-            return Finding(Reason.PLATEAU, point, message)
         is_flat = self.probes.count and not (self.probes.is_curved or self.is_explored)
         if is_flat and not self.fall > 0 and not self._rises_around():
             return Finding(Reason.PLATEAU, point, "The function is flat around the start.")
@@ -436,15 +430,6 @@ class ProbedSite(Site):
         if not 0 < (reach := self.space.largest(step / self.spans)) < math.inf:
             return False
         return self.visit(self.point.x + step * (NEAR / reach)).value < value
-
-    def _has_faint_slopes(self) -> bool:
-        """An unused variable has no slope at all. One far below any rounding is on a tail."""
-        if self.idle is None or self.has_vanished or not self.problem.exact_gradient:
-            return False
-        point, unmoved = self.point, abs(self.point.x - self.start) <= FAINT_SLOPE * self.spans
-        leverages = abs(point.gradient) * self.spans
-        faint = leverages < FAINT_SLOPE * self.problem.precision * abs(point.value)
-        return bool((self.idle & unmoved & faint & (leverages > 0) & (point.x != 0)).any())
 
     def _rises_around(self) -> bool:
         step = NEAR * self.probes.masked(self.space.random(len(self.start), 1) * self.spans)

@@ -32,7 +32,6 @@ FAINT_CHANGE = 1e-4  # Relative to the value. Noise that nobody has measured can
 LARGE_GAIN = 1e-3  # Relative to the value.
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 UNRESOLVED = 1e-9  # Relative to the fall. A floor that stalls below this may truly be level.
-RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
 CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
 UNSETTLED = 100.0  # In noises: the error of a floor that did not settle.
@@ -154,8 +153,6 @@ class Profile:
     def _look_behind(self, onward: float) -> Finding | None:
         """The way onward is level. How the ground rises behind tells a plateau from a minimum."""
         behind, faint = self._behind(onward), MARGIN * self.tolerance
-        if self._has_run_off(behind):
-            return self._plateau(0.0)
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
             is_sure = self.doubt.is_idle and self.floors[behind].is_settled
             if is_sure and self._matters(self.rise(behind), behind):
@@ -301,19 +298,6 @@ class Profile:
         return (
             self.start if self.start * t < 0 and abs(self.start) > NEAR else math.copysign(NEAR, -t)
         )
-
-    def _has_run_off(self, behind: float) -> bool:
-        """Say whether the run has left its start far behind, though that is not level with it.
-
-        So far out, rounding hides the shape of a tail.
-        """
-        site = self.site
-        growth = site.space.largest(site.point.x * self.doubt.held / site.lengths)
-        onward = max(self.rise(t) for t in self.floors if t * behind <= 0)
-        is_higher = max(UNRESOLVED * site.fall, MARGIN * onward) < self.rise(behind) < math.inf
-        if not (growth > RUNAWAY and is_higher and self.floors[behind].is_settled):
-            return False
-        return self.rise(behind) > MARGIN * site.noise_near(self.floors[behind].point)
 
     def _has_tail(
         self, high: float, low: float, line: Callable[[float], float] | None = None

@@ -16,7 +16,7 @@ from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.doubts import along, idle_variables
-from osculate.verdict.profile import MARGIN, RUNAWAY
+from osculate.verdict.profile import MARGIN
 from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
 
 # Shares of the cost that do not matter: with a dense Jacobian, a differenced one, and a sparse one.
@@ -25,6 +25,7 @@ STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this mu
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
 IDLE_SHARE = 1e-6  # Of the first cost. With more effect a variable is not idle, for all the noise.
+RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
 NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
 CLEAR_GAIN = 100.0  # In tolerances. Another run's end is no better for less.
 # At a corner the cost rises at this share of a span, along each variable and so many random ways.
