@@ -128,3 +128,15 @@ def test_a_kink_is_not_taken_for_noise_that_excuses_a_stall():
         least = linprog([0, 0, 0, 1], rows, np.append(y, -y), bounds=(None, None)).fun
         wrong += result.success and result.fun > 1.001 * least
     assert wrong == 0
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_valley_that_still_slopes_is_followed_to_its_plateau(jac):
+    residuals = lambda p, bend: p[0] * np.exp(-T / p[1]) + p[2] - (5 - T / 2 - bend * T**2)
+    bounds = ([-np.inf, 0, -np.inf], np.inf)
+    reasons = [
+        least_squares(residuals, [3, 4, 1], jac, bounds, args=(bend,)).reason
+        for bend in np.geomspace(1e-3, 3e-2, 10)
+    ]
+    assert Reason.CONVERGED not in reasons
+    assert reasons.count(Reason.PLATEAU) >= 8

@@ -121,9 +121,7 @@ def test_a_decay_that_may_be_a_line_has_only_a_lower_limit(jac):
             open_ends.append(ends.pop())
         for end in ends:
             assert profile_share(fit, np.c_[np.exp(-T / end), T**0], y) == pytest.approx(1, 1e-3)
-    # Past 1e13, a and c cancel to rounding, which now and then passes for a rise in the cost.
-    assert min(open_ends) > 1e13
-    assert np.median(open_ends) == np.inf
+    assert set(open_ends) == {np.inf}
 
 
 @pytest.mark.parametrize("form", [lambda p: p, np.exp, lambda p: 1 / p], ids=["k", "log", "1/k"])

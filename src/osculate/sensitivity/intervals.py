@@ -92,6 +92,7 @@ class Profile:
             was_level, self.is_level = self.is_level, abs(self.inside.share - before.share) < LEVEL
             if was_level and not self.is_level and self._is_blurred(self.inside):
                 break
+            self.is_level |= was_level and not self.inside.is_sound  # Such a change proves nothing.
         return bound
 
     def _strides(self, step: float, bound: float) -> Iterator[float]:

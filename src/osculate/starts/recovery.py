@@ -139,6 +139,6 @@ def _is_better(new: Outcome, best: Outcome, is_sound: bool) -> bool:
     margin = LEAST_GAIN * best.cost + min(best.noise, MOST_NOISE * best.cost)
     if is_sound and best.reason != Reason.CONVERGED:
         return new.cost <= best.cost + margin
-    if best.reason == Reason.PLATEAU and new.reason == Reason.CONVERGED:
+    if best.reason == Reason.PLATEAU:
         margin = PLATEAU_GAIN * best.cost + best.slack + new.slack
     return new.cost + new.noise < best.cost - margin

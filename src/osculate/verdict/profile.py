@@ -58,7 +58,9 @@ class Profile:
     def judge(self) -> Finding | None:
         """Return None if the point is a minimum in this direction."""
         if dip := self._look_close():
-            return Finding(None, dip)
+            # It may be only the near end of a long valley, which the solver would creep along.
+            far = self._look_far() if self.doubt.is_weak else None
+            return far if far and far.point.value < dip.value else Finding(None, dip)
         if self.doubt.lead and self._is_lower(self.doubt.lead):
             return self._march(self.doubt.lead)
         if not self.doubt.is_weak or (self.doubt.is_idle and self._has_effect()):

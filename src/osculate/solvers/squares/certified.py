@@ -62,7 +62,7 @@ def certified(
                 )
             if finding.reason is not None and outcome.reason != Reason.STOPPED:
                 outcome.reason, outcome.passed = finding.reason, 0
-                outcome.message = finding.message if finding.reason == Reason.STALLED else ""
+                outcome.message = ""
             if finding.reason is not None or not _is_doubtful(outcome):
                 return outcome
     except KeyboardInterrupt as interrupt:

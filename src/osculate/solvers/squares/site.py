@@ -94,7 +94,7 @@ class FactoredSite(Site):
         outcome = self.outcome
         has_grown = (abs(outcome.x) > RUNAWAY * self.lengths).any()
         if has_grown and is_swamped(outcome.noise, outcome.cost, self.first):
-            return Finding(Reason.STALLED, self.point, "Parameters grew until rounding took over.")
+            return Finding(Reason.PLATEAU, self.point)
         if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
             if is_small and (lower := self._around_kink()):
