@@ -21,7 +21,6 @@ from osculate.api.squares_options import (
 )
 from osculate.api.workers import worker_map
 from osculate.derivatives.differences import SCHEMES
-from osculate.problems.bounds import is_free
 from osculate.problems.inputs import choice, require_finite, require_memory, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.losses import NEWTON
@@ -198,7 +197,7 @@ def _result(problem: SquaresProblem, options: Options, outcome: Outcome) -> Resu
         gradient = transposed_product(jacobian, residuals if weights is None else local * weights)
         result["jac"] = jacobian if weights is None else weighted_rows(jacobian, weights)
     result["grad"] = gradient
-    result["optimality"] = float(abs(gradient * is_free(x, gradient, lower, upper)).max())
+    result["optimality"] = problem.parameters.optimality(x, gradient)
     result["active_mask"] = np.where(x <= lower, -1, x >= upper)
     require_gtol(options, outcome, result.optimality)
     result.update(verdict_fields(options, outcome))

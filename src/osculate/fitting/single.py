@@ -19,7 +19,6 @@ from osculate.derivatives.differences import SCHEMES
 from osculate.fitting.fit import Fit
 from osculate.fitting.parameters import default_start
 from osculate.problems import data
-from osculate.problems.bounds import is_free
 from osculate.problems.inputs import choice, real_array, suggestion
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import Residuals, SquaresProblem
@@ -172,9 +171,7 @@ def fit_problem(
             "or look for NaN in `xdata`, or masked entries in the model's own arrays."
         )
     if options.tolerances is not None:
-        gradient = outcome.gradient
-        free = is_free(outcome.x, gradient, parameters.lower, parameters.upper)
-        require_gtol(options, outcome, float(abs(gradient * free).max()))
+        require_gtol(options, outcome, parameters.optimality(outcome.x, outcome.gradient))
     absolute = absolute or problem.loss.is_absolute
     x, (spread, uncertainty) = outcome.x.copy(), estimate(problem, outcome, size, absolute)
     fields = verdict_fields(options, outcome)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.bounds import is_free
 
 
 class Parameters(NamedTuple):
@@ -34,6 +35,10 @@ class Parameters(NamedTuple):
 
     def clip(self, x: Array) -> Array:
         return np.minimum(np.maximum(x, self.lower), self.upper)
+
+    def optimality(self, x: Array, gradient: Array) -> float:
+        """Return the largest entry of the gradient that no bound holds."""
+        return float(abs(gradient * is_free(x, gradient, self.lower, self.upper)).max())
 
     def starting_at(self, x: Array) -> "Parameters":
         """Start from x, or from each of its rows."""

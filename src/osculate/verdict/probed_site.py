@@ -50,9 +50,9 @@ SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else 
 CRAWL = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
-SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
@@ -82,8 +82,8 @@ class ProbedSite(Site):
         self.is_explored = False  # Whether the last steps have measured every direction.
         self.is_midway = False  # Whether the run still sees steps, so that a look is optional.
         self.shelf: Vector = None  # A Newton step that does not contract.
-        self.softest: Vector = None  # A direction whose curvature may belong to an inflection.
         self.bend: Vector = None  # One that gains little of its promise.
+        self.softest: Vector = None  # A direction whose curvature may belong to an inflection.
 
     @property
     def spans(self) -> Vector:
@@ -219,10 +219,13 @@ class ProbedSite(Site):
             return True
         if self.stopping.is_vanishing(value, newton.decrease):
             return False
-        # Even against the stiffest curvature, a larger leverage would gain more than the noise.
-        hidden = MARGIN * math.sqrt(self.noise) * math.sqrt(probes.stiffness)
+        hidden = MARGIN * self._hidden_leverage()
         matters = newton.leverage > max(BLOCKED * self._harmless(), ROUGHLY_SOLVED * probes.whole)
         return matters and (newton.leverage > hidden or probes.is_at_kink)
+
+    def _hidden_leverage(self) -> float:
+        """Even against the stiffest curvature, a larger one would gain more than the noise."""
+        return math.sqrt(self.noise) * math.sqrt(self.probes.stiffness)
 
     def _is_sound(self, newton: NewtonStep) -> bool:
         return self._is_negligible(newton) and not self._is_blocked(newton)
@@ -268,7 +271,7 @@ class ProbedSite(Site):
         is_slight = is_zero or newton.decrease <= WITHIN_NOISE * self.tolerance
         # Under real noise, differences cannot tell a smaller slope from none. A kink is no noise.
         if not problem.exact_gradient and problem.noise(point.value) > NOISY * abs(point.value):
-            is_slight |= probes.whole <= math.sqrt(self.noise) * math.sqrt(probes.stiffness)
+            is_slight |= probes.whole <= self._hidden_leverage()
         is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
         if problem.exact_gradient and (probes.is_suspect or not is_excused):
             downhill = -probes.gradient * probes.sizes**2
@@ -285,8 +288,7 @@ class ProbedSite(Site):
         if not self.probes.count:
             return
         if self.bend is not None:
-            lead = min(self.space.largest(self.bend / self.spans), NEAR)
-            yield along(self, self.bend, is_weak=False, lead=lead)
+            yield self._further_along(self.bend)
             return
         if self.shelf is not None and not self.stopping.is_large:
             yield along(self, self.shelf, is_weak=False, dips=(1,))
@@ -364,8 +366,12 @@ class ProbedSite(Site):
             return None
         self.is_midway = True
         self.probes.measure_stiffness()
-        lead = min(self.space.largest(chord / self.spans), NEAR)
-        return Profile(self, along(self, chord, is_weak=False, lead=lead)).judge()
+        return Profile(self, self._further_along(chord)).judge()
+
+    def _further_along(self, move: Vector) -> Doubt:
+        """Return the doubt that a curved valley is lower about one such move ahead."""
+        lead = min(self.space.largest(move / self.spans), NEAR)
+        return along(self, move, is_weak=False, lead=lead)
 
     def visit(self, x: Vector) -> Point:
         with self._far_from_home():

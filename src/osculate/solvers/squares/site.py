@@ -13,14 +13,15 @@ from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.frugal import CLOSE, is_jagged
+from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.profile import MARGIN
 from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
 
-# Shares of the cost that do not matter: with a dense Jacobian, a differenced one, and a sparse one.
-DENSE_SHARE, DIFFERENCED_SHARE, SPARSE_SHARE = 1e-12, 1e-11, 1e-9
+# Shares of the cost that do not matter: with a dense Jacobian, and with a differenced one.
+DENSE_SHARE, DIFFERENCED_SHARE = 1e-12, 1e-11
 STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this much left.
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
@@ -67,7 +68,7 @@ class FactoredSite(Site):
     @property
     def tolerance(self) -> float:
         share = DIFFERENCED_SHARE if self.outcome.derivatives in SCHEMES else DENSE_SHARE
-        share = share if self.outcome.is_dense else SPARSE_SHARE
+        share = share if self.outcome.is_dense else SPARSE_TOLERANCE
         return max(self.noise, share * self.point.value)
 
     @property
@@ -119,13 +120,12 @@ class FactoredSite(Site):
     def _is_rough(self) -> bool:
         """Say whether a black box has come as close as its jumps let it, and that is close."""
         outcome = self.outcome
-        if not (outcome.is_dense and outcome.derivatives == "3-point"):
+        is_differenced = outcome.is_dense and outcome.derivatives == "3-point"
+        if not (is_differenced and self._refused_step() < CLOSE):
             return False
         step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
-        function, promise = self.trials.cost, 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
-        return self._refused_step() < CLOSE and is_jagged(
-            function, outcome.x, step, self.parameters.bounds, promise
-        )
+        promise = 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
+        return is_jagged(self.trials.cost, outcome.x, step, self.parameters.bounds, promise)
 
     def _if_lower(self, point: Point) -> Point | None:
         return point if point.value < self.point.value - CLEAR_GAIN * self.tolerance else None
