@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from osculate.api.least_squares import least_squares
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
+    from osculate.api.root import root
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
     from osculate.fitting.fit_many import Fits, fit_many
@@ -32,11 +33,13 @@ __all__ = [
     "minimize",
     "plot_convergence",
     "plot_paths",
+    "root",
 ]
 # Each is imported at first use, which shortens the start of a program that needs few of them.
 _HOMES = {
     "minimize": "api.minimize",
     "Result": "api.results",
+    "root": "api.root",
     "Reason": "problems.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
