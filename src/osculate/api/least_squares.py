@@ -9,6 +9,7 @@ import scipy.sparse
 
 from osculate.api.foreign_squares import ForeignResiduals
 from osculate.api.results import Result
+from osculate.api.squares_errors import standard_errors
 from osculate.api.squares_observer import watch
 from osculate.api.squares_options import (
     UNSET,
@@ -21,7 +22,7 @@ from osculate.api.squares_options import (
 )
 from osculate.api.workers import worker_map
 from osculate.derivatives.differences import SCHEMES
-from osculate.problems.inputs import choice, require_finite, require_memory, starting_point
+from osculate.problems.inputs import choice, has_constraints, require_finite, require_memory, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.losses import NEWTON
 from osculate.problems.residuals import ResidualFunction
@@ -63,6 +64,8 @@ def least_squares(
     callback: Callable[..., Any] | None = None,
     workers: Any = None,
     *,
+    constraints: Any = (),
+    stderr: bool = False,
     history: bool = False,
     progress: bool | str | None = None,
 ) -> Result:
@@ -83,6 +86,10 @@ def least_squares(
         "linear", "soft_l1", "huber", "cauchy", "arctan", or a function as in SciPy.
     jac_sparsity : matrix, optional
         The pattern of the Jacobian, which makes differences and linear algebra sparse.
+    constraints : dict, LinearConstraint, NonlinearConstraint, or a list of them
+        As for `minimize`.
+    stderr : bool
+        Add `covariance` and `stderr`, scaled by the scatter of the residuals as in `curve_fit`.
     progress : bool or "table", optional
         By default a long solve shows a live line, on a terminal only.
 
@@ -98,6 +105,11 @@ def least_squares(
     array([1.      , 0.693147])
     """
     args, kwargs = tuple(args) if np.iterable(args) else (args,), kwargs or {}
+    if has_constraints(constraints):
+        given = dict(locals())
+        from osculate.api.constrained_squares import least_squares_constrained
+
+        return least_squares_constrained(fun, x0, constraints, given)
     foreign = ForeignResiduals(fun, x0, jac, bounds, args, kwargs) if library_of(x0) else None
     if foreign:
         fun, x0, jac, bounds = (
@@ -165,6 +177,8 @@ def least_squares(
         if not outcome.cost < math.inf:
             require_finite(outcome.residuals, "fun(x0)", " Choose another start.")
         result = translate(_result(problem, options, outcome))
+        if stderr:
+            result.update(standard_errors(problem, outcome))
     if observer and history:
         states = result["history"] = observer.history or []
         if not states or states[-1].cost > (1 + SEARCH_GAIN) * result.cost:

@@ -1,6 +1,6 @@
 """`minimize`: the front door for a scalar function."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from osculate.api.workers import worker_map
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
 from osculate.problems.bounds import NumpyBox
-from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
+from osculate.problems.inputs import bound_arrays, choice, has_constraints, paired_bounds, real_array, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.objective import Objective, UnfaithfulError, bind
 from osculate.problems.values_only import ValuesOnly
@@ -56,6 +56,8 @@ def minimize(
         The Hessian (dense, sparse or an operator), or its product with a vector.
     bounds : Bounds or (low, high) pairs, optional
         `fun` is never called outside them.
+    constraints : dict, LinearConstraint, NonlinearConstraint, or a list of them
+        As in SciPy. The result then has `multipliers` and `constr_violation`.
     tol : float, optional
         As in SciPy. With no tolerance, the run ends at a confirmed minimum, in any units.
     callback : callable, optional
@@ -74,18 +76,19 @@ def minimize(
     >>> minimize(valley, [-1.2, 1.0]).x.round(6)
     array([1., 1.])
     """
-    if constraints is not None and not (isinstance(constraints, Sized) and len(constraints) == 0):
-        raise ValueError(
-            "Osculate takes bounds but no general constraints: use scipy.optimize.minimize with "
-            "method='SLSQP' or 'trust-constr' for those."
-        )
     args = args if isinstance(args, tuple) else (args,)
     if tol is not None:
         keywords["tol"] = tol
     if callable(method):
         given = {"jac": jac, "hess": hess, "hessp": hessp, "bounds": bounds, "callback": callback}
+        given |= {"constraints": constraints} if has_constraints(constraints) else {}
         return method(fun, x0, args=args, **given, **(options or {}) | keywords)
     options = checked_options(options, keywords, OPTIONS)
+    if has_constraints(constraints) or method == "sqp":
+        from osculate.api.constrained import minimize_constrained
+
+        call = x0, args, method, bounds, constraints, callback, options
+        return minimize_constrained((fun, jac, hess, hessp), *call)
     if library_of(x0):
         from osculate.api.foreign import minimize_foreign
 

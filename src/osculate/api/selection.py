@@ -31,6 +31,15 @@ def choose_method(
     return name, scipy_method
 
 
+def constrained_method(method: Any) -> str:
+    """Return the SciPy method whose conventions a call with constraints follows."""
+    given = "slsqp" if method is None else str(method).lower()
+    if given not in ("sqp", "slsqp", "trust-constr"):
+        message = f"Method {_resolve(method, {})!r} takes no constraints, so 'sqp' is used."
+        warnings.warn(message, OptimizeWarning, stacklevel=4)
+    return "trust-constr" if given == "trust-constr" else "slsqp"
+
+
 def uses_matrix(name: str, options: Options) -> bool:
     """Say whether the method needs the Hessian's entries, not only its products."""
     return METHODS[name].matrix == "hessian" and options.get("subproblem") != "steihaug"

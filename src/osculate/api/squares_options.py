@@ -110,7 +110,7 @@ def apply_options(
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
         # SciPy runs MINPACK for "lm", and by default for `curve_fit`.
         minpack = method in ("lm", "levenberg-marquardt") or (method is None and data is not None)
-        tolerances = _tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
+        tolerances = checked_tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
         scale = 1 / checked_scale(x_scale, problem.parameters.size)
         problem.parameters = problem.parameters._replace(scale=scale)
@@ -132,7 +132,7 @@ def apply_options(
     )
 
 
-def _tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
+def checked_tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
     if all(one is None for one in given.values()):
         raise ValueError("At least one of `ftol`, `xtol` and `gtol` must not be None.")
     numbers = {name: 0.0 if one is UNSET or one is None else one for name, one in given.items()}

@@ -37,6 +37,10 @@ def hessian(function: Function, x: Any) -> Any:
     return jax.jacrev(jax.grad(function))(x)
 
 
+def weighted_hessian(function: Function, x: Any, weights: Any) -> Any:
+    return hessian(lambda x: jnp.vdot(function(x), weights), x)
+
+
 def values(function: Function, x: Any) -> Any:
     return function(x)
 

@@ -66,6 +66,10 @@ def checked_scale(x_scale: Any, size: int) -> Array:
     return scale * np.ones(size)
 
 
+def has_constraints(constraints: Any) -> bool:
+    return constraints is not None and not (hasattr(constraints, "__len__") and not len(constraints))
+
+
 def paired_bounds(bounds: Any) -> tuple[Any, Any]:
     """Split `minimize`'s bounds: a `Bounds`, or (low, high) pairs with None for no limit."""
     if hasattr(bounds, "lb"):

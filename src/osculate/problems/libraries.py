@@ -70,6 +70,10 @@ class Library(ABC):
     @abstractmethod
     def jacobian(self, x: Vector) -> Array: ...
 
+    @abstractmethod
+    def weighted_hessian(self, x: Vector, weights: Array) -> Array:
+        """Return the Hessian of weights·residuals."""
+
     @property
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes)

@@ -125,6 +125,9 @@ class Pytree(Library):
     def jacobian(self, x: Vector) -> Array:
         return self._run(self._residuals, jax_programs.jacobian, x)
 
+    def weighted_hessian(self, x: Vector, weights: Array) -> Array:
+        return self._run(self._residuals, jax_programs.weighted_hessian, x, weights)
+
 
 def _is_variable(leaf: Any) -> bool:
     numeric = isinstance(leaf, jax.Array | np.ndarray | np.number | float | int)

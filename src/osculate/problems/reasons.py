@@ -15,6 +15,7 @@ class Reason(IntEnum):
     STOPPED = 6
     INTERRUPTED = 7
     PLATEAU = 8
+    INFEASIBLE = 9
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

@@ -159,6 +159,13 @@ class Tensors(Library):
             raise _detached()
         return self.to_host(dense_jacobian(residuals, variables))
 
+    def weighted_hessian(self, x: Vector, weights: Array) -> Array:
+        with torch.enable_grad():
+            residuals, variables = self._residuals(x)
+            by = torch.as_tensor(weights).to(residuals)
+            parts = pull_back([residuals], variables.tensors, [by], create_graph=True)
+            return self.to_host(dense_jacobian(variables.join(parts, self.wide), variables))
+
 
 def _tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

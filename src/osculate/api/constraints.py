@@ -1,0 +1,153 @@
+"""SciPy's ways of giving constraints, read into one form."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from osculate.arrays.space import Array
+from osculate.derivatives.differences import SCHEMES
+from osculate.problems.inputs import choice, has_constraints, real_array, require_finite, suggestion
+from osculate.solvers.constrained.program import Limits
+
+KEYS = ("type", "fun", "jac", "args", "name")
+
+
+@dataclass
+class Constraint:
+    """lower ≤ fun(x) ≤ upper, or the same for `matrix` times flat x. An objective has no limits."""
+
+    name: str
+    fun: Any = None
+    jac: Any = None  # A function, a scheme of differences, or None for the best at hand.
+    hess: Callable[..., Any] | None = None  # (x, weights) -> Σ weightsᵢ∇²funᵢ
+    lower: Any = -np.inf
+    upper: Any = np.inf
+    keep_feasible: Any = False
+    matrix: Any = None
+    sparsity: Any = None
+    relative_step: Any = None
+    checked: Any = None  # What to call in place of a NumPy `fun`, where that is not being traced.
+
+
+def read_constraints(constraints: Any, size: int) -> list[Constraint]:
+    if not has_constraints(constraints):
+        return []
+    if isinstance(constraints, Mapping | str) or not np.iterable(constraints):
+        return [_read(constraints, "the constraint", size)]
+    return [_read(one, f"constraints[{k}]", size) for k, one in enumerate(constraints)]
+
+
+def _read(given: Any, name: str, size: int) -> Constraint:
+    if isinstance(given, Mapping):
+        return _from_dict(given, str(given.get("name", name)))
+    if not (hasattr(given, "lb") and hasattr(given, "ub")):
+        raise TypeError(
+            f"A constraint must be a dict, a `LinearConstraint` or a `NonlinearConstraint`, "
+            f"but {name} is {type(given).__name__}."
+        )
+    constraint = Constraint(name, lower=given.lb, upper=given.ub, keep_feasible=given.keep_feasible)
+    if not hasattr(given, "fun"):
+        constraint.matrix = _matrix(getattr(given, "A", None), name, size)
+        return constraint
+    constraint.fun, constraint.hess = given.fun, given.hess if callable(given.hess) else None
+    constraint.sparsity = given.finite_diff_jac_sparsity
+    constraint.relative_step = given.finite_diff_rel_step
+    # "2-point" is the class's default, so it does not say that the caller wants differences.
+    if callable(given.jac) or choice(given.jac, SCHEMES, f"`jac` of {name}") != "2-point":
+        constraint.jac = given.jac
+    return constraint
+
+
+def _from_dict(given: Mapping[str, Any], name: str) -> Constraint:
+    for key in given.keys() - KEYS:
+        raise ValueError(f"Unknown key {key!r} in {name}.{suggestion(key, KEYS)}")
+    kind = choice(given.get("type"), ("eq", "ineq"), f"type of {name}:")
+    fun, jac, args = given.get("fun"), given.get("jac"), given.get("args", ())
+    if not callable(fun):
+        raise ValueError(f"The 'fun' of {name} must be a function, not {fun!r}.")
+    if not (jac is None or callable(jac)):
+        jac = choice(jac, SCHEMES, f"'jac' of {name}:")
+    if args := tuple(args) if isinstance(args, tuple | list) else (args,):
+        fun, jac = (_with_arguments(one, args) for one in (fun, jac))
+    return Constraint(name, fun, jac, lower=0.0, upper=0.0 if kind == "eq" else np.inf)
+
+
+def _with_arguments(function: Any, args: tuple[Any, ...]) -> Any:
+    return (lambda x: function(x, *args)) if callable(function) else function
+
+
+def _matrix(given: Any, name: str, size: int) -> Any:
+    if given is None:  # SciPy's `Bounds`.
+        return scipy.sparse.eye_array(size, format="csr")
+    if scipy.sparse.issparse(given):
+        matrix = scipy.sparse.csr_array(given, dtype=float)
+        require_finite(matrix.data, f"{name}.A.data")
+    else:
+        require_finite(matrix := np.atleast_2d(real_array(given, f"{name}.A")), f"{name}.A")
+    if matrix.shape[1] != size:
+        raise ValueError(f"The matrix of {name} has {matrix.shape[1]} columns for {size} variables.")
+    return matrix
+
+
+class Rows:
+    """Which outputs of a program belong to which constraint, and the limits on them."""
+
+    def __init__(self, constraints: list[Constraint], parts: list[slice]) -> None:
+        """The order is SLSQP's: equations first, and a constraint's lower limits before its upper."""
+        self.constraints, self.parts = constraints, parts
+        equations, inequalities, mixed = [], [], []
+        for constraint, part in zip(constraints, parts, strict=True):
+            lower, upper, is_kept = _sides(constraint, part.stop - part.start)
+            is_equal = lower == upper
+            equal = is_equal.nonzero()[0]
+            equations.append(_limits(part.start, equal, -1.0, lower, True, is_kept & False))
+            if len(equal) < len(lower):
+                for sign, side in ((-1.0, lower), (1.0, upper)):
+                    if len(rows := (np.isfinite(side) & ~is_equal).nonzero()[0]):
+                        limits = _limits(part.start, rows, sign, side, False, is_kept)
+                        (mixed if len(equal) else inequalities).append(limits)
+        every = (equations + inequalities + mixed) or [_limits(0, np.arange(0), 1, np.empty(0), True, np.empty(0, bool))]
+        self.limits = Limits(*map(np.concatenate, zip(*every, strict=True)))
+
+    def name(self, output: int) -> str:
+        for constraint, part in zip(self.constraints, self.parts, strict=True):
+            if part.start <= output < part.stop:
+                index = f"entry {output - part.start} of " * (part.stop - part.start > 1)
+                return index + constraint.name
+        return "`fun`"
+
+
+def require_kept(constraint: Constraint, values: Array) -> None:
+    """Refuse a start at which a constraint that is to be kept does not hold."""
+    lower, upper, is_kept = _sides(constraint, len(values))
+    for i in (is_kept & (lower < upper) & ~((lower <= values) & (values <= upper))).nonzero()[0]:
+        raise ValueError(
+            f"`x0` is infeasible for {constraint.name}, which has `keep_feasible`: entry {i} is "
+            f"{values[i]:g}, not within [{lower[i]:g}, {upper[i]:g}]."
+        )
+
+
+def _limits(top: int, rows: Array, sign: float, side: Array, is_equation: bool, is_kept: Array) -> Limits:
+    count = len(rows)
+    return Limits(top + rows, np.full(count, sign), side[rows], np.full(count, is_equation), is_kept[rows])
+
+
+def _sides(constraint: Constraint, count: int) -> tuple[Array, Array, Array]:
+    name, sides = constraint.name, np.empty((3, count))
+    given = constraint.lower, constraint.upper, constraint.keep_feasible
+    for side, values, what in zip(sides, given, ("lb", "ub", "keep_feasible"), strict=True):
+        if type(values) not in (float, bool):
+            values = real_array(values, f"{what} of {name}").ravel()
+            if len(values) not in (1, count):
+                raise ValueError(f"`{what}` of {name} has {len(values)} entries for {count} values.")
+        side[:] = values
+    lower, upper, is_kept = sides
+    for i in (~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).nonzero()[0]:
+        raise ValueError(
+            f"The limits of {name} leave no room: at entry {i} the lower is {lower[i]:g} and the "
+            f"upper is {upper[i]:g}."
+        )
+    return lower, upper, is_kept > 0

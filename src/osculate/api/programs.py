@@ -1,0 +1,176 @@
+"""Run the constrained solver for any front door, and describe how it ended."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from osculate.api.constraints import Constraint, Rows
+from osculate.api.observers import Observer
+from osculate.api.results import Result, with_advice
+from osculate.api.sourcing import Sources, Untraceable, Variables
+from osculate.arrays.space import NUMPY, Array
+from osculate.problems.bounds import is_free
+from osculate.problems.losses import Loss
+from osculate.problems.reasons import Halt, Reason, interruption
+from osculate.problems.sources import Budget, Taped
+from osculate.solvers.constrained.ending import Ending
+from osculate.solvers.constrained.program import Iterate, Program
+from osculate.solvers.constrained.sqp import Sqp
+from osculate.solvers.constrained.start import begin
+
+BASE_ITERATIONS, ITERATIONS_PER_VARIABLE = 1000, 10  # The default limit.
+# After these, the point that the run ended on is the one to report.
+FINAL = (Reason.CONVERGED, Reason.PLATEAU, Reason.INFEASIBLE, Reason.UNBOUNDED, Reason.STOPPED)
+BY_CALLER = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)
+
+
+@dataclass
+class Solve:
+    """One call with constraints. A front door sets these fields, and calls `finish`."""
+
+    objective: Constraint
+    constraints: list[Constraint]
+    variables: Variables
+    budget: Budget
+    loss: Loss | None = None
+    lengths: Array | None = None
+    iteration_limit: float | None = None
+    observer: Observer | None = None
+    # The caller's own test of a feasible point. It returns a message once that is passed.
+    test: Callable[[Sqp], str | None] | None = None
+
+    def __post_init__(self) -> None:
+        flat = self.variables.flat
+        self.constraints = [replace(c, jac=flat(c.jac), hess=flat(c.hess)) for c in self.constraints]
+        self.run: Sqp | None = None
+        self.earlier = Result(nit=0, njev=0, nhev=0)  # The work of a run on a tape that failed.
+
+    def finish(self, describe: Callable[["Solve"], Result]) -> Result:
+        """`describe` gives the state in the front door's own terms."""
+        self.describe = describe
+        try:
+            with np.errstate(all="ignore"):
+                halt = self._attempt(not isinstance(self.objective.jac, str))
+                if halt is None:
+                    self.earlier, self.run = self.counts(), None
+                    halt = self._attempt(False)
+                assert halt is not None
+                result = describe(self)
+        finally:
+            if self.observer:
+                self.observer.close()
+        names = dict.fromkeys(one.name for one in self.program.sources if one.name != "exact")
+        result.update(
+            success=halt.reason == Reason.CONVERGED,
+            reason=halt.reason,
+            message=with_advice(halt.reason, halt.message),
+            method="sqp",
+            derivatives=" and ".join(names),
+        )
+        if self.run is not None:
+            result["active_normals"] = self.point.jacobian.sparse()[self.binding()]
+        return result
+
+    def _attempt(self, may_trace: bool) -> Halt | None:
+        """Return None if a tape proved unfaithful. `variables.x` is then where to go on from."""
+        variables = self.variables
+        sources = Sources([self.objective, *self.constraints], variables, self.budget, may_trace)
+        sources.require_room()
+        head, self.rows = sources.parts[0].stop, Rows(self.constraints, sources.parts[1:])
+        if self.loss is None and head != 1:
+            raise ValueError(
+                f"`fun` must return one real number, not {head}. Pass jac=True if it returns its "
+                "gradient too, or use `least_squares` if it returns residuals."
+            )
+        self.program = Program(sources.sources, sources.sizes, head, self.rows.limits, self.loss)
+        start = self.end = self.program.assess(variables.x, sources.real_outputs(variables.x))
+        try:
+            halt = self._run(start)
+            if not any(isinstance(source, Taped) for source in sources.sources):
+                return halt
+            is_faithful = all(source.is_borne_out(self.point.x) for source in sources.sources)
+        except Untraceable:
+            halt, is_faithful = None, False
+        self.budget.limit += 1  # What is reported comes from the caller's own functions.
+        point, real = self.point, self.program.assess(self.point.x, sources.real_outputs(self.point.x))
+        self.budget.limit -= 1
+        if halt and (is_faithful and halt.reason != Reason.NOT_FINITE or halt.reason in BY_CALLER):
+            point.outputs, point.violations = real.outputs, real.violations
+            point.value = real.value
+            return halt
+        if abs(real.value) < math.inf and not (halt and halt.reason == Reason.UNBOUNDED):
+            variables.x = point.x
+        return None
+
+    def _run(self, start: Iterate) -> Halt:
+        limit, ending = self.iteration_limit, None
+        if limit is None:
+            limit = BASE_ITERATIONS + ITERATIONS_PER_VARIABLE * len(start.x)
+        try:
+            self.run = begin(self.program, start, self.variables.bounds, self.lengths)
+            ending = Ending(self.run, self.rows.name)
+            halt = ending.finish(limit - self.earlier.nit, self._observe)
+        except Halt as early:
+            halt = early
+        except KeyboardInterrupt:
+            halt = interruption()
+        if ending and halt.reason not in FINAL:
+            ending.retreat()
+        return halt
+
+    def _observe(self) -> Halt | None:
+        run, observer = self.run, self.observer
+        assert run is not None
+        if observer and (run.iterations or not self.earlier.nit):
+            tell = observer.notify if run.iterations else observer.record
+            tell(lambda: self.describe(self), lambda: NUMPY.largest(self.lagrangian_gradient()))
+        if self.test and run.progress.is_feasible(True) and (message := self.test(run)):
+            return Halt(Reason.CONVERGED, message)
+        return None
+
+    @property
+    def point(self) -> Iterate:
+        return self.run.point if self.run else self.end
+
+    @property
+    def gradient(self) -> Array:
+        return self.point.gradient if self.run else self.point.x * math.nan
+
+    @property
+    def multipliers(self) -> Array:
+        is_known = self.run is not None and hasattr(self.run, "step")
+        return self.run.step.multipliers if self.run and is_known else self.point.violations * math.nan
+
+    def binding(self) -> Array:
+        """Mark the equations, and the inequalities that have a multiplier."""
+        return self.rows.limits.is_equation | (self.multipliers > 0)
+
+    def lagrangian_gradient(self) -> Array:
+        """Return the part of it that no bound holds."""
+        if self.run is None:
+            return self.gradient
+        gradient = self.gradient + self.point.jacobian.transposed_dot(self.multipliers)
+        return gradient * is_free(self.point.x, gradient, *self.variables.bounds)
+
+    def counts(self) -> Result:
+        earlier, program = self.earlier, self.program
+        return Result(
+            nit=earlier.nit + (self.run.iterations if self.run else 0),
+            nfev=self.budget.spent,
+            njev=earlier.njev + program.jacobians,
+            nhev=earlier.nhev + program.hessians,
+        )
+
+    def state(self, **own: Any) -> Result:
+        """Return what every front door reports, with its `own` fields."""
+        return Result(
+            x=self.variables.export(self.point.x),
+            **own,
+            **self.counts(),
+            multipliers=self.variables.array(self.multipliers + 0.0),
+            constr_violation=float(self.point.violations.max(initial=0.0)),
+            optimality=NUMPY.largest(self.lagrangian_gradient()),
+        )

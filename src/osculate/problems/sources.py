@@ -1,0 +1,231 @@
+"""A function of flat x with a vector as its value, and where its derivatives come from."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from osculate.arrays.space import EPSILON, FLOAT, Array
+from osculate.arrays.wrappers import plain_array
+from osculate.derivatives.coloured import SparseJacobian
+from osculate.derivatives.jacobians import DifferencedJacobian
+from osculate.problems.libraries import Library
+from osculate.problems.reasons import Halt, Reason
+
+# A Hessian that must be dense, or be built from products, is learnt from secants above this size.
+LARGEST_DENSE_HESSIAN = 1000
+
+
+class Budget:
+    """Counts the calls of the objective, differences included."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit, self.spent = limit, 0
+
+    def spend(self) -> None:
+        if self.spent >= self.limit:
+            raise Halt(Reason.BUDGET, f"The limit of {self.limit} evaluations is spent.")
+        self.spent += 1
+
+
+class Source(ABC):
+    """Its matrices are dense or sparse, of float64, and good only until the next call."""
+
+    name = "given"  # As a result's `derivatives` reports it.
+    has_hessian = False
+    precision = EPSILON  # The rounding of the values.
+
+    @abstractmethod
+    def values(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def jacobian(self, x: Array, values: Array) -> Any: ...
+
+    def hessian(self, x: Array, weights: Array) -> Any:
+        """Return Σ weightsᵢ∇²Fᵢ if it `has_hessian`; None if that is zero, or proves to be lacking."""
+        return None
+
+    @property
+    def error(self) -> float:
+        """The relative error of the Jacobian."""
+        return self.precision
+
+    def sharpen(self) -> bool:
+        """Make the Jacobian more accurate from now on, and say whether that was possible."""
+        return False
+
+    def is_borne_out(self, x: Array) -> bool:
+        """Say whether the caller's own function agrees, if a stand-in was used."""
+        return True
+
+
+class Function:
+    """The caller's function, with its value as a private, flat vector. It recalls the last one."""
+
+    size = -1
+    precision = EPSILON
+    last: tuple[bytes, Any] = b"", None
+
+    def __init__(self, call: Callable[[Array], Any], name: str, budget: Budget | None) -> None:
+        self.call, self.name, self.budget = call, name, budget or Budget()
+
+    def __call__(self, x: Array) -> Array:
+        if (key := x.tobytes()) != self.last[0]:
+            self.budget.spend()
+            self.last = key, self._vector(self.call(x.copy()), x.dtype.kind == "c")
+        return self.last[1]
+
+    def _vector(self, given: Any, may_be_complex: bool) -> Array:
+        try:
+            values = np.array(plain_array(given, self.name)).ravel()
+        except ValueError as error:
+            raise ValueError(f"{self.name} must return numbers: {error}") from None
+        if values.dtype is not FLOAT and not may_be_complex:
+            if values.dtype.kind not in "fiu":
+                raise ValueError(f"{self.name} must return real numbers, not {values.dtype}.")
+            if values.dtype.kind == "f":
+                self.precision = max(self.precision, float(np.finfo(values.dtype).eps))
+            values = values.astype(float)
+        if self.size not in (-1, len(values)):
+            raise ValueError(f"{self.name} gave {self.size} values at first, and now {len(values)}.")
+        self.size = len(values)
+        return values
+
+
+def checked_matrix(given: Any, shape: tuple[int, int], name: str) -> Any:
+    """Return a dense or sparse matrix of this shape, or an operator as it is."""
+    if scipy.sparse.issparse(given):
+        matrix = given.reshape(shape) if given.shape == shape[1:] and shape[0] == 1 else given
+    elif hasattr(given, "matvec"):
+        matrix = given
+    else:
+        matrix = np.asarray(given)
+        if matrix.dtype.kind not in "fiub":
+            raise ValueError(f"{name} must hold real numbers, not {matrix.dtype}.")
+        if matrix.size == math.prod(shape) and (matrix.ndim != 2 or 1 in shape):
+            matrix = matrix.reshape(shape)
+        matrix = matrix.astype(float, copy=False)
+    if matrix.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {matrix.shape}.")
+    return matrix
+
+
+class Called(Source):
+    """Values from the caller's function, and the Hessian from the caller if there is one."""
+
+    def __init__(self, function: Function, hess: Callable[[Array, Array], Any] | None) -> None:
+        self.function, self.hess, self.has_hessian = function, hess, hess is not None
+
+    def values(self, x: Array) -> Array:
+        values = self.function(x)
+        self.precision = self.function.precision
+        return values
+
+    def hessian(self, x: Array, weights: Array) -> Any:
+        assert self.hess is not None
+        name, size = f"The Hessian of {self.function.name}", len(x)
+        matrix = checked_matrix(self.hess(x.copy(), weights.copy()), (size, size), name)
+        if not hasattr(matrix, "matvec"):
+            return matrix
+        self.has_hessian = size <= LARGEST_DENSE_HESSIAN
+        return np.asarray(matrix @ np.eye(size), float) if self.has_hessian else None
+
+
+class Given(Called):
+    def __init__(self, function: Function, jac: Callable[[Array], Any], hess: Any) -> None:
+        super().__init__(function, hess)
+        self.jac = jac
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        name = f"The derivative of {self.function.name}"
+        return checked_matrix(self.jac(x.copy()), (len(values), len(x)), name)
+
+
+class Differenced(Called):
+    """By forward differences while they serve, and then by central ones."""
+
+    def __init__(self, function: Function, hess: Any, pattern: Any, *plan: Any) -> None:
+        """`plan` holds what `DifferencedJacobian` takes after the function."""
+        super().__init__(function, hess)
+        self.differences = (
+            DifferencedJacobian(function, *plan)
+            if pattern is None
+            else SparseJacobian(pattern, function, *plan)
+        )
+        self.name, self.is_dense = self.differences.scheme, pattern is None
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        if self.precision > self.differences.precision and self.name == "2-point":
+            self.sharpen()  # Only central steps are fitted to a coarse precision.
+        return self.differences(x, values)
+
+    @property
+    def error(self) -> float:
+        return self.differences.error
+
+    def sharpen(self) -> bool:
+        if self.name != "2-point":
+            return False
+        self.differences.sharpen()
+        self.name = self.differences.scheme
+        return True
+
+
+class Linear(Source):
+    name, has_hessian = "exact", True
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix
+
+    def values(self, x: Array) -> Array:
+        return self.matrix @ x
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        return self.matrix
+
+
+class Taped(Source):
+    name, has_hessian = "tape", True
+
+    def __init__(self, traced: Any, budget: Budget | None) -> None:
+        self.traced, self.budget = traced, budget or Budget()
+
+    def values(self, x: Array) -> Array:
+        self.budget.spend()
+        return np.array(self.traced.values(x))
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        return self.traced.jacobian(x)
+
+    def hessian(self, x: Array, weights: Array) -> Any:
+        return self.traced.hessian(x, weights)
+
+    def is_borne_out(self, x: Array) -> bool:
+        return self.traced.agrees(x)
+
+
+class Automatic(Source):
+    """A function of torch tensors or JAX arrays, whose library differentiates it."""
+
+    def __init__(self, library: Library, function: Function) -> None:
+        """`function` calls the library's `residuals`."""
+        self.library, self.function, self.name = library, function, library.name
+        self.has_hessian = library.size <= LARGEST_DENSE_HESSIAN
+
+    def values(self, x: Array) -> Array:
+        values = self.function(x)
+        self.precision = self.library.precision
+        return values
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        return self.library.jacobian(x)
+
+    def hessian(self, x: Array, weights: Array) -> Any:
+        try:
+            return self.library.weighted_hessian(x, weights)
+        except (RuntimeError, ValueError):  # Some operation has no second derivative.
+            self.has_hessian = False
+            return None

@@ -1,0 +1,1 @@
+"""Minimization under general constraints, by sequential quadratic programming."""

@@ -1,0 +1,55 @@
+"""Hold a program's values against its derivatives: for noise, and for a caller's mistake."""
+
+import numpy as np
+
+from osculate.arrays.space import NUMPY, Array, dot
+from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.problems.sources import Given
+from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.sqp import Sqp
+from osculate.solvers.constrained.start import beside
+
+TEST_STEPS = (1e-3, 1e-5)  # In lengths. Noise cannot explain the first, nor a kink the second.
+WRONG_SHARE = 1e-2  # Of the change that the derivatives predict.
+ROUNDINGS = 1e3  # What an output's many operations may add up to.
+
+
+def lagrangian_noise(run: Sqp, x: Array) -> float:
+    """Measure the change in f + yᵀc that chance could explain."""
+    move = 0.1 * NUMPY.random(len(x), 2) * np.maximum(abs(x), run.progress.lengths)
+    direction = 10 * (beside(x, move, run.bounds) - x)
+
+    def along(t: float) -> float:
+        near = run.program.evaluate(np.clip(x + t * direction, *run.bounds))
+        return near.value + dot(run.step.multipliers, near.constraints)
+
+    return DEVIATIONS * measure_noise(along, along(0.0))
+
+
+def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:
+    """Return the outputs whose given derivatives disagree with their values.
+
+    The last step shows that at no cost, so calls are spent only to confirm a suspicion.
+    """
+    program, point, lengths = run.program, run.point, run.subproblem.scales.lengths
+    wrong = program.outputs_of(lambda source: isinstance(source, Given))
+    if not wrong.any():
+        return []
+    if not (is_suspected or (run.previous and (wrong & _disagrees(run, run.previous)).any())):
+        return []
+    for share in TEST_STEPS:
+        move = share * lengths * NUMPY.random(len(lengths), 4)
+        if not (wrong.any() and (near := program.visit(beside(point.x, move, run.bounds)))):
+            return []
+        wrong &= _disagrees(run, near)
+    return np.flatnonzero(wrong).tolist()
+
+
+def _disagrees(run: Sqp, other: Iterate) -> Array:
+    """Mark the outputs whose change is not between what the slopes at the two ends predict."""
+    point, step = run.point, other.x - run.point.x
+    here, there = point.output_jacobian.dot(step), other.output_jacobian.dot(step)
+    magnitudes = point.output_jacobian.magnitudes()
+    rounding = run.program.precision * (abs(point.outputs) + magnitudes.dot(abs(point.x)))
+    allowed = abs(here - there) + WRONG_SHARE * magnitudes.dot(abs(step)) + ROUNDINGS * rounding
+    return abs(other.outputs - point.outputs - (here + there) / 2) > allowed

@@ -1,0 +1,2 @@
+import os
+P = lambda k, v: type(v)(os.environ.get(k, v))

@@ -1,0 +1,137 @@
+"""Take a constrained run to its verdict."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from osculate.arrays.space import NUMPY, dot
+from osculate.problems.reasons import Halt, Reason
+from osculate.solvers.constrained.checks import lagrangian_noise, wrong_derivative
+from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.site import ConstrainedSite
+from osculate.solvers.constrained.sqp import Sqp, Status
+from osculate.solvers.constrained.start import beside
+from osculate.solvers.constrained.subproblem import Step
+from osculate.verdict.certificate import certify
+
+ESCAPES = (1e-2, 0.3, -1.0)  # In lengths: moves off a point where the violation may have a saddle.
+IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
+LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
+NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanced.
+MOST_NAMED = 5  # Constraints in one message.
+CONFLICTING = 1e-3  # Of the penalty. A constraint with a larger multiplier is part of a conflict.
+
+
+class Ending:
+    """Drives a run. Where it settles, the certificate judges; where it sticks, each cause is tried."""
+
+    def __init__(self, run: Sqp, names: Callable[[int], str]) -> None:
+        """`names` tells whose an output is."""
+        self.run, self.program, self.names = run, run.program, names
+        self.escapes, self.idle_limit, self.has_restarted = list(ESCAPES), IDLE_STEPS, False
+        self.least_violated: tuple[Iterate, Step] | None = None
+        self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
+
+    def finish(self, limit: float, observe: Callable[[], Halt | None]) -> Halt:
+        """`observe` sees each point once its step is planned, and may end the run."""
+        run, seen = self.run, -1
+        while True:
+            run.plan()
+            if self.best is None or run.point.value < self.best[0].value:
+                self.best = (run.point, run.step) if run.progress.is_feasible(True) else self.best
+            if seen != (seen := run.iterations) and (halt := observe()):
+                return halt
+            if run.iterations >= limit and not run.is_settled():
+                return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.")
+            is_idle = run.progress.idle_steps >= self.idle_limit
+            if not is_idle and (status := run.advance()) is Status.MOVED:
+                continue
+            if self.program.sharpen():
+                run.relinearize()
+            elif halt := self._when_idle() if is_idle else self._when_ended(status):
+                return halt
+
+    def retreat(self) -> None:
+        """After a run that was cut short, go back to the lowest feasible point, if there was one."""
+        if self.best is not None:
+            self.run.point, self.run.step = self.best
+
+    def _when_ended(self, status: Status) -> Halt | None:
+        run, progress = self.run, self.run.progress
+        if output := wrong_derivative(run, is_suspected=status is Status.STUCK):
+            message = f"The derivative of {self.names(output[0])} disagrees with its values."
+            return Halt(Reason.BAD_GRADIENT, message)
+        if status is Status.SETTLED:
+            return self._judge(True)
+        if not progress.is_feasible(True):
+            return self._restart() if progress.may_cure(run.step) else self._escape()
+        if progress.gain > LOST_IN_NOISE * progress.tolerance and not progress.measured_noise:
+            progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
+            return None
+        is_lost = progress.gain <= LOST_IN_NOISE * progress.tolerance
+        if is_lost and progress.residual <= max(NEARLY_STATIONARY, progress.blur):
+            return self._judge(True)
+        return self._restart()
+
+    def _when_idle(self) -> Halt | None:
+        progress = self.run.progress
+        self.idle_limit, progress.idle_steps = 2 * self.idle_limit, 0
+        if not progress.is_feasible(True):
+            return None
+        is_done = progress.gain <= progress.tolerance and progress.residual <= NEARLY_STATIONARY
+        return self._judge(is_done)
+
+    def _judge(self, is_settled: bool) -> Halt | None:
+        run = self.run
+        finding = certify(ConstrainedSite(run, is_settled))
+        if finding.point.x is not run.point.x:
+            if point := self.program.visit(finding.point.x):
+                run.jump_to(point)
+            elif finding.reason is None:
+                return Halt(Reason.NOT_FINITE, "A lower point has no finite derivative.")
+        elif finding.reason is None and run.take_step() is Status.STUCK:
+            return self._restart()
+        return None if finding.reason is None else Halt(finding.reason, finding.message)
+
+    def _restart(self) -> Halt | None:
+        """What the run has learnt may be what misleads it. Forget it, once."""
+        run = self.run
+        if not self.has_restarted:
+            self.has_restarted, run.curvature.pairs = True, []
+            run.jump_to(run.point, forget=True)
+            return None
+        if run.search.met_nan:
+            return Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinity.")
+        if not run.progress.is_feasible(True) and run.step.is_elastic:
+            return self._escape()
+        return Halt(Reason.STALLED, "No step makes progress, though the derivatives say one should.")
+
+    def _escape(self) -> Halt | None:
+        """No step lowers the violation. Start again nearby, a few times, before giving up."""
+        run, scales = self.run, self.run.subproblem.scales
+        known, now = self.least_violated, dot(run.point.violations, 1 / scales.rows)
+        if known is None or now < dot(known[0].violations, 1 / scales.rows):
+            known = self.least_violated = run.point, run.step
+        while self.escapes:
+            move = self.escapes.pop(0) * NUMPY.random(len(run.point.x), len(self.escapes))
+            if point := self.program.visit(beside(run.point.x, move * scales.lengths, run.bounds)):
+                run.jump_to(point, forget=True)
+                return None
+        if self.best is not None:
+            return Halt(Reason.STALLED, "The run left the constraints, and found no way back.")
+        run.point, run.step = known
+        return Halt(Reason.INFEASIBLE, self._conflict())
+
+    def _conflict(self) -> str:
+        point, outputs = self.run.point, self.program.limits.outputs
+        forces = abs(self.run.step.solution.z[self.run.subproblem.rows])
+        involved = np.flatnonzero(forces >= CONFLICTING * forces.max())
+        worst_first = involved[np.argsort(-point.violations[involved], kind="stable")]
+        names = list(dict.fromkeys(self.names(int(outputs[k])) for k in worst_first[:MOST_NAMED]))
+        names += [f"{len(involved) - MOST_NAMED} more"] * (len(involved) > MOST_NAMED)
+        names += ["the bounds"] * bool((point.x == self.run.bounds).any())
+        listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        return (
+            f"Found no point that satisfies {listed}. "
+            f"The least violation is {point.violations.max():.3g}."
+        )

@@ -1,0 +1,132 @@
+"""What the certificate sees of a constrained point: the objective along the constraints."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from osculate.arrays.space import NUMPY, Array, dot
+from osculate.problems.bounds import NumpyBox
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Halt, Reason
+from osculate.solvers.constrained.checks import lagrangian_noise
+from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.sqp import Sqp, Status
+from osculate.solvers.constrained.tangents import Tangents
+from osculate.verdict.doubts import along
+from osculate.verdict.site import OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site, weak_curvature
+
+MOST_FLOOR_STEPS, MOST_PROJECTIONS = 30, 8  # Newton's method needs few, if it converges at all.
+CLEAR = 0.1  # A floor is known well enough once the rest of its fall is this share of its height.
+ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so small a violation.
+LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
+
+
+class ConstrainedSite(Site):
+    """Every point that it visits is first brought onto the constraints."""
+
+    space = NUMPY
+
+    def __init__(self, run: Sqp, is_settled: bool) -> None:
+        """A run that has not settled only asks whether it drifts along a plateau."""
+        self.run, self.is_settled, progress = run, is_settled, run.progress
+        self.box, self.point = NumpyBox(NUMPY, *run.bounds), _point(run.point, run.step.multipliers)
+        self.start, self.lengths, self.fall = progress.start.x, progress.lengths, progress.fall
+        self.tangents = Tangents(run, weak_curvature(self.noise, self.fall))
+        self.on_constraints = max(ON_CONSTRAINTS, 10 * run.program.precision)
+
+    @property
+    def spans(self) -> Array:
+        return self.run.subproblem.scales.lengths
+
+    @property
+    def noise(self) -> float:
+        return self.run.progress.noise
+
+    @property
+    def tolerance(self) -> float:
+        return self.run.progress.tolerance
+
+    @property
+    def has_exact_slopes(self) -> bool:
+        return self.run.program.error <= self.run.program.precision
+
+    def test_newton_step(self) -> Finding | None:
+        """A learnt Hessian may have made the step look short. Probe what no step has explored."""
+        run = self.run
+        if not self.is_settled or run.program.has_hessian:
+            return None
+        was_negligible = run.progress.is_negligible(run.step)
+        if self.tangents.explore():
+            run.plan()
+            if was_negligible and not run.progress.is_negligible(run.step):
+                return Finding(None, self.point)
+        self.tangents = Tangents(run, self.tangents.weak)
+        run.load(run.step.multipliers, is_frank=True)
+        return None
+
+    def doubts(self) -> Iterator[Doubt]:
+        if self.run.progress.move > LONG_MOVE:
+            yield along(self, self.run.step.direction)
+        for direction, curvature in self.tangents.weak_directions():
+            dips = (1, -1) if curvature < -self.tolerance else ()
+            yield along(self, direction, dips=dips, is_weak=curvature > -self.tangents.weak)
+
+    def _branch(self, x: Array, bounds: Array) -> Sqp | None:
+        start = self.run.program.visit(np.clip(x, *bounds))
+        return None if start is None else self.run.branch(start, bounds)
+
+    def _is_within(self, misses: Array) -> bool:
+        return NUMPY.largest(misses / self.run.subproblem.scales.rows) <= self.on_constraints
+
+    def visit(self, x: Array) -> Point:
+        binding = self.tangents.binding
+        with suppress(*OUTSIDE_DOMAIN):
+            for left in range(MOST_PROJECTIONS, -1, -1):
+                if not (branch := self._branch(x, self.run.bounds)):
+                    break
+                point = branch.point
+                if left and not self._is_within(point.violations + binding * abs(point.constraints)):
+                    x = branch.projection(binding)
+                elif self._is_within(point.violations):
+                    return _point(point, self.run.step.multipliers)
+        return Point(x, math.inf, None)
+
+    def floor(self, x: Array, held: Array, level: float) -> Floor:
+        x = np.clip(x, *self.run.bounds)
+        found = Floor(Point(x, math.inf, None), False)
+        try:
+            branch = self._branch(x, np.where(held, x, self.run.bounds))
+            while branch and branch.iterations < MOST_FLOOR_STEPS:
+                branch.plan()
+                step, gain = branch.step, branch.progress.gain
+                here = _point(branch.point, step.multipliers)
+                is_higher = not step.is_elastic and gain <= CLEAR * (here.value - level)
+                if self._is_within(branch.point.violations):
+                    is_lower = gain <= CLEAR * (level - here.value)
+                    found = Floor(here, is_higher or is_lower or gain <= self.tolerance)
+                elif is_higher and step.size < CLEAR:
+                    found = Floor(here, True)
+                if found.is_settled or branch.advance() is not Status.MOVED:
+                    break
+        except OUTSIDE_DOMAIN:
+            pass
+        except Halt as halt:
+            if halt.reason is not Reason.UNBOUNDED:
+                raise
+        return found
+
+    def noise_near(self, point: Point) -> float:
+        return lagrangian_noise(self.run, point.x)
+
+    def conclude(self) -> Finding:
+        if not self.is_settled:
+            return Finding(None, self.point)
+        return Finding(Reason.CONVERGED, self.point, "Found a local minimum within the constraints.")
+
+
+def _point(iterate: Iterate, multipliers: Array) -> Point:
+    """Correct the value for what is left of the violation, to first order."""
+    excess = np.copysign(iterate.violations, iterate.constraints)
+    return Point(iterate.x, iterate.value + dot(multipliers, excess), None)
