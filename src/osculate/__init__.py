@@ -9,9 +9,12 @@ if TYPE_CHECKING:
     from osculate.api.least_squares import least_squares
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
+    from osculate.fitting.comparison import compare_fits
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
-    from osculate.fitting.fit_many import Fits, fit_many
+    from osculate.fitting.fit_many import fit_many
+    from osculate.fitting.fits import Fits
+    from osculate.fitting.likelihood import fit_likelihood
     from osculate.fitting.old_pickles import load_pickle
     from osculate.problems.reasons import Reason
     from osculate.reports.run_plots import plot_convergence, plot_paths
@@ -24,7 +27,9 @@ __all__ = [
     "Reason",
     "Result",
     "check_derivatives",
+    "compare_fits",
     "curve_fit",
+    "fit_likelihood",
     "fit_many",
     "least_squares",
     "load_pickle",
@@ -42,8 +47,11 @@ _HOMES = {
     "least_squares": "api.least_squares",
     "load_pickle": "fitting.old_pickles",
     "curve_fit": "fitting.curve_fit",
+    "fit_likelihood": "fitting.likelihood",
+    "compare_fits": "fitting.comparison",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
-    **dict.fromkeys(("Fits", "fit_many"), "fitting.fit_many"),
+    "fit_many": "fitting.fit_many",
+    "Fits": "fitting.fits",
     **dict.fromkeys(("plot_convergence", "plot_paths"), "reports.run_plots"),
 }
 

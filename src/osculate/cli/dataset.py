@@ -1,5 +1,6 @@
 """From a file and a formula to the arrays of a fit. No row is left out without a word."""
 
+import re
 from argparse import Namespace
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.cli import settings
 from osculate.cli.extent import Extent
 from osculate.cli.source import read_source
 from osculate.cli.table import Columns, Table
@@ -23,6 +25,13 @@ class Dataset(NamedTuple):
     sigma: Any
     labels: Any  # Each row's group, or None.
     notes: list[str]  # On what was left out.
+    sigma_x: Any = None  # Shaped like x.
+    trials: Any = None
+
+    def arguments(self, rows: Any = slice(None)) -> dict[str, Any]:
+        """Return those of `curve_fit` that have an entry for each point, beside x and y."""
+        given = {"sigma": self.sigma, "sigma_x": self.sigma_x, "trials": self.trials}
+        return {name: one[..., rows] for name, one in given.items() if one is not None}
 
 
 def load(given: Namespace, declared: Collection[str]) -> Dataset:
@@ -30,12 +39,15 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
     draft = Formula(given.formula, ())
     draft.require_response()
     sigma, by = (None if name is None else normalized(name) for name in (given.sigma, given.by))
-    names = [*draft.responses, *draft.parameters, *filter(None, (sigma, by))]
+    spreads = settings.formulas(given.sigma_x, "--sigma-x", may_be_bare=True)
+    trials = given.trials and normalized(given.trials)
+    extra = [one for one in (*spreads.values(), trials) if one and not _is_number(one)]
+    names = [*draft.responses, *draft.parameters, *filter(None, (sigma, by)), *extra]
     table = Table(read_source(given, draft.responses[0], names), given)
     model = Formula(given.formula, table.names, declared)
     table.require_columns(model.responses)
     model.require_data(table.names)
-    numeric = [*model.responses, *model.predictors, *([] if sigma is None else [sigma])]
+    numeric = [*model.responses, *model.predictors, *([] if sigma is None else [sigma]), *extra]
     read = table.read(list(dict.fromkeys(numeric)), by)
     read, notes = _first_table(table, read, [*model.predictors, *model.responses][0])
     totals, on_totals = find_totals(table, read)
@@ -49,9 +61,21 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
     checks.append((~(y < loss.least_value), model.responses[0], loss.valid_datum))
     if sigma is not None:
         checks.append((columns[sigma] > 0, sigma, "a positive standard deviation"))
+    spreads = _by_predictor(spreads, model.predictors)
+    for name in (one for one in spreads.values() if one in extra):
+        checks.append((~(columns[name] < 0), name, "a standard deviation of zero or more"))
+    if loss.most_value < np.inf:
+        most = _numbers(trials or "1", columns, len(y))
+        checks += [(~(most <= 0), trials, "a positive number of trials")] if trials in extra else []
+        checks.append((~(y > most), model.responses[0], "a count of at most --trials"))
     if by is not None:
         checks.append((labels != "", by, "the name of a group"))
     kept, on_bad_rows = _usable_rows(table, checks, totals, read.ragged)
+    rows = [
+        _numbers(spreads.get(name, "0"), columns, len(y))[kept]
+        for name in model.predictors
+        if spreads
+    ]
     return Dataset(
         model,
         model.select(columns)[..., kept],
@@ -59,7 +83,30 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
         None if sigma is None else columns[sigma][kept],
         None if labels is None else labels[kept],
         notes + on_totals + on_bad_rows,
+        np.array(rows) if len(rows) > 1 else next(iter(rows), None),
+        _numbers(trials, columns, len(y))[kept] if trials else None,
     )
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
+
+
+def _numbers(text: str, columns: dict[str, Array], count: int) -> Array:
+    """Return a column, or one number for every row."""
+    return np.full(count, float(text)) if _is_number(text) else columns[text]
+
+
+def _by_predictor(spreads: dict[str, str], predictors: list[str]) -> dict[str, str]:
+    """Read `--sigma-x`, which need not name the predictor if there is only one."""
+    if len(predictors) == len(spreads) == 1 and all(name == one for name, one in spreads.items()):
+        return dict(zip(predictors, spreads.values(), strict=True))
+    for name, text in spreads.items():
+        if name not in predictors or name == text:
+            raise ValueError(
+                f"--sigma-x needs PREDICTOR=COLUMN, for one of: {', '.join(predictors) or 'none'}."
+            )
+    return spreads
 
 
 def _first_table(table: Table, read: Columns, predictor: str) -> tuple[Columns, list[str]]:

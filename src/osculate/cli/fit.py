@@ -1,26 +1,23 @@
 """`osculate fit`: fit a formula to the columns of a file."""
 
 import math
-import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from scipy.optimize import OptimizeWarning
+import numpy as np
 
 from osculate.cli import groups, settings, table
 from osculate.cli.dataset import Dataset, load
-from osculate.cli.output import check_picture, print_json, save_picture, say
-from osculate.fitting.curve_fit import curve_fit
-from osculate.fitting.fit import Fit, FitError
+from osculate.cli.output import check_folder, check_picture, print_json, save_picture, say
+from osculate.cli.requests import Requests, report_rows
+from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_fit, write_csv
+from osculate.fitting.export import fields_of
 from osculate.problems.losses import LOSSES
 from osculate.reports.plots import literal
+from osculate.reports.report import as_text
 
 EXAMPLE = 'osculate fit decay.csv "y ~ a*exp(-t/tau) + c" --bounds tau=0: --plot decay.png'
-JSON_FIELDS = (
-    *("params", "stderr", "fixed", "on_bound", "undetermined", "dof", "chi_squared"),
-    *("reduced_chi_squared", "r_squared", "aic", "bic"),
-)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,12 +27,30 @@ def add_arguments(parser: ArgumentParser) -> None:
     settings.add_list(parser, "--start", "NAME=VALUE", "first guesses (default: searched for)")
     settings.add_list(parser, "--bounds", "NAME=LOW:HIGH", "limits; either side may be empty")
     settings.add_list(parser, "--fix", "NAME=VALUE", "parameters to hold still")
+    settings.add_list(parser, "--tie", "NAME=FORMULA", "parameters that follow from others")
+    settings.add_list(parser, "--constraint", "RELATION", "such as 't1 <= t2'")
     add("--sigma", metavar="COLUMN", help="the standard deviation of each point")
+    settings.add_list(parser, "--sigma-x", "COLUMN", "that of x, or a number; or PREDICTOR=COLUMN")
     add("--absolute-sigma", action="store_true", help="do not rescale errors by the scatter")
     add("--loss", choices=LOSSES, default="linear", metavar="NAME", help=", ".join(LOSSES))
     add("--loss-scale", type=float, metavar="SIZE", help="where outliers begin (default: 1)")
+    add("--trials", metavar="COLUMN", help="for --loss binomial: a column or a number (default: 1)")
     add("--by", metavar="COLUMN", help="make one fit for each value of this column")
+    settings.add_list(parser, "--shared", "NAME", "with --by: one global fit, with these in common")
+    settings.add_list(parser, "--derive", "[NAME=]FORMULA", "quantities to report, with errors")
+    settings.add_list(parser, "--interval", "NAME", "parameters or quantities to profile")
+    add("--level", type=float, default=0.95, help="that of the intervals (default: 0.95)")
     add("--plot", type=Path, metavar="OUT.png", help="save a picture: .png, .pdf or .svg")
+    add("--logx", action="store_true", help="give the picture a logarithmic x axis")
+    add("--logy", action="store_true", help="give the picture a logarithmic y axis")
+    add(
+        "--csv",
+        type=Path,
+        nargs="?",
+        const=STANDARD_OUTPUT,
+        metavar="OUT.csv",
+        help="save the results as a table, or with no name, print it in place of the report",
+    )
     add("--json", action="store_true", help="print JSON in place of the report")
     table.add_arguments(parser)
 
@@ -45,20 +60,41 @@ def run(given: Namespace) -> int:
     start, bounds = settings.values(given.start, "--start"), settings.ranges(given.bounds)
     fixed = settings.values(given.fix, "--fix", start)
     options = {"p0": start, "bounds": bounds, "fixed": fixed} | _loss_options(given)
-    check_picture(given.plot)
-    data = load(given, [*start, *bounds, *fixed])
-    by_flag: dict[str, Any] = {"--start": start, "--bounds": bounds, "--fix": fixed}
-    settings.require_known(by_flag, data.model.parameters)
+    tied, shared = settings.formulas(given.tie, "--tie"), settings.entries(given.shared)
+    if shared and given.by is None:
+        raise ValueError("--shared needs --by COLUMN.")
+    _check_outputs(given)
+    data = load(given, [*start, *bounds, *fixed, *tied, *shared])
+    if given.sigma_x and given.sigma is None:
+        data.notes.append(
+            "With no --sigma, the standard deviation of y counts as 1 beside --sigma-x."
+        )
+    by_flag = {
+        "--start": start,
+        "--bounds": bounds,
+        "--fix": fixed,
+        "--tie": tied,
+        "--shared": shared,
+    }
+    settings.require_known(by_flag, data.model.parameters, bool(shared))
+    requests = Requests.from_options(given, data.model.parameters)
+    links = {"tied": tied, "constraints": settings.entries(given.constraint)}
+    options |= {name: one for name, one in links.items() if one}
+    options |= {"by": data.labels, "shared": shared} if shared else {}
     for name, (low, high) in bounds.items():
         if not low <= fixed.get(name, low) <= high and name in fixed:
             raise ValueError(f"--fix puts {name} at {fixed[name]:g}, outside its --bounds.")
-    failure = (_fit_whole if given.by is None else groups.fit_groups)(data, options, given)
+    failure = (groups.fit_groups if given.by is not None and not shared else _fit_whole)(
+        data, options, requests, given
+    )
     for line in data.notes if failure is None else [" ".join([failure, *data.notes])]:
         say(line)
     return 0 if failure is None else 1
 
 
 def _loss_options(given: Namespace) -> dict[str, Any]:
+    if given.trials is not None and given.loss != "binomial":
+        raise ValueError("--trials needs --loss binomial.")
     if given.absolute_sigma and given.sigma is None:
         raise ValueError("--absolute-sigma needs --sigma COLUMN.")
     if given.loss_scale is not None and not LOSSES[given.loss].is_robust:
@@ -69,35 +105,37 @@ def _loss_options(given: Namespace) -> dict[str, Any]:
     return {"absolute_sigma": given.absolute_sigma, "loss": given.loss, "f_scale": scale}
 
 
-def _fit_whole(data: Dataset, options: dict[str, Any], given: Namespace) -> str | None:
+def _check_outputs(given: Namespace) -> None:
+    check_picture(given.plot)
+    if (given.logx or given.logy) and not given.plot:
+        raise ValueError("--logx and --logy need --plot.")
+    if given.csv == STANDARD_OUTPUT and given.json:
+        raise ValueError("--csv and --json cannot both print: give --csv a file's name.")
+    if given.csv not in (None, STANDARD_OUTPUT):
+        check_folder(given.csv, "--csv")
+        if given.csv.exists() and Path(given.file).exists() and given.csv.samefile(given.file):
+            raise ValueError("--csv would overwrite the data: give it another name.")
+
+
+def _fit_whole(
+    data: Dataset, options: dict[str, Any], requests: Requests, given: Namespace
+) -> str | None:
     """Return why the fit failed, if it did."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", OptimizeWarning)  # The report says the same.
-            fit = curve_fit(data.model, data.x, data.y, sigma=data.sigma, **options)
-    except FitError as error:
-        fit = error.fit
-        fit["message"] = fit.message.replace("`p0`", "--start")
+    fit = groups.fit_rows(data, slice(None), options)
+    answers = requests.answered(fit)
     if given.plot and fit.success:
-        top, _ = fit.plot()
-        top.set_title(literal(data.model.text), fontsize="medium", wrap=True)
-        save_picture(top.figure, given.plot)
+        figure = np.ravel(fit.plot(logx=given.logx or None, logy=given.logy))[0].figure
+        figure.suptitle(literal(data.model.text), fontsize="medium", wrap=True)
+        save_picture(figure, given.plot)
+    if given.csv:
+        write_csv(rows_of_fit(fit, answers), given.csv)
     if given.json:
-        print_json({"formula": data.model.text, "loss": given.loss} | _fields(fit))
-    else:
-        print(fit)
+        print_json(fields_of(fit) | answers)
+    elif given.csv != STANDARD_OUTPUT:
+        print(as_text(fit, report_rows(answers)))
     if LOSSES[given.loss].is_robust and abs(fit.fun).max() < options["f_scale"]:
         data.notes.append(
             f"No residual reaches {options['f_scale']:g}, so the loss sees no outliers. "
             "Set --loss-scale to the size of the noise."
         )
     return None if fit.success else f"The fit failed. {fit.message}"
-
-
-def _fields(fit: Fit) -> dict[str, Any]:
-    verdict = {"success": fit.success, "reason": str(fit.reason), "points": len(fit.fun)}
-    fields = verdict | {name: fit[name] for name in JSON_FIELDS}
-    fields["covariance"] = fit.covariance.tolist()
-    if not fit.success:  # Away from a minimum, errors mean nothing.
-        fields |= {"stderr": dict.fromkeys(fit.names), "covariance": None}
-    return fields

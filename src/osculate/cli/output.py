@@ -1,17 +1,14 @@
-"""What the commands write: messages, JSON and picture files."""
+"""What the commands write: messages, JSON and files."""
 
-import json
-import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from osculate.cli.streams import write_error
+from osculate.fitting.export import as_json
 from osculate.reports.plots import pyplot
 
-FORMAT_VERSION = 1
 PICTURE_FORMATS = (".png", ".pdf", ".svg")
 
 
@@ -21,17 +18,12 @@ def say(message: str) -> None:
 
 
 def print_json(fields: dict[str, Any]) -> None:
-    print(json.dumps(_strict({"format_version": FORMAT_VERSION} | fields), indent=2))
+    print(as_json(fields))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, dict):
-        return {key: _strict(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_strict(entry) for entry in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def check_folder(path: Path, flag: str) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"{flag}: there is no folder {str(path.parent)!r}.")
 
 
 def check_picture(path: Path | None) -> None:
@@ -40,19 +32,24 @@ def check_picture(path: Path | None) -> None:
         return
     if path.suffix.lower() not in PICTURE_FORMATS:
         raise ValueError(f"--plot needs a name that ends in {', '.join(PICTURE_FORMATS)}.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {str(path.parent)!r}.")
+    check_folder(path, "--plot")
     pyplot().switch_backend("agg")  # No window is wanted.
 
 
-def save_picture(figure: Any, path: Path) -> None:
+def save_file(path: Path, write: Callable[[Path], object]) -> None:
     """The file appears whole, or stays as it was."""
     draft = path.with_name(f".osculate-{os.getpid()}{path.suffix}")
     try:
-        figure.savefig(draft, dpi=150)
+        write(draft)
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_picture(figure: Any, path: Path) -> None:
+    try:
+        save_file(path, lambda draft: figure.savefig(draft, dpi=150))
+    finally:
         pyplot().close(figure)

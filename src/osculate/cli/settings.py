@@ -14,14 +14,40 @@ def add_list(parser: ArgumentParser, flag: str, form: str, purpose: str) -> None
 
 
 def entries(given: list[str]) -> list[str]:
-    return [normalized(entry) for text in given for entry in text.split(",") if entry.strip()]
+    return [normalized(entry) for text in given for entry in _split(text) if entry.strip()]
+
+
+def _split(text: str) -> Iterator[str]:
+    """Cut at the commas that are outside all brackets."""
+    depth, begin = 0, 0
+    for k, character in enumerate(text):
+        depth += (character in "([") - (character in ")]")
+        if character == "," and depth <= 0:
+            yield text[begin:k]
+            begin = k + 1
+    yield text[begin:]
+
+
+def formulas(given: list[str], flag: str, may_be_bare: bool = False) -> dict[str, str]:
+    """Read NAME=FORMULA. A bare formula is its own name."""
+    found = {}
+    for entry in entries(given):
+        name, _, text = (part.strip() for part in entry.partition("="))
+        if not (name.isidentifier() and text):
+            if not may_be_bare:
+                raise ValueError(f"{flag} needs NAME=FORMULA, not {entry!r}.")
+            name = text = entry
+        if name in found:
+            raise ValueError(f"{flag} gives {name} twice.")
+        found[name] = text
+    return found
 
 
 def _pairs(given: list[str], flag: str) -> Iterator[tuple[str, str]]:
     seen = set()
     for entry in entries(given):
         name, _, value = (part.strip() for part in entry.partition("="))
-        if not name.isidentifier():
+        if not (name.partition("[")[0] if name.endswith("]") else name).isidentifier():
             raise ValueError(f"{flag} needs NAME=VALUE, with a decimal point, not {entry!r}.")
         if name in seen:
             raise ValueError(f"{flag} gives {name} twice.")
@@ -60,11 +86,13 @@ def ranges(given: list[str]) -> dict[str, tuple[float, float]]:
     return found
 
 
-def require_known(settings: dict[str, dict[str, Any]], names: Collection[str]) -> None:
-    """`settings` maps each flag to what it gave."""
+def require_known(
+    settings: dict[str, Any], names: Collection[str], has_groups: bool = False
+) -> None:
+    """`settings` maps each flag to what it gave. A global fit itself checks names such as a[1]."""
     for flag, given in settings.items():
         for name in given:
-            if name not in names:
+            if name not in names and not (has_groups and name.endswith("]")):
                 raise ValueError(
                     f"{flag} names {name!r}, which is no parameter.{suggestion(name, names)}"
                 )

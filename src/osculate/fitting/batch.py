@@ -11,6 +11,7 @@ from osculate.arrays.space import EMPTY, Array
 from osculate.compiled.threads import map_in_threads
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
+from osculate.fitting.fits import kept_pairs
 from osculate.fitting.single import apply_fit_options, fit_problem, quiet_fit
 from osculate.problems import data
 from osculate.problems.losses import CustomLoss
@@ -20,7 +21,7 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import run_fits
 from osculate.solvers.squares.options import settings_for
-from osculate.solvers.squares.outcome import Outcome, Outcomes, report_width
+from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
 from osculate.starts.recovery import agrees, beside
 from osculate.tape import interpreter as op
 from osculate.tape.recorder import Recorder
@@ -29,8 +30,12 @@ from osculate.tape.values import taped_values
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
 FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
-# A row of results holds these, then the parameters and then their errors.
+# A row of results holds these, then the parameters, their errors, and their covariances.
 REASON, CHI_SQUARED, FIRST = range(3)
+
+
+def row_width(size: int) -> int:
+    return FIRST + 2 * size + len(kept_pairs(size)[0])
 
 
 class Plan(NamedTuple):
@@ -80,7 +85,7 @@ class Batch:
 
     def run(self, threads: int, advance: Callable[[int], object]) -> Array:
         """Return a row of results for each fit, calling `advance` with each number finished."""
-        out = np.empty((self.count, FIRST + 2 * self.size))
+        out = np.empty((self.count, row_width(self.size)))
         if not self._run(out, threads, advance):
             self.problem.tape, self.any_fitted = None, False
             self._run(out, threads, advance)
@@ -156,7 +161,8 @@ class Batch:
             if self.plan.nan_policy == "raise":
                 data.check_nan_policy("raise", chunk.owns, chunk.ys)
             if loss.least_value > -math.inf:
-                chunk.usable &= ~((chunk.ys < loss.least_value) & ~chunk.missing).any(axis=1)
+                invalid = (chunk.ys < loss.least_value) | (chunk.ys > loss.most_value)
+                chunk.usable &= ~(invalid & ~chunk.missing).any(axis=1)
             if problem.tape is None:
                 return (
                     chunk,
@@ -172,8 +178,10 @@ class Batch:
             if self.options.tolerances is not None and self.options.tolerances.needs_gradient:
                 plain &= ends.passed
             chi_squared = 2 * ends.cost[:, None]
-            errors = np.sqrt(ends.variances * self._dispersion(chunk, ends.x, chi_squared))
-            found = np.hstack([ends.reason[:, None], chi_squared, ends.x, errors])
+            dispersion, (i, j) = self._dispersion(chunk, ends.x, chi_squared), kept_pairs(size)
+            errors = np.sqrt(ends.variances * dispersion)
+            covariances = ends.reports[:, HEADER + size * (1 + i) + j] * dispersion
+            found = np.hstack([ends.reason[:, None], chi_squared, ends.x, errors, covariances])
             np.copyto(out, found, where=plain[:, None])
         return chunk, ends, plain
 
@@ -230,7 +238,11 @@ class Batch:
             return
         self.any_fitted = True
         out[REASON], out[CHI_SQUARED] = fit.reason, fit.chi_squared
-        out[FIRST:] = *fit.x, *np.sqrt(fit.covariance.diagonal())
+        out[FIRST:] = (
+            *fit.x,
+            *np.sqrt(fit.covariance.diagonal()),
+            *fit.covariance[kept_pairs(self.size)],
+        )
 
     def _resume(self, chunk: Chunk, k: int, ends: Outcomes) -> Fit | None:
         """Go on from the compiled run, if it had the very tape and start that `curve_fit` would."""

@@ -1,16 +1,14 @@
 """`curve_fit`: fit a model to data."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeWarning
 
 from osculate.api.squares_options import new_parameters
-from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.parameters import NamedParameters
-from osculate.fitting.single import quiet_fit
+from osculate.fitting.fit import Fit, checked_fit
+from osculate.fitting.parameters import NamedParameters, implied_bounds
+from osculate.fitting.single import as_the_loss_needs, quiet_fit
 from osculate.problems.inputs import require_finite, starting_point
 from osculate.problems.parameters import Parameters, no_bounds
 
@@ -32,6 +30,12 @@ def curve_fit(
     full_output: bool = False,
     nan_policy: str | None = None,
     fixed: Any = None,
+    tied: Mapping[str, str] | None = None,
+    constraints: Any = None,
+    by: Any = None,
+    shared: Any = None,
+    sigma_x: Any = None,
+    trials: Any = None,
     progress: bool | str | None = None,
     callback: Callable[..., Any] | None = None,
     **options: Any,
@@ -45,17 +49,29 @@ def curve_fit(
     p0 : sequence or dict, optional
         The start. Parameters that it leaves out are searched for.
     sigma : number, vector or matrix, optional
-        The standard deviations of the data, or their covariance.
+        The standard deviations of the data, or their covariance. A complex one gives those of the
+        real and the imaginary parts.
     bounds : (lower, upper), Bounds or dict, optional
         As a dict, `{"tau": (0, None)}`.
     jac : callable or str, optional
         By default `f` is traced for exact derivatives; "2-point" turns that off.
     fixed : dict or names, optional
         Parameters to hold still, at the values given here or in `p0`.
+    tied : dict, optional
+        Parameters that follow from others, as in `{"b": "1 - a"}`.
+    constraints : list of str, optional
+        Relations between parameters, such as "t1 <= t2" or "a + b == 1".
+    by : array or str, optional
+        The group of each point, or the column that holds it, for a global fit. Each group has its
+        own parameters, named as in "a[label]", except for those in `shared`.
+    sigma_x : number, array or str, optional
+        The standard deviations of `xdata`. The fit is then by orthogonal distance.
+    trials : number, array or str, optional
+        For loss="binomial", where `ydata` counts successes and `f` gives their probability.
     progress : bool or "table", optional
         By default a long fit shows a live line, on a terminal only.
     **options
-        Those of `least_squares`, such as `loss`, which may also be "poisson" for counts.
+        Those of `least_squares`, such as `loss`, which may also be "poisson" or "binomial".
 
     Returns
     -------
@@ -74,49 +90,44 @@ def curve_fit(
     >>> round(fit.params["tau"], 9)
     2.0
     """
+    table = xdata
     if isinstance(f, str):
         from osculate.formula.model import bind_formula
 
-        f, xdata, ydata, sigma = bind_formula(f, xdata, ydata, sigma, p0, bounds, fixed)
+        f, xdata, ydata, sigma = bind_formula(f, xdata, ydata, sigma, p0, bounds, fixed, tied)
     elif ydata is None:
         raise TypeError("`ydata` is missing. Only a formula can take it from a table.")
+    elif not callable(f):
+        raise TypeError(f"The model must be a function, not {f!r}.")
+    if method is not None:
+        options["method"] = method
+    if options or trials is not None:
+        ydata, sigma = as_the_loss_needs(options.get("loss"), ydata, sigma, trials, table)
+    rest: dict[str, Any] = {
+        "sigma": sigma,
+        "absolute_sigma": absolute_sigma,
+        "nan_policy": nan_policy,
+        "options": options,
+        "jac": jac,
+        "check_finite": check_finite,
+        "full_output": full_output,
+        "progress": progress,
+        "callback": callback,
+    }
     with np.errstate(all="ignore"):
-        parameters, names = _parameters(f, p0, bounds, fixed)
-        if method is not None:
-            options["method"] = method
-        fit = quiet_fit(
-            f,
-            xdata,
-            ydata,
-            parameters,
-            names,
-            sigma=sigma,
-            absolute_sigma=absolute_sigma,
-            nan_policy=nan_policy,
-            options=options,
-            jac=jac,
-            check_finite=check_finite,
-            full_output=full_output,
-            progress=progress,
-            callback=callback,
-        )
-    if not fit["success"]:
-        raise FitError(f"Optimal parameters not found: {fit.message} Best point: {fit.params}", fit)
-    if dict.get(fit, "undetermined"):
-        warnings.warn(
-            "Covariance of the parameters could not be estimated: the data do not determine "
-            f"{', '.join(fit.undetermined)}.",
-            OptimizeWarning,
-            stacklevel=2,
-        )
-    return fit
+        if tied is constraints is by is shared is sigma_x is None:
+            fit = quiet_fit(f, xdata, ydata, *_parameters(f, p0, bounds, fixed), **rest)
+        else:
+            from osculate.fitting.structured import Structure, structured_fit
+
+            structure = Structure(tied, constraints, by, shared, sigma_x).with_columns(f, table)
+            fit = structured_fit(f, xdata, ydata, (p0, bounds, fixed), structure, **rest)
+    return checked_fit(fit)
 
 
 def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, list[str] | None]:
     """Return the parameters, with NaN for a start that is not given; and the names, if needed."""
-    if not callable(f):
-        raise TypeError(f"The model must be a function, not {f!r}.")
-    if bounds is None and fixed is None and isinstance(p0, PLAIN_STARTS):
+    if bounds is None and fixed is None and isinstance(p0, PLAIN_STARTS) and not implied_bounds(f):
         start = starting_point(p0, "p0").ravel()
         return Parameters(start, *no_bounds(len(start))), None
     given = NamedParameters(f, p0, bounds, fixed)

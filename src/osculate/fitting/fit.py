@@ -2,12 +2,14 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.optimize import OptimizeWarning
 
 from osculate.api.results import Result
 from osculate.arrays.space import Array
@@ -16,10 +18,16 @@ from osculate.problems.data import protected
 from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity import quality
 from osculate.sensitivity.covariance import Uncertainty
+from osculate.sensitivity.factored import FactoredCovariance
 from osculate.solvers.squares.options import DEFAULTS
 
 if TYPE_CHECKING:
+    from osculate.fitting.analysis import Contour, Derived, ProfileCurve
+    from osculate.formula.layout import Layout
     from osculate.sensitivity.bands import Prediction
+
+METHODS = ("derive", "interval", "profile", "contour", "predict", "plot", "to_frame", "to_json")
+MOST_NAMED = 10  # Parameters, in a message.
 
 
 class Fit(Result):
@@ -36,35 +44,114 @@ class Fit(Result):
     witnesses: Array
     unpacked: tuple[Any, ...]
 
-    def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
-        """Return a parameter's profile-likelihood interval, which may be lopsided or open."""
-        from osculate.sensitivity.intervals import interval
+    def derive(self, quantity: Any) -> "Derived":
+        """Return the `value` and `stderr` of "a/b", or of `lambda a, b: a / b`.
 
-        return interval(self, self._checked_problem(with_data=True), self.options, name, level)
+        In a global fit, a parameter that is not shared gives arrays, in the order of `groups`.
+        """
+        from osculate.fitting.analysis import derive
 
-    def predict(self, x: Any = None, level: float = 0.95, *, sigma: Any = None) -> "Prediction":
+        return derive(self, quantity)
+
+    def interval(self, name: Any, level: float = 0.95) -> tuple[float, float]:
+        """Return a profile-likelihood interval, which may be lopsided or open.
+
+        `name` is a parameter, or a quantity as in `derive`.
+        """
+        from osculate.fitting.analysis import interval
+
+        return interval(self, name, level)
+
+    def profile(self, name: Any, values: Any = None, level: float = 0.99) -> "ProfileCurve":
+        """Return how the cost rises as one quantity moves and the rest are refitted.
+
+        By default the `values` span its interval at `level`.
+        """
+        from osculate.fitting.analysis import profile
+
+        return profile(self, name, values, level)
+
+    def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 60) -> "Contour":
+        """Return points around the region that covers two quantities together, at `level`."""
+        from osculate.fitting.analysis import contour
+
+        return contour(self, first, second, level, points)
+
+    def predict(
+        self, x: Any = None, level: float = 0.95, *, sigma: Any = None, by: Any = None
+    ) -> "Prediction":
         """Return the curve at x, by default the data's, with its confidence and prediction bands.
 
         `sigma` is that of new measurements. It is needed only if the data's own varies.
+        `by` names the group, in a global fit.
         """
         from osculate.sensitivity.bands import predict
 
-        return predict(self, self._checked_problem(with_data=False), x, level, sigma)
+        if self.loss == quality.LIKELIHOOD:
+            raise ValueError("A likelihood has no curve to predict. Use `derive` for a quantity.")
+        if self.groups and by is None and x is not None:
+            raise ValueError(
+                f"Name a group for the new x, as in predict(x, by={self.groups[0]!r})."
+            )
+        problem = self._checked_problem(with_data=x is None and "json" in vars(self))
+        return predict(self, problem if by is None else self._group(problem, by), x, level, sigma)
 
-    def plot(self, ax: Any = None, level: float = 0.95) -> Any:
+    def plot(
+        self,
+        ax: Any = None,
+        level: float = 0.95,
+        *,
+        logx: bool | None = None,
+        logy: bool = False,
+        terms: bool | None = None,
+        by: Any = None,
+    ) -> Any:
         """Draw the data, the curve, its bands and the residuals, and return the axes.
 
-        `ax` is one axes, for the curve alone, or a pair whose second takes the residuals.
+        `ax` is one axes, for the curve alone, or a pair whose second takes the residuals. By
+        default `logx` holds if x is spread over decades, and the `terms` of a sum are drawn if
+        they are peaks. `by` chooses groups to draw.
+        Complex data, images, groups and likelihoods each get a picture of their own kind.
         """
-        from osculate.reports.plots import plot_fit
+        from osculate.fitting.pictures import draw
+        from osculate.reports.plots import Style
 
-        return plot_fit(self, self._checked_problem(with_data=True), ax, level)
+        return draw(self, ax, Style(level, logx, logy, terms), by)
 
-    def _checked_problem(self, with_data: bool) -> SquaresProblem:
-        problem = self.problem
-        if with_data and not quality.is_current(self):
+    def to_frame(self) -> Any:
+        """Return a pandas data frame with each parameter's `value`, `stderr` and `status`."""
+        from osculate.fitting.export import to_frame
+
+        return to_frame(self)
+
+    def to_json(self) -> str:
+        """Return the numbers and the formula, but not the data, as `osculate fit --json` would."""
+        from osculate.fitting.export import as_json, fields_of
+
+        return as_json(fields_of(self))
+
+    @staticmethod
+    def from_json(text: str | bytes, model: Any = None) -> "Fit":
+        """Read what `to_json` or the command wrote. `model` is the function, if it was one."""
+        from osculate.fitting.export import from_json
+
+        return from_json(text, model)
+
+    def _checked_problem(self, with_data: bool) -> Any:
+        if "json" in vars(self):
+            if with_data:
+                raise ValueError("JSON does not hold the data, which this needs. A pickle does.")
+            if vars(self)["stored_problem"]["model"] is None:
+                raise ValueError("JSON holds no function: pass it, as in from_json(text, model).")
+            return self.problem
+        problem: Any = self.problem
+        if self.loss == quality.LIKELIHOOD:
+            is_current = problem.is_current(self)
+        else:
+            is_current = (quality.is_current if with_data else quality.has_same_model)(self)
+        if with_data and not is_current:
             raise ValueError("The data or the model have changed since this fit: fit them again.")
-        if not with_data and not quality.has_same_model(self):
+        if not is_current:
             raise ValueError(
                 "The model no longer gives the fitted values: `xdata`, or a variable that the "
                 "model reads, has changed since this fit. Fit again, or give the model its own "
@@ -72,12 +159,30 @@ class Fit(Result):
             )
         return problem
 
+    def _group(self, problem: SquaresProblem, label: Any) -> SquaresProblem:
+        from osculate.fitting.groups import view_of_group
+
+        return view_of_group(problem, self.layout, self.layout.group_number(label))
+
+    @cached_property
+    def layout(self) -> "Layout":
+        """Where each name lies in `x`."""
+        from osculate.formula.layout import Layout
+
+        return Layout(self.model_parameters, self.tied, self.groups, self.shared)
+
+    @cached_property
+    def factors(self) -> FactoredCovariance:
+        """The root of the covariance."""
+        with np.errstate(all="ignore"):
+            return self.uncertainty.factored(self.covariance)
+
     @cached_property
     def problem(self) -> SquaresProblem:
         """What was fitted, for intervals, bands and plots. After a pickle it opens at first use."""
         from osculate.fitting.storage import open_problem
 
-        return open_problem(vars(self)["stored_problem"])
+        return open_problem(vars(self)["stored_problem"], self.layout)
 
     def __repr__(self) -> str:
         from osculate.reports.report import as_text
@@ -111,7 +216,7 @@ class Fit(Result):
         return self[key]
 
     def __dir__(self) -> list[str]:
-        return sorted({*self.keys(), *DERIVED, "interval", "predict", "plot"})
+        return sorted({*self.keys(), *DERIVED, *METHODS})
 
     def __reduce__(self) -> tuple[Any, ...]:
         from osculate.fitting.storage import fit_state
@@ -131,12 +236,11 @@ class Fit(Result):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fit":
         """The copy has its own numbers and data. It shares the model, as a function would be."""
         other = memo[id(self)] = copy.copy(self)
-        own = {
-            name: part for name, part in vars(self).items() if name not in ("problem", "options")
-        }
+        shared = "problem", "options", "layout"
+        own = {name: part for name, part in vars(self).items() if name not in shared}
         other.update(copy.deepcopy(dict(self.items()), memo))
         other.__dict__.update(copy.deepcopy(own, memo))
-        if "problem" in vars(self):
+        if isinstance(vars(self).get("problem"), SquaresProblem):
             residuals = copy.copy(self.problem.residuals)
             residuals.model, residuals.target = copy.copy(residuals.model), residuals.target.copy()
             curve: Any = residuals.model
@@ -159,7 +263,9 @@ def _held(fit: Fit) -> Array:
 
 
 def _model_name(fit: Any) -> str:
-    model = fit.problem.residuals.model.model
+    from osculate.formula.layout import bare
+
+    model = bare(fit.problem.residuals.model.model)
     name = getattr(model, "text", None) or getattr(model, "__name__", type(model).__name__)
     return "the model" if name == "<lambda>" else str(name)
 
@@ -171,17 +277,39 @@ DERIVED: dict[str, Any] = {
         zip(fit.names, np.sqrt(fit.covariance.diagonal()).tolist(), strict=True)
     ),
     "undetermined": lambda fit: _named(fit, np.isinf(fit.covariance.diagonal())),
-    "fixed": lambda fit: _named(fit, _held(fit)),
+    "fixed": lambda fit: _named(fit, _held(fit) & ~fit.layout.is_tied if fit.tied else _held(fit)),
     "on_bound": lambda fit: _named(fit, _at_a_bound(fit) & ~_held(fit)),
     "chi_squared": lambda fit: 2 * fit.cost,
     "reduced_chi_squared": quality.reduced_chi_squared,
     "r_squared": quality.r_squared,
     "aic": lambda fit: quality.information(fit, 2.0),
-    "bic": lambda fit: quality.information(fit, math.log(len(fit.fun))),
-    "correlation": quality.correlation,
+    "bic": lambda fit: quality.information(fit, math.log(fit.points)),
+    "correlation": lambda fit: quality.correlation_of(np.asarray(fit.covariance)),
     "loss": lambda fit: fit.problem.loss.name,
     "model_name": _model_name,
+    "points": lambda fit: len(fit.fun),
+    "free_parameters": lambda fit: fit.points - fit.dof,
+    "model_parameters": lambda fit: fit.names,
+    "tied": lambda fit: {},
+    **{name: lambda fit: [] for name in ("constraints", "active", "groups", "shared")},
 }
+
+
+def checked_fit(fit: Fit) -> Fit:
+    """Raise for a failure, and warn of undetermined parameters, on behalf of a front door."""
+    if not fit["success"]:
+        best = dict(zip(fit.names[:MOST_NAMED], fit.x.tolist(), strict=False))
+        raise FitError(f"Optimal parameters not found: {fit.message} Best point: {best}", fit)
+    if dict.get(fit, "undetermined"):
+        from osculate.reports.report import listed
+
+        warnings.warn(
+            "Covariance of the parameters could not be estimated: the data do not determine "
+            f"{listed(fit.undetermined)}.",
+            OptimizeWarning,
+            stacklevel=3,
+        )
+    return fit
 
 
 class FitError(RuntimeError):

@@ -1,71 +1,27 @@
 """`fit_many`: one model, fitted to every trace of an array."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.api.squares_options import checked_start
 from osculate.arrays.wrappers import has_units
 from osculate.compiled.threads import core_count
-from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan
+from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan, row_width
 from osculate.fitting.chunks import Inputs
+from osculate.fitting.fits import Fits, fill_in_ties
 from osculate.fitting.parameters import NamedParameters
-from osculate.fitting.single import require_enough_points
+from osculate.fitting.single import as_the_loss_needs, require_enough_points
+from osculate.formula.layout import TiedModel
 from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite
 from osculate.problems.losses import LOSSES
 from osculate.problems.parameters import Parameters
-from osculate.problems.reasons import Reason
 from osculate.tape.trace import MOST_PARAMETERS
-
-
-@dataclass(frozen=True)
-class Fits:
-    """Arrays with the leading shape of `ys`; `x` and `stderr` add an axis for the parameters."""
-
-    names: list[str]
-    x: Any
-    stderr: Any
-    chi_squared: Any
-    reason: Any  # Integers that compare equal to members of `Reason`.
-
-    @property
-    def success(self) -> Any:
-        return self.reason == int(Reason.CONVERGED)
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return {name: self.x[..., j] for j, name in enumerate(self.names)}
-
-    def compute(self, **options: Any) -> "Fits":
-        """Run lazy fits on Dask, once for all the arrays."""
-        from dask.base import compute
-
-        arrays = compute(self.x, self.stderr, self.chi_squared, self.reason, **options)
-        return Fits(self.names, *arrays)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"format_version": PICKLE_VERSION} | vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_version(state)
-        vars(self).update({field.name: state[field.name] for field in fields(self)})
-
-    def __repr__(self) -> str:
-        head = f"Fits of {', '.join(self.names)}, shape {self.reason.shape}"
-        if data.is_lazy(self.reason):
-            return f"{head}: lazy; call .compute()"
-        counts = zip(*np.unique(self.reason, return_counts=True), strict=True)
-        return f"{head}: " + ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
-
-
-Fits.__module__ = "osculate"  # Pickles hold this name.
 
 
 def fit_many(
@@ -78,6 +34,8 @@ def fit_many(
     bounds: Any = None,
     *,
     fixed: Any = None,
+    tied: Mapping[str, str] | None = None,
+    trials: Any = None,
     nan_policy: str | None = None,
     jac: Any = None,
     workers: int | None = None,
@@ -108,19 +66,22 @@ def fit_many(
     """
     if data.axes_of(sigma):
         sigma = data.standard_deviations(sigma, ys)
-    ys = _array(ys, "ys")
+    ys, table = _array(ys, "ys", True), x
     if isinstance(model, str):
         from osculate.formula.model import bind_formula
 
-        model, x, ys, sigma = bind_formula(model, x, ys, sigma, p0, bounds, fixed)
+        model, x, ys, sigma = bind_formula(model, x, ys, sigma, p0, bounds, fixed, tied)
+    ys, sigma = as_the_loss_needs(options.get("loss"), ys, sigma, trials, table)
     if ys.ndim == 0 or ys.shape[-1] == 0:
         raise ValueError("`ys` must have its points along a last axis that is not empty.")
     if workers is not None and workers != -1 and not workers >= 1:
         raise ValueError(f"`workers` must be a number of threads, or -1 for all, not {workers!r}.")
-    given = NamedParameters(model, p0, bounds, fixed)
+    given = NamedParameters(model, p0, bounds, fixed, tied=tied)
+    model = _with_ties(model, given, tied) if tied else model
     x, predictors = _split_predictors(model, x, ys, given)
     sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
-    inputs = Inputs(ys, _array(sigma, "sigma"), given.start, given.lower, given.upper, predictors)
+    sigma = _array(sigma, "sigma", ys.dtype.kind == "c")
+    inputs = Inputs(ys, sigma, given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
     plan = Plan(model, data.protected(x), given.names, absolute_sigma, nan_policy, jac, options)
     if data.is_lazy(ys):
@@ -128,18 +89,45 @@ def fit_many(
     else:
         threads = core_count() if workers in (None, -1) else workers
         rows = _with_progress(Batch(plan, inputs), int(threads or 1), progress)
-    middle = FIRST + len(given.names)
-    arrays = rows[..., FIRST:middle], rows[..., middle:], rows[..., CHI_SQUARED]
-    return Fits(given.names, *arrays, rows[..., REASON].astype(np.int8))
+    found, errors, covariances = _parts(rows, len(given.names))
+    reasons, ties = (
+        rows[..., REASON].astype(np.int8),
+        {name: str(tie) for name, tie in (tied or {}).items()},
+    )
+    return Fits(given.names, found, errors, rows[..., CHI_SQUARED], reasons, covariances, ties)
 
 
-def _array(values: Any, name: str) -> Any:
+def _parts(rows: Any, size: int) -> tuple[Any, Any, Any]:
+    middle, last = FIRST + size, FIRST + 2 * size
+    return rows[..., FIRST:middle], rows[..., middle:last], rows[..., last:]
+
+
+def _with_ties(model: Any, given: NamedParameters, tied: Mapping[str, str]) -> Any:
+    """Return the model that computes its tied parameters, and hold those in `given`."""
+    whole = TiedModel(model, given.names, tied)
+    for name in tied:
+        j = given.names.index(name)
+        if name in given.fixed:
+            raise ValueError(f"{name} is both fixed and tied: choose one.")
+        if np.isfinite(given.lower[..., j]).any() or np.isfinite(given.upper[..., j]).any():
+            raise ValueError(f"{name} is tied, so only `curve_fit` can keep it within bounds.")
+        given.start[..., j] = given.lower[..., j] = given.upper[..., j] = 1.0
+    return whole
+
+
+def _completed(plan: Plan, rows: Any) -> Any:
+    if isinstance(plan.model, TiedModel):
+        fill_in_ties(plan.model.layout, *_parts(rows, len(plan.names)))
+    return rows
+
+
+def _array(values: Any, name: str, may_be_complex: bool = False) -> Any:
     """Leave large arrays where and as they are."""
     if data.axes_of(values):
         values = values.data
     if not (isinstance(values, np.ndarray) or data.is_lazy(values)) or has_units(values):
         values = data.numeric(values, name)
-    if values.dtype.kind not in ("fiubc" if name == "ys" else "fiub"):
+    if values.dtype.kind not in ("fiubc" if may_be_complex else "fiub"):
         raise ValueError(f"`{name}` cannot be an array of {values.dtype}.")
     return values
 
@@ -216,12 +204,13 @@ def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:
             rows = batch.run(threads, lambda count: None)
     if batch.error and not batch.any_fitted:  # Then the fault is not one trace's.
         raise batch.error
-    return rows
+    return _completed(batch.plan, rows)
 
 
 def _fit_block(plan: Plan, *blocks: Any) -> Any:
     with np.errstate(all="ignore"):  # Dask runs one block on each core already.
-        return Batch(plan, Inputs._make((*blocks[:5], blocks[5:]))).run(1, lambda count: None)
+        rows = Batch(plan, Inputs._make((*blocks[:5], blocks[5:]))).run(1, lambda count: None)
+    return _completed(plan, rows)
 
 
 def _lazily(plan: Plan, inputs: Inputs) -> Any:
@@ -234,6 +223,6 @@ def _lazily(plan: Plan, inputs: Inputs) -> Any:
         sizes = zip(array.shape[:-1], ys.chunks, strict=False)
         chunks = (*(1 if size == 1 else chunk for size, chunk in sizes), -1)
         operands += [da.asarray(array).rechunk(chunks), (*axes, f"last{k}")]
-    width = FIRST + 2 * inputs.start.shape[-1]
+    width = row_width(len(plan.names))
     layout = {"new_axes": {"row": width}, "concatenate": True, "meta": np.empty((0,) * ys.ndim)}
     return da.blockwise(partial(_fit_block, plan), (*axes, "row"), *operands, **layout)

@@ -11,6 +11,7 @@ import numpy as np
 from osculate.api.squares_options import split_bounds
 from osculate.arrays.space import Array
 from osculate.problems.inputs import real_array, suggestion
+from osculate.problems.parameters import Parameters
 
 
 def _takes_a_number(argument: inspect.Parameter) -> bool:
@@ -63,20 +64,36 @@ class NamedParameters:
     A start of NaN is one that was not given.
     """
 
-    def __init__(self, model: Callable[..., Any], p0: Any, bounds: Any, fixed: Any) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        p0: Any,
+        bounds: Any,
+        fixed: Any,
+        names: Sequence[str] = (),
+        tied: Any = None,
+    ) -> None:
+        """`names` are by default those of the model's arguments."""
         if p0 is None or isinstance(p0, Mapping):
-            self.names = names = self._names_for(model, p0)
+            self.names = names = list(names) or self._names_for(model, p0)
             self.start = self._by_name(p0 or {}, np.nan, "p0")
         else:
             self.start = np.atleast_1d(real_array(p0, "p0"))
-            self.names = names = parameter_names(model, self.start.shape[-1])
+            self.names = names = list(names) or parameter_names(model, self.start.shape[-1])
             _require_enough_starts(model, len(names))
         self.lower, self.upper = self._bounds(bounds)
+        for name, (low, high) in implied_bounds(model).items():
+            if name in (tied or ()):
+                continue
+            j = names.index(name)
+            self.lower[..., j] = np.where(self.lower[..., j] == -np.inf, low, self.lower[..., j])
+            self.upper[..., j] = np.where(self.upper[..., j] == np.inf, high, self.upper[..., j])
+        self.fixed: list[str] = []
         if isinstance(fixed, Mapping):
             values = self._by_name(fixed, np.nan, "fixed")
             self.start = np.where([fixed.get(name) is None for name in names], self.start, values)
         if fixed is not None:
-            fixed = [fixed] if isinstance(fixed, str) else list(fixed)
+            self.fixed = fixed = [fixed] if isinstance(fixed, str) else list(fixed)
             _known(fixed, names, "fixed")
             held = np.isin(names, fixed)
             for name in np.array(names)[held & np.isnan(self.start).reshape(-1, len(names)).all(0)]:
@@ -109,12 +126,9 @@ class NamedParameters:
             bounds = {}
         if not isinstance(bounds, Mapping):
             lower, upper = split_bounds(bounds)
-        elif all(hasattr(pair, "__len__") and len(pair) == 2 for pair in bounds.values()):
-            lower, upper = ({name: pair[side] for name, pair in bounds.items()} for side in (0, 1))
         else:
-            raise ValueError(
-                "`bounds` must give each name a pair (lower, upper); None is no limit."
-            )
+            pairs = {name: limits_from(pair) for name, pair in bounds.items()}
+            lower, upper = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
         return self._side(lower, -np.inf), self._side(upper, np.inf)
 
     def _side(self, side: Any, default: float) -> Array:
@@ -128,6 +142,25 @@ class NamedParameters:
                 f"`bounds` has {array.shape[-1]} entries for {len(self.names)} parameters."
             )
         return array * np.ones(len(self.names))
+
+
+def limits_from(pair: Any) -> tuple[Any, Any]:
+    if not (hasattr(pair, "__len__") and len(pair) == 2):
+        raise ValueError("`bounds` must give each name a pair (lower, upper); None is no limit.")
+    return -np.inf if pair[0] is None else pair[0], np.inf if pair[1] is None else pair[1]
+
+
+def implied_bounds(model: Any) -> Mapping[str, tuple[float, float]]:
+    """Return those of the widths of a formula's line shapes."""
+    return model.limits if hasattr(type(model), "peaks") else {}
+
+
+def with_defaults(parameters: Parameters) -> tuple[Parameters, Array | None]:
+    """Fill in the starts that were not given. Return which those are, if there are any."""
+    start, lower, upper, _ = parameters
+    if not (unknown := np.isnan(start)).any():
+        return parameters, None
+    return parameters.starting_at(np.where(unknown, default_start(lower, upper), start)), unknown
 
 
 def default_start(lower: Array, upper: Array) -> Array:

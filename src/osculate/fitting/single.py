@@ -17,12 +17,13 @@ from osculate.api.squares_options import (
 from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.fitting.fit import Fit
-from osculate.fitting.parameters import default_start
+from osculate.fitting.parameters import with_defaults
 from osculate.problems import data
 from osculate.problems.inputs import choice, real_array, suggestion
+from osculate.problems.losses import Binomial
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import Residuals, SquaresProblem
-from osculate.sensitivity.covariance import estimate
+from osculate.sensitivity.covariance import Uncertainty, estimate
 from osculate.sensitivity.quality import witnesses
 from osculate.solvers.squares.options import DEFAULTS, Options
 from osculate.solvers.squares.outcome import Outcome
@@ -63,14 +64,8 @@ def quiet_fit(
     """Like `curve_fit`, but a failure is returned. `names` is None only for a plain, full start."""
     unknown = None
     if names is not None:
-        parameters = checked_start(parameters, names)
-        start, lower, upper, _ = parameters
-        if np.isnan(start).any():
-            unknown = np.isnan(start)
-            parameters = parameters.starting_at(
-                np.where(unknown, default_start(lower, upper), start)
-            )
-    x, y, sigma = _data(xdata, ydata, sigma, check_finite, nan_policy)
+        parameters, unknown = with_defaults(checked_start(parameters, names))
+    x, y, sigma = checked_data(xdata, ydata, sigma, check_finite, nan_policy)
     if y.ndim == 0:  # One target for however many values the model gives.
         y = np.full(np.shape(f(x, *parameters.start)), y)
     curve = data.Curve(f, x, y)
@@ -80,15 +75,7 @@ def quiet_fit(
         Residuals(curve, data.flat(y), data.weights_from(sigma, y)), parameters
     )
     chosen = apply_fit_options(problem, options) if options else DEFAULTS
-    if callable(jac):
-        layout = np.transpose if options.get("col_deriv") else np.asarray
-        problem.jacobian = checked_jacobian(lambda point: layout(jac(x, *point)), problem)
-    elif jac is not None:
-        problem.scheme = choice(jac, SCHEMES, "`jac`")
-    elif y.dtype.kind != "c" and problem.relative_step is None:
-        problem.tape = trace(
-            lambda tape: curve.at(curve.x, tape.parameters), len(parameters.start), y.shape
-        )
+    choose_derivatives(problem, jac, bool(options.get("col_deriv")))
     chosen, observer = watch(problem, chosen, progress, callback)
     try:
         return fit_problem(problem, chosen, absolute_sigma, unknown, names, full_output)
@@ -97,7 +84,34 @@ def quiet_fit(
             observer.close()
 
 
-def _data(
+def as_the_loss_needs(
+    loss: Any, ydata: Any, sigma: Any, trials: Any, table: Any
+) -> tuple[Any, Any]:
+    """Return `ydata` and `sigma`, which the binomial loss takes as proportions."""
+    if isinstance(loss, str) and loss.lower() == Binomial.name:
+        from osculate.formula.model import column_or
+
+        return data.proportions(ydata, column_or(trials, table, "trials"), sigma)
+    if trials is not None:
+        raise ValueError("`trials` needs loss='binomial'.")
+    return ydata, sigma
+
+
+def choose_derivatives(problem: SquaresProblem, jac: Any, by_column: bool = False) -> None:
+    """Use the caller's Jacobian or scheme, or else trace the model."""
+    curve: Any = problem.residuals.model
+    if callable(jac):
+        layout = np.transpose if by_column else np.asarray
+        problem.jacobian = checked_jacobian(lambda point: layout(jac(curve.x, *point)), problem)
+    elif jac is not None:
+        problem.scheme = choice(jac, SCHEMES, "`jac`")
+    elif not curve.is_complex and problem.relative_step is None:
+        problem.tape = trace(
+            lambda tape: curve.at(curve.x, tape.parameters), problem.parameters.size, curve.shape
+        )
+
+
+def checked_data(
     xdata: Any, ydata: Any, sigma: Any, check_finite: bool | None, nan_policy: str | None
 ) -> tuple[Any, Array, Array | None]:
     x, y = data.predictors(xdata), data.numeric(ydata, "ydata")
@@ -131,6 +145,7 @@ def apply_fit_options(problem: SquaresProblem, given: dict[str, Any]) -> Options
         options["x_scale"] = 1 / real_array(diag, "diag")
     chosen = apply_options(problem, problem.residuals.target, **options)
     problem.loss.check(problem.residuals.target, problem.residuals.weight.size > 0)
+    problem.loss = problem.loss.with_weights(problem.residuals.weight)
     return chosen
 
 
@@ -155,32 +170,64 @@ def fit_problem(
 
     `first` is the outcome of the run from the start, if that is over already.
     """
-    parameters, points = problem.parameters, problem.residuals.count
-    size = len(parameters.start) if names is None else int(np.sum(parameters.movable))
-    require_enough_points(size, points)
+    size = (
+        len(problem.parameters.start) if names is None else int(np.sum(problem.parameters.movable))
+    )
+    require_enough_points(size, problem.residuals.count)
     require_data_range(problem.residuals)
-    if unknown is None:
-        outcome = solve(problem, options, guesser(problem), first)
-    else:
-        from osculate.starts.unaided import solve_unaided
+    outcome = solved(problem, options, unknown, first)
+    finish(problem, options, outcome)
+    absolute = absolute or problem.loss.is_absolute
+    spread, uncertainty = estimate(problem, outcome, size, absolute)
+    fit = new_fit(problem, options, outcome, spread, uncertainty, size, absolute, full)
+    if names is not None:
+        fit["names"] = names
+    if not (outcome.full_rank and uncertainty.variance < math.inf):
+        fit["undetermined"] = fit.undetermined
+    return fit
 
-        outcome = solve_unaided(problem, options, unknown)
+
+def solved(
+    problem: SquaresProblem, options: Options, unknown: Array | None, first: Outcome | None = None
+) -> Outcome:
+    if unknown is None or not unknown.any():
+        return solve(problem, options, guesser(problem), first)
+    from osculate.fitting.widths import start_widths
+    from osculate.starts.unaided import solve_unaided
+
+    start_widths(problem, unknown)
+    return solve_unaided(problem, options, unknown)
+
+
+def finish(problem: SquaresProblem, options: Options, outcome: Outcome) -> None:
+    """Put a run's verdict in the terms of a fit, and of the caller's tolerances."""
     if not outcome.cost < math.inf:
         outcome.message = (
             "The model, or its derivative, is not finite at the start; give another `p0`, "
             "or look for NaN in `xdata`, or masked entries in the model's own arrays."
         )
     if options.tolerances is not None:
-        require_gtol(options, outcome, parameters.optimality(outcome.x, outcome.gradient))
-    absolute = absolute or problem.loss.is_absolute
-    x, (spread, uncertainty) = outcome.x.copy(), estimate(problem, outcome, size, absolute)
-    fields = verdict_fields(options, outcome)
+        require_gtol(options, outcome, problem.parameters.optimality(outcome.x, outcome.gradient))
+
+
+def new_fit(
+    problem: SquaresProblem,
+    options: Options,
+    outcome: Outcome,
+    covariance: Any,
+    uncertainty: Uncertainty,
+    size: int,
+    absolute: bool,
+    full: bool,
+) -> Fit:
+    """`size` is the number of free parameters."""
+    x = outcome.x.copy()
     fit = Fit(
-        fields,
+        verdict_fields(options, outcome),
         x=x,
-        covariance=spread,
+        covariance=covariance,
         fun=outcome.residuals,
-        dof=points - size,
+        dof=problem.residuals.count - size,
         absolute_sigma=absolute,
     )
     fit.__dict__.update(
@@ -188,12 +235,8 @@ def fit_problem(
         options=options,
         uncertainty=uncertainty,
         witnesses=witnesses(problem.residuals.target).copy(),
-        unpacked=(x, spread, *_details(fit, outcome)) if full else (x, spread),
+        unpacked=(x, covariance, *_details(fit, outcome)) if full else (x, covariance),
     )
-    if names is not None:
-        fit["names"] = names
-    if not (outcome.full_rank and uncertainty.variance < math.inf):
-        fit["undetermined"] = fit.undetermined
     return fit
 
 

@@ -15,13 +15,19 @@ import cloudpickle
 import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
+from osculate.fitting.errors_in_x import orthogonal
+from osculate.fitting.groups import GroupedCurve, choose_group_derivatives
+from osculate.fitting.likelihood import ByName, Likelihood
+from osculate.fitting.single import choose_derivatives
+from osculate.formula.layout import Layout, TiedModel, bare
 from osculate.formula.model import Formula
 from osculate.problems.data import Curve
 from osculate.problems.losses import LOSSES, CustomLoss
+from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.covariance import Uncertainty
-from osculate.tape.trace import trace
+from osculate.sensitivity.factored import FactoredCovariance
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 # A model may refer to fits, even to its own. Those are stored without their models.
@@ -30,33 +36,51 @@ _is_sealing = ContextVar("is_sealing", default=False)
 
 def fit_state(fit: Any, derived: Iterable[str]) -> dict[str, Any]:
     """`derived` names the entries that a fit computes only when asked."""
-    entries = {key: fit[key] for key in (*fit.keys(), *derived)}
-    problem = vars(fit).get("stored_problem") or _stored(fit.problem)
+    is_large = isinstance(fit.covariance, FactoredCovariance)  # Then the factors stand for both.
+    left_out = ("covariance", "correlation") if is_large else ()
+    entries = {key: fit[key] for key in (*fit.keys(), *derived) if key not in left_out}
+    problem, uncertainty = vars(fit).get("stored_problem") or _stored(fit.problem), fit.uncertainty
     return {
         "format_version": PICKLE_VERSION,
         "entries": entries,
         "full_output": fit.unpacked[2:],
-        "uncertainty": fit.uncertainty._asdict(),
+        "uncertainty": uncertainty._asdict()
+        | {"factors": uncertainty.factors and vars(uncertainty.factors)},
         "witnesses": fit.witnesses,
         "problem": problem,
-    }
+    } | ({"json": vars(fit)["json"]} if "json" in vars(fit) else {})
 
 
 def restore_fit(fit: Any, state: dict[str, Any]) -> None:
     require_known_version(state)
     fit.update(state["entries"])
+    factors = state["uncertainty"].get("factors")
+    factors = factors and FactoredCovariance(**factors)
+    fit.setdefault("covariance", factors)
     fit.__dict__.update(
         unpacked=(fit.x, fit.covariance, *state["full_output"]),
-        uncertainty=Uncertainty(**state["uncertainty"]),
+        uncertainty=Uncertainty(**state["uncertainty"] | {"factors": factors}),
         witnesses=state["witnesses"],
         stored_problem=state["problem"],
     )
+    if "json" in state:
+        fit.__dict__["json"] = state["json"]
 
 
-def _stored(problem: SquaresProblem) -> dict[str, Any]:
+def _stored(problem: SquaresProblem | Likelihood) -> dict[str, Any]:
+    start, lower, upper, scale = problem.parameters
+    stored: dict[str, Any] = {"start": start, "lower": lower.copy(), "upper": upper.copy()}
+    stored["scale"] = np.zeros(len(start)) if scale is None else scale
+    if isinstance(problem, Likelihood):
+        return stored | {"likelihood": sealed(problem.by_name.function)}
     curve: Any = problem.residuals.model
-    model, loss, (start, lower, upper, scale) = curve.model, problem.loss, problem.parameters
-    return {
+    model, loss = bare(curve.model), problem.loss
+    if isinstance(curve, OrthogonalCurve):
+        stored |= {"sigma_x": curve.sigma_x, "places": curve.places}
+        curve = curve.curve
+    if isinstance(curve, GroupedCurve):
+        stored |= {"members": curve.members, "broadcasts": curve.broadcasts}
+    return stored | {
         "model": stored_formula(model) if isinstance(model, Formula) else sealed(model),
         "x": stored_x(curve.x),
         "writes_to_x": curve.writes_to_x,
@@ -70,10 +94,6 @@ def _stored(problem: SquaresProblem) -> dict[str, Any]:
         "was_traced": problem.tape is not None,
         "scheme": problem.scheme,
         "diff_step": problem.relative_step,
-        "start": start,
-        "lower": lower.copy(),
-        "upper": upper.copy(),
-        "scale": np.zeros(len(start)) if scale is None else scale,
     }
 
 
@@ -127,20 +147,40 @@ def _opened(stored: Any, what: str) -> Any:
     )
 
 
-def open_problem(stored: dict[str, Any]) -> SquaresProblem:
-    model, x = _opened(stored["model"], "model"), _opened(stored["x"], "`xdata`")
-    blank = np.broadcast_to(0j if stored["is_complex"] else 0.0, stored["shape"])
-    curve = Curve(model, x, blank)
-    curve.writes_to_x, curve.axes = stored["writes_to_x"], stored["axes"]
+def open_problem(stored: dict[str, Any], layout: Layout) -> Any:
+    """Return what was fitted: a `SquaresProblem` or a `Likelihood`."""
+    model = _opened(stored["likelihood" if "likelihood" in stored else "model"], "model")
     scale = stored["scale"] if stored["scale"].any() else None
     parameters = Parameters(stored["start"], stored["lower"], stored["upper"], scale)
+    if "likelihood" in stored:
+        return Likelihood(ByName(model, layout.parameters), layout, parameters)
+    curve = _opened_curve(stored, model, layout)
     # The kernels take arrays that they could write to, and a pickle's buffers may be read-only.
     y, weight = (np.require(stored[name], requirements="W") for name in ("y", "weight"))
     kind, loss_scale = _opened(stored["loss"], "loss"), stored["loss_scale"]
     loss = CustomLoss(kind, loss_scale) if callable(kind) else LOSSES[kind](loss_scale, y)
-    problem = SquaresProblem(Residuals(curve, y, weight), parameters, loss)
+    problem = SquaresProblem(Residuals(curve, y, weight), parameters, loss.with_weights(weight))
     problem.scheme, problem.relative_step = stored["scheme"], stored["diff_step"]
-    if stored["was_traced"]:
-        call = lambda tape: curve.at(curve.x, tape.parameters)  # noqa: E731
-        problem.tape = trace(call, parameters.size, curve.shape)
+    if "members" in stored:
+        choose_group_derivatives(problem, None if stored["was_traced"] else problem.scheme)
+    elif stored["was_traced"]:
+        choose_derivatives(problem, None)
+    if "sigma_x" not in stored:
+        return problem
+    problem = orthogonal(problem, np.array(stored["sigma_x"]))
+    problem.residuals.model.places = stored["places"]  # type: ignore[attr-defined]
     return problem
+
+
+def _opened_curve(stored: dict[str, Any], model: Any, layout: Layout) -> Curve:
+    model = TiedModel(model, layout.parameters, layout.tied) if layout.ties else model
+    x, blank = (
+        _opened(stored["x"], "`xdata`"),
+        np.broadcast_to(0j if stored["is_complex"] else 0.0, stored["shape"]),
+    )
+    curve = Curve(model, x, blank)
+    if "members" in stored:
+        curve = GroupedCurve(model, x, blank, layout, stored["members"])
+        curve.broadcasts = stored["broadcasts"]
+    curve.writes_to_x, curve.axes = stored["writes_to_x"], stored["axes"]
+    return curve

@@ -1,5 +1,6 @@
 """Parse a formula into steps for a stack machine. Its text is never run as Python."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from osculate.formula.shapes import SHAPES
 from osculate.problems.inputs import suggestion
 
 MOST_CHARACTERS, MOST_DEPTH = 4000, 50
@@ -37,6 +39,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "max": (np.maximum, 2),
     "pow": (np.power, 2),
     "where": (_where, 3),
+    **{name: (shape.function, len(shape.ranges)) for name, shape in SHAPES.items()},
 }
 _RELATIONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 # Each operator, and how tightly it binds. A sign binds less than a power: -x^2 is -(x^2).
@@ -81,6 +84,39 @@ def normalized(name: str) -> str:
 
 def names_in(steps: Steps) -> list[str]:
     return list(dict.fromkeys(step.text for step in steps if isinstance(step, Name)))
+
+
+def constants_in(steps: Steps) -> dict[str, float]:
+    """`e` is Euler's number only if every use raises it to a power: it is a common parameter."""
+    uses = [step.raised for step in steps if isinstance(step, Name) and step.text == "e"]
+    return {"pi": math.pi, "π": math.pi} | ({"e": math.e} if all(uses) else {})
+
+
+def operands(steps: Steps, end: int) -> list[Steps]:
+    """Return the steps that compute each argument of the function at `steps[end]`."""
+    call, found = steps[end], []
+    for _ in range(call.arguments if isinstance(call, Apply) else 0):
+        begin, missing = end, 1
+        while missing:
+            begin -= 1
+            step = steps[begin]
+            missing += step.arguments - 1 if isinstance(step, Apply) else -1
+        found.append(steps[begin:end])
+        end = begin
+    return found[::-1]
+
+
+def terms_of(steps: Steps) -> list[Steps]:
+    """Return the terms of a sum, each with its sign."""
+    terms, pending = [], [(steps, False)]
+    while pending:
+        steps, negated = pending.pop()
+        if steps[-1] in (Apply(np.add, 2), Apply(np.subtract, 2)):
+            left, right = operands(steps, len(steps) - 1)
+            pending += [(right, negated != (steps[-1] == Apply(np.subtract, 2))), (left, negated)]
+        else:
+            terms.append([*steps, Apply(np.negative, 1)] if negated else steps)
+    return terms
 
 
 def evaluate(steps: Steps, values: Mapping[str, Any]) -> Any:

@@ -1,13 +1,23 @@
 """A formula as a model: which of its names are data, and which are parameters."""
 
 import inspect
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from osculate.formula.grammar import Name, Steps, evaluate, names_in, normalized, parse
+from osculate.formula.grammar import (
+    Apply,
+    Name,
+    constants_in,
+    evaluate,
+    names_in,
+    normalized,
+    operands,
+    parse,
+    terms_of,
+)
+from osculate.formula.shapes import PLACE, SHAPES
 from osculate.problems.data import is_lazy, numeric
 from osculate.problems.inputs import suggestion
 
@@ -23,7 +33,7 @@ class Formula:
         self.text, (self.left, self.right) = normalized(text), parse(text)
         self.constants = {
             name: value
-            for name, value in _constants(self.left + self.right).items()
+            for name, value in constants_in(self.left + self.right).items()
             if name not in columns and name not in declared
         }
         self.responses = [name for name in names_in(self.left) if name not in self.constants]
@@ -68,6 +78,34 @@ class Formula:
         return inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
     def __call__(self, x: Any, *parameters: Any) -> Any:
+        return evaluate(self.right, self._values(x, parameters))
+
+    def terms(self, x: Any, *parameters: Any) -> Iterator[tuple[list[str], Any]]:
+        """Yield the parameters and the values of each term, if the formula is a sum."""
+        values = self._values(x, parameters)
+        for term in terms_of(self.right):
+            yield [one for one in names_in(term) if one in self.parameters], evaluate(term, values)
+
+    def peaks(self) -> Iterator[list[tuple[str | None, tuple[float, float]]]]:
+        """Yield each line shape's arguments: the parameter, if it is just one, and its range."""
+        ranges = {shape.function: shape.ranges for shape in SHAPES.values()}
+        for end, step in enumerate(self.right):
+            if isinstance(step, Apply) and step.function in ranges:
+                names = [
+                    names_in(one) if len(one) == 1 else [] for one in operands(self.right, end)
+                ]
+                plain = [
+                    next((one for one in some if one in self.parameters), None) for some in names
+                ]
+                yield list(zip(plain, ranges[step.function], strict=True))
+
+    @property
+    def limits(self) -> dict[str, tuple[float, float]]:
+        """The bounds that go without saying: a line shape's width is not negative."""
+        arguments = (argument for peak in self.peaks() for argument in peak)
+        return {name: limits for name, limits in arguments if name and limits != PLACE}
+
+    def _values(self, x: Any, parameters: tuple[Any, ...]) -> dict[str, Any]:
         if len(parameters) != len(self.parameters):
             raise ValueError(
                 f"The formula has {len(self.parameters)} parameters "
@@ -77,8 +115,7 @@ class Formula:
         if len(self.predictors) > 1 and len(x) != len(self.predictors):
             raise ValueError(f"The formula needs values for {', '.join(self.predictors)}.")
         data = dict(zip(self.predictors, x if len(self.predictors) > 1 else [x], strict=False))
-        values = self.constants | data | dict(zip(self.parameters, parameters, strict=True))
-        return evaluate(self.right, values)
+        return self.constants | data | dict(zip(self.parameters, parameters, strict=True))
 
     def select(self, table: Any) -> Any:
         """Return the model's x from a table. A constant model gets the row numbers."""
@@ -106,12 +143,6 @@ class Formula:
         return self.text
 
 
-def _constants(steps: Steps) -> dict[str, float]:
-    """`e` is Euler's number only if every use raises it to a power: it is a common parameter."""
-    uses = [step.raised for step in steps if isinstance(step, Name) and step.text == "e"]
-    return {"pi": math.pi, "π": math.pi} | ({"e": math.e} if all(uses) else {})
-
-
 def require_column(name: str, columns: Collection[str]) -> None:
     if name not in columns:
         for column in columns:
@@ -137,6 +168,16 @@ def _numbers(columns: dict[str, Any], name: str) -> Any:
     require_column(name, columns)
     values = columns[name]
     return values if is_lazy(values) else numeric(values, name)
+
+
+def column_or(given: Any, table: Any, what: str) -> Any:
+    """Return what was given, or else the column of the table that it names."""
+    if not isinstance(given, str):
+        return given
+    if not _is_table(table):
+        raise ValueError(f"`{what}` names a column, {given!r}, but `xdata` is no table.")
+    require_column(normalized(given), columns := _columns(table))
+    return columns[normalized(given)]
 
 
 def bind_formula(

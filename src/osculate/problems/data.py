@@ -67,7 +67,30 @@ def standard_deviations(sigma: Any, ydata: Any) -> Array | None:
     units = {str(one.attrs["units"]) for one in (sigma, ydata) if "units" in _attributes(one)}
     if len(units) > 1:
         raise ValueError(f"`sigma` and `ydata` differ in units: {' and '.join(sorted(units))}.")
-    return real_array(aligned(sigma, axes_of(ydata)), "sigma")
+    sigma = aligned(sigma, axes_of(ydata))
+    if not has_units(sigma) and np.iscomplexobj(sigma) and np.iscomplexobj(ydata):
+        return numeric(sigma, "sigma")  # One for each part of the data.
+    return real_array(sigma, "sigma")
+
+
+def proportions(successes: Any, trials: Any, sigma: Any) -> tuple[Any, Any]:
+    """Return the data and the `sigma` that the binomial loss takes: k/n and 1/n."""
+    if sigma is not None:
+        raise ValueError("loss='binomial' takes `trials`, not `sigma`.")
+    trials = real_array(1.0 if trials is None else trials, "trials")
+    successes = successes if is_lazy(successes) else real_array(successes, "ydata")
+    try:
+        trials = (
+            trials if trials.ndim < successes.ndim else np.broadcast_to(trials, successes.shape)
+        )
+        np.broadcast_shapes(trials.shape, successes.shape)
+    except ValueError:
+        raise ValueError(
+            f"`trials` has shape {trials.shape}, but the data have shape {successes.shape}."
+        ) from None
+    if (wrong := ~((trials > 0) & (trials < np.inf))).any():
+        raise ValueError(f"`trials` must be positive, but one is {trials[wrong].flat[0]:g}.")
+    return successes / trials, 1 / trials
 
 
 def _attributes(values: Any) -> Any:
@@ -135,23 +158,29 @@ def gaps_in(x: Any, shape: tuple[int, ...]) -> Array:
     return gaps
 
 
-def kept_of(x: Any, kept: Array) -> Any:
-    """Return x at some of its points. Of a dict or a tuple, parts of other sizes stay whole."""
+def kept_of(x: Any, kept: Array, count: int | None = None) -> Any:
+    """Return x at some of its points: those of a mask, or else these positions among `count`.
+
+    Of a dict or a tuple, parts of other sizes stay whole.
+    """
+    shape = kept.shape if count is None else (count,)
 
     def cut(part: Any) -> Any:
-        order = _points_come(predictors(part), kept.shape)
+        values = predictors(part)
+        order = _points_come(values, shape)
         if order and hasattr(type(part), "dims") and kept.ndim > 1:
-            return predictors(part).stack(point=part.dims[: kept.ndim])[..., kept.ravel()]
-        return predictors(part)[(..., kept) if order == "last" else kept] if order else part
+            return values.stack(point=part.dims[: kept.ndim])[..., kept.ravel()]
+        if order == "first" and count is not None:
+            return getattr(values, "iloc", values)[kept]
+        return values[(..., kept) if order == "last" else kept] if order else part
 
     if isinstance(x, dict):
         return {name: cut(part) for name, part in x.items()}
     if isinstance(x, tuple | list):
         return tuple(map(cut, x))
-    if not _points_come(x, kept.shape):
-        raise ValueError(
-            f"Cannot omit points: `xdata` does not match the shape of `ydata`, {kept.shape}."
-        )
+    if not _points_come(x, shape):
+        job = "omit points" if count is None else "split the groups"
+        raise ValueError(f"Cannot {job}: `xdata` does not match the shape of `ydata`, {shape}.")
     return cut(x)
 
 
@@ -173,7 +202,9 @@ def without_nan(x: Any, y: Array, sigma: Array | None) -> tuple[Any, Array, Arra
 
 
 def check_sigma(sigma: Array) -> None:
-    wrong = ~(sigma > 0)
+    wrong = ~(sigma.real > 0)
+    if sigma.dtype.kind == "c":
+        wrong |= ~(sigma.imag > 0)
     if wrong.any():
         index = np.unravel_index(np.argmax(wrong), sigma.shape)
         place = f"[{', '.join(map(str, index))}]" if index else ""
@@ -194,10 +225,12 @@ def weights_from(sigma: Array | None, y: Array) -> Array:
     parts = 1 + (y.dtype.kind == "c")
     if sigma.size == 1 or sigma.shape == y.shape:
         check_sigma(sigma)
+        if sigma.dtype.kind == "c":
+            return 1 / flat(np.broadcast_to(sigma if sigma.size > 1 else sigma.item(), y.shape))
         return np.tile(
             np.broadcast_to(1 / (sigma if sigma.size > 1 else sigma.item()), y.shape).ravel(), parts
         )
-    if sigma.shape != (y.size, y.size):
+    if sigma.shape != (y.size, y.size) or sigma.dtype.kind == "c":
         raise _wrong_shape(sigma, y)
     require_finite(sigma, "sigma")
     if abs(sigma - sigma.T).max() > 1e-6 * abs(sigma).max():

@@ -35,7 +35,7 @@ class Loss:
     is_robust = False
     is_absolute = False  # Whether it knows the variance of the data, with no `sigma`.
     is_likelihood = False  # Whether it needs the model's values and the data, not only residuals.
-    least_value = -math.inf  # Of a measurement.
+    least_value, most_value = -math.inf, math.inf  # Of a measurement.
     valid_datum = "a number"
     # For the report: twice the cost, and where absolute errors come from.
     misfit, error_source = "chi-squared", "the given sigma"
@@ -50,6 +50,10 @@ class Loss:
     @classmethod
     def check(cls, data: Array, has_sigma: bool) -> None:
         """Refuse data that the loss cannot describe."""
+
+    def with_weights(self, weight: Array) -> "Loss":
+        """Return the loss for residuals that have been multiplied by these weights."""
+        return self
 
     @staticmethod
     def rho(z: float) -> Rho:
@@ -177,12 +181,55 @@ class Poisson(Loss):
         return np.maximum(mean - lower, 0.0), np.maximum(upper - mean, 0.0)
 
 
-KINDS: tuple[type[Loss], ...] = (Loss, SoftL1, Huber, Cauchy, Arctan, Poisson)
+class Binomial(Loss):
+    """Half the deviance of proportions. A residual's weight is its number of trials."""
+
+    name = "binomial"
+    is_linear, is_absolute, is_likelihood = False, True, True
+    least_value, most_value, valid_datum = 0.0, 1.0, "a count of zero or more"
+    misfit, error_source = "deviance", "counting statistics"
+    trials: Any = 1.0
+
+    @classmethod
+    def check(cls, data: Array, has_sigma: bool) -> None:
+        if ((data < 0) | (data > 1)).any():
+            raise ValueError(
+                "loss='binomial' needs numbers of successes from 0 to `trials`, which is 1 unless "
+                f"it is given, but one is {data[np.argmax(abs(data - 0.5))]:g} times its trials."
+            )
+
+    def with_weights(self, weight: Array) -> Loss:
+        other = copy.copy(self)
+        other.trials = weight if weight.size else 1.0
+        return other
+
+    def weigh(self, residuals: Array, floor: float) -> tuple[float, Array, Array | None]:
+        local, weights = residuals + self.trials * self.data, self.trials * np.ones(len(residuals))
+        cost = weigh(self.number, self.scale, floor, self.data, local, weights)
+        return cost, local, weights / self.trials
+
+    def on_points(self, kept: Array) -> Loss:
+        trials = self.trials[kept] if np.ndim(self.trials) else EMPTY
+        return Loss.on_points(self, kept).with_weights(trials)
+
+    def deviation(self, mean: Array) -> Array:
+        variance = mean * (1 - mean) / self.trials
+        return np.sqrt(np.where(variance > 0, variance, np.nan))
+
+    def reach(self, mean: Array, level: float) -> tuple[Array, Array]:
+        from scipy.stats import binom
+
+        trials = np.rint(self.trials)
+        lower, upper = (binom.ppf(0.5 + 0.5 * side * level, trials, mean) for side in (-1, 1))
+        return np.maximum(mean - lower / trials, 0.0), np.maximum(upper / trials - mean, 0.0)
+
+
+KINDS: tuple[type[Loss], ...] = (Loss, SoftL1, Huber, Cauchy, Arctan, Poisson, Binomial)
 for _number, _kind in enumerate(KINDS):
     _kind.number = _number
 LOSSES = {kind.name: kind for kind in KINDS}
 PLAIN = Loss()
-LINEAR, _POISSON = Loss.number, Poisson.number
+LINEAR, _POISSON, _BINOMIAL = Loss.number, Poisson.number, Binomial.number
 _rho = switch([kind.rho for kind in KINDS], default=(math.nan, math.nan, math.nan))
 
 
@@ -202,14 +249,25 @@ def _row_weight(z: Any, first: Any, second: Any, floor: float) -> Any:
     return np.sqrt(np.maximum(np.maximum(first + 2 * second * z, floor * first), EPSILON))
 
 
+@jitable
+def _count_term(mean: float, count: float) -> tuple[float, float]:
+    """Return half the Poisson deviance of one count, and the variance that weighs it."""
+    if count == 0:
+        cost = 0.5 * mean * mean / LEAST_MEAN if mean < LEAST_MEAN else mean - 0.5 * LEAST_MEAN
+        return cost, max(mean, LEAST_MEAN)
+    excess = mean - count
+    ratio = np.log(mean / count) if mean < 0.5 * count else np.log1p(excess / count)
+    return excess - count * ratio, mean
+
+
 @kernel
 def weigh(
     loss: int, scale: float, floor: float, counts: Array, residuals: Array, weights: Array
 ) -> float:
     """Return the cost, and replace residuals and the Jacobian's row weights by the local ones.
 
-    For a likelihood the residuals are the model's values, and `counts` are the data. A `loss`
-    that is not the number of one gives NaN.
+    For a likelihood the residuals are the model's weighted values, and `counts` are the data. A
+    `loss` that is not the number of one gives NaN.
     """
     total = 0.0
     for i in range(residuals.size):
@@ -218,19 +276,20 @@ def weigh(
             residuals[i] = 0.0
         elif loss == _POISSON:  # Half the deviance, with Fisher's weights.
             excess = residual - counts[i]
-            variance = max(residual, LEAST_MEAN) if counts[i] == 0 else residual
-            if counts[i] == 0 and residual < LEAST_MEAN:
-                total += 0.5 * residual * residual / LEAST_MEAN
-            elif counts[i] == 0:
-                total += residual - 0.5 * LEAST_MEAN
-            elif residual < 0.5 * counts[i]:
-                total += excess - counts[i] * np.log(residual / counts[i])
-            else:
-                total += excess - counts[i] * np.log1p(excess / counts[i])
+            cost, variance = _count_term(residual, counts[i])
+            total += cost
             # In the errors, empty bins may not claim to rule out less than one count among them.
             known = max(variance, scale) if floor == FOR_ERRORS and counts[i] == 0 else variance
             weights[i] = 1 / np.sqrt(known) if variance > 0 else 0.0
             residuals[i] = excess * weights[i] * (known / variance if known > variance else 1.0)
+        elif loss == _BINOMIAL:  # The successes and the failures each give Poisson's term.
+            trials = weights[i]
+            successes, failures = trials * counts[i], trials * (1 - counts[i])
+            cost, variance = _count_term(residual, successes)
+            other_cost, other_variance = _count_term(trials - residual, failures)
+            total += cost + other_cost
+            weight = np.sqrt(1 / variance + 1 / other_variance)
+            residuals[i], weights[i] = (residual - successes) * weight, trials * weight
         else:
             z = (residual / scale) ** 2
             value, first, second = _rho(loss, z)

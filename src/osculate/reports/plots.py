@@ -1,20 +1,73 @@
 """Pictures of a fit: the data, the curve, its bands and the residuals."""
 
-from typing import Any
+from contextlib import suppress
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.arrays.wrappers import has_units
+from osculate.formula.layout import bare
 from osculate.formula.model import Formula
 from osculate.problems.squares import SquaresProblem
-from osculate.sensitivity.bands import data_sigma
+from osculate.reports.terms import is_peak, terms_of
+from osculate.sensitivity.bands import data_sigma, predict
 from osculate.sensitivity.quality import scatter
 
 INK, ACCENT = "#30363d", "#0072b2"
 MOST_ERROR_BARS, CLOUD = 500, 5000  # Points.
 # At this many of the data, a smooth curve must meet the fitted values to this share of their range.
 MOST_CHECKED, AGREEMENT = 500, 1e-6
+TERM_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
+# x gets a logarithmic axis if it spans this ratio, and half of it lies in this share of its range.
+DECADES, CROWDED = 100.0, 0.12
+
+
+class Style(NamedTuple):
+    """The arguments of `Fit.plot` with these names."""
+
+    level: float = 0.95
+    logx: bool | None = None
+    logy: bool = False
+    terms: bool | None = None
+
+    def has_log_x(self, x: Array) -> bool:
+        if self.logx:
+            require_positive(x, "logx")
+        if self.logx is not None or x.dtype.kind != "f":
+            return bool(self.logx)
+        return bool(0 < DECADES * x.min() <= x.max() and np.median(x) < CROWDED * x.max())
+
+
+def require_positive(values: Array, option: str) -> None:
+    if values.dtype.kind != "f" or not (values > 0).any():
+        raise ValueError(f"`{option}` needs positive numbers, and the data have none.")
+
+
+class Seen:
+    """A fit's points as a picture shows them. Complex ones are flat, with imaginary parts last."""
+
+    def __init__(self, fit: Any, problem: SquaresProblem) -> None:
+        data: Any = problem.residuals
+        self.curve = getattr(data.model, "curve", data.model)  # Errors in x wrap it.
+        self.y, self.fitted, sigma = data.target, self.curve(fit.x), data_sigma(problem)
+        self.sigma_x = getattr(data.model, "sigma_x", None)
+        factor = (
+            1.0 if fit.absolute_sigma else scatter(fit)
+        )  # Else only ratios of sigmas are known.
+        if problem.loss.is_absolute:
+            sigma = problem.loss.deviation(self.fitted)
+        elif not 0 < factor < np.inf:
+            sigma = self.sigma_x = None
+        elif sigma is not None or self.sigma_x is not None:
+            sigma = factor * (np.ones(len(self.y)) if sigma is None else sigma)
+            self.sigma_x = None if self.sigma_x is None else factor * self.sigma_x[0]
+        self.sigma = sigma
+        misses = self.y - (self.fitted if self.curve is data.model else data.model(fit.x))
+        self.residuals = misses / (1.0 if sigma is None else sigma)
+        places = _places(self.curve.x, self.curve.shape)
+        self.places = None if places is None else places.ravel()
 
 
 def pyplot() -> Any:
@@ -40,61 +93,87 @@ def new_axes(rows: int = 1) -> Any:
     return axes
 
 
-def draw_points(ax: Any, x: Array, y: Array, sigma: Any = None, **style: Any) -> None:
+def draw_points(
+    ax: Any, x: Array, y: Array, sigma: Any = None, sigma_x: Any = None, **style: Any
+) -> None:
     """The more points there are, the smaller and fainter each is."""
     crowding = max(len(x) / 150, 1.0)
     # A dense cloud is pale, and lies under the bands that it would hide.
     ink, layer = (INK, 2) if len(x) <= CLOUD else ("#aab0b6", 0.5)
     style = {"color": ink, "alpha": max(0.85 * crowding**-0.2, 0.3), "zorder": layer} | style
     if sigma is not None and len(x) <= MOST_ERROR_BARS:
-        ax.errorbar(x, y, sigma, fmt="none", elinewidth=0.8, **style | {"label": None})
+        ax.errorbar(x, y, sigma, sigma_x, fmt="none", elinewidth=0.8, **style | {"label": None})
     size = max(4.5 * crowding**-0.25, 1.0)
     ax.plot(x, y, "o", markersize=size, markeredgewidth=0, rasterized=len(x) > CLOUD, **style)
 
 
-def grid_over(x: Array) -> Array:
+def grid_over(x: Array, logx: bool = False) -> Array:
     """Return places for a smooth curve: even ones, and some that crowd where the data do."""
+    if logx and (x > 0).any():
+        return np.clip(np.exp(grid_over(np.log(x[x > 0]))), x[x > 0].min(), x.max())
     crowded = np.quantile(x[:: len(x) // 5000 + 1], np.linspace(0, 1, 400))
     return np.union1d(np.linspace(x.min(), x.max(), 600), crowded)
 
 
+def response_label(model: Any) -> str:
+    return bare(model).response_label if isinstance(bare(model), Formula) else "y"
+
+
+def predictor_label(model: Any) -> str:
+    return next(iter(bare(model).predictors), "x") if isinstance(bare(model), Formula) else "x"
+
+
 def label_axes(top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool) -> None:
-    named = isinstance(model, Formula)
-    response = model.response_label if named else "y"
-    predictor = model.predictors[0] if named and model.predictors else "x"
+    response = response_label(model)
     top.set_ylabel(literal(response))
-    (bottom or top).set_xlabel(literal(predictor if along_x else f"fitted {response}"))
+    (bottom or top).set_xlabel(literal(predictor_label(model) if along_x else f"fitted {response}"))
     if bottom is not None:
-        bottom.axhline(0, color=INK, linewidth=0.8, zorder=1)
-        bottom.set_ylabel("residual / σ" if weighted else "residual")
-        reach = max(map(abs, bottom.get_ylim()))
-        bottom.set_ylim(-reach, reach)
+        label_residuals(bottom, weighted)
 
 
-def plot_fit(fit: Any, problem: SquaresProblem, ax: Any, level: float) -> Any:
-    curve: Any = problem.residuals.model
+def label_residuals(ax: Any, weighted: bool) -> None:
+    ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
+    ax.set_ylabel("residual / σ" if weighted else "residual")
+    reach = max(map(abs, ax.get_ylim()))
+    ax.set_ylim(-reach, reach)
+
+
+def set_scales(top: Any, bottom: Any, x: Array | None, y: Array, style: Style) -> str:
+    """Make axes logarithmic, and return the data's label. With no x, both axes are those of y."""
+    if style.logy:
+        require_positive(y, "logy")
+        top.set_yscale("log")
+    logx = style.logy if x is None else style.has_log_x(x)
+    for ax in (top, bottom) if logx else ():
+        if ax is not None:
+            ax.set_xscale("log")
+    hidden = np.count_nonzero((style.logy & (y <= 0)) | (logx and x is not None and x <= 0))
+    return f"data ({hidden:,} not positive, not shown)" if hidden else "data"
+
+
+def add_legend(ax: Any, points: int) -> None:
+    # Searching for the best place visits every point.
+    legend = ax.legend(frameon=False, loc="best" if points <= 20_000 else "upper right")
+    for handle in legend.legend_handles:
+        if handle.get_label().startswith("data"):
+            handle.set(markersize=4.5, alpha=0.85)
+
+
+def plot_fit(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> Any:
+    seen = Seen(fit, problem)
     ax = new_axes(2) if ax is None else ax
     top, bottom = ax if np.iterable(ax) else (ax, None)
-    y, fitted, sigma = problem.residuals.target, curve(fit.x), data_sigma(problem)
-    if problem.loss.is_absolute:
-        sigma = problem.loss.deviation(fitted)
-    elif sigma is not None and not fit.absolute_sigma:  # Only the ratios of the sigmas are known.
-        sigma = sigma * scatter(fit) if 0 < scatter(fit) < np.inf else None
-    places = _places(curve.x, y.shape)
-    along_x, x = places is not None, fitted if places is None else places
-    draw_points(top, x, y, sigma, label="data")
+    along_x, x = seen.places is not None, seen.fitted if seen.places is None else seen.places
+    label = set_scales(top, bottom, seen.places, seen.y, style)
+    draw_points(top, x, seen.y, seen.sigma, seen.sigma_x if along_x else None, label=label)
     if along_x:
-        _draw_curve(top, fit, x, fitted, level)
+        _draw_curve(top, fit, problem, seen, style)
     else:  # With several predictors there is no one curve, so compare the data with the model.
         top.plot(*[[x.min(), x.max()]] * 2, color=ACCENT, label="fit", zorder=3)
     if bottom is not None:
-        draw_points(bottom, x, (y - fitted) / (1.0 if sigma is None else sigma))
-    label_axes(top, bottom, curve.model, along_x, sigma is not None)
-    # Searching for the best place visits every point.
-    legend = top.legend(frameon=False, loc="best" if len(y) <= 20_000 else "upper right")
-    for handle in legend.legend_handles:
-        if handle.get_label() == "data":
-            handle.set(markersize=4.5, alpha=0.85)
+        draw_points(bottom, x, seen.residuals)
+    label_axes(top, bottom, seen.curve.model, along_x, seen.sigma is not None)
+    add_legend(top, len(x))
     return ax
 
 
@@ -108,36 +187,67 @@ def _places(x: Any, shape: tuple[int, ...]) -> Array | None:
     return places if places.dtype.kind in "fM" else None
 
 
-def _between_points(fit: Any, x: Array, fitted: Array, level: float) -> tuple[Array, Any] | None:
-    """Return a fine grid and the prediction on it, if that passes through the fitted values.
+def smooth_curve(
+    fit: Any, problem: SquaresProblem, x: Array, fitted: Array, style: Style
+) -> tuple[Array, Any]:
+    """Return a fine grid and the prediction on it, or else the data's own x and that there.
 
-    It does not if the model sums, convolves or normalizes over x, or holds arrays of its own.
+    The first misses the fitted values if the model sums, convolves or normalizes over x, or holds
+    arrays of its own.
     """
-    if x.dtype.kind != "f":
-        return None
-    checked = np.argsort(x)[np.linspace(0, len(x) - 1, min(len(x), MOST_CHECKED)).astype(int)]
-    grid = np.union1d(grid_over(x), x[checked])
-    try:
-        smooth = fit.predict(grid, level)
-    except Exception:  # The model works on the data's own x, and may ask anything of it.
-        return None
-    if smooth.value.shape != grid.shape:
-        return None
-    miss = abs(smooth.value[np.searchsorted(grid, x[checked])] - fitted[checked]).max()
-    return (grid, smooth) if miss <= AGREEMENT * np.ptp(fitted) else None
+    if x.dtype.kind == "f":
+        checked = np.argsort(x)[np.linspace(0, len(x) - 1, min(len(x), MOST_CHECKED)).astype(int)]
+        grid = np.union1d(grid_over(x, style.has_log_x(x)), x[checked])
+        with suppress(
+            Exception
+        ):  # The model works on the data's own x, and may ask anything of it.
+            smooth = predict(fit, problem, grid, style.level, None)
+            miss = abs(smooth.value[np.searchsorted(grid, x[checked])] - fitted[checked]).max()
+            if (
+                smooth.value.shape == grid.shape
+                and miss <= AGREEMENT * abs(fitted - fitted[0]).max()
+            ):
+                return grid, smooth
+    return x, predict(fit, problem, None, style.level, None)
 
 
-def _draw_curve(ax: Any, fit: Any, x: Array, fitted: Array, level: float) -> None:
-    grid, smooth = _between_points(fit, x, fitted, level) or (x, fit.predict(None, level))
+def _draw_curve(ax: Any, fit: Any, problem: SquaresProblem, seen: Seen, style: Style) -> None:
+    assert seen.places is not None
+    grid, smooth = smooth_curve(fit, problem, seen.places, seen.fitted, style)
     order = np.argsort(grid)
-    grid = grid[order]
-    ax.plot(grid, smooth.value.ravel()[order], color=ACCENT, linewidth=1.8, label="fit", zorder=3)
-    low, high = ax.get_ylim()
+    # On a logarithmic axis the model's tails may fall far below anything measured.
+    scale, limits = ax.yaxis.get_transform(), ax.get_ylim() if style.logy else None
+    line = {"color": ACCENT, "linewidth": 1.8, "label": "fit", "zorder": 3}
+    ax.plot(grid[order], smooth.value.ravel()[order], **line)
+    if style.terms is not False and grid.dtype.kind == "f":
+        _draw_terms(ax, fit, seen.curve, grid, style.terms is None)
+    low, high = scale.transform(limits or ax.get_ylim())
     bands = ("confidence", smooth.confidence, 0.35), ("prediction", smooth._prediction, 0.12)
     for name, band, alpha in bands:
-        if band is not None and fit.success and np.isfinite(band).any():
-            style = {"color": ACCENT, "alpha": alpha, "linewidth": 0, "zorder": 1}
-            label = f"{100 * level:g}% {name}"
-            ax.fill_between(grid, *(end.ravel()[order] for end in band), label=label, **style)
+        is_misleading = name == "prediction" and seen.sigma_x is not None  # It is for an exact x.
+        if not (isinstance(band, str) or is_misleading) and fit.success and np.isfinite(band).any():
+            look = {"color": ACCENT, "alpha": alpha, "linewidth": 0, "zorder": 1}
+            label = f"{100 * style.level:g}% {name}"
+            ax.fill_between(grid[order], *(end.ravel()[order] for end in band), label=label, **look)
     # A wide band must not flatten the data.
-    ax.set_ylim(np.clip(ax.get_ylim(), low - 0.5 * (high - low), high + 0.5 * (high - low)))
+    margin = (0.05 if style.logy else 0.5) * (high - low)
+    ax.set_ylim(np.clip(ax.get_ylim(), *scale.inverted().transform([low - margin, high + margin])))
+
+
+def _draw_terms(ax: Any, fit: Any, curve: Any, grid: Array, only_peaks: bool) -> None:
+    """Peaks stand on the sum of the other terms, which is their baseline."""
+    values, terms, order = fit.x[getattr(curve, "positions", slice(None))], {}, np.argsort(grid)
+    with suppress(Exception):  # The model may need the data's own kind of x.
+        found = terms_of(curve.model, fit.model_parameters, values, grid)
+        terms = {name: term[order] for name, term in found.items()}
+    peaks = {name: term for name, term in terms.items() if is_peak(term)}
+    if len(peaks) < 2 and only_peaks:
+        return
+    look = {"linewidth": 1.1, "zorder": 2.5}
+    shown = peaks if len(peaks) > 1 else terms
+    baseline = np.sum([term for name, term in terms.items() if name not in shown], axis=0)
+    for (name, term), colour in zip(shown.items(), cycle(TERM_COLOURS)):
+        label = literal(name) if len(shown) <= len(TERM_COLOURS) else None
+        ax.plot(grid[order], baseline + term, color=colour, label=label, **look)
+    if np.ndim(baseline):
+        ax.plot(grid[order], baseline, "--", color=INK, label="baseline", **look)

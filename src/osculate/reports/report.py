@@ -7,9 +7,12 @@ from itertools import combinations
 from typing import Any
 
 from osculate.problems.losses import loss_named
+from osculate.sensitivity.quality import LIKELIHOOD, correlation_of
 
 STRONG = 0.8  # Correlations of at least this size are listed.
-MOST_CORRELATIONS = 10
+MOST_CORRELATIONS, MOST_GROUPS, MOST_NAMED = 10, 20, 10  # What a reader can take in.
+
+Table = Sequence[Sequence[str]]
 
 
 def rounded(value: float, error: float) -> str:
@@ -48,21 +51,71 @@ def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
-def _parameter(fit: Any, name: str) -> tuple[str, str, str]:
+def listed(names: Sequence[str]) -> str:
+    rest = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def statuses(fit: Any) -> list[str]:
+    """Say of each parameter whether it is free, fixed, tied, on a bound or undetermined."""
+    tied = [name for name, mark in zip(fit.names, fit.layout.is_tied, strict=True) if mark]
+    kinds = {
+        "undetermined": fit.undetermined,
+        "tied": tied,
+        "on a bound": fit.on_bound,
+        "fixed": fit.fixed,
+    }
+    found = {name: status for status, names in kinds.items() for name in names}
+    return [found.get(name, "free") for name in fit.names]
+
+
+def _estimate(fit: Any, name: str, status: str) -> tuple[str, str]:
+    """Return a parameter's rounded value, and a remark."""
     value, error = fit.params[name], fit.stderr[name]
-    if name in fit.fixed:
-        return name, rounded(value, 0.0), "fixed"
+    if status == "fixed":
+        return rounded(value, 0.0), status
     if not fit.success:
-        return name, rounded(value, math.nan), ""
-    if name in fit.on_bound:
-        return name, rounded(value, 0.0), "on a bound"
-    if name in fit.undetermined:
-        return name, rounded(value, error), "undetermined"
+        return rounded(value, math.nan), ""
+    if status == "tied":
+        return rounded(value, error), f"= {fit.tied[name]}" if name in fit.tied else ""
+    if status != "free":
+        return rounded(value, 0.0 if status == "on a bound" else error), status
     share = 100 * error / abs(value) if value else math.inf
-    return name, rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
+    return rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
+
+
+def _parameters(fit: Any) -> tuple[Table, Table]:
+    """Return the table of those that have one value, and the table of the groups."""
+    layout, status = fit.layout, dict(zip(fit.names, statuses(fit), strict=True))
+    local = [name for name in layout.parameters if name in layout.local]
+    single = [
+        (name, *_estimate(fit, name, status[name]))
+        for name in layout.parameters
+        if name not in local
+    ]
+    if not local:
+        return single, []
+    rows = [["", *(f"{name} = {fit.tied[name]}" if name in fit.tied else name for name in local)]]
+    for group in layout.groups[:MOST_GROUPS]:
+        names = [layout.name_in(name, group) for name in local]
+        cells = (_estimate(fit, name, status[name]) for name in names)
+        rows.append(
+            [
+                printable(group),
+                *(cell if remark[:1] in "(" else f"{cell} ({remark})" for cell, remark in cells),
+            ]
+        )
+    return single, rows
+
+
+def printable(label: str) -> str:
+    return label if label.isprintable() else repr(label)
 
 
 def _statistics(fit: Any) -> list[tuple[str, str]]:
+    if fit.loss == LIKELIHOOD:
+        rows = [("−log L", f"{fit.cost:.3f}"), ("AIC", f"{fit.aic:.2f}")]
+        return rows + [("BIC", f"{fit.bic:.2f}")] * bool(fit.points)
     misfit = loss_named(fit.loss).misfit
     # Keep two digits of what R² lacks, so that 0.9999987 does not read as 1.
     digits = (
@@ -78,10 +131,16 @@ def _statistics(fit: Any) -> list[tuple[str, str]]:
 
 
 def _correlations(fit: Any) -> list[tuple[str, str]]:
+    """Of a global fit, those within the first group stand for the rest."""
+    shown = fit.layout.index[0][~fit.layout.is_tied[fit.layout.index[0]]]
+    matrix, names = (
+        correlation_of(fit.covariance[shown[:, None], shown]),
+        [fit.names[j] for j in shown],
+    )
     pairs = [
-        (fit.correlation[i, j], f"{fit.names[i]}, {fit.names[j]}")
-        for i, j in combinations(range(len(fit.names)), 2)
-        if abs(fit.correlation[i, j]) >= STRONG
+        (matrix[i, j], f"{names[i]}, {names[j]}")
+        for i, j in combinations(range(len(names)), 2)
+        if abs(matrix[i, j]) >= STRONG
     ]
     pairs.sort(key=lambda pair: -abs(pair[0]))
     rows = [(names, f"{size:+.{3 if abs(size) < 0.999 else 6}f}") for size, names in pairs]
@@ -93,50 +152,82 @@ def notes(fit: Any) -> list[str]:
     """Return what a reader must know before trusting the numbers."""
     if not fit.success:
         return [f"{fit.message} These values are the best seen, not a solution."]
-    said = [
-        f"{name} is on a bound. The errors take no account of that; a profile interval does."
-        for name in fit.on_bound
+    said = []
+    if fit.on_bound:
+        effect = "The errors take no account of that; a profile interval does."
+        if fit.loss == LIKELIHOOD:
+            effect = "There the Hessian gives no error; a profile interval does."
+        said.append(
+            f"{listed(fit.on_bound)} {'are' if fit.on_bound[1:] else 'is'} on a bound. {effect}"
+        )
+    said += [
+        f"The constraint {text} binds. The errors take it as an equation; intervals do not."
+        for text in fit.active
+        if " == " not in text
     ]
+    if len(fit.groups) > MOST_GROUPS:
+        said.append(f"These are the first {MOST_GROUPS} groups; `to_frame()` and `--csv` give all.")
     if fit.dof == 0 and not fit.absolute_sigma:
         said.append("There are as many parameters as points, so the errors are undetermined.")
     elif fit.undetermined:
         said.append(
-            f"The data do not determine {', '.join(fit.undetermined)}: other values fit as well. "
+            f"The data do not determine {listed(fit.undetermined)}: other values fit as well. "
             "Fix a parameter, or simplify the model."
         )
     return said
 
 
-def _sections(fit: Any) -> tuple[list[str], dict[str, Sequence[Sequence[str]]]]:
+def _head(fit: Any) -> tuple[list[str], str]:
+    """Return the first two lines, and where the errors come from."""
     verdict = "Converged" if fit.success else f"Failed ({fit.reason})"
-    kind = loss_named(fit.loss)
-    loss = "" if kind.is_linear else f", {kind.name} loss"
-    source = kind.error_source if fit.absolute_sigma else "the scatter of the data"
-    head = [
-        f"Fit of {fit.model_name}",
-        f"{verdict}: {len(fit.fun):,} points, {fit.dof:,} degrees of freedom{loss}",
-    ]
-    title = f"Parameters (± one standard error, from {source})" if fit.success else "Best point"
-    tables: dict[str, Sequence[Sequence[str]]] = {
-        title: [_parameter(fit, name) for name in fit.names],
+    groups = f" in {len(fit.groups):,} groups" if fit.groups else ""
+    facts = (
+        [f"{fit.points:,} points{groups}", f"{fit.dof:,} degrees of freedom"] if fit.points else []
+    )
+    if fit.loss == LIKELIHOOD:
+        facts, source = [*facts[:1], "maximum likelihood"], "the Hessian"
+    else:
+        kind = loss_named(fit.loss)
+        facts += [f"{kind.name} loss"] * (not kind.is_linear) + ["errors in x"] * (
+            "x_fitted" in fit
+        )
+        source = kind.error_source if fit.absolute_sigma else "the scatter of the data"
+    return [f"Fit of {fit.model_name}", f"{verdict}: {', '.join(facts)}"], source
+
+
+def _sections(fit: Any, more: Table) -> tuple[list[str], dict[str, Table]]:
+    (head, source), (single, by_group) = _head(fit), _parameters(fit)
+    errors = f" (± one standard error, from {source})" if fit.success else ""
+    title = "Shared parameters" if fit.groups else "Parameters" if fit.success else "Best point"
+    tables: dict[str, Table] = {
+        title + errors: single,
+        "Parameters of each group" + ("" if single else errors): by_group,
+        "Derived quantities and intervals": more,
         "Strong correlations": _correlations(fit) if fit.success else [],
         "Goodness of fit": _statistics(fit),
     }
     return head, {title: rows for title, rows in tables.items() if rows}
 
 
-def as_text(fit: Any) -> str:
-    head, tables = _sections(fit)
+def as_text(fit: Any, more: Table = ()) -> str:
+    """`more` are the rows of derived quantities and intervals."""
+    head, tables = _sections(fit, more)
     blocks = [head, *([title, *aligned(rows, "  ")] for title, rows in tables.items()), notes(fit)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def as_html(fit: Any) -> str:
-    head, tables = _sections(fit)
-    parts = [f"<p><b>{escape(head[0])}</b><br>{escape(head[1])}</p><table>"]
-    left = 'style="text-align:left"'
+    head, tables = _sections(fit, ())
+    return (
+        f"<p><b>{escape(head[0])}</b><br>{escape(head[1])}</p>{tables_as_html(tables, notes(fit))}"
+    )
+
+
+def tables_as_html(tables: dict[str, Table], remarks: Sequence[str]) -> str:
+    parts, left = ["<table>"], 'style="text-align:left"'
+    width = max(len(rows[0]) for rows in tables.values())
     for title, rows in tables.items():
-        parts.append(f'<tr><th colspan="3" {left}>{escape(title)}</th></tr>')
+        parts.append(f'<tr><th colspan="{width}" {left}>{escape(title)}</th></tr>')
         for row in rows:
             parts += ["<tr>", *(f"<td {left}>{escape(cell)}</td>" for cell in row), "</tr>"]
-    return "".join([*parts, "</table>", *(f"<p>{escape(note)}</p>" for note in notes(fit))])
+    return "".join([*parts, "</table>", *(f"<p>{escape(remark)}</p>" for remark in remarks)])

@@ -19,6 +19,12 @@ FIRST_STEP, MOST_STEPS = 1e-2, 12  # In standard errors. Each further step is a 
 LEAST_MOVE = 1e-10  # Relative to a parameter.
 # Ratios of a second difference to the first: one that is good enough, and one that says nothing.
 STRAIGHT, ROUGH = 1e-4, 0.1
+SIGMA_VARIES = (
+    "The data's `sigma` varies, so a prediction band needs that of the new points: "
+    "call predict(x, sigma=...)."
+)
+TRIALS_VARY = "The numbers of trials vary, so there is a prediction band only at the data."
+NO_RESIDUALS = "The prediction band of a robust fit needs its residuals, which JSON does not hold."
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,13 @@ class Prediction:
     stderr: Any
     level: float
     confidence: tuple[Any, Any]  # Where the true curve lies.
-    _prediction: tuple[Any, Any] | None = field(repr=False)
+    _prediction: tuple[Any, Any] | str = field(repr=False)  # Or why there is none.
 
     @property
     def prediction(self) -> tuple[Any, Any]:
         """Where a new measurement will fall."""
-        if self._prediction is None:
-            raise ValueError(
-                "The data's `sigma` varies, so a prediction band needs that of the new points: "
-                "call predict(x, sigma=...)."
-            )
+        if isinstance(self._prediction, str):
+            raise ValueError(self._prediction)
         return self._prediction
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -65,30 +68,35 @@ def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any)
     def band(below: Any, above: Any) -> tuple[Any, Any]:
         """Widen the curve's own error by these distances."""
         ends = centre - np.hypot(reach * error, below), centre + np.hypot(reach * error, above)
-        lower, upper = (np.maximum(end, loss.least_value) for end in ends)
+        lower, upper = (np.clip(end, loss.least_value, loss.most_value) for end in ends)
         return export(lower), export(upper)
 
     with np.errstate(all="ignore"):
         value, loss = model(fit.x), problem.loss
-        centre = np.maximum(value, loss.least_value)
+        centre = np.clip(value, loss.least_value, loss.most_value)
         error = _standard_error(fit, problem.parameters.bounds, model, value)
         deviation = _new_sigma(problem, value, sigma, at_data)
-        if loss.is_absolute:
-            wide = band(*loss.reach(centre, level))
-        elif deviation is not None:
-            wide = band(*[reach * scatter(fit, level) * deviation] * 2)
+        wide: tuple[Any, Any] | str
+        if deviation is None:
+            wide = TRIALS_VARY if loss.is_absolute else SIGMA_VARIES
+        elif loss.is_absolute:
+            wide = band(*loss.with_weights(1 / np.asarray(deviation)).reach(centre, level))
+        elif loss.is_robust and "fun" not in fit:
+            wide = NO_RESIDUALS
         else:
-            wide = None
+            wide = band(*[reach * scatter(fit, level) * deviation] * 2)
         return Prediction(export(value), export(error), level, band(0.0, 0.0), wide)
 
 
 def _standard_error(fit: Any, bounds: Array, model: Model, value: Array) -> Array:
     """Add up the model's slopes along the columns of the covariance's root (the delta method)."""
-    error = np.zeros(value.shape)
-    for column in fit.uncertainty.root(fit.covariance).T:
-        error = np.hypot(error, _slope(model, fit.x, value, column, bounds))
-    for j in np.flatnonzero(np.isinf(fit.covariance.diagonal())):
-        step = (abs(fit.x[j]) or 1.0) * np.eye(len(fit.x))[j]
+    error, factors, movable = np.zeros(value.shape), fit.factors, bounds[0] < bounds[1]
+    # Each point belongs to one group, so all groups may move at once.
+    for column in np.hstack([factors.shared, factors.local]).T:
+        error = np.hypot(error, _slope(model, fit.x, value, column * movable, bounds))
+    if (lost := factors.lost & movable).any():
+        # The sizes are uneven, so that the effects of two parameters do not cancel.
+        step = lost * np.where(fit.x == 0, 1.0, abs(fit.x)) * np.linspace(0.5, 1, len(lost))
         error[_slope(model, fit.x, value, step, bounds) != 0] = np.inf
     return error
 
@@ -129,15 +137,16 @@ def data_sigma(problem: SquaresProblem) -> Array | None:
 
 def _new_sigma(problem: SquaresProblem, value: Array, sigma: Any, at_data: bool) -> Any:
     """Return the `sigma` of a new measurement, or None if it is unknown."""
-    given = data_sigma(problem)
+    given, parts = data_sigma(problem), value.shape[-1]
     if sigma is not None:
         if given is None:
             raise ValueError("The fit had no `sigma`, so its scatter sets the prediction band.")
-        sigma = real_array(sigma, "sigma")
+        sigma = np.array((data.numeric if parts == 2 else real_array)(sigma, "sigma"))
         data.check_sigma(sigma)
-        return np.broadcast_to(sigma, value.shape[:-1])[..., None]
+        return np.broadcast_to(sigma, value.shape[:-1])[..., None].copy().view(float)
     if given is None:
         return 1.0
-    if np.ptp(given) == 0:
-        return given[0]
-    return given[: value[..., 0].size].reshape(*value.shape[:-1], 1) if at_data else None
+    by_part = given.reshape(parts, -1)
+    if (np.ptp(by_part, axis=1) == 0).all():
+        return by_part[:, 0]
+    return by_part.T.reshape(value.shape) if at_data else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.problems.squares import SquaresProblem
+from osculate.sensitivity.factored import FactoredCovariance
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import covariance_root, undetermined
@@ -19,9 +20,16 @@ class Uncertainty(NamedTuple):
     cutoff: float  # R's relative error, below which it has lost rank; 0 if it has not.
     variance: float
     cost_variance: float  # Along a profile, twice the cost rises by this times χ².
+    # It takes R's place in a fit with groups, ties or active constraints.
+    factors: FactoredCovariance | None = None
 
-    def root(self, covariance: Array) -> Array:
-        """Return B with BBᵀ the covariance, leaving out what the data do not determine."""
+    def factored(self, covariance: Array) -> FactoredCovariance:
+        """Return the root of the covariance, which leaves out what the data do not determine."""
+        if self.factors is not None:
+            return self.factors
+        return FactoredCovariance.of_root(self._root(covariance), np.isinf(covariance.diagonal()))
+
+    def _root(self, covariance: Array) -> Array:
         errors = np.sqrt(covariance.diagonal())
         if not self.variance < math.inf:
             return np.empty((len(errors), 0))
@@ -39,7 +47,7 @@ def estimate(
 ) -> tuple[Array, Uncertainty]:
     """Return the covariance of `size` free parameters; infinite for those that are undetermined."""
     if outcome.full_rank:
-        variances = _variances(problem, outcome, size, absolute)
+        variances = variances_of(problem, outcome, size, absolute)
         if variances[0] < math.inf:
             return outcome.inverse * variances[0], Uncertainty(outcome.r_factor, 0.0, *variances)
     movable = problem.parameters.movable
@@ -50,8 +58,8 @@ def estimate(
     # A redundant parameter uses up no degree of freedom.
     rank = root.shape[1] if problem.residuals.count > size else size
     variances = (
-        _variances(problem, outcome, rank, absolute)[0],
-        _variances(problem, outcome, size, absolute)[1],
+        variances_of(problem, outcome, rank, absolute)[0],
+        variances_of(problem, outcome, size, absolute)[1],
     )
     lost |= not variances[0] < math.inf
     covariance = np.where(both, root @ root.T * variances[0], 0.0)
@@ -59,9 +67,10 @@ def estimate(
     return covariance, Uncertainty(outcome.r_factor, outcome.cutoff, *variances)
 
 
-def _variances(
+def variances_of(
     problem: SquaresProblem, outcome: Outcome, size: int, absolute: bool
 ) -> tuple[float, float]:
+    """Return `Uncertainty.variance` and `cost_variance`, for `size` free parameters."""
     if problem.loss.is_robust:
         found = robust_dispersion(problem.loss, outcome.residuals[None], size, absolute)
         return float(found.of_estimate[0]), float(found.of_cost[0])

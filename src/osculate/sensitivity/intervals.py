@@ -1,90 +1,94 @@
-"""Profile-likelihood intervals: move one parameter, refit the rest, and watch the cost rise."""
+"""Profile-likelihood intervals: move one coordinate, refit the rest, and watch the cost rise."""
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 
-from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import measure_noise
-from osculate.problems.inputs import suggestion
-from osculate.problems.reasons import Reason
-from osculate.problems.squares import SquaresProblem
-from osculate.sensitivity.quality import quantile
-from osculate.solvers.squares.options import Options
-from osculate.solvers.squares.run import run
+from osculate.arrays.space import Array
+from osculate.sensitivity.direct import direct_end
+from osculate.sensitivity.surfaces import BLURRED, Coordinate, Refit, Region
 
 FIRST_STRIDE = 0.3  # Of the linear interval. Short strides keep a refit in the valley of the last.
 LEAST_STRIDE = 100  # In units of the value's last place, so that a stride has some digits.
+OFF_CONSTRAINT = 1e-2  # Of the value: the least first stride where a constraint is active.
 TOWARD_ZERO = 4.0  # A stride toward zero divides the value by this: about two to a decade.
 NOISE_GROWTH = 3  # Two measurements of the same noise may differ by up to this factor.
 LARGEST, SMALLEST = 1e300, 1e-300  # The magnitudes between which a profile is followed.
 # These are shares of the rise in cost that marks an end.
 LEVEL = 1e-3  # A stride that changes the cost by less is level.
-BLURRED = 1e-2  # Rounding above this leaves a refit without meaning.
 JUMP = 1e-2  # A bracket that closes on a larger excess holds a jump, not a root.
-MOST_EXCESS = 100.0  # It stands for NaN too: where the model is undefined counts as outside.
 WIDEST_RATIO = 16.0  # A bracket with ends further apart is halved on a logarithmic scale.
 ACCURACY = 1e-8  # Of an end, relative to its bracket.
 
 
-def interval(
-    fit: Any, problem: SquaresProblem, options: Options, name: str, level: float
-) -> tuple[float, float]:
-    if name not in fit.names:
-        raise ValueError(f"There is no parameter {name!r}.{suggestion(name, fit.names)}")
-    if fit.reason not in (Reason.CONVERGED, Reason.PLATEAU):
-        raise ValueError("The fit did not reach a minimum, so it has no intervals.")
-    j, reach = fit.names.index(name), quantile(fit, level)
-    value, error = fit.params[name], fit.stderr[name]
-    rise = 0.5 * reach**2 * fit.uncertainty.cost_variance
-    if error == 0 or rise == 0:
-        return value, value
-    if rise == math.inf:
-        return float(problem.parameters.lower[j]), float(problem.parameters.upper[j])
+def end_of(region: Region, one: Coordinate, side: int) -> tuple[float, Array]:
+    """Return the interval's end on one side, and the parameters there."""
+    if region.rise == 0 or is_constant(region, one):
+        return one.best, region.best
+    if region.rise == math.inf:
+        return limits_of(region, one)[side > 0], region.best
+    if (found := direct_end(region, one, side)) is not None:
+        return found
+    profile = Profile(region, one)
+    return profile.end(side * first_step(region, one)), profile.inside.x
+
+
+def is_constant(region: Region, one: Coordinate) -> bool:
+    movable = region.surface.parameters.movable
+    return not movable[one.support].any()
+
+
+def limits_of(region: Region, one: Coordinate) -> tuple[float, float]:
+    if one.position is None:
+        return -math.inf, math.inf
+    lower, upper = region.surface.parameters.bounds[:, one.position].tolist()
+    return lower, upper
+
+
+def first_step(region: Region, one: Coordinate) -> float:
+    """Return the half-width of the linear interval, if that says anything of the profile."""
+    start = one.value(region.surface.parameters.start)
+    size = max(abs(one.best), abs(start) if math.isfinite(start) else 0.0) or 1.0
     # A vast error says that the cost is flat here, and nothing of where that ends.
-    size = max(abs(value), abs(problem.parameters.start[j])) or 1.0
-    step = max(min(reach * error, size), LEAST_STRIDE * math.ulp(value))
-    with np.errstate(all="ignore"):
-        low, high = (Profile(problem, options, fit, j, rise).end(side * step) for side in (-1, 1))
-    return low, high
+    step = min(region.reach * one.error, size) if one.error > 0 else size
+    if (
+        region.surface.is_constrained
+    ):  # The error is along the constraint; the profile may leave it.
+        step = max(step, OFF_CONSTRAINT * size)
+    return max(step, LEAST_STRIDE * math.ulp(one.best))
 
 
-class Refit(NamedTuple):
-    """The best that the other parameters can do for one value."""
-
-    value: float
-    share: float  # The rise in cost, over that which marks an end.
-    x: Array
-    is_sound: bool  # Whether the cost is a minimum that neither rounding nor a budget has spoilt.
-    is_spent: bool = False
-
-    @property
-    def excess(self) -> float:
-        """Zero at the interval's end, and linear if the model is."""
-        return min(math.sqrt(max(self.share, 0.0)) - 1, MOST_EXCESS)
+def along(region: Region, one: Coordinate, values: Array) -> list[Refit]:
+    """Return the profile at these values. Each side is followed outward from the fit."""
+    found: dict[float, Refit] = {}
+    for side in (np.sort(values[values >= one.best]), np.sort(values[values < one.best])[::-1]):
+        profile = Profile(region, one)
+        for value in side.tolist():
+            found[value] = profile.follow(value)
+    return [found[value] for value in values.tolist()]
 
 
 class Profile:
-    """The least cost as a function of parameter j, followed outward on one side of the fit."""
+    """The least cost as a function of one coordinate, followed outward on one side of the fit."""
 
-    def __init__(
-        self, problem: SquaresProblem, options: Options, fit: Any, j: int, rise: float
-    ) -> None:
-        self.parameters, self.options = problem.parameters, options.auxiliary()
-        self.problem, self.j, self.floor, self.rise = problem, j, fit.cost, rise
-        self.name, self.best, self.on_plateau = fit.names[j], fit.x, not fit.success
-        self.has_full_rank = fit.uncertainty.cutoff == 0
+    def __init__(self, region: Region, one: Coordinate) -> None:
+        self.region, self.coordinate = region, one
         # The farthest point known to be in the interval. Refits start here.
-        self.inside = Refit(float(fit.x[j]), 0.0, fit.x, True)
-        self.is_level = self.on_plateau  # Whether the last stride changed nothing.
-        trend = fit.covariance[j] / fit.covariance[j, j]
-        self.trend = np.where(np.isfinite(trend), trend, 0.0)
+        self.inside = Refit(one.best, 0.0, region.best, True)
+        self.is_level = region.on_plateau  # Whether the last stride changed nothing.
+        self.trend = region.trend(one)
+
+    def follow(self, value: float) -> Refit:
+        """Go on to a value, even outside the interval."""
+        found = self._visit(value)
+        if found.share < math.inf and found is not self.inside:
+            self._go_on_from(found)
+        return found
 
     def end(self, step: float) -> float:
-        bound = float((self.parameters.lower if step < 0 else self.parameters.upper)[self.j])
+        bound = limits_of(self.region, self.coordinate)[step > 0]
         for value in self._strides(step, bound):
             before = self.inside
             if (end := self._advance(value, bound)) is not None:
@@ -129,6 +133,8 @@ class Profile:
         return None
 
     def _end_at(self, outside: Refit, bound: float) -> float:
+        if not self.inside.is_reached:
+            return self.coordinate.value(self.inside.x)
         if abs(outside.value) <= SMALLEST:
             return 0.0
         if self.is_level and self._is_blurred(outside):
@@ -139,21 +145,17 @@ class Profile:
             return bound
         if outside.is_spent:
             raise RuntimeError(
-                f"The profile of {self.name} cannot be followed past {outside.value:g}, where the "
-                "other parameters find no minimum. Bound them, or fix one."
+                f"The profile of {self.coordinate.name} cannot be followed past {outside.value:g}, "
+                "where the other parameters find no minimum. Bound them, or fix one."
             )
         return outside.value
 
     def _is_blurred(self, refit: Refit) -> bool:
         """Say whether rounding has outgrown the profile, as where huge terms cancel."""
-        noise = self._noise(refit.x)
-        return noise > BLURRED * self.rise and noise > NOISE_GROWTH * self._noise(self.best)
-
-    def _noise(self, x: Array) -> float:
-        direction = x * NUMPY.random(len(x), 2)
-        along = lambda t: self.problem.residuals(self.parameters.clip(x + t * direction))  # noqa: E731
-        centre = along(0.0)
-        return measure_noise(along, centre) * float(np.linalg.norm(centre))
+        region, noise = self.region, self.region.surface.noise(refit.x)
+        if not noise > BLURRED * region.rise:
+            return False
+        return noise > NOISE_GROWTH * region.surface.noise(region.best)
 
     def _narrow(self, outside: Refit) -> Refit:
         """Close in on where the profile leaves the interval, and return the point just outside."""
@@ -177,27 +179,19 @@ class Profile:
 
     def _visit(self, value: float) -> Refit:
         """Refit from several starts until one lands inside, and then go on from there."""
-        last, best = self.inside, None
+        region, last, best = self.region, self.inside, None
         starts = [last.x + self.trend * (value - last.value), last.x]
-        for start in starts + [self.parameters.start] * self.on_plateau:
-            found = self._refit(value, start)
+        for start in starts + [region.surface.parameters.start] * region.on_plateau:
+            found = region.refit([self.coordinate], [value], start)
             best = found if best is None or found.share < best.share else best
             if best.excess < 0:
-                trend = (best.x - last.x) / (value - last.value)
-                self.inside, self.trend = best, np.where(np.isfinite(trend), trend, 0.0)
+                self._go_on_from(best)
                 break
         assert best is not None
         return best
 
-    def _refit(self, value: float, start: Array) -> Refit:
-        held = self.parameters.starting_at(self.parameters.clip(start)).holding(self.j, value)
-        if held.movable.any():
-            outcome = run(self.problem, held, self.options)
-            if outcome.cost < math.inf:
-                sound = outcome.full_rank or not self.has_full_rank
-                sound &= outcome.reason != Reason.BUDGET and outcome.noise < BLURRED * self.rise
-                share = (outcome.cost - self.floor) / self.rise
-                return Refit(value, share, outcome.x, sound, outcome.reason == Reason.BUDGET)
-        cost = self.problem.cost(held.start)
-        share = (cost - self.floor) / self.rise if cost < math.inf else math.inf
-        return Refit(value, share, held.start, share < math.inf)
+    def _go_on_from(self, refit: Refit) -> None:
+        if refit.value != self.inside.value:
+            trend = (refit.x - self.inside.x) / (refit.value - self.inside.value)
+            self.trend = np.where(np.isfinite(trend), trend, 0.0)
+        self.inside = refit

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import chdtri, fdtri, ndtri, stdtrit
 
 from osculate.arrays.space import Array
 from osculate.problems.losses import loss_named
@@ -12,6 +12,7 @@ from osculate.problems.losses import loss_named
 ONE_SIGMA = math.erf(math.sqrt(0.5))  # The share of a normal variable within one deviation.
 # A model counts as changed if its values move by this share of the residuals, or of the data.
 CHANGE_IN_RESIDUALS, CHANGE_IN_DATA = 1e-3, 1e-9
+LIKELIHOOD = "likelihood"  # The `loss` of a fit that has no residuals.
 WITNESSES = 256  # Data that a fit copies, to tell a change in them from one in the model.
 
 
@@ -20,7 +21,7 @@ def reduced_chi_squared(fit: Any) -> float:
 
 
 def is_robust(fit: Any) -> bool:
-    return loss_named(fit.loss).is_robust
+    return fit.loss != LIKELIHOOD and loss_named(fit.loss).is_robust
 
 
 def quantile(fit: Any, level: float) -> float:
@@ -28,8 +29,19 @@ def quantile(fit: Any, level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
     tail = 0.5 + 0.5 * level
-    known = fit.absolute_sigma and not (is_robust(fit) and fit.dof > 0)
-    return float(ndtri(tail) if known else stdtrit(max(fit.dof, 1), tail))
+    return float(ndtri(tail) if knows_variance(fit) else stdtrit(max(fit.dof, 1), tail))
+
+
+def joint_quantile(fit: Any, level: float) -> float:
+    """Like `quantile`, for the region that covers two parameters at once."""
+    quantile(fit, level)  # It checks the level.
+    known = knows_variance(fit)
+    return math.sqrt(chdtri(2, 1 - level) if known else 2 * fdtri(2, max(fit.dof, 1), level))
+
+
+def knows_variance(fit: Any) -> bool:
+    """Say whether the errors are absolute, or else estimated from `dof` residuals."""
+    return bool(fit.absolute_sigma and not (is_robust(fit) and fit.dof > 0))
 
 
 def scatter(fit: Any, level: float = ONE_SIGMA) -> float:
@@ -96,8 +108,8 @@ def _mean_log_sigma(weight: Array) -> float:
     return -float(np.log(weight[weight > 0]).mean()) if weight.any() else 0.0
 
 
-def correlation(fit: Any) -> Any:
+def correlation_of(covariance: Array) -> Array:
     """Rows of parameters that are fixed or undetermined hold NaN."""
-    errors = np.sqrt(fit.covariance.diagonal())
+    errors = np.sqrt(covariance.diagonal())
     with np.errstate(all="ignore"):
-        return np.clip(fit.covariance / errors / errors[:, None], -1, 1)
+        return np.clip(covariance / errors / errors[:, None], -1, 1)

@@ -1,0 +1,205 @@
+"""What follows a fit: derived quantities, intervals, profiles and contours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.fitting.constrained import Constraints
+from osculate.fitting.likelihood import LikelihoodSurface
+from osculate.fitting.surface import SquaresSurface
+from osculate.formula.quantities import Quantity
+from osculate.problems.inputs import real_array, require_finite
+from osculate.problems.reasons import Reason
+from osculate.reports.report import rounded
+from osculate.sensitivity import contours, intervals, quality
+from osculate.sensitivity.propagation import Propagated, propagate, slopes_of
+from osculate.sensitivity.surfaces import Coordinate, Region
+
+PROFILE_POINTS = 41
+OPEN_SIDE = 4.0  # A profile with no end is shown this many first strides out.
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A function of the parameters. It unpacks as `value, stderr`."""
+
+    name: str
+    value: Any
+    stderr: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.value, self.stderr))
+
+    def __repr__(self) -> str:
+        if np.ndim(self.value):
+            return f"Derived({self.name!r}, value={self.value!r}, stderr={self.stderr!r})"
+        return f"{self.name} = {rounded(float(self.value), float(self.stderr))}"
+
+
+@dataclass(frozen=True)
+class ProfileCurve:
+    """The least cost at each of `values`. It unpacks as `values, rise`."""
+
+    name: str
+    values: Array
+    rise: Array  # Twice the cost's, in units of the variance: Δχ², or -2 Δ log L.
+    x: Array  # The best parameters, with a row for each value.
+    thresholds: dict[float, float]  # The rise at which an interval ends, for the usual levels.
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.values, self.rise))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the curve, with the heights at which intervals end, and return the axes."""
+        from osculate.reports.profile_plots import plot_profile
+
+        return plot_profile(self, ax)
+
+
+class Contour(np.ndarray):
+    """Points around a joint confidence region, in rows. The last repeats the first."""
+
+    names: tuple[str, str]
+    best: tuple[float, float]
+    level: float
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the region and the best fit, and return the axes. Several levels may share them."""
+        from osculate.reports.profile_plots import plot_contour
+
+        return plot_contour(self, ax)
+
+    def __array_finalize__(self, other: Any) -> None:
+        vars(self).update(getattr(other, "__dict__", {}))
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.asarray(self)[key]
+
+    def __array_wrap__(self, array: Array, context: Any = None, scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if scalar else np.asarray(array)
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+
+def _propagated(fit: Any, quantity: Quantity) -> Propagated:
+    positions = [fit.layout.positions[name] for name in quantity.names]
+    errors = np.sqrt(fit.covariance.diagonal())
+    return propagate(quantity.function, positions, fit.x, errors, fit.uncertainty, fit.factors)
+
+
+def derive(fit: Any, given: Any) -> Derived:
+    quantity = fit.layout.quantity(given)
+    value, error, _ = _propagated(fit, quantity)
+    error = error if fit.success else error * np.nan  # Away from a minimum, errors mean nothing.
+    return Derived(
+        quantity.text, *((value, error) if np.ndim(value) else map(float, (value, error)))
+    )
+
+
+def _coordinate(fit: Any, given: Any) -> Coordinate:
+    layout, errors = fit.layout, np.sqrt(fit.covariance.diagonal())
+    quantity = layout.quantity(given)
+    for name in layout.local.intersection(quantity.names):
+        example = layout.name_in(name, layout.groups[0])
+        raise ValueError(f"{name} has a value in each group. Name one, as in {example}.")
+    support = np.array([layout.positions[name] for name in quantity.names], int)
+
+    def value(x: Array) -> float:
+        try:
+            return float(quantity.function(*x[support]))
+        except (ValueError, ArithmeticError):  # Beyond the edge of its domain.
+            return np.nan
+
+    def gradient(x: Array) -> Array:
+        found = np.zeros(len(x))
+        found[support] = (
+            quantity.is_parameter or slopes_of(quantity.function, x[support], errors[support])[1]
+        )
+        return found
+
+    if quantity.is_parameter:
+        j = int(support[0])
+        return Coordinate(
+            quantity.text, value, gradient, j, support, float(fit.x[j]), float(errors[j])
+        )
+    best, error, _ = _propagated(fit, quantity)
+    if not np.isfinite(best):
+        raise ValueError(f"{quantity.text} is {best} at the fit, so it has no profile.")
+    return Coordinate(quantity.text, value, gradient, None, support, float(best), float(error))
+
+
+def _region(fit: Any, reach: float) -> Region:
+    """Return where the cost rises less than it would, if linear, over `reach` standard errors."""
+    problem, variance = fit._checked_problem(with_data=True), fit.uncertainty.cost_variance
+    if fit.reason not in (Reason.CONVERGED, Reason.PLATEAU):
+        raise ValueError("The fit did not reach a minimum, so it has no intervals.")
+    kind = LikelihoodSurface if fit.loss == quality.LIKELIHOOD else SquaresSurface
+    surface = kind(fit, problem, Constraints(fit.layout, fit.constraints))
+    movable, factors = surface.parameters.movable, fit.factors
+    determined = movable & ~factors.lost
+
+    def spread(vector: Array) -> Array:
+        return (factors @ (vector * movable)) * determined / variance
+
+    return Region(
+        surface, fit.x, fit.cost, 0.5 * reach**2 * variance, reach, spread, not fit.success
+    )
+
+
+def interval(fit: Any, given: Any, level: float) -> tuple[float, float]:
+    with np.errstate(all="ignore"):
+        one, region = _coordinate(fit, given), _region(fit, quality.quantile(fit, level))
+        low, high = (float(intervals.end_of(region, one, side)[0]) for side in (-1, 1))
+    return low, high
+
+
+def profile(fit: Any, given: Any, values: Any, level: float) -> ProfileCurve:
+    with np.errstate(all="ignore"):
+        one, region = _coordinate(fit, given), _region(fit, quality.quantile(fit, level))
+        _require_variation(region, one)
+        values = _grid(region, one) if values is None else real_array(values, "values").ravel()
+        require_finite(values, "values")
+        lower, upper = intervals.limits_of(region, one)
+        for value in values[(values < lower) | (values > upper)]:
+            raise ValueError(
+                f"{one.name} = {value:g} is outside its bounds, [{lower:g}, {upper:g}]."
+            )
+        refits = intervals.along(region, one, values)
+        rise = np.array([refit.share if refit.is_reached else np.inf for refit in refits])
+        x = np.array([fit.layout.completed(refit.x) for refit in refits])
+    thresholds = {usual: quality.quantile(fit, usual) ** 2 for usual in (quality.ONE_SIGMA, 0.95)}
+    return ProfileCurve(one.name, values, rise * region.reach**2, x, thresholds)
+
+
+def _require_variation(region: Region, one: Coordinate) -> None:
+    if intervals.is_constant(region, one):
+        raise ValueError(f"{one.name} is fixed, so it has no profile.")
+    if not 0 < region.rise < np.inf:
+        raise ValueError("The fit leaves no scatter from which to estimate errors: give `sigma`.")
+
+
+def _grid(region: Region, one: Coordinate) -> Array:
+    """Return values that span the interval, half of them on each side of the fit."""
+    low, high = (intervals.end_of(region, one, side)[0] for side in (-1, 1))
+    spans = [abs(end - one.best) for end in (low, high) if np.isfinite(end)]
+    far = OPEN_SIDE * max([intervals.first_step(region, one), *spans])
+    low, high = np.nan_to_num([low, high], neginf=one.best - far, posinf=one.best + far)
+    return np.unique([np.linspace(one.best, end, PROFILE_POINTS // 2 + 1) for end in (low, high)])
+
+
+def contour(fit: Any, first: Any, second: Any, level: float, points: int) -> Contour:
+    if not points >= 4:
+        raise ValueError(f"A contour needs at least 4 `points`, not {points!r}.")
+    with np.errstate(all="ignore"):
+        pair = _coordinate(fit, first), _coordinate(fit, second)
+        region = _region(fit, quality.joint_quantile(fit, level))
+        for one in pair:
+            _require_variation(region, one)
+        found = contours.contour(region, pair, points).view(Contour)
+    found.names, found.best = (pair[0].name, pair[1].name), (pair[0].best, pair[1].best)
+    found.level = level
+    return found

@@ -1,0 +1,83 @@
+"""The end of a profile interval by Newton's method, with no refits (Venzon and Moolgavkar 1988).
+
+At an end the cost has risen by the set amount, and its gradient is parallel to the coordinate's.
+Each step goes to the point of the cost's quadratic model where both hold. This finds some such
+point, so it is trusted only where the profile is close to a parabola.
+"""
+
+import math
+
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.sensitivity.surfaces import Coordinate, Region
+
+MOST_STEPS = 12
+# A step's squared length, over that of the first: one that ends the search, since the error that it
+# leaves is smaller still; and one that may end it if noise keeps steps from shrinking.
+SETTLED, NOISY = 1e-7, 1e-5
+LONGEST = 2.0  # Likewise. A longer step shows that the quadratic model is no guide.
+# Every step must lead to a value between these multiples of the linear interval's half-width.
+NEAREST, FARTHEST = 0.3, 3.0
+
+
+def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array] | None:
+    """Return the end on one side and the parameters there, or None if this cannot be sure."""
+    surface, level, x = region.surface, region.floor + region.rise, region.best
+    if region.on_plateau or surface.is_constrained or not 0 < one.error < math.inf:
+        return None
+    cost, gradient, inverse = region.floor, np.zeros(len(x)), region.spread
+    secants, last, reach = QuasiNewton(region), math.inf, math.nan
+    for count in range(MOST_STEPS):
+        normal = one.gradient(x)
+        downhill, outward = inverse(gradient), inverse(normal)
+        room, variance = 2 * (level - cost) + gradient @ downhill, normal @ outward
+        if not (room > 0 and variance > 0):
+            return None
+        multiplier = side * math.sqrt(room / variance)
+        step = multiplier * outward - downhill
+        length = float(step @ (multiplier * normal - gradient)) / (2 * region.rise)
+        reach, x = reach if count else multiplier * variance, x + step
+        value = one.value(x)
+        inside = (surface.parameters.clip(x) == x).all() and surface.allows(x)
+        if not (inside and length < LONGEST and NEAREST < (value - one.best) / reach < FARTHEST):
+            return None
+        if length < SETTLED or last < length < NOISY:
+            return (value, x) if _is_connected(region, one, value, x) else None
+        if (local := surface.local(x)) is None:
+            return None
+        inverse = local.inverse or secants.updated(step, local.gradient - gradient)
+        cost, gradient, last = local.cost, local.gradient, length
+    return None
+
+
+def _is_connected(region: Region, one: Coordinate, value: float, x: Array) -> bool:
+    """Many models have a pole at zero, which a step may have jumped across."""
+    if np.sign(value) == np.sign(one.best):
+        return True
+    between = region.best + (x - region.best) * (one.best / (one.best - value))
+    return region.surface.cost(between) < region.floor + region.rise
+
+
+class QuasiNewton:
+    """BFGS updates of the inverse Hessian at the fit, for a surface that gives only gradients."""
+
+    def __init__(self, region: Region) -> None:
+        self.first = region.spread
+        self.pairs: list[tuple[Array, Array, float]] = []
+
+    def updated(self, step: Array, change: Array) -> "QuasiNewton":
+        if (curvature := float(step @ change)) > 0:
+            self.pairs.append((step, change, curvature))
+        return self
+
+    def __call__(self, vector: Array) -> Array:
+        """Nocedal and Wright, algorithm 7.4."""
+        shares = []
+        for step, change, curvature in reversed(self.pairs):
+            shares.append(step @ vector / curvature)
+            vector = vector - shares[-1] * change
+        vector = self.first(vector)
+        for (step, change, curvature), share in zip(self.pairs, reversed(shares), strict=True):
+            vector = vector + (share - change @ vector / curvature) * step
+        return vector
