@@ -39,10 +39,14 @@ from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.covariance import Uncertainty, estimate, variances_of
 from osculate.sensitivity.factored import FactoredCovariance
-from osculate.solvers.squares.options import Options
+from osculate.solvers.squares.options import TOLERANCES, Options, Tolerances
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_data_range
+from osculate.solvers.squares.run import run
 from osculate.starts.recovery import RECOVERABLE, beside
+
+POLISHED = Tolerances(ftol=TOLERANCES["forward"], xtol=0.0, gtol=0.0, scaled=True)
+POLISHING_RUN = 8  # Evaluations.
 
 
 class Structure(NamedTuple):
@@ -240,7 +244,20 @@ def _solve_groups(
         problem.parameters = given
         groups.choose_group_derivatives(problem, jac)
         return _solve_groups(problem, options, unknown, jac)
-    return outcome
+    return _polished(problem, options, outcome)
+
+
+def _polished(problem: SquaresProblem, options: Options, outcome: Outcome) -> Outcome:
+    """Go on to the digits of a dense fit. A sparse run stops sooner, as its steps may be dear."""
+    if outcome.reason != Reason.CONVERGED or options.tolerances is not None or outcome.is_exact:
+        return outcome
+    closer = options.auxiliary(POLISHING_RUN)._replace(tolerances=POLISHED)
+    better = run(problem, problem.parameters.starting_at(outcome.x), closer)
+    if not better.cost <= outcome.cost + outcome.noise:
+        return outcome
+    better.reason, better.passed, better.message = outcome.reason, 0, outcome.message
+    better.add_work(outcome)
+    return better
 
 
 def _ordinary_start(

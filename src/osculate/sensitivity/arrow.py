@@ -5,6 +5,8 @@ group, beside it that group's rows K of the shared columns, and below them one t
 inverse has L⁻¹ on the diagonal, and -L⁻¹KS⁻¹ above S⁻¹.
 """
 
+from typing import Any
+
 import numpy as np
 
 from osculate.arrays.space import Array
