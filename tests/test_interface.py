@@ -111,7 +111,6 @@ def test_results_pickle_and_print(method):
         ({"x0": [1j, 2]}, "real numbers"),
         ({"method": "bgfs"}, "Did you mean 'bfgs'"),
         ({"method": "Nelder-Mead"}, "scipy.optimize"),
-        ({"constraints": {"type": "eq", "fun": np.sum}}, "scipy.optimize"),
         ({"bounds": [(0, 1), (3, 2)]}, r"x\[1\]"),
         ({"bounds": [(0, 1)] * 3}, "3 entries for 2 variables"),
         ({"jac": lambda x: np.ones(3)}, r"shape \(3,\)"),

@@ -247,8 +247,8 @@ def test_a_solve_is_never_taken_for_a_constant(way):
     x = solve().x
     assert x.item() == pytest.approx(2)
     for source in (weight, twice):
-        with pytest.raises(RuntimeError, match="cannot be differentiated"):
-            torch.autograd.grad(x.sum() + twice, source, retain_graph=True)
+        (slope,) = torch.autograd.grad(x.sum() + twice, source, retain_graph=True)
+        assert slope.item() == pytest.approx(4 if source is weight else 2)
     assert weight.grad is None
     with torch.no_grad():
         assert not solve().x.requires_grad

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from osculate.api.foreign_inputs import flat_limits, open_library, with_arguments
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.differences import Differences
 from osculate.derivatives.noise import measure_noise
 from osculate.derivatives.steps import central_offsets
 from osculate.problems.inputs import bound_arrays, paired_bounds, require_finite, starting_point
+from osculate.problems.libraries import library_of
 from osculate.problems.objective import bind
 
 MOST_SHOWN = 20
@@ -72,8 +74,13 @@ def check_derivatives(
     """
     if not (jac is True or callable(jac)):
         raise ValueError("Give `jac`: a function, or True if `fun` returns its derivative too.")
+    args = args if isinstance(args, tuple) else (args,)
+    if library_of(x):
+        return _check_foreign(
+            x, bounds, *(with_arguments(f, args, {}) for f in (fun, jac, hess, hessp))
+        )
     x = starting_point(x, "x")
-    shape, x, args = x.shape, x.ravel(), args if isinstance(args, tuple) else (args,)
+    shape, x = x.shape, x.ravel()
     limits = None if bounds is None else bound_arrays(*paired_bounds(bounds), shape)
     both, jac, hess, hessp = (bind(function, args, shape) for function in (fun, jac, hess, hessp))
     fun = (lambda x: both(x)[0]) if jac is True else both
@@ -98,6 +105,33 @@ def check_derivatives(
                 wrong.append(Mismatch(kind, index, float(given[i, j]), float(expected[i, j])))
             checked += given.size
     return DerivativeCheck(checked, wrong)
+
+
+def _check_foreign(
+    x: Any, bounds: Any, fun: Any, jac: Any, hess: Any, hessp: Any
+) -> DerivativeCheck:
+    """The functions get x in its own form, on its own device."""
+    library = open_library(x, fun)
+    shape = library.shapes[0] if len(library.shapes) == 1 else (-1,)
+
+    def read(result: Any) -> Any:
+        is_tree = len(library.shapes) > 1 and isinstance(result, type(x))
+        return library.flatten(result) if is_tree else library.to_host(result)
+
+    def on_host(function: Any, read: Any = read) -> Any:
+        if not callable(function):
+            return function
+        return lambda *vectors: read(function(*(library.export(v.ravel()) for v in vectors)))
+
+    limits = flat_limits(library, x, bounds, paired=True)
+    return check_derivatives(
+        on_host(fun, (lambda both: (read(both[0]), read(both[1]))) if jac is True else read),
+        library.flatten(x).reshape(shape),
+        on_host(jac),
+        on_host(hess),
+        on_host(hessp),
+        bounds=limits and np.transpose(limits),
+    )
 
 
 def _as_matrix(given: Any, shape: tuple[int, ...], kind: str) -> Array:

@@ -37,8 +37,11 @@ WITHOUT_EFFECT = (*METHOD_OPTIONS, "eps", "workers")
 
 
 def minimize_constrained(
-    functions: tuple[Any, Any, Any, Any],
+    fun: Callable[..., Any],
     x0: Any,
+    jac: Any,
+    hess: Any,
+    hessp: Any,
     args: tuple[Any, ...],
     method: str | None,
     bounds: Any,
@@ -46,16 +49,17 @@ def minimize_constrained(
     callback: Callable[..., Any] | None,
     options: Options,
 ) -> Result:
-    """`functions` are the caller's `fun`, `jac`, `hess` and `hessp`."""
     scipy_method = constrained_method(method)
     for key in options.keys() & WITHOUT_EFFECT:
         warnings.warn(f"`{key}` has no effect with constraints.", OptimizeWarning, stacklevel=3)
     variables, is_trust_constr = Variables.read(x0, bounds, True), scipy_method == "trust-constr"
-    functions = tuple(with_arguments(one, args, {}) if args else one for one in functions)
+    fun, jac, hess, hessp = (
+        with_arguments(f, args, {}) if args else f for f in (fun, jac, hess, hessp)
+    )
     keep = bool(options.get("history") or options.get("return_all"))
     tolerances = given_tolerances(options, scipy_method)
     solve = Solve(
-        _objective(variables, *functions, options.get("finite_diff_rel_step")),
+        _objective(variables, fun, jac, hess, hessp, options.get("finite_diff_rel_step")),
         read_constraints(constraints, len(variables.x)),
         variables,
         Budget(options.get("maxfev") or options.get("maxfun") or math.inf),
@@ -100,7 +104,7 @@ def _objective(
     objective = Constraint("`fun`", fun, variables.flat(jac or None, is_like_x=True))
     objective.relative_step = relative_step if isinstance(jac, str) else None
     if callable(hess):
-        objective.hess = lambda x, _, given=variables.flat(hess): given(x)
+        objective.hess = lambda x, _: variables.flat(hess)(x)
     elif hessp is not None:
         export, size = variables.export, len(variables.x)
         read = variables.library.flatten if variables.library else np.ravel

@@ -29,11 +29,9 @@ SPARSE_RESULT = 0.1  # A large Jacobian with a smaller share of entries is retur
 LARGE_JACOBIAN = 1e5
 
 
-def least_squares_constrained(
-    fun: Callable[..., Any], x0: Any, constraints: Any, given: dict[str, Any]
-) -> Result:
-    """`given` holds the other arguments of `least_squares`, by name."""
-    variables = Variables.read(x0, given["bounds"], False)
+def least_squares_constrained(given: dict[str, Any]) -> Result:
+    """`given` holds the arguments of `least_squares`, by name."""
+    variables = Variables.read(given["x0"], given["bounds"], False)
     if len(variables.shape) > 1:
         raise ValueError(f"`x0` must be a vector, but its shape is {variables.shape}.")
     loss, limit, x_scale = given["loss"], given["max_nfev"], given["x_scale"]
@@ -43,8 +41,8 @@ def least_squares_constrained(
     is_tested = any(value is not UNSET for value in tests.values())
     progress = "table" if given["verbose"] == 2 else given["progress"]
     solve = Solve(
-        _residuals(fun, variables, given),
-        read_constraints(constraints, len(variables.x)),
+        _residuals(given["fun"], variables, given),
+        read_constraints(given["constraints"], len(variables.x)),
         variables,
         Budget(),
         loss if isinstance(loss, Loss) else checked_loss(loss, given["f_scale"], None),

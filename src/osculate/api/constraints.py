@@ -41,6 +41,8 @@ def read_constraints(constraints: Any, size: int) -> list[Constraint]:
 
 
 def _read(given: Any, name: str, size: int) -> Constraint:
+    if isinstance(given, Constraint):
+        return given
     if isinstance(given, Mapping):
         return _from_dict(given, str(given.get("name", name)))
     if not (hasattr(given, "lb") and hasattr(given, "ub")):
@@ -88,7 +90,9 @@ def _matrix(given: Any, name: str, size: int) -> Any:
     else:
         require_finite(matrix := np.atleast_2d(real_array(given, f"{name}.A")), f"{name}.A")
     if matrix.shape[1] != size:
-        raise ValueError(f"The matrix of {name} has {matrix.shape[1]} columns for {size} variables.")
+        raise ValueError(
+            f"The matrix of {name} has {matrix.shape[1]} columns for {size} variables."
+        )
     return matrix
 
 
@@ -96,21 +100,24 @@ class Rows:
     """Which outputs of a program belong to which constraint, and the limits on them."""
 
     def __init__(self, constraints: list[Constraint], parts: list[slice]) -> None:
-        """The order is SLSQP's: equations first, and a constraint's lower limits before its upper."""
+        """The order is SLSQP's: the equations, the inequalities, and those beside equations."""
         self.constraints, self.parts = constraints, parts
-        equations, inequalities, mixed = [], [], []
+        # Each row of a table is a field of `Limits`.
+        tables: tuple[list[Array], ...] = [np.empty((len(Limits._fields), 0))], [], []
         for constraint, part in zip(constraints, parts, strict=True):
             lower, upper, is_kept = _sides(constraint, part.stop - part.start)
-            is_equal = lower == upper
-            equal = is_equal.nonzero()[0]
-            equations.append(_limits(part.start, equal, -1.0, lower, True, is_kept & False))
-            if len(equal) < len(lower):
-                for sign, side in ((-1.0, lower), (1.0, upper)):
-                    if len(rows := (np.isfinite(side) & ~is_equal).nonzero()[0]):
-                        limits = _limits(part.start, rows, sign, side, False, is_kept)
-                        (mixed if len(equal) else inequalities).append(limits)
-        every = (equations + inequalities + mixed) or [_limits(0, np.arange(0), 1, np.empty(0), True, np.empty(0, bool))]
-        self.limits = Limits(*map(np.concatenate, zip(*every, strict=True)))
+            is_equal, ones = lower == upper, np.ones(len(lower))
+            below = np.array(
+                [np.arange(part.start, part.stop), -ones, lower, is_equal, is_kept > is_equal]
+            )
+            above = np.array([below[0], ones, upper, is_equal, is_kept])
+            tables[0].append(below[:, is_equal])
+            for table in (below, above):
+                tables[1 + bool(is_equal.any())].append(table[:, np.isfinite(table[2]) > is_equal])
+        outputs, signs, targets, *flags = np.hstack(
+            [one for group in tables for one in group]
+        ).copy("C")
+        self.limits = Limits(outputs.astype(np.int64), signs, targets, flags[0] > 0, flags[1] > 0)
 
     def name(self, output: int) -> str:
         for constraint, part in zip(self.constraints, self.parts, strict=True):
@@ -130,11 +137,6 @@ def require_kept(constraint: Constraint, values: Array) -> None:
         )
 
 
-def _limits(top: int, rows: Array, sign: float, side: Array, is_equation: bool, is_kept: Array) -> Limits:
-    count = len(rows)
-    return Limits(top + rows, np.full(count, sign), side[rows], np.full(count, is_equation), is_kept[rows])
-
-
 def _sides(constraint: Constraint, count: int) -> tuple[Array, Array, Array]:
     name, sides = constraint.name, np.empty((3, count))
     given = constraint.lower, constraint.upper, constraint.keep_feasible
@@ -142,7 +144,9 @@ def _sides(constraint: Constraint, count: int) -> tuple[Array, Array, Array]:
         if type(values) not in (float, bool):
             values = real_array(values, f"{what} of {name}").ravel()
             if len(values) not in (1, count):
-                raise ValueError(f"`{what}` of {name} has {len(values)} entries for {count} values.")
+                raise ValueError(
+                    f"`{what}` of {name} has {len(values)} entries for {count} values."
+                )
         side[:] = values
     lower, upper, is_kept = sides
     for i in (~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).nonzero()[0]:

@@ -120,10 +120,10 @@ def minimize_foreign(
     x = x if box is None else box.clip(x)
     if "x_scale" in options:
         options["x_scale"] = flat_side(library, options["x_scale"], 1.0)
+    if "hess_inv0" in options:
+        options["hess_inv0"] = library.to_host(options["hess_inv0"])
     if "preconditioner" in options:
         given, export = with_arguments(options["preconditioner"], args, {}), library.export
         options["preconditioner"] = lambda x, v: library.flatten(given(export(x), export(v)))
     problem = ForeignObjective(library, library.function, jac, hess, hessp, box)
-    result = solve(problem, lambda: problem.evaluate(x), x, method, scipy_method, options, callback)
-    library.guard(result, bounds)
-    return result
+    return solve(problem, lambda: problem.evaluate(x), x, method, scipy_method, options, callback)

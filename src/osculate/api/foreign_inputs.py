@@ -9,7 +9,7 @@ import numpy as np
 from osculate.api.squares_options import split_bounds
 from osculate.arrays.space import Array, Vector
 from osculate.derivatives.differences import SCHEMES
-from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array
+from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array, spread_over
 from osculate.problems.libraries import Library, library_of
 
 
@@ -50,21 +50,37 @@ def flat_limits(library: Library, x0: Any, bounds: Any, paired: bool) -> tuple[A
     """Read bounds in the front door's own form, or as a dict of (lower, upper) by x0's keys."""
     if bounds is None:
         return None
-    shape = library.shapes[0] if len(library.shapes) == 1 else (library.size,)
+    limits = bound_arrays(*flat_sides(library, x0, bounds, paired), (library.size,))
+    return limits and library.round_inward(*limits)
+
+
+def flat_sides(library: Library, x0: Any, bounds: Any, paired: bool) -> tuple[Array, Array]:
+    """Return the lower and the upper bound of each variable, unchecked."""
+    bounds = library.map_arrays(bounds, library.to_host)
     if isinstance(bounds, Mapping):
         if not (isinstance(x0, Mapping) and bounds.keys() <= x0.keys()):
             raise ValueError(f"`bounds` has the keys {list(bounds)}, which `x0` must have too.")
         pairs = {key: split_bounds(bounds.get(key, (None, None))) for key in x0}
         low, high = ({key: pair[side] for key, pair in pairs.items()} for side in (0, 1))
+    elif paired and not _are_two_sides(bounds):
+        low, high = paired_bounds(bounds)
     else:
-        low, high = paired_bounds(library.to_host(bounds)) if paired else split_bounds(bounds)
-    sides = flat_side(library, low, -math.inf), flat_side(library, high, math.inf)
-    limits = bound_arrays(*sides, shape or (1,))
-    return limits and library.round_inward(*limits)
+        low, high = split_bounds(bounds)
+    return flat_side(library, low, -math.inf, True), flat_side(library, high, math.inf, True)
 
 
-def flat_side(library: Library, side: Any, missing: float) -> Array:
-    """Flatten a tree like x; leave a number or an array for the usual checks."""
+def _are_two_sides(bounds: Any) -> bool:
+    """Say whether these are (lower, upper), which cannot be the pairs of two variables."""
+    if not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        return False
+    return any(getattr(side, "shape", (2,))[-1:] != (2,) for side in bounds)
+
+
+def flat_side(library: Library, side: Any, missing: float, spread: bool = False) -> Array:
+    """Flatten a tree like x. A number or an array is `spread` over x, or left as it is."""
+    if spread:
+        shape = library.shapes[0] if len(library.shapes) == 1 else (library.size,)
+        return spread_over(flat_side(library, side, missing), shape or (1,))
 
     def array(value: Any) -> Array:
         return real_array(missing if value is None else library.to_host(value), "bounds")

@@ -21,7 +21,6 @@ class ForeignResiduals:
 
     def __init__(self, fun: Any, x0: Any, jac: Any, bounds: Any, args: Any, kwargs: Any) -> None:
         self.library = library = open_library(x0, with_arguments(fun, args, kwargs))
-        self.given_bounds = bounds
         self.start, self.bounds = (
             flat_start(library, x0),
             flat_limits(library, x0, bounds, paired=False),

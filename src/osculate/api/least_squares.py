@@ -21,8 +21,15 @@ from osculate.api.squares_options import (
     verdict_fields,
 )
 from osculate.api.workers import worker_map
+from osculate.api.wrapping import is_wrapped, wrapped
 from osculate.derivatives.differences import SCHEMES
-from osculate.problems.inputs import choice, has_constraints, require_finite, require_memory, starting_point
+from osculate.problems.inputs import (
+    choice,
+    has_constraints,
+    require_finite,
+    require_memory,
+    starting_point,
+)
 from osculate.problems.libraries import library_of
 from osculate.problems.losses import NEWTON
 from osculate.problems.residuals import ResidualFunction
@@ -66,6 +73,7 @@ def least_squares(
     *,
     constraints: Any = (),
     stderr: bool = False,
+    has_aux: bool = False,
     history: bool = False,
     progress: bool | str | None = None,
 ) -> Result:
@@ -90,6 +98,8 @@ def least_squares(
         As for `minimize`.
     stderr : bool
         Add `covariance` and `stderr`, scaled by the scatter of the residuals as in `curve_fit`.
+    has_aux : bool
+        `fun` returns (residuals, aux), and the result has `aux` at the answer.
     progress : bool or "table", optional
         By default a long solve shows a live line, on a terminal only.
 
@@ -105,11 +115,10 @@ def least_squares(
     array([1.      , 0.693147])
     """
     args, kwargs = tuple(args) if np.iterable(args) else (args,), kwargs or {}
+    if has_aux or is_wrapped(fun, x0):
+        return wrapped(least_squares, locals() | {"has_aux": False}, has_aux)
     if has_constraints(constraints):
-        given = dict(locals())
-        from osculate.api.constrained_squares import least_squares_constrained
-
-        return least_squares_constrained(fun, x0, constraints, given)
+        return _constrained(dict(locals()))
     foreign = ForeignResiduals(fun, x0, jac, bounds, args, kwargs) if library_of(x0) else None
     if foreign:
         fun, x0, jac, bounds = (
@@ -183,11 +192,15 @@ def least_squares(
         states = result["history"] = observer.history or []
         if not states or states[-1].cost > (1 + SEARCH_GAIN) * result.cost:
             states.append(Result({key: result[key] for key in STATE}))
-    if foreign:
-        foreign.library.guard(result, foreign.given_bounds)
     if verbose:
         print(result)
     return result
+
+
+def _constrained(given: dict[str, Any]) -> Result:
+    from osculate.api.constrained_squares import least_squares_constrained
+
+    return least_squares_constrained(given)
 
 
 def _checked_pattern(sparsity: Any, problem: SquaresProblem) -> Any:

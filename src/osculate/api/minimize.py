@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from osculate.api.assembly import OPTIONS
+from osculate.api.extended import is_extended, minimize_extended
 from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
@@ -16,7 +17,14 @@ from osculate.api.workers import worker_map
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
 from osculate.problems.bounds import NumpyBox
-from osculate.problems.inputs import bound_arrays, choice, has_constraints, paired_bounds, real_array, starting_point
+from osculate.problems.inputs import (
+    bound_arrays,
+    choice,
+    has_constraints,
+    paired_bounds,
+    real_array,
+    starting_point,
+)
 from osculate.problems.libraries import library_of
 from osculate.problems.objective import Objective, UnfaithfulError, bind
 from osculate.problems.values_only import ValuesOnly
@@ -63,7 +71,7 @@ def minimize(
     callback : callable, optional
         Called after each iteration. It can end the run by raising `StopIteration`.
     options, **keywords
-        Options, in either form; docs/api.md lists them.
+        Options, in either form; docs/api.md lists them. `l1=weights` adds Σ weights·|x|.
 
     Returns
     -------
@@ -84,11 +92,10 @@ def minimize(
         given |= {"constraints": constraints} if has_constraints(constraints) else {}
         return method(fun, x0, args=args, **given, **(options or {}) | keywords)
     options = checked_options(options, keywords, OPTIONS)
-    if has_constraints(constraints) or method == "sqp":
-        from osculate.api.constrained import minimize_constrained
-
-        call = x0, args, method, bounds, constraints, callback, options
-        return minimize_constrained((fun, jac, hess, hessp), *call)
+    if is_extended(fun, x0, method, constraints, options):
+        given = {"fun": fun, "x0": x0, "args": args, "method": method, "options": options}
+        given |= {"jac": jac, "hess": hess, "hessp": hessp, "bounds": bounds, "callback": callback}
+        return minimize_extended(minimize, given | {"constraints": constraints})
     if library_of(x0):
         from osculate.api.foreign import minimize_foreign
 

@@ -50,6 +50,7 @@ COMMON_OPTIONS: dict[str, Check] = {
     **dict.fromkeys(TOLERANCES, number("of at least 0", lambda value: value >= 0)),
     **dict.fromkeys(("norm", "x_scale", "eps", "finite_diff_rel_step", "workers"), unchecked),
     **dict.fromkeys(("disp", "history", "return_all", "progress", "stderr"), unchecked),
+    **dict.fromkeys(("l1", "has_aux"), unchecked),
 }
 # The options that `tol` sets, where that is not just gtol.
 TOL_MEANS = {

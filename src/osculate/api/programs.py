@@ -44,7 +44,9 @@ class Solve:
 
     def __post_init__(self) -> None:
         flat = self.variables.flat
-        self.constraints = [replace(c, jac=flat(c.jac), hess=flat(c.hess)) for c in self.constraints]
+        self.constraints = [
+            replace(c, jac=flat(c.jac), hess=flat(c.hess)) for c in self.constraints
+        ]
         self.run: Sqp | None = None
         self.earlier = Result(nit=0, njev=0, nhev=0)  # The work of a run on a tape that failed.
 
@@ -75,7 +77,7 @@ class Solve:
         return result
 
     def _attempt(self, may_trace: bool) -> Halt | None:
-        """Return None if a tape proved unfaithful. `variables.x` is then where to go on from."""
+        """Return None if a tape proved unfaithful. `variables.x` is then where to go on."""
         variables = self.variables
         sources = Sources([self.objective, *self.constraints], variables, self.budget, may_trace)
         sources.require_room()
@@ -95,9 +97,14 @@ class Solve:
         except Untraceable:
             halt, is_faithful = None, False
         self.budget.limit += 1  # What is reported comes from the caller's own functions.
-        point, real = self.point, self.program.assess(self.point.x, sources.real_outputs(self.point.x))
+        point, real = (
+            self.point,
+            self.program.assess(self.point.x, sources.real_outputs(self.point.x)),
+        )
         self.budget.limit -= 1
-        if halt and (is_faithful and halt.reason != Reason.NOT_FINITE or halt.reason in BY_CALLER):
+        if halt and (
+            (is_faithful and halt.reason != Reason.NOT_FINITE) or halt.reason in BY_CALLER
+        ):
             point.outputs, point.violations = real.outputs, real.violations
             point.value = real.value
             return halt
@@ -142,7 +149,9 @@ class Solve:
     @property
     def multipliers(self) -> Array:
         is_known = self.run is not None and hasattr(self.run, "step")
-        return self.run.step.multipliers if self.run and is_known else self.point.violations * math.nan
+        return (
+            self.run.step.multipliers if self.run and is_known else self.point.violations * math.nan
+        )
 
     def binding(self) -> Array:
         """Mark the equations, and the inequalities that have a multiplier."""

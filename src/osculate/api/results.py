@@ -16,7 +16,7 @@ ADVICE = {
     Reason.UNBOUNDED: "Check the sign of the function, or add bounds.",
     Reason.BAD_GRADIENT: "osculate.check_derivatives names the wrong entries.",
     Reason.PLATEAU: "Start somewhere else, where every variable has an effect.",
-    Reason.INFEASIBLE: "Check those constraints. If they can all hold, start nearer to where they do.",
+    Reason.INFEASIBLE: "If they can all hold, start nearer to where they do.",
 }
 
 

@@ -1,4 +1,4 @@
-"""Choose where each function's derivatives come from: the caller, a library, the tape or differences."""
+"""Choose the source of each derivative: the caller, a library, the tape or differences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,13 +31,11 @@ from osculate.problems.sources import (
     Taped,
 )
 
-try:
-    from osculate.tape.function import Untraceable, trace_function
-except ImportError:
-    trace_function = None
+trace_function: Any = None  # Until `osculate.tape.function` exists.
 
-    class Untraceable(Exception):  # type: ignore[no-redef]
-        pass
+
+class Untraceable(Exception):
+    """The tape could not follow the function."""
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Variables:
 
     @classmethod
     def read(cls, x0: Any, bounds: Any, paired: bool) -> "Variables":
-        """The bounds are `paired` as for `minimize`, or else (lower, upper). The start is clipped."""
+        """The bounds are `paired` as for `minimize`, or else (lower, upper). x is clipped."""
         library, limits = open_library(x0, lambda x: x) if library_of(x0) else None, None
         x = flat_start(library, x0) if library else starting_point(x0)
         if library:
@@ -71,7 +69,7 @@ class Variables:
         return self.library.from_host(values) if self.library else values
 
     def flat(self, function: Any, is_like_x: bool = False) -> Any:
-        """Return a function of x in the caller's form as one of flat x, with its result on the host."""
+        """Turn a function of x in the caller's form into one of flat x, all on the host."""
         library = self.library
         if not callable(function) or (library is None and len(self.shape) == 1):
             return function
@@ -115,7 +113,8 @@ class Sources:
         rows = sum(
             size
             for source, size in zip(self.sources, self.sizes, strict=True)
-            if isinstance(source, Automatic) or (isinstance(source, Differenced) and source.is_dense)
+            if isinstance(source, Automatic)
+            or (isinstance(source, Differenced) and source.is_dense)
         )
         advice = "Give `jac` as a sparse matrix, or the Jacobian's sparsity."
         require_memory(4.0 * rows * len(self.variables.x), "A dense Jacobian of this size", advice)
@@ -164,19 +163,25 @@ class Sources:
             return value
 
         def derivative(x: Array) -> Any:
-            is_gradient = len(function(x)) == 1
-            return (library.flatten if is_gradient else library.to_host)(last[0]) if library else last[0]
+            is_gradient = len(values(x)) == 1
+            return (
+                (library.flatten if is_gradient else library.to_host)(last[0])
+                if library
+                else last[0]
+            )
 
-        function = Function(self.variables.flat(value_of), one.name, budget)
-        function.precision = library.precision if library else function.precision
-        return Given(function, derivative, one.hess)
+        values: Function = Function(self.variables.flat(value_of), one.name, budget)
+        values.precision = library.precision if library else values.precision
+        return Given(values, derivative, one.hess)
 
     def _pattern(self, one: Constraint, function: Function) -> Any:
         given, x = one.sparsity, self.variables.x
         given = given if scipy.sparse.issparse(given) else np.atleast_2d(given)
         pattern, shape = scipy.sparse.csc_array(given) != 0, (len(function(x)), len(x))
         if pattern.shape != shape:
-            raise ValueError(f"The sparsity of {one.name} must have shape {shape}, not {pattern.shape}.")
+            raise ValueError(
+                f"The sparsity of {one.name} must have shape {shape}, not {pattern.shape}."
+            )
         pattern.sort_indices()
         return pattern
 

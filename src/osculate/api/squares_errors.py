@@ -29,7 +29,9 @@ def standard_errors(problem: SquaresProblem, outcome: Outcome) -> dict[str, Arra
     else:
         jacobian, weights = outcome.jacobian, problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
         jacobian = jacobian if weights is None else weighted_rows(jacobian, weights)
-        rows = scipy.sparse.csr_array(jacobian @ np.eye(size) if hasattr(jacobian, "matvec") else jacobian)
+        rows = scipy.sparse.csr_array(
+            jacobian @ np.eye(size) if hasattr(jacobian, "matvec") else jacobian
+        )
         no_normals = np.empty((0, size))
         covariance = fit_covariance(rows, outcome.residuals, problem.loss, no_normals, movable)
     return {"covariance": covariance, "stderr": np.sqrt(covariance.diagonal())}

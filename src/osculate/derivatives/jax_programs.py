@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, find_top_trace, jaxpr_as_fun
 
 Function = Callable[..., Any]
 
@@ -23,18 +23,46 @@ UNTRACEABLE = (
 )
 
 
+def is_transformed() -> bool:
+    """Say whether this runs under `jit`, `vmap`, `grad` or the like."""
+    here = find_top_trace(())
+    with jax.core.eval_context():
+        return here is not find_top_trace(())
+
+
+def _in_reverse(reverse: Callable[[], Any], forward: Callable[[], Any]) -> Any:
+    """A `while_loop` has no reverse mode. Forward mode takes a pass for each variable."""
+    try:
+        return reverse()
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+    return forward()
+
+
+def value_and_gradient(function: Function, x: Any) -> tuple[Any, Any]:
+    return _in_reverse(
+        lambda: jax.value_and_grad(function)(x), lambda: (function(x), jax.jacfwd(function)(x))
+    )
+
+
 def gradient_and_value(function: Function, x: Any) -> Any:
-    value, gradient = jax.value_and_grad(function)(x)
+    value, gradient = value_and_gradient(function, x)
     return jnp.append(gradient, value)  # One array takes one transfer.
 
 
 def hessian_product(function: Function, x: Any, vector: Any) -> Any:
     # Reverse mode twice, since a function with a `custom_vjp` has no forward mode.
-    return jax.vjp(jax.grad(function), x)[1](vector)[0]
+    return _in_reverse(
+        lambda: jax.vjp(jax.grad(function), x)[1](vector)[0],
+        lambda: jax.jvp(jax.jacfwd(function), (x,), (vector,))[1],
+    )
 
 
 def hessian(function: Function, x: Any) -> Any:
-    return jax.jacrev(jax.grad(function))(x)
+    return _in_reverse(
+        lambda: jax.jacrev(jax.grad(function))(x), lambda: jax.jacfwd(jax.jacfwd(function))(x)
+    )
 
 
 def weighted_hessian(function: Function, x: Any, weights: Any) -> Any:
@@ -46,6 +74,10 @@ def values(function: Function, x: Any) -> Any:
 
 
 def jacobian(function: Function, x: Any) -> Any:
+    return _in_reverse(lambda: _jacobian(function, x), lambda: jax.jacfwd(function)(x))
+
+
+def _jacobian(function: Function, x: Any) -> Any:
     outputs, push = jax.vjp(function, x)
     if outputs.size >= x.size:
         try:

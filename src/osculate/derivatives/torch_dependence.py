@@ -1,6 +1,6 @@
-"""Refuse to differentiate through a solve, where autograd would take its answer for a constant."""
+"""How the answer of a solve enters autograd's graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,27 @@ class Undifferentiable(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         raise RuntimeError(
-            "Osculate's answer depends on tensors that require a gradient, and cannot be "
-            "differentiated by them. To treat it as a constant, `detach()` it, or solve under "
-            "`torch.no_grad()`."
+            "A solution can be differentiated once, and its `jac` and `grad` cannot be "
+            "differentiated at all. To treat one as a constant, `detach()` it."
         )
+
+
+class Implicit(torch.autograd.Function):
+    """Passes on the z at which a residual G is zero: as G changes by dG, z moves by -K⁻¹dG."""
+
+    @staticmethod
+    def forward(
+        context: Any, residual: Tensor, z: Tensor, adjoint: Callable[..., Tensor]
+    ) -> Tensor:
+        """`adjoint(weights)` returns K⁻ᵀweights."""
+        context.adjoint = adjoint
+        context.save_for_backward(residual)
+        return z.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        with torch.no_grad():
+            found = -context.adjoint(gradients[0].detach())
+        if torch.is_grad_enabled():  # A second derivative would miss the change of K.
+            found = Undifferentiable.apply(found, *context.saved_tensors, *gradients)
+        return found, None, None

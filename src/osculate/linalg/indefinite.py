@@ -188,7 +188,12 @@ def _factor(
 
 @kernel
 def _solve(
-    out: Array, vector: Array, order: Array, by_column: tuple[Array, ...], pivots: Array, work: Array
+    out: Array,
+    vector: Array,
+    order: Array,
+    by_column: tuple[Array, ...],
+    pivots: Array,
+    work: Array,
 ) -> None:
     tops, below, factor = by_column
     for j in range(len(order)):
@@ -229,7 +234,9 @@ class SparseFactor(IndefiniteFactor):
         tops = np.cumsum(tops)
         self.cursors, below = tops[:-1].copy(), np.empty(tops[-1], np.int32)
         _walk_tree(starts, rows, *tree, self.cursors, below)
-        across = scipy.sparse.csc_array((np.ones(len(below), bool), below, tops), (size, size)).tocsr()
+        across = scipy.sparse.csc_array(
+            (np.ones(len(below), bool), below, tops), (size, size)
+        ).tocsr()
         # Unsigned indices spare the inner loops a test for negative ones.
         self.by_column = tops, below.view(np.uint32), np.empty(len(below))
         self.by_row = across.indptr.astype(np.int64), across.indices.astype(np.uint32)

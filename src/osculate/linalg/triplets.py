@@ -88,7 +88,9 @@ def added(parts: Sequence[Triplets]) -> Triplets:
     if len(parts) == 1:
         return parts[0]
     rows, columns, values, shapes = zip(*parts, strict=True)
-    return Triplets(np.concatenate(rows), np.concatenate(columns), np.concatenate(values), max(shapes))
+    return Triplets(
+        np.concatenate(rows), np.concatenate(columns), np.concatenate(values), max(shapes)
+    )
 
 
 def stacked(parts: Sequence[Triplets]) -> Triplets:

@@ -15,7 +15,7 @@ from osculate.compiled.containers import memory_limit
 def real_array(value: Any, name: str) -> Array:
     """Return a float64 copy, with the entries in row order."""
     try:
-        array = plain_array(value, name)
+        array = plain_array(_on_host(value), name)
         if array.dtype.kind in "mM":
             raise TypeError("divide times by a unit, as in (t - t[0]) / np.timedelta64(1, 's')")
         if array.dtype.kind in "cSU":
@@ -25,6 +25,11 @@ def real_array(value: Any, name: str) -> Array:
         raise
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of real numbers: {error}.") from None
+
+
+def _on_host(value: Any) -> Any:
+    """NumPy cannot read a torch tensor that is on a device."""
+    return value.cpu() if hasattr(value, "requires_grad") and not value.requires_grad else value
 
 
 def starting_point(x0: Any, name: str = "x0") -> Array:
@@ -67,17 +72,23 @@ def checked_scale(x_scale: Any, size: int) -> Array:
 
 
 def has_constraints(constraints: Any) -> bool:
-    return constraints is not None and not (hasattr(constraints, "__len__") and not len(constraints))
+    return constraints is not None and not (
+        hasattr(constraints, "__len__") and not len(constraints)
+    )
 
 
 def paired_bounds(bounds: Any) -> tuple[Any, Any]:
-    """Split `minimize`'s bounds: a `Bounds`, or (low, high) pairs with None for no limit."""
+    """Split `minimize`'s bounds: a `Bounds`, or (low, high) pairs with None for no limit.
+
+    One pair of numbers is for every variable.
+    """
     if hasattr(bounds, "lb"):
         return bounds.lb, bounds.ub
     if getattr(bounds, "dtype", None) == np.float64:
         pairs = np.asarray(bounds)
     else:
         pairs = np.array(list(bounds) if np.iterable(bounds) else bounds, dtype=object)
+    pairs = pairs[None] if pairs.shape == (2,) else pairs
     if pairs.shape[-2:] == (2, 1):  # Each limit is an array of one number.
         pairs = pairs[..., 0]
     if pairs.ndim < 2 or pairs.shape[-1] != 2:
@@ -93,7 +104,7 @@ def bound_arrays(
     low: Any, high: Any, shape: tuple[int, ...], names: Sequence[str] | None = None
 ) -> tuple[Array, Array] | None:
     """Return flat, checked bounds for variables of this shape, or None if nothing is bounded."""
-    lower, upper = (_spread(real_array(side, "bounds"), shape) for side in (low, high))
+    lower, upper = (spread_over(real_array(side, "bounds"), shape) for side in (low, high))
     wrong = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
     if wrong.any():
         i = int(np.argmax(wrong))
@@ -104,14 +115,14 @@ def bound_arrays(
     return (lower, upper) if lower.max() > -np.inf or upper.min() < np.inf else None
 
 
-def _spread(side: Array, shape: tuple[int, ...]) -> Array:
+def spread_over(side: Array, shape: tuple[int, ...], name: str = "bounds") -> Array:
     size = math.prod(shape)
     if side.size == size:
         return side.reshape(-1)
     try:
         return np.full(shape, side).reshape(-1)
     except ValueError:
-        raise ValueError(f"`bounds` has {side.size} entries for {size} variables.") from None
+        raise ValueError(f"`{name}` has {side.size} entries for {size} variables.") from None
 
 
 def require_memory(numbers: float, what: str, instead: str) -> None:

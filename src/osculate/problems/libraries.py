@@ -17,6 +17,8 @@ class Library(ABC):
     """A function of x in the caller's form (an array, or a tree of them), seen on flat vectors."""
 
     name: str
+    xp: Any  # The module of its array functions.
+    array_type: type
     function: Callable[[Any], Any]
     shapes: list[tuple[int, ...]]
     precision: float  # The rounding of x, or of the function's results if they are coarser.
@@ -25,10 +27,6 @@ class Library(ABC):
 
     def prefer_device(self) -> None:
         """Keep the solver's vectors beside x, if that is not on the host."""
-        return
-
-    def guard(self, result: Any, bounds: Any) -> None:
-        """Keep the library from differentiating a result as if it were a constant."""
         return
 
     @abstractmethod
@@ -73,6 +71,32 @@ class Library(ABC):
     @abstractmethod
     def weighted_hessian(self, x: Vector, weights: Array) -> Array:
         """Return the Hessian of weights·residuals."""
+
+    # These work on the library's own arrays, and it can differentiate them.
+
+    @abstractmethod
+    def unflatten(self, flat: Any) -> Any:
+        """Return one flat array in the form of x."""
+
+    @abstractmethod
+    def joined(self, tree: Any, like_x: bool = False) -> Any:
+        """Return the arrays of a tree as one that is flat and real; `like_x`, as x is flattened."""
+
+    @abstractmethod
+    def gradient_of(self, function: Callable[[Any], Any], flat: Any) -> Any: ...
+
+    @abstractmethod
+    def product_with(self, matrix: Any) -> Callable[[Any], Any]:
+        """Return the product with a dense or sparse matrix of the host."""
+
+    def map_arrays(self, tree: Any, change: Callable[[Any], Any]) -> Any:
+        """Change each of the library's arrays within nested dicts, lists and tuples."""
+        if isinstance(tree, Mapping):
+            return {key: self.map_arrays(part, change) for key, part in tree.items()}
+        if not isinstance(tree, list | tuple):
+            return change(tree) if isinstance(tree, self.array_type) else tree
+        parts = [self.map_arrays(part, change) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from osculate.arrays.space import Array, Vector
 from osculate.derivatives import jax_programs
@@ -18,7 +19,7 @@ from osculate.problems.libraries import Library, not_a_number
 class Pytree(Library):
     """The arrays and numbers among x's leaves are the variables; other leaves are passed on."""
 
-    name = "jax"
+    name, xp, array_type = "jax", jnp, jax.Array
 
     def __init__(self, x0: Any, function: Callable[[Any], Any]) -> None:
         self.form, self.function = x0, function
@@ -33,7 +34,9 @@ class Pytree(Library):
         self.precision = max(float(jnp.finfo(dtype).eps) for dtype in self.dtypes)
         self.edges = np.cumsum([math.prod(shape) for shape in self.shapes])[:-1].tolist()
         first = next(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
-        placed = first.committed and len(first.devices()) == 1
+        placed = (
+            not isinstance(first, jax.core.Tracer) and first.committed and len(first.devices()) == 1
+        )
         self.device = next(iter(first.devices())) if placed else None
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
@@ -90,11 +93,24 @@ class Pytree(Library):
         return self._noted(jnp.reshape(value, ()))
 
     def _residuals(self, flat: Any) -> Any:
-        parts = jax.tree.leaves(self.function(self._unflatten(flat)))
-        joined = jnp.concatenate([jnp.ravel(part) for part in parts])
-        if jnp.iscomplexobj(joined):
-            joined = jnp.concatenate([joined.real, joined.imag])
-        return self._noted(joined)
+        return self._noted(self.joined(self.function(self._unflatten(flat))))
+
+    def joined(self, tree: Any, like_x: bool = False) -> Any:
+        flat = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(tree)])
+        if jnp.iscomplexobj(flat):
+            flat = jnp.concatenate([flat.real, flat.imag])
+        return flat.astype(self.dtype) if like_x else flat
+
+    def unflatten(self, flat: Any) -> Any:
+        return self._unflatten(flat)
+
+    def gradient_of(self, function: Callable[[Any], Any], flat: Any) -> Any:
+        return jax_programs.value_and_gradient(function, flat)[1]
+
+    def product_with(self, matrix: Any) -> Callable[[Any], Any]:
+        entries = scipy.sparse.coo_array(matrix)
+        (rows, columns), values = entries.coords, entries.data.astype(self.dtype)
+        return lambda x: jnp.zeros(entries.shape[0], x.dtype).at[rows].add(values * x[columns])
 
     def _noted(self, result: Any) -> Any:
         result = result.astype(jnp.result_type(result.dtype, float))

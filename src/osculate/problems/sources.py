@@ -45,7 +45,7 @@ class Source(ABC):
     def jacobian(self, x: Array, values: Array) -> Any: ...
 
     def hessian(self, x: Array, weights: Array) -> Any:
-        """Return Σ weightsᵢ∇²Fᵢ if it `has_hessian`; None if that is zero, or proves to be lacking."""
+        """Return Σ weightsᵢ∇²Fᵢ if it `has_hessian`; None if that is zero, or proves lacking."""
         return None
 
     @property
@@ -90,7 +90,9 @@ class Function:
                 self.precision = max(self.precision, float(np.finfo(values.dtype).eps))
             values = values.astype(float)
         if self.size not in (-1, len(values)):
-            raise ValueError(f"{self.name} gave {self.size} values at first, and now {len(values)}.")
+            raise ValueError(
+                f"{self.name} gave {self.size} values at first, and now {len(values)}."
+            )
         self.size = len(values)
         return values
 

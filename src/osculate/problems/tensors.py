@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from osculate.arrays.space import NUMPY, Array, Vector
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace, widest_float
-from osculate.derivatives.torch_dependence import Undifferentiable, reaches_other_leaves
 from osculate.derivatives.torch_passes import dense_jacobian, pull_back
 from osculate.problems.libraries import Library, leaves, not_a_number
 
@@ -21,37 +21,16 @@ HOST_DEVICES: tuple[str, ...] = ("cpu",)
 class Tensors(Library):
     """x is a tensor, or nested dicts, lists and tuples of them."""
 
-    name, algebra = "torch", torch
+    name, algebra, xp, array_type = "torch", torch, torch, Tensor
 
     def __init__(self, x0: Any, function: Callable[[Any], Any]) -> None:
-        self.form, self.given = x0, function
-        self.is_tracked = torch.is_grad_enabled()
-        self.has_other_leaves: bool | None = None  # Known after the first call.
+        self.form, self.function = x0, function
         like = next(leaf for leaf in leaves(x0) if isinstance(leaf, Tensor))
         self.layout = Layout([_variable(leaf, like) for leaf in leaves(x0)])
         self.shapes = [tuple(shape) for shape in self.layout.shapes]
         self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
         self.graph: Any = None
         self.graph_at: Vector = None  # Where `graph`, a result and its variables, was recorded.
-
-    def function(self, x: Any) -> Any:
-        result = self.given(x)
-        if self.has_other_leaves is None:
-            self.has_other_leaves = reaches_other_leaves(_tensors_in(result), _tensors_in(x))
-        return result
-
-    def guard(self, result: Any, bounds: Any) -> None:
-        if not self.is_tracked:
-            return
-        limits = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
-        sources = [limit for limit in _tensors_in(limits) if limit.requires_grad]
-        if self.has_other_leaves:  # One more call gives a graph that leads to all of them.
-            copies = (part.detach().requires_grad_().clone() for part in leaves(result.x))
-            sources += _tensors_in(self.given(_rebuild(self.form, copies)))
-        for key in ("x", "fun", "jac", "grad") if sources else ():
-            if parts := _tensors_in(result.get(key)):
-                guarded = (Undifferentiable.apply(part, *sources) for part in parts)
-                result[key] = _rebuild(result[key], guarded)
 
     def prefer_device(self) -> None:
         if self.layout.device.type not in HOST_DEVICES:
@@ -141,11 +120,31 @@ class Tensors(Library):
     def _residuals(self, x: Vector) -> tuple[Tensor, Layout]:
         with torch.enable_grad():
             result, variables = self._call(x)
-            parts = leaves(result)
-            if not (parts and all(isinstance(part, Tensor) for part in parts)):
-                raise ValueError(f"`fun` must return a tensor, or several, not {type(result)}.")
-            flat = torch.cat([part.reshape(-1) for part in parts])
-            return torch.cat((flat.real, flat.imag)) if flat.is_complex() else flat, variables
+            return self.joined(result), variables
+
+    def joined(self, tree: Any, like_x: bool = False) -> Tensor:
+        parts = leaves(tree)
+        if like_x:
+            return self.layout.join(parts, self.layout.dtype)
+        if not (parts and all(isinstance(part, Tensor) for part in parts)):
+            raise ValueError(f"`fun` must return a tensor, or several, not {type(tree)}.")
+        flat = torch.cat([part.reshape(-1) for part in parts])
+        return torch.cat((flat.real, flat.imag)) if flat.is_complex() else flat
+
+    def unflatten(self, flat: Tensor) -> Any:
+        return _rebuild(self.form, (part.clone() for part in self.layout.split(flat)))
+
+    def gradient_of(self, function: Callable[[Any], Any], flat: Tensor) -> Tensor:
+        (gradient,) = pull_back([function(flat)], [flat], [None], create_graph=True)
+        return 0 * flat if gradient is None else gradient
+
+    def product_with(self, matrix: Any) -> Callable[[Tensor], Tensor]:
+        entries = scipy.sparse.coo_array(matrix)
+        rows, columns = (
+            torch.tensor(i, dtype=torch.int64, device=self.layout.device) for i in entries.coords
+        )
+        values = self.from_host(entries.data)
+        return lambda x: x.new_zeros(entries.shape[0]).index_add(0, rows, values * x[columns])
 
     def residuals(self, x: Vector) -> Array:
         self.graph_at = self.graph = None

@@ -41,7 +41,9 @@ def _inverse_along(basis: Array, curvature: Array, error: float) -> tuple[Array,
     if not np.isfinite(curvature).all():
         return np.full((len(basis),) * 2, math.nan), 0
     sizes = np.sqrt(abs(curvature.diagonal()))
-    sizes = np.where(sizes > math.sqrt(error) * sizes.max(initial=0.0), sizes, sizes.max(initial=0.0) or 1.0)
+    sizes = np.where(
+        sizes > math.sqrt(error) * sizes.max(initial=0.0), sizes, sizes.max(initial=0.0) or 1.0
+    )
     values, axes = np.linalg.eigh(curvature / sizes / sizes[:, None])
     kept, moves = values > NO_CURVATURE * error, basis / sizes @ axes
     root = moves[:, kept] / np.sqrt(values[kept])
@@ -50,7 +52,7 @@ def _inverse_along(basis: Array, curvature: Array, error: float) -> tuple[Array,
 
 
 def fit_covariance(jacobian: Any, residuals: Array, loss: Loss, normals: Any, free: Array) -> Array:
-    """Scale by the scatter of the residuals. Each binding constraint gives back a degree of freedom.
+    """Scale by the scatter of the residuals. A binding constraint adds a degree of freedom.
 
     `jacobian` is sparse, and weighted as the loss's errors need it.
     """
@@ -93,13 +95,15 @@ def lagrangian_covariance(run: Sqp | None, size: int) -> Array:
 
 
 def _image(run: Sqp, direction: Array) -> Array:
-    """Return the Lagrangian's Hessian times a direction, by a central difference within the bounds."""
+    """Return the Lagrangian's Hessian times a direction, by a central difference."""
     x, program = run.point.x, run.program
     room = np.minimum(x - run.bounds[0], run.bounds[1] - x) / abs(direction)
     length = min(program.error ** (1 / 3), 0.1 * room[direction != 0].min())
     ends = [program.visit(x + side * direction) for side in (length, -length)]
     ahead, behind = (
-        x * math.nan if end is None else end.gradient + end.jacobian.transposed_dot(run.step.multipliers)
+        x * math.nan
+        if end is None
+        else end.gradient + end.jacobian.transposed_dot(run.step.multipliers)
         for end in ends
     )
     return (ahead - behind) / (2 * length)

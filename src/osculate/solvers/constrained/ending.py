@@ -23,7 +23,7 @@ CONFLICTING = 1e-3  # Of the penalty. A constraint with a larger multiplier is p
 
 
 class Ending:
-    """Drives a run. Where it settles, the certificate judges; where it sticks, each cause is tried."""
+    """Where a run settles, the certificate judges. Where it sticks, each cause is tried in turn."""
 
     def __init__(self, run: Sqp, names: Callable[[int], str]) -> None:
         """`names` tells whose an output is."""
@@ -52,7 +52,7 @@ class Ending:
                 return halt
 
     def retreat(self) -> None:
-        """After a run that was cut short, go back to the lowest feasible point, if there was one."""
+        """After a run that was cut short, go back to the lowest feasible point, if any."""
         if self.best is not None:
             self.run.point, self.run.step = self.best
 
@@ -104,7 +104,9 @@ class Ending:
             return Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinity.")
         if not run.progress.is_feasible(True) and run.step.is_elastic:
             return self._escape()
-        return Halt(Reason.STALLED, "No step makes progress, though the derivatives say one should.")
+        return Halt(
+            Reason.STALLED, "No step makes progress, though the derivatives say one should."
+        )
 
     def _escape(self) -> Halt | None:
         """No step lowers the violation. Start again nearby, a few times, before giving up."""

@@ -71,7 +71,9 @@ def _dual_steps(out: Array, step: Array, gaps: Array, duals: Array, aims: Array)
 
 
 @kernel
-def _aim(aims: Array, length: float, step: Array, changes: Array, gaps: Array, duals: Array) -> float:
+def _aim(
+    aims: Array, length: float, step: Array, changes: Array, gaps: Array, duals: Array
+) -> float:
     """From the predictor, set the products that the corrector aims for. Return their mean now."""
     now, then, count = 0.0, 0.0, 0
     for side in range(2):
@@ -100,7 +102,9 @@ def _advance(
         z[j] += length * step[j]
         state, near = FREE, 0 if gaps[0, j] <= gaps[1, j] else 1
         if duals[0, j] > 0:
-            if (1 - 2 * near) * step[j] / gaps[near, j] < min(changes[near, j] / duals[near, j], -0.2):
+            if (1 - 2 * near) * step[j] / gaps[near, j] < min(
+                changes[near, j] / duals[near, j], -0.2
+            ):
                 state = AT_UPPER if near else AT_LOWER
             for side in range(2):
                 gaps[side, j] += length * (1 - 2 * side) * step[j]

@@ -46,7 +46,12 @@ class Iterate:
 
 class Program:
     def __init__(
-        self, sources: Sequence[Source], sizes: Sequence[int], head: int, limits: Limits, loss: Loss | None
+        self,
+        sources: Sequence[Source],
+        sizes: Sequence[int],
+        head: int,
+        limits: Limits,
+        loss: Loss | None,
     ) -> None:
         """The sources give `sizes` outputs each, and the first `head` make up the objective."""
         self.sources, self.head, self.limits = sources, head, limits
@@ -108,7 +113,9 @@ class Program:
         blocks = []
         for source, part, (read, _) in zip(self.sources, self.parts, self.readers, strict=True):
             matrix = source.jacobian(point.x, point.outputs[part])
-            blocks.append(read(matrix @ np.eye(len(point.x)) if hasattr(matrix, "matvec") else matrix))
+            blocks.append(
+                read(matrix @ np.eye(len(point.x)) if hasattr(matrix, "matvec") else matrix)
+            )
         whole = point.output_jacobian = stacked(blocks)
         point.gradient = whole.transposed_dot(self.weights(point, EMPTY))
         point.jacobian = self._constraint_rows(whole)
@@ -127,7 +134,9 @@ class Program:
             self.split_pattern = whole[:2]
             self.split = rows, whole.columns[entries], entries, signs[rows]
         rows, columns, entries, signs = self.split
-        return Triplets(rows, columns, signs * whole.values[entries], (len(outputs), whole.shape[1]))
+        return Triplets(
+            rows, columns, signs * whole.values[entries], (len(outputs), whole.shape[1])
+        )
 
     def weights(self, point: Iterate, multipliers: Array, objective: float = 1.0) -> Array:
         """Return the derivative of the Lagrangian by each output."""

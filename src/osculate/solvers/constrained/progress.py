@@ -8,18 +8,17 @@ from osculate.arrays.space import NUMPY, Array, dot
 from osculate.problems.bounds import is_free
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.program import Iterate, Program
-from osculate.solvers.constrained.dev import P
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
 ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
-LEFT_TO_GAIN = P("GAIN", 1e-11)  # Of the value, and of its range so far.
+LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
 VANISHED = 1e-14  # A value that is this share of its range is heading for zero.
 LEAST_SIZE = 1e-2  # Of a variable's length. Nearer to zero, a relative change means nothing.
-SMALL_STEP = P("STEP", 1e-5)  # Of each variable's size.
-STATIONARY = P("STAT", 1e-5)  # The share of the forces on a variable that may be left unbalanced.
-# The violation that is allowed, as a share of a constraint's terms. For a term, a variable near zero
+SMALL_STEP = 1e-5  # Of each variable's size.
+STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
+# The violation that is allowed, as a share of a constraint's terms. In them, a variable near zero
 # counts as a tiny share of its length; or as all of it, once the violation has ceased to fall.
-FEASIBLE, TINY_SHARE = P("FEAS", 1e-10), 1e-5
+FEASIBLE, TINY_SHARE = 1e-10, 1e-5
 LEAST_CURE = 1e-9  # Of the violation. Where a step promises less, that is at its least.
 RUNAWAY = 1e20  # In lengths.
 
@@ -31,7 +30,9 @@ class Progress:
         self.program, self.lengths, self.start = program, lengths, start
         self.highest = self.lowest = start.value
         self.measured_noise, self.last_size, self.last_violation = 0.0, math.inf, math.inf
-        self.idle_steps = 0  # The last few in a row that gained next to nothing, yet did not shrink.
+        self.idle_steps = (
+            0  # The last few in a row that gained next to nothing, yet did not shrink.
+        )
 
     @property
     def fall(self) -> float:
@@ -62,7 +63,9 @@ class Progress:
     def record(self, point: Iterate, size: float) -> None:
         """Take note of a step of this size, in lengths."""
         self.highest, self.lowest = max(self.highest, point.value), min(self.lowest, point.value)
-        is_idle = self.gain <= max(self.tolerance, VANISHED * self.fall) and size > 0.9 * self.last_size
+        is_idle = (
+            self.gain <= max(self.tolerance, VANISHED * self.fall) and size > 0.9 * self.last_size
+        )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
         self.last_violation = NUMPY.largest(self.point.violations / self.rows)
         if NUMPY.largest(point.x / self.lengths) > RUNAWAY and point.value < self.start.value:

@@ -107,7 +107,9 @@ class Saddle:
         self.shift = self.shifts[: self.variables] = shift
 
     def find_forces(self, z: Array) -> None:
-        find_forces(self.forces, self.terms, self.entries, z, (self.offset, self.signs, self.shifts))
+        find_forces(
+            self.forces, self.terms, self.entries, z, (self.offset, self.signs, self.shifts)
+        )
 
     def is_convex(self, barrier: Array | None = None) -> bool:
         """Factor the free part of K, and say whether H curves up along the constraints."""

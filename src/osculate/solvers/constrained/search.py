@@ -1,4 +1,4 @@
-"""A line search that accepts progress in the value or in the violation (Fletcher and Leyffer 2002)."""
+"""A line search with a filter: a step may lower f or the violation (Fletcher and Leyffer 2002)."""
 
 import math
 from collections import deque
@@ -8,19 +8,19 @@ import numpy as np
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.dev import P
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
 ARMIJO = 1e-4  # The share of the promised decrease that a step must deliver.
 FILTER_SIZE, FILTER_MARGIN = 20, 1e-5
 # A step may give up this many times what the multipliers say that its gain in feasibility costs.
-DEAREST = P("DEAR", 10.0)
-LARGEST_VIOLATION = P("HMAX", 1.0)  # In lengths. A step that violates more must lower the merit.
+DEAREST = 10.0
+LARGEST_VIOLATION = 1.0  # In lengths. A step that violates more must lower the merit.
 SHORT = 0.1  # A shorter step need only lower the merit, so that the filter cannot block the way.
 MOST_CUT, LEAST_CUT = 0.1, 0.5  # Of a rejected step.
 OFF_BOUND = 0.9  # Often a function is undefined only on the very bound that a full step reaches.
 SHORTEST = 1e-12  # In lengths.
-SOC = 0
+# A correction that is longer, for the step, says that the constraints' model is of no use.
+LONGEST_CORRECTION = 0.5
 
 
 class Search:
@@ -37,7 +37,7 @@ class Search:
         self._aim(step, penalty, noise)
         subproblem, point = self.subproblem, self.subproblem.point
         end, length, bend = subproblem.destination(step), 1.0, None
-        may_correct, self.met_nan = SOC or not step.is_elastic or self.program.keeps, False
+        may_correct, self.met_nan = not step.is_elastic or self.program.keeps, False
         while (trials := trials - 1) >= 0 and (length == 1 or length * step.size > SHORTEST):
             x = end if length == 1 else point.x + length * step.direction
             if bend is not None and length < 1:
@@ -85,13 +85,21 @@ class Search:
         if self.is_elastic or (lowers_merit and length <= SHORT):
             return lowers_merit
         violation = dot(trial.violations, self.per_row)
-        if violation > self.violation and NUMPY.largest(trial.violations * self.per_row) > LARGEST_VIOLATION:
+        if (
+            violation > self.violation
+            and NUMPY.largest(trial.violations * self.per_row) > LARGEST_VIOLATION
+        ):
             return False
         dearest = DEAREST * (self.price + self.subproblem.scales.value)
-        if not (lowers_merit or min(self._merit_change(trial, 0.0), self._merit_change(trial, dearest)) <= needed - self.noise):
+        if not (
+            lowers_merit
+            or min(self._merit_change(trial, 0.0), self._merit_change(trial, dearest))
+            <= needed - self.noise
+        ):
             return False
         return all(
-            trial.value <= value + self.noise or violation < (1 - FILTER_MARGIN) * dot(old, self.per_row)
+            trial.value <= value + self.noise
+            or violation < (1 - FILTER_MARGIN) * dot(old, self.per_row)
             for value, old in self.filter
         )
 
@@ -124,4 +132,9 @@ class Search:
             subproblem.saddle(radius, penalty, point.constraints + errors), step.solution.shift
         )
         change = NUMPY.largest((corrected.direction - step.direction) / subproblem.scales.lengths)
-        return corrected if is_refused or (0 < change <= P("SOCR", 0.5) * step.size and corrected.is_elastic <= step.is_elastic) else None
+        return (
+            corrected
+            if is_refused
+            or (0 < change <= LONGEST_CORRECTION * step.size and not corrected.is_elastic)
+            else None
+        )

@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 
 @kernel
 def _symmetric_rank_one(first: Array, steps: Array, changes: Array, signs: Array) -> None:
-    """Overwrite each change y by u, so that B + sign·uuᵀ maps the step to y. B starts as `first`."""
+    """Replace each change y by u, so that B + sign·uuᵀ maps the step to y. B starts diagonal."""
     for k in range(len(steps)):
         step, miss = steps[k], changes[k]
         for j in range(len(step)):
@@ -96,7 +96,9 @@ class Curvature:
         room = min(self.capacity, max(int(MOST_ENTRIES / (len(change.values) + 1)), 2))
         self.pairs = [*self.pairs, Pair(old.x, step, change)][-room:]
         self.has_moved = self.has_moved | (step != 0)
-        self.is_curved = self.is_curved | (change.transposed().row_peaks(np.ones(change.shape[0])) > 0)
+        self.is_curved = self.is_curved | (
+            change.transposed().row_peaks(np.ones(change.shape[0])) > 0
+        )
 
     def at(self, point: Iterate, multipliers: Array, is_frank: bool = False) -> Hessian:
         """With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle."""

@@ -87,7 +87,9 @@ class ConstrainedSite(Site):
                 if not (branch := self._branch(x, self.run.bounds)):
                     break
                 point = branch.point
-                if left and not self._is_within(point.violations + binding * abs(point.constraints)):
+                if left and not self._is_within(
+                    point.violations + binding * abs(point.constraints)
+                ):
                     x = branch.projection(binding)
                 elif self._is_within(point.violations):
                     return _point(point, self.run.step.multipliers)
@@ -123,7 +125,9 @@ class ConstrainedSite(Site):
     def conclude(self) -> Finding:
         if not self.is_settled:
             return Finding(None, self.point)
-        return Finding(Reason.CONVERGED, self.point, "Found a local minimum within the constraints.")
+        return Finding(
+            Reason.CONVERGED, self.point, "Found a local minimum within the constraints."
+        )
 
 
 def _point(iterate: Iterate, multipliers: Array) -> Point:

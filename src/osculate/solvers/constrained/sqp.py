@@ -17,19 +17,17 @@ from osculate.solvers.constrained.progress import SMALL_STEP, Progress
 from osculate.solvers.constrained.saddle import SHIFT_GROWTH
 from osculate.solvers.constrained.search import Search
 from osculate.solvers.constrained.secants import Curvature, Hessian
-from osculate.solvers.constrained.dev import P
 from osculate.solvers.constrained.subproblem import Scales, Step, Subproblem, scales_at
 
 # The radius, in lengths. It is only a guard, since the line search shortens a step more cheaply.
-FIRST_RADIUS, LARGEST_RADIUS, LEAST_RADIUS = P("RAD", 10.0), 1e6, 1e-4
-RADIUS_GROWTH = P("GROW", 3.0)
+FIRST_RADIUS, LARGEST_RADIUS, LEAST_RADIUS = 10.0, 1e6, 1e-4
+RADIUS_GROWTH = 3.0
 # The penalty, in units of the objective's scale. It stays a growth above the multipliers.
 PENALTY_GROWTH, LARGEST_PENALTY = 100.0, 1e14
 FAIR_SHARE = 0.1  # Of the decrease in the linearized violation that is possible.
 FAINT_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
 CONSISTENT = 1e-9  # A linearized violation, in lengths, that is only the solver's error.
 POLISHED = 1e-9  # Of each variable's size. A shorter step is not worth a call.
-DEBUG = P("DEBUG", 0)
 
 
 class Status(Enum):
@@ -95,9 +93,6 @@ class Sqp:
         self.is_elastic = self.step.is_elastic
         self.subproblem.states = self.step.solution.states
         self.progress.measure(self.point, self.step, self.subproblem)
-        if DEBUG:
-            s=self.step
-            print(f"{self.iterations:3} f={self.point.value:.10g} h={self._violation():.1e} d={s.size:.1e} lin={s.violation:.1e} el={s.is_elastic:d} rho={self.penalty:.0e} y={NUMPY.largest(s.solution.z[self.subproblem.rows]):.1e} sh={s.solution.shift:.0e} R={self.radius:.1e} fs={self.scales.value:.1e} gain={self.progress.gain:.1e} res={self.progress.residual:.1e}", self.point.x[:DEBUG-1])
 
     def load(self, multipliers: Array, is_frank: bool = False) -> None:
         """While the penalty is at work, the scales that define it stay as they are."""
@@ -129,20 +124,24 @@ class Sqp:
         if not step.is_elastic or step.violation <= CONSISTENT * min(self._violation(), 1.0):
             return step
         now, least = self._violation(), self._least_violation(self.radius)
-        if least.is_elastic and not self.iterations and least.size >= self.radius:
-            # The first radius is only a guess, and the constraints may be further away.
-            if not (far := self._least_violation(LARGEST_RADIUS, FAINT_SHIFT)).is_elastic:
-                self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
-                step = self._solve()
+        # The first radius is only a guess, and the constraints may be further away.
+        is_far = least.is_elastic and not self.iterations and least.size >= self.radius
+        if is_far and not (far := self._least_violation(LARGEST_RADIUS, FAINT_SHIFT)).is_elastic:
+            self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
+            step = self._solve()
         wanted = 0.0 if not least.is_elastic else now - FAIR_SHARE * (now - least.violation)
-        while step.is_elastic and step.violation > wanted + CONSISTENT * now and self.penalty < LARGEST_PENALTY:
+        while (
+            step.is_elastic
+            and step.violation > wanted + CONSISTENT * now
+            and self.penalty < LARGEST_PENALTY
+        ):
             self.penalty *= PENALTY_GROWTH
             subproblem.states = step.solution.states
             step = self._solve()
         return step
 
     def _descending(self, step: Step) -> Step:
-        """A model that curves down can have a solution that lies uphill. Shift it until none does."""
+        """A model that curves down can have its solution uphill. Shift it until that is not so."""
         point, scales = self.point, self.subproblem.scales
         for _ in range(10):
             cure = self.penalty * (self._violation() - step.violation) * scales.value
@@ -154,7 +153,9 @@ class Sqp:
             bend = dot(step.direction, self.subproblem.hessian.dot(step.direction)) / scales.value
             if not bend + step.solution.shift * dot(moves, moves) < 0:
                 break
-            step = self._solve(max(-2 * bend / dot(moves, moves), SHIFT_GROWTH * step.solution.shift))
+            step = self._solve(
+                max(-2 * bend / dot(moves, moves), SHIFT_GROWTH * step.solution.shift)
+            )
         return step
 
     def take_step(self, trials: float = math.inf) -> Status:
@@ -163,7 +164,6 @@ class Sqp:
         if found is None:
             return Status.STUCK
         point, length = found
-        if DEBUG and length < 1: print("      cut", length)
         if length < 1:
             self.radius = max(min(self.radius, RADIUS_GROWTH * length * step.size), LEAST_RADIUS)
         else:
@@ -177,7 +177,7 @@ class Sqp:
         return Status.MOVED
 
     def projection(self, binding: Array) -> Array:
-        """Return the nearest x where the linearized constraints hold, the `binding` as equations."""
+        """Return the nearest x that meets the linearized constraints, `binding` as equations."""
         assert self.multipliers is not None
         self.load(self.multipliers)
         saddle = self.subproblem.saddle(self.radius, PENALTY_GROWTH, flat=True)
@@ -202,4 +202,6 @@ class Sqp:
 def _finite_part(hessian: Hessian) -> Hessian:
     """A second derivative can be infinite where the first is not, as that of x^1.5 at zero."""
     values = hessian.matrix.values
-    return hessian._replace(matrix=hessian.matrix.with_values(np.where(np.isfinite(values), values, 0.0)))
+    return hessian._replace(
+        matrix=hessian.matrix.with_values(np.where(np.isfinite(values), values, 0.0))
+    )

@@ -64,6 +64,8 @@ def _scale(out: Array, rows: Array, columns: Array, units: Array, value: float) 
 class Subproblem:
     """Keeps the factor's analysis and the active set from one iteration to the next."""
 
+    matrix: Triplets  # One triangle of K.
+
     def __init__(self, program: Program, bounds: Array) -> None:
         self.program, self.bounds = program, bounds
         self.variables, self.count = bounds.shape[1], len(program.limits.signs)
@@ -82,7 +84,12 @@ class Subproblem:
             and hessian.signs.tobytes() == known[2]
         ):
             self._analyse(matrix, jacobian, hessian.signs)
-        parts = matrix.values[self.triangle], jacobian.values, hessian.border.ravel(), -hessian.signs
+        parts = (
+            matrix.values[self.triangle],
+            jacobian.values,
+            hessian.border.ravel(),
+            -hessian.signs,
+        )
         border = np.full(len(hessian.signs), math.sqrt(scales.value))
         self.units = np.concatenate([scales.lengths, scales.value / scales.rows, border])
         self.matrix = self.matrix.with_values(np.concatenate(parts))
@@ -90,11 +97,14 @@ class Subproblem:
 
     def _analyse(self, matrix: Triplets, jacobian: Triplets, signs: Array) -> None:
         """A border bᵀd = ±t enters as one more unknown t, which keeps H sparse."""
-        self.patterns, self.triangle = (matrix, jacobian, signs.tobytes()), matrix.rows >= matrix.columns
+        self.patterns, self.triangle = (
+            (matrix, jacobian, signs.tobytes()),
+            matrix.rows >= matrix.columns,
+        )
         size, extra = self.variables, self.rows.stop + np.arange(len(signs))
         rows = matrix.rows[self.triangle], size + jacobian.rows, extra.repeat(size), extra
-        columns = matrix.columns[self.triangle], jacobian.columns
-        columns += np.arange(size * len(signs)) % size, extra
+        across = np.arange(size * len(signs)) % size
+        columns = matrix.columns[self.triangle], jacobian.columns, across, extra
         signs = np.concatenate([np.ones(size), np.full(self.count, -1.0), -signs])
         places = np.concatenate(rows), np.concatenate(columns)
         self.matrix = Triplets(*places, places[0], (len(signs),) * 2)
@@ -108,10 +118,14 @@ class Subproblem:
         """Return the program within a radius. A `flat` one has no objective."""
         point, scales, size, limits = self.point, self.scales, self.variables, self.program.limits
         offset, box = np.zeros(len(self.units)), np.empty((2, len(self.units)))
-        offset[self.rows] = (point.constraints if constraints is None else constraints) / scales.rows
+        offset[self.rows] = (
+            point.constraints if constraints is None else constraints
+        ) / scales.rows
         if self.program.keeps:
             offset[self.rows] += limits.is_kept * max(KEPT_MARGIN, 10 * self.program.precision)
-        box[:, :size] = np.maximum(np.minimum((self.bounds - point.x) / scales.lengths, radius), -radius)
+        box[:, :size] = np.maximum(
+            np.minimum((self.bounds - point.x) / scales.lengths, radius), -radius
+        )
         box[0, self.rows], box[1, self.rows] = np.where(limits.is_equation, -penalty, 0.0), penalty
         box[0, self.rows.stop :], box[1, self.rows.stop :] = -math.inf, math.inf
         matrix = self.matrix
@@ -132,11 +146,13 @@ class Subproblem:
         return states
 
     def estimate_multipliers(self) -> Array:
-        """Return those that leave the least of the gradient, for the constraints that seem active."""
+        """Return those that leave the least of the gradient, on the first guess at the states."""
         saddle = self.saddle(math.inf, math.inf, flat=True)
         states, z = self.first_states(saddle), np.zeros(len(saddle.offset))
         saddle.offset[:] = 0.0
-        saddle.offset[: self.variables] = self.point.gradient * self.scales.lengths / self.scales.value
+        saddle.offset[: self.variables] = (
+            self.point.gradient * self.scales.lengths / self.scales.value
+        )
         saddle.set_shift(1.0)
         saddle.hold(z, states)
         if saddle.is_convex():
@@ -172,11 +188,15 @@ class Subproblem:
         linearized = saddle.offset[rows] + self.point.jacobian.dot(step[:size]) / self.scales.rows
         violation = NUMPY.total(self.program.violations(linearized))
         is_elastic = bool(z[rows][states[rows] != FREE].any())
-        return Step(step[:size], step[rows], NUMPY.largest(z[:size]), violation, is_elastic, solution)
+        return Step(
+            step[:size], step[rows], NUMPY.largest(z[:size]), violation, is_elastic, solution
+        )
 
     def destination(self, step: Step) -> Array:
         """Return x + d, exactly on each bound that d reaches."""
         x, (lower, upper) = self.point.x, self.bounds
         lengths, z = self.scales.lengths, step.solution.z[: self.variables]
         ahead = np.where(z <= (lower - x) / lengths, lower, x + step.direction)
-        return np.maximum(np.where(z >= (upper - x) / lengths, upper, np.minimum(ahead, upper)), lower)
+        return np.maximum(
+            np.where(z >= (upper - x) / lengths, upper, np.minimum(ahead, upper)), lower
+        )

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
-from osculate.solvers.constrained.saddle import FREE, Saddle
+from osculate.solvers.constrained.saddle import Saddle
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.solvers.constrained.subproblem import Scales
-from osculate.solvers.constrained.dev import P
 
 LEAST_CURVATURE = 1e-11  # In the subproblem's units: less is lost in the rounding of its factor.
 FAINT_FORCE = 1e-8  # Likewise. A constraint or a bound that pushes less may as well be inactive.
 INVERSE_ITERATIONS = 8
-MOST_PROBES = P("PROBES", 4)
-UNEXPLORED = P("UNEX", 1e-2)  # A unit vector with this much outside the steps' span is worth a probe.
+MOST_PROBES = 4  # Each is along the image of the last, as in Lanczos's method.
+NEARBY = 0.3  # In lengths. A step from further off says little of the curvature here.
+UNEXPLORED = 1e-2  # A unit vector with this much outside the steps' span is worth a probe.
 
 
 class Tangents:
@@ -25,14 +25,16 @@ class Tangents:
         """`weak` is the curvature over a length that proves nothing."""
         self.run, self.weak, subproblem = run, weak, run.subproblem
         self.size = subproblem.variables
-        z, states, _ = run.step.solution
+        z = run.step.solution.z
         saddle = subproblem.saddle(math.inf, math.inf)
         saddle.find_forces(z)
         faint = max(FAINT_FORCE, 10 * run.program.error, weak / self.scales.value)
         lower, upper = saddle.lower[: self.size], saddle.upper[: self.size]
         on_bound = (z[: self.size] <= lower) | (z[: self.size] >= upper)
         self.free = np.ones(subproblem.rows.stop, bool)
-        self.free[: self.size] = ~(on_bound & (abs(saddle.forces[: self.size]) > faint)) & (lower < upper)
+        self.free[: self.size] = ~(on_bound & (abs(saddle.forces[: self.size]) > faint)) & (
+            lower < upper
+        )
         self.binding = run.program.limits.is_equation | (z[subproblem.rows] > faint)
         self.free[subproblem.rows] = self.binding
 
@@ -48,14 +50,14 @@ class Tangents:
         return saddle
 
     def _solve(self, saddle: Saddle, vector: Array) -> Array:
-        """Return the tangent that the factored matrix maps to this vector, or to its tangent part."""
+        """Return the tangent that the factored matrix maps to this vector's tangent part."""
         saddle.offset[:], z = 0.0, np.zeros(len(saddle.free))
         saddle.offset[: self.size] = -vector
         saddle.settle(z)
         return z[: self.size]
 
     def weak_directions(self) -> Iterator[tuple[Array, float]]:
-        """Yield the direction of least curvature, and that over a length, unless it is clearly positive."""
+        """Yield the least curvature over a length, after its direction, unless it is clear."""
         weak = max(self.weak / self.scales.value, LEAST_CURVATURE)
         saddle = self._saddle(False, -weak)
         if saddle.is_convex():
@@ -73,7 +75,7 @@ class Tangents:
         yield direction, dot(direction, self.run.subproblem.hessian.dot(direction))
 
     def explore(self) -> bool:
-        """Difference the Jacobian along tangents that no recent step has taken. Say if there were any."""
+        """Probe the tangents that no recent step has taken, and say whether there were any."""
         run, lengths = self.run, self.scales.lengths
         saddle = self._saddle(True, 1.0)
         if not saddle.is_convex():
@@ -88,7 +90,7 @@ class Tangents:
             return tangent / length if length > least else None
 
         for pair in reversed(run.curvature.pairs):
-            if NUMPY.largest((pair.start - run.point.x) / lengths) > P("NEAR", 0.3):
+            if NUMPY.largest((pair.start - run.point.x) / lengths) > NEARBY:
                 break
             if (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
                 explored = np.vstack([explored, unit])

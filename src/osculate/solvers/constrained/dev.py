@@ -1,2 +1,0 @@
-import os
-P = lambda k, v: type(v)(os.environ.get(k, v))

@@ -1,0 +1,1 @@
+"""Systems of equations, by Newton's method in a trust region."""
