@@ -1,0 +1,254 @@
+"""`minimize` and `least_squares` with general constraints, against answers in closed form."""
+
+import pickle
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.sparse
+from constrained_families import FAMILIES, MODES, fault
+from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeWarning
+
+import osculate
+from osculate import Reason, least_squares, minimize
+
+CIRCLE = {"type": "eq", "fun": lambda x: x @ x - 1}
+tilt = lambda x: 3 * x[0] + 4 * x[1]
+NAMED = pytest.mark.parametrize("jac", [None, "2-point"])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_verdicts_on_families_of_known_truth(family, mode):
+    assert [fault(family, mode, seed) for seed in range(3)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        CIRCLE,
+        {"type": "ineq", "fun": lambda x, r: r - x @ x, "jac": lambda x, r: -2 * x, "args": (1,)},
+        NonlinearConstraint(lambda x: x @ x, 0.25, 1, jac="cs"),
+        NonlinearConstraint(lambda x: x @ x, 0, 1, lambda x: 2 * x, lambda x, v: 2 * v * np.eye(2)),
+        [LinearConstraint(scipy.sparse.csr_array([[1.0, 0]]), -0.6), Bounds(-0.8, 9)],
+    ],
+)
+@pytest.mark.parametrize(
+    "own",
+    [
+        {},
+        {"jac": "3-point"},
+        {"jac": lambda x: [3, 4], "hessp": lambda x, v: 0 * v},
+        {"fun": lambda x: (tilt(x), [3, 4]), "jac": True, "method": "SLSQP"},
+    ],
+)
+def test_every_form_of_constraint_and_derivative(constraint, own):
+    result = minimize(x0=[1.0, 0.5], constraints=constraint, **{"fun": tilt} | own)
+    assert result.success
+    assert result.x == pytest.approx([-0.6, -0.8], abs=1e-7)
+    assert result.constr_violation < 1e-9
+
+
+def test_multipliers_are_ordered_and_signed_as_in_slsqp():
+    fun = lambda x: np.sum((x - [0, 5, 0, 1]) ** 2)
+    constraints = [
+        NonlinearConstraint(lambda x: x[:2], [2, -9], [9, 3]),
+        {"type": "eq", "fun": lambda x: x[2] + 4},
+    ]
+    result = minimize(fun, np.ones(4), constraints=constraints)
+    assert result.multipliers == pytest.approx([-8, 4, 0, 0, 4], abs=1e-7)
+    result = minimize(fun, np.ones(4), method="trust-constr", constraints=constraints)
+    assert np.concatenate(result.v) == pytest.approx([-4, 4, 8], abs=1e-7)
+    assert result.status in (1, 2)
+    assert pickle.loads(pickle.dumps(result)).x == pytest.approx([2, 3, -4, 1])
+
+
+def test_x_keeps_its_shape():
+    target = np.arange(6.0).reshape(2, 3)
+    rows = {"type": "eq", "fun": lambda x: x.sum(axis=1)}
+    result = minimize(lambda x: np.sum((x - target) ** 2), np.ones((2, 3)), constraints=rows)
+    assert result.x == pytest.approx(np.array([[-1, 0, 1]] * 2), abs=1e-8)
+
+
+@NAMED
+def test_start_where_nothing_has_a_gradient(jac):
+    result = minimize(lambda x: x[0] ** 2 + 2 * x[1] ** 2, [0, 0], jac=jac, constraints=CIRCLE)
+    assert result.success
+    assert abs(result.x) == pytest.approx([1, 0], abs=1e-6)
+
+
+@NAMED
+def test_no_call_leaves_the_bounds(jac):
+    def inside(x):
+        assert np.all(x >= 0)
+        assert np.all(x <= 1)
+        return x
+
+    below = {"type": "ineq", "fun": lambda x: 1.5 - np.sqrt(inside(x)[0]) - x[1]}
+    fun = lambda x: -inside(x)[0] - 2 * x[1]
+    result = minimize(fun, [0, 7], jac=jac, bounds=[(0, 1)] * 2, constraints=below)
+    assert result.success
+    assert result.x[0] == pytest.approx(0.25)
+    assert result.x[1] == 1
+
+
+def test_objective_is_called_only_where_a_kept_constraint_holds():
+    def fun(x):
+        assert x @ x <= 1
+        return tilt(x)
+
+    disc = NonlinearConstraint(lambda x: x @ x, -np.inf, 1, lambda x: 2 * x, keep_feasible=True)
+    result = minimize(fun, [0.9, -0.4], jac=lambda x: [3, 4], constraints=disc)
+    assert result.success
+    assert result.x == pytest.approx([-0.6, -0.8], abs=1e-6)
+    with pytest.raises(ValueError, match="keep_feasible"):
+        minimize(fun, [2, 0], constraints=disc)
+
+
+def test_conflict_is_named_with_its_least_violation():
+    constraints = [
+        {"type": "ineq", "fun": lambda x: x[1] + 50},
+        {"type": "ineq", "fun": lambda x: x[0] - 3, "name": "far right"},
+        LinearConstraint(np.eye(2), -np.inf, [1, 60]),
+    ]
+    result = minimize(lambda x: x @ x, [0.5, 0.5], constraints=constraints)
+    assert result.reason == Reason.INFEASIBLE
+    assert "far right" in result.message
+    assert "entry 0 of constraints[2]" in result.message
+    assert "constraints[0]" not in result.message
+    assert 1 - 1e-9 <= result.x[0] <= 3 + 1e-9
+
+
+@pytest.mark.parametrize("wrong", ["`fun`", "the constraint"])
+def test_wrong_derivative_is_named(wrong):
+    slope = lambda x: [3, 4 + 2 * (wrong == "`fun`")]
+    circle = CIRCLE | {"jac": lambda x: 2 * x * [1, 1 + (wrong != "`fun`")]}
+    result = minimize(tilt, [1.0, 0.5], jac=slope, constraints=circle)
+    assert result.reason == Reason.BAD_GRADIENT
+    assert wrong in result.message
+
+
+@pytest.mark.parametrize("noise", ["float32", "added"])
+def test_noisy_function(noise):
+    rng = np.random.default_rng(0)
+    smooth = lambda x: (x[0] - 3) ** 2 + (x[1] - 4) ** 2
+    noisy = {
+        "float32": lambda x: np.float32(smooth(x)),
+        "added": lambda x: smooth(x) + 1e-7 * rng.normal(),
+    }
+    result = minimize(noisy[noise], [1.0, -0.5], jac="2-point", constraints=CIRCLE)
+    assert result.success
+    assert result.x == pytest.approx([0.6, 0.8], abs=3e-3)
+
+
+def test_limits_callbacks_and_history():
+    seen, solve = [], lambda **more: minimize(tilt, [1.0, 0.5], constraints=CIRCLE, **more)
+    result = solve(callback=seen.append, history=True)
+    assert len(seen) == result.nit == len(result.history) - 1
+    assert seen[-1] == pytest.approx(result.x)
+    assert solve(maxiter=1).reason == Reason.BUDGET
+    assert solve(jac="2-point", maxfev=5).nfev == 5
+    assert solve(callback=lambda x: next(iter(()))).status == 99
+    loose = solve(tol=1e-2)
+    assert loose.success
+    assert loose.constr_violation < 1e-8
+
+
+def test_other_methods_and_scipys_own_door():
+    with pytest.warns(OptimizeWarning, match="takes no constraints"):
+        assert minimize(tilt, [1, 0.5], method="BFGS", constraints=CIRCLE).fun == pytest.approx(-5)
+    result = scipy.optimize.minimize(
+        tilt, [1, 0.5], method=osculate.methods.auto, constraints=CIRCLE
+    )
+    assert result.fun == pytest.approx(-5)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ({"type": "less", "fun": np.sum}, "eq, ineq"),
+        ({"type": "eq"}, "must be a function"),
+        ({"type": "eq", "fun": np.sum, "jacc": None}, "Did you mean 'jac'"),
+        ({"type": "eq", "fun": np.sum, "jac": lambda x: np.ones(3)}, r"shape \(1, 2\)"),
+        ({"type": "ineq", "fun": lambda x: x > 0}, "real numbers, not bool"),
+        (NonlinearConstraint(np.sum, 2, 1), "leave no room"),
+        (NonlinearConstraint(np.sum, [0, 0, 0], 1), "3 entries for 1 values"),
+        (LinearConstraint([1, 1, 1], 0, 1), "3 columns for 2 variables"),
+        ([np.sum], "must be a dict"),
+    ],
+)
+def test_bad_constraints(constraint, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        minimize(tilt, [1.0, 0.5], constraints=constraint)
+
+
+@pytest.mark.parametrize("hessian", [True, False])
+def test_large_sparse_problem(hessian):
+    """The nearest rising sequence to a zigzag is flat over each of its falls."""
+    size = 20_000 if hessian else 600
+    levels = np.repeat(np.arange(size / 2), 2) / size
+    target = levels + np.tile([0.3, -0.3], size // 2)
+    rises = scipy.sparse.diags_array([-1.0, 1], offsets=[0, 1], shape=(size - 1, size))
+    result = minimize(
+        lambda x: 0.5 * np.sum((x - target) ** 2),
+        np.zeros(size),
+        jac=lambda x: x - target,
+        hess=(lambda x: scipy.sparse.eye_array(size)) if hessian else None,
+        constraints=LinearConstraint(rises, 0),
+    )
+    assert result.success
+    assert abs(result.x - levels).max() < 1e-8
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_errors_of_a_multinomial(exact):
+    counts = np.array([10.0, 30, 60])
+    given = {"jac": lambda p: -counts / p, "hess": lambda p: np.diag(counts / p**2)}
+    result = minimize(
+        lambda p: -counts @ np.log(p),
+        np.full(3, 0.3),
+        constraints=LinearConstraint(np.ones(3), 1, 1),
+        stderr=True,
+        **given if exact else {"jac": "2-point"},
+    )
+    shares = counts / 100
+    expected = (np.diag(shares) - np.outer(shares, shares)) / 100
+    assert result.covariance == pytest.approx(expected, rel=1e-4)
+
+
+T = np.linspace(0, 3, 30)
+Y = 0.7 * np.exp(-2 * T) + 0.3 + np.random.default_rng(0).normal(0, 0.02, 30)
+decay = lambda p: p[0] * np.exp(-p[1] * T) + p[2] - Y
+
+
+@NAMED
+@pytest.mark.parametrize("loss", ["linear", "soft_l1", "cauchy"])
+def test_constrained_fit_equals_one_with_the_constraint_solved(loss, jac):
+    options = {"loss": loss, "f_scale": 0.03, "stderr": True, "jac": jac}
+    whole = least_squares(
+        decay, [1, 1, 1], constraints=LinearConstraint([1, 0, 1], 1, 1), **options
+    )
+    reduced = least_squares(lambda p: decay([*p, 1 - p[0]]), [0.5, 1], **options)
+    assert whole.success
+    assert whole.x[:2] == pytest.approx(reduced.x, rel=1e-6)
+    assert whole.cost == pytest.approx(reduced.cost, rel=1e-9)
+    assert whole.stderr == pytest.approx(reduced.stderr[[0, 1, 0]], rel=1e-4)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_errors_of_a_plain_fit_are_those_of_curve_fit(sparse):
+    result = least_squares(
+        decay, [1, 1, 1], jac_sparsity=np.ones((30, 3)) if sparse else None, stderr=True
+    )
+    expected = scipy.optimize.curve_fit(lambda t, a, b, c: a * np.exp(-b * t) + c, T, Y)[1]
+    assert result.covariance == pytest.approx(expected, rel=1e-3)
+
+
+def test_errors_of_a_fit_that_is_fixed_undetermined_or_failed():
+    fixed = {"type": "eq", "fun": lambda p: p[2] - 0.3}
+    doubled = lambda p: decay([p[0] * p[3], p[1], p[2]])
+    errors = least_squares(doubled, np.ones(4), constraints=fixed, stderr=True).stderr
+    assert np.isinf(errors[[0, 3]]).all()
+    assert errors[2] == 0
+    assert 0 < errors[1] < 0.2
+    assert np.isnan(least_squares(decay, [1, 9, 1], max_nfev=1, stderr=True).stderr).all()

@@ -1,0 +1,118 @@
+"""`root` finds roots in any units, and calls nothing else one."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from scipy.sparse.linalg import LinearOperator, aslinearoperator, splu
+
+from osculate import Reason, root
+
+NAMED = pytest.mark.parametrize("jac", [None, "2-point"])
+
+
+def helical_valley(x):
+    turn = np.arctan2(x[1], x[0]) / (2 * np.pi) % 1
+    return [10 * (x[2] - 10 * (turn - (turn > 0.75))), 10 * (np.hypot(x[0], x[1]) - 1), x[2]]
+
+
+def powell_singular(x):
+    return [x[0] + 10 * x[1], x[2] - x[3], (x[1] - 2 * x[2]) ** 2, (x[0] - x[3]) ** 2]
+
+
+SYSTEMS = {
+    "rosenbrock": (lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]], [-1.2, 1], [1, 1]),
+    "helical valley": (helical_valley, [-1, 0.1, 0.1], [1, 0, 0]),
+    "singular root": (powell_singular, [3, -1, 0.1, 1], [0, 0, 0, 0]),
+    "overshoot": (lambda x: np.arctan(x - 1), [30], [1]),
+    "NaN beyond": (lambda x: np.log(x) + 5, [10], [np.exp(-5)]),
+    "redundant": (lambda x: [x[0] - 1, x[0] * x[1] - 2, x[1] ** 3 - 8], [3, 1], [1, 2]),
+    "badly scaled": (
+        lambda x: [1e4 * x[0] * x[1] - 1, np.exp(-x[0]) + np.exp(-x[1]) - 1.0001],
+        [1e-3, 1],
+        [1.0981593297e-5, 9.1061467399],
+    ),
+}
+
+
+@NAMED
+@pytest.mark.parametrize("spread", [0, 9])
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_roots_in_any_units(name, spread, jac):
+    fun, start, answer = SYSTEMS[name]
+    rng = np.random.default_rng(0)
+    units, weights = (
+        10 ** rng.uniform(-spread, spread, len(v)) for v in (start, fun(np.array(start)))
+    )
+    result = root(lambda x: weights * np.array(fun(x / units)), start * units, jac=jac)
+    assert result.success
+    assert result.x / units == pytest.approx(answer, rel=1e-8, abs=1e-7)
+
+
+@NAMED
+def test_singular_start_and_fewer_equations(jac):
+    assert abs(root(lambda x: x**2 - 4, [0.0], jac=jac).x) == pytest.approx([2])
+    assert np.linalg.norm(root(lambda x: x @ x - 1, [1.0, 2, 3], jac=jac).x) == pytest.approx(1)
+
+
+@NAMED
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: 1e-30 * (x**2 + 1e-3),
+        lambda x: [x[0] - 1, x[0] - 1.000001],
+        lambda x: np.exp(-x),
+        lambda x: 1 / x,
+        lambda x: np.sqrt(abs(x)) + 1,
+        lambda x: x + np.where(x < 0, -0.5, 0.5),
+    ],
+)
+def test_what_is_no_root(fun, jac):
+    assert not root(fun, [2.0], jac=jac).success
+
+
+def test_least_residual_is_reported():
+    result = root(lambda x: [x[0] ** 2 + 1e-3, x[1] - 1], [2.0, 0.0])
+    assert result.reason == Reason.INFEASIBLE
+    assert result.fun == pytest.approx([1e-3, 0], abs=1e-6)
+
+
+def test_noise_and_wrong_jacobian():
+    rng = np.random.default_rng(0)
+    result = root(lambda x: x**3 - 8 + 1e-7 * rng.normal(), [1.0], jac="2-point")
+    assert result.success
+    assert result.x == pytest.approx([2], abs=1e-6)
+    assert root(lambda x: x**3 - 8, [1.0], jac=lambda x: -3 * x**2).reason == Reason.BAD_GRADIENT
+
+
+@pytest.mark.parametrize("way", ["plain", "sparse", "band", "operator", "krylov", "preconditioned"])
+def test_bratu(way):
+    """The peak of -u'' = 3 exp(u) is known from its solution in closed form."""
+    size = 201 if way in ("plain", "operator", "krylov") else 5001
+    second = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size))
+    second = second.tocsc() * (size + 1) ** 2
+    jacobian = lambda u: second - scipy.sparse.diags_array(3 * np.exp(u))
+    inverse = {"inner_M": LinearOperator(second.shape, splu(second).solve)}
+    given = {
+        "plain": {},
+        "sparse": {"jac": jacobian},
+        "band": {"band": (1, 1)},
+        "operator": {"jac": lambda u: aslinearoperator(jacobian(u))},
+        "krylov": {"method": "krylov", "jac": "2-point"},
+        "preconditioned": {"jac": "2-point", "jac_options": inverse},
+    }
+    result = root(lambda u: second @ u - 3 * np.exp(u), np.zeros(size), **given[way])
+    assert result.success
+    assert result.x.max() == pytest.approx(0.6401467, abs=2 / size**2 + 1e-7)
+
+
+def test_scipys_arguments():
+    seen = []
+    both = lambda x, a: (x**2 - a, np.diag(2 * x.ravel()))
+    result = root(both, np.ones((2, 2)), 9, "hybr", True, callback=lambda x, f: seen.append(f))
+    assert result.x == pytest.approx(np.full((2, 2), 3))
+    assert (result.status, len(seen)) == (1, result.nit)
+    assert root(lambda x: x**2 - 9, [1.0], tol=1e-2).nit < result.nit
+    assert root(lambda x: x**2 - 9, [1.0], options={"maxfev": 2}).reason == Reason.BUDGET
+    assert root(lambda x: (x - 2, "extra"), [1.0], has_aux=True).aux == "extra"
+    with pytest.raises(ValueError, match=r"shape \(2, 2\)"):
+        root(lambda x: x - 1, [0.0, 0], jac=lambda x: np.eye(3))
