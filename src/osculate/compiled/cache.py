@@ -28,8 +28,8 @@ import osculate
 PACKAGE = Path(osculate.__file__).resolve().parent
 # The packages that hold kernels, or code and constants that kernels use.
 COMPILED_PACKAGES = (
-    *("compiled", "arrays", "linalg", "tape", "derivatives", "problems", "steps", "curvature"),
-    *("verdict", "solvers"),
+    *("compiled", "arrays", "linalg", "tape/sweeps", "derivatives", "problems", "steps"),
+    *("curvature", "verdict", "solvers"),
 )
 # Hexadecimal digits in the names of the folder and of a file. They keep each path shorter than
 # those of the package's own bytecode, since Windows allows only 260 characters.

@@ -75,6 +75,16 @@ def jitable(function: Function) -> Function:
     return register_jitable(**INNER_OPTIONS)(function)
 
 
+def fused_jitable(function: Function) -> Function:
+    """Like `jitable`. A product and a sum may round once, but nothing is reordered."""
+    return register_jitable(**INNER_OPTIONS, fastmath={"contract"})(function)
+
+
+def vector_jitable(function: Function) -> Function:
+    """Like `jitable`, for loops whose sums should vectorize."""
+    return register_jitable(**INNER_OPTIONS, fastmath=REORDER)(function)
+
+
 def switch(cases: Sequence[Callable[[Any], Any]], default: Any) -> Callable[[int, Any], Any]:
     """Return `choose(number, argument)` for kernels: `cases[number](argument)`, or `default`."""
     inlined: Any = numba.njit(inline="always")

@@ -1,262 +1,335 @@
-"""NumPy's and SciPy's elementwise functions, each spelled in the tape's few operations."""
+"""NumPy's elementwise functions, each spelled in the tape's few operations."""
 
 import math
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
-import scipy.special as special
 
-from osculate.compiled.intrinsics import cython_address
-from osculate.tape import interpreter as op
-from osculate.tape import layout
-from osculate.tape.elementary import SCALAR_FUNCTIONS
-from osculate.tape.recorder import Recorder, Untraceable
-from osculate.tape.voigt import VOIGT
+from osculate.tape.elementwise import apply, chained, frozen, select, tape_of, times
+from osculate.tape.obstacles import Untraceable
+from osculate.tape.standin import StandIn, follow, follows, open_tape, operand
+from osculate.tape.sweeps import operations as op
+from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
+from osculate.tape.traced import UNARY, Mask, Traced
 
-ROOT_PI = math.sqrt(math.pi)
-MOST_MULTIPLIED = (
-    16  # Whole powers up to this are products, which are fast for a negative base too.
-)
+# Whole powers up to this are products, which are fast for a negative base too.
+MOST_MULTIPLIED = 16
+SMALL_SINC = 0.02  # Below this angle, three terms of the series are exact, and have a slope.
+Slope = Callable[..., Any]
 
 
-def _power(tape: Recorder, base: Any, exponent: Any) -> Any:
+def smooth(record: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a rule whose comparisons only choose between forms of one smooth function."""
+
+    @wraps(record)
+    def call(*args: Any, **options: Any) -> Any:
+        tape = open_tape(args) or tape_of(*options.values())
+        had_kinks, equalities = tape.has_kinks, len(tape.equalities)
+        result = record(*args, **options)
+        tape.has_kinks = had_kinks
+        del tape.equalities[equalities:]
+        return result
+
+    return call
+
+
+def called(name: str, slopes: tuple[Slope, ...], *args: Any) -> Any:
+    """Record a function that a library evaluates. Each slope takes its arguments and its value."""
+    tape = tape_of(*args)
+    if name in OWN_FUNCTIONS:
+        number = OWN_FUNCTIONS.index(name)
+    else:
+        tape.calls += [name] * (name not in tape.calls)
+        number = len(OWN_FUNCTIONS) + tape.calls.index(name)
+    value = apply(op.CALL, *args, function=number)
+    if not (tape.order and slopes):
+        return value
+    tape.order -= 1  # A slope needs one derivative fewer.
+    try:
+        y = called(name, slopes, *args) if tape.order else value
+        for x, slope in zip(args, slopes, strict=True):
+            value = chained(value, x, slope(*args, y)) if isinstance(x, StandIn) else value
+    finally:
+        tape.order += 1
+    return value
+
+
+def power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float | np.integer):
-        if exponent == 2:
-            return base * base
+        if exponent == 0:
+            return np.ones(base.shape)[()]
         if exponent == 1:
-            return base.copy()
+            return 1.0 * base
         if exponent == 0.5:
-            return _unary(op.SQRT, tape, base)
-        if exponent in range(3, MOST_MULTIPLIED + 1):
-            even = _power(tape, base * base, exponent // 2)
+            return np.sqrt(base)
+        if exponent in range(2, MOST_MULTIPLIED + 1):
+            even = base * base if exponent < 4 else power(base * base, exponent // 2)
             return even * base if exponent % 2 else even
         if exponent == -0.5 or exponent in range(-MOST_MULTIPLIED, 0):
-            return 1.0 / _power(tape, base, -exponent)
-    return tape.apply(op.POWER, base, exponent)
+            return 1.0 / power(base, -exponent)
+    return apply(op.POWER, base, exponent, np.log(base if isinstance(base, StandIn) else 1.0 * base))
 
 
-def _unary(operation: int, tape: Recorder, x: Any) -> Any:
-    return tape.emit(operation, x.row, x.row, x.row)
+def _is_boolean(x: Any) -> bool:
+    return getattr(x, "dtype", type(x)) == bool
 
 
-def _clip(tape: Recorder, x: Any, a_min: Any = None, a_max: Any = None, **limits: Any) -> Any:
-    lower, upper = limits.pop("min", a_min), limits.pop("max", a_max)
-    if limits:
-        tape.refuse()
-    x = tape.node(x) if lower is None else np.maximum(tape.node(x), lower)
-    return x if upper is None else np.minimum(x, upper)
+def _add(a: Any, b: Any) -> Any:
+    total = apply(op.ADD, a, b)
+    return _compare(op.LESS, 0.0, total) if _is_boolean(a) and _is_boolean(b) else total
 
 
-def _select(tape: Recorder, condlist: Any, choicelist: Any, default: Any = 0.0) -> Any:
-    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        default = tape.select(condition, choice, default)
-    return default
+def _multiply(a: Any, b: Any) -> Any:
+    return apply(op.MULTIPLY, a, b, kind=Mask if _is_boolean(a) and _is_boolean(b) else Traced)
 
 
-def _piecewise(tape: Recorder, x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
-    """Compute each piece at every point, where NumPy gives it only its own."""
-    conditions = condlist if isinstance(condlist, list | tuple) else [condlist]
-    pieces = [piece(tape.node(x), *args) if callable(piece) else piece for piece in funclist]
-    default = pieces.pop() if len(pieces) > len(conditions) else 0.0
-    return _select(tape, conditions[::-1], pieces[::-1], default)
+def _compare(operation: int, a: Any, b: Any) -> Any:
+    tape_of(a, b).has_kinks = True
+    return apply(operation, a, b, kind=Mask)
 
 
-@cache
-def _function_number(name: str) -> int:
-    """Return the interpreter's number for a function, or the address of SciPy's real version."""
-    if name in SCALAR_FUNCTIONS:
-        return SCALAR_FUNCTIONS.index(name)
-    from scipy.special import cython_special
-
-    for symbol, capsule in cython_special.__pyx_capi__.items():
-        named = symbol.removeprefix("__pyx_fuse_").lstrip("0123456789") == name
-        if named and '"double (double, int __pyx_skip_dispatch)"' in repr(capsule):
-            return int(cython_address(cython_special.__name__, symbol))
-    raise Untraceable
+def negated(x: Any) -> Any:
+    return apply(op.EQUAL, x, 0.0, kind=Mask)
 
 
-def _call(name: str, x: Any) -> Any:
-    return x.tape.emit(op.CALL, x.row, x.row, _function_number(name))
+def noted_as_equality(mask: Any) -> Any:
+    rows = [mask.row] if mask.parts is None else mask.parts.ravel().tolist()
+    mask.tape.equalities += rows
+    return mask
 
 
-def _chained(name: str, slope: Callable[..., Any], tape: Recorder, x: Any) -> Any:
-    value = _call(name, x)
-    return tape.emit(op.CHAIN, x.row, value.row, tape.row(slope(x, value)))
+def _equal(a: Any, b: Any) -> Any:
+    mask = _compare(op.EQUAL, a, b)
+    return mask if _is_boolean(a) or _is_boolean(b) else noted_as_equality(mask)
 
 
+def truth(x: Any) -> Any:
+    if _is_boolean(x):
+        return x
+    return negated(_equal(x, 0.0)) if isinstance(x, StandIn) else x != 0
+
+
+def _is_nan(x: Any) -> Any:
+    return negated(apply(op.EQUAL, x, x)) if isinstance(x, StandIn) else np.isnan(x)
+
+
+def _extreme(sign: int, keeps_nan: bool, a: Any, b: Any) -> Any:
+    """If neither is NaN, a tie goes to `a`."""
+    is_first = a >= b if sign > 0 else a <= b
+    nan = _is_nan(a if keeps_nan else b)
+    return select(is_first | nan if isinstance(nan, StandIn) or nan.any() else is_first, a, b)
+
+
+def _rounded(name: str, x: Any) -> Any:
+    x.tape.has_kinks = True
+    return called(name, (), x)
+
+
+def _log1p(x: Any) -> Any:
+    """The second term puts back what rounding took from 1 + x."""
+    rounded = 1.0 + x
+    inverse = 1.0 / rounded
+    return chained(frozen(np.log(rounded) + times(x - (rounded - 1.0), inverse)), x, inverse)
+
+
+@smooth
 def _log_add_exp(a: Any, b: Any) -> Any:
-    larger, gap = np.where(a >= b, a, b), np.where(a >= b, b - a, a - b)
-    return np.where(larger == -math.inf, larger, larger + np.log1p(np.exp(gap)))
+    is_first = a >= b
+    larger, smaller = select(is_first, a, b), select(is_first, b, a)
+    total = larger + _log1p(np.exp(smaller - larger))
+    return select(apply(op.EQUAL, larger, -math.inf), larger, total)
 
 
-def _beta(a: Any, b: Any) -> Any:
-    direct = special.gamma(a) * special.gamma(b) / special.gamma(a + b)
-    return np.where((a > 0) & (b > 0) & (a + b > 100), np.exp(special.betaln(a, b)), direct)
-
-
+@smooth
 def _arctan2(y: Any, x: Any) -> Any:
-    turn = np.where(y < 0, -math.pi, math.pi)
-    shallow, steep = np.arctan(y / x) + (x < 0) * turn, 0.5 * turn - np.arctan(x / y)
-    return np.where((x == 0) & (y == 0), 0.0, np.where(abs(y) <= abs(x), shallow, steep))
+    turn = select(y < 0, -math.pi, math.pi)
+    is_shallow = abs(y) <= abs(x)
+    angle = np.arctan(times(select(is_shallow, y, x), 1.0 / select(is_shallow, x, y)))
+    return select(is_shallow, angle + (x < 0) * turn, 0.5 * turn - angle)
 
 
+@smooth
 def _sinc(x: Any) -> Any:
     angle = math.pi * x
     series = 1 - angle**2 / 6 * (1 - angle**2 / 20 * (1 - angle**2 / 42))
-    return np.where(abs(angle) < 0.02, series, np.sin(angle) / angle)
+    return select(abs(angle) < SMALL_SINC, series, np.sin(angle) / angle)
 
 
-def _truth(x: Any) -> Any:
-    return x if x.dtype == bool else x != 0
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    lower, upper = a_min if min is None else min, a_max if max is None else max
+    x = 1.0 * x if lower is None else np.maximum(x, lower)
+    return x if upper is None else np.minimum(x, upper)
 
 
-def _bell(x: Any) -> Any:
-    return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    largest = np.finfo(float).max
+    x = select(x > largest, largest if posinf is None else posinf, x)
+    x = select(x < -largest, -largest if neginf is None else neginf, x)
+    return select(_is_nan(x), nan, x)
 
 
-def _over(top: Any, x: Any) -> Any:
-    """Return top/x for the Bessel functions of order one, which tend to x/2."""
-    return np.where(x == 0, 0.5, top / x)
+def _is_close(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    return noted_as_equality(abs(a - b) <= atol + rtol * abs(b))
 
 
-# The derivative of each function that a library evaluates, from its argument x and its value y.
-SLOPES: dict[str, Callable[[Any, Any], Any]] = {
-    "sin": lambda x, y: _call("cos", x),
-    "cos": lambda x, y: -_call("sin", x),
+# The derivative of each function that is not an operation, from its argument x and its value y.
+SLOPES: dict[str, Slope] = {
     "tan": lambda x, y: 1 + y * y,
-    "arcsin": lambda x, y: (1 - x * x) ** -0.5,
-    "arccos": lambda x, y: -((1 - x * x) ** -0.5),
+    "arcsin": lambda x, y: 1 / np.sqrt(1 - x * x),
+    "arccos": lambda x, y: -1 / np.sqrt(1 - x * x),
     "arctan": lambda x, y: 1 / (1 + x * x),
-    "sinh": lambda x, y: _call("cosh", x),
-    "cosh": lambda x, y: _call("sinh", x),
+    "sinh": lambda x, y: np.cosh(x),
+    "cosh": lambda x, y: np.sinh(x),
     "tanh": lambda x, y: 4 / (2 + (e := np.exp(2 * x)) + 1 / e),
-    "arcsinh": lambda x, y: (x * x + 1) ** -0.5,
-    "arccosh": lambda x, y: (x * x - 1) ** -0.5,
+    "arcsinh": lambda x, y: 1 / np.sqrt(x * x + 1),
+    "arccosh": lambda x, y: 1 / np.sqrt(x * x - 1),
     "arctanh": lambda x, y: 1 / (1 - x * x),
-    "log1p": lambda x, y: 1 / (1 + x),
     "expm1": lambda x, y: np.exp(x),
     "cbrt": lambda x, y: 1 / (3 * y * y),
-    "erf": lambda x, y: 2 / ROOT_PI * np.exp(-x * x),
-    "erfc": lambda x, y: -2 / ROOT_PI * np.exp(-x * x),
-    "erfcx": lambda x, y: 2 * x * y - 2 / ROOT_PI,
-    "erfinv": lambda x, y: ROOT_PI / 2 * np.exp(y * y),
-    "dawsn": lambda x, y: 1 - 2 * x * y,
-    "ndtr": lambda x, y: _bell(x),
-    "ndtri": lambda x, y: 1 / _bell(y),
-    "log_ndtr": lambda x, y: np.exp(-0.5 * x * x - y) / math.sqrt(2 * math.pi),
-    "gamma": lambda x, y: y * _call("psi", x),
-    "gammaln": lambda x, y: _call("psi", x),
-    "exp1": lambda x, y: -np.exp(-x) / x,
-    "expi": lambda x, y: np.exp(x) / x,
-    "j0": lambda x, y: -_call("j1", x),
-    "j1": lambda x, y: _call("j0", x) - _over(y, x),
-    "y0": lambda x, y: -_call("y1", x),
-    "y1": lambda x, y: _call("y0", x) - y / x,
-    "i0": lambda x, y: _call("i1", x),
-    "i1": lambda x, y: _call("i0", x) - _over(y, x),
-    "i0e": lambda x, y: _call("i1e", x) - np.sign(x) * y,
-    "i1e": lambda x, y: _call("i0e", x) - _over(y, x) - np.sign(x) * y,
-    "k0": lambda x, y: -_call("k1", x),
-    "k1": lambda x, y: -_call("k0", x) - y / x,
 }
 
-# Functions that are written in terms of others.
 SPELLED: dict[str, Callable[..., Any]] = {
-    "negative": lambda x: -x,
-    "positive": lambda x: +x,
-    "conjugate": lambda x: +x,
+    **{ufunc.__name__: partial(apply, operation) for ufunc, operation in UNARY.items()},
+    "add": _add,
+    "subtract": partial(apply, op.SUBTRACT),
+    "multiply": _multiply,
+    "divide": partial(apply, op.DIVIDE),
+    "power float_power": power,
+    "negative": lambda x: -1.0 * x,
+    "positive conjugate": lambda x: 1.0 * x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
-    "absolute": lambda x: np.where(x < 0, -x, x),
-    "fabs": abs,
-    "sign": lambda x: np.where(x == x, (x > 0) - (x < 0), x),
-    "heaviside": lambda x, middle: np.where(x == 0, middle, 0.5 + 0.5 * np.sign(x)),
-    "copysign": lambda x, sign: np.where(sign < 0, -abs(x), abs(x)),
-    "floor": partial(_call, "floor"),
-    "rint": partial(_call, "rint"),
-    "ceil": lambda x: -np.floor(-x),
-    "remainder": lambda x, period: x - period * np.floor(x / period),
     "exp2": lambda x: np.exp(x * math.log(2)),
     "exp10": lambda x: np.exp(x * math.log(10)),
     "log2": lambda x: np.log(x) / math.log(2),
     "log10": lambda x: np.log(x) / math.log(10),
-    "hypot": lambda x, y: np.sqrt(x * x + y * y),
-    "deg2rad": lambda x: x * (math.pi / 180),
-    "rad2deg": lambda x: x * (180 / math.pi),
-    "radians": np.deg2rad,
-    "degrees": np.rad2deg,
-    "arctan2": _arctan2,
+    "log1p": _log1p,
     "logaddexp": _log_add_exp,
-    "maximum": lambda a, b: np.where((a >= b) | (a != a), a, b),
-    "minimum": lambda a, b: np.where((a <= b) | (a != a), a, b),
-    "fmax": lambda a, b: np.where((a >= b) | (b != b), a, b),
-    "fmin": lambda a, b: np.where((a <= b) | (b != b), a, b),
-    "isnan": lambda x: x != x,
-    "isfinite": lambda x: abs(x) < math.inf,
-    "logical_not": lambda x: x == 0,
-    "logical_and": lambda a, b: _truth(a) * _truth(b),
-    "logical_or": lambda a, b: _truth(a) + _truth(b),
-    "invert": np.logical_not,
-    "bitwise_and": np.logical_and,
-    "bitwise_or": np.logical_or,
-    "expit": lambda x: 1 / (1 + np.exp(-x)),
-    "log_expit": lambda x: -np.logaddexp(0.0, -x),
-    "logit": lambda x: np.log(x / (1 - x)),
-    "xlogy": lambda x, y: np.where((x == 0) & (y <= 0), 0.0, x * np.log(y)),
-    "betaln": lambda a, b: special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b),
-    "beta": _beta,
+    "logaddexp2": lambda a, b: _log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2),
+    "hypot": lambda x, y: np.sqrt(x * x + y * y),
+    "deg2rad radians": lambda x: x * (math.pi / 180),
+    "rad2deg degrees": lambda x: x * (180 / math.pi),
+    "arctan2": _arctan2,
+    "numpy.sinc": _sinc,
+    "numpy.angle": lambda x, deg=False: select(x < 0, 180.0 if deg else math.pi, 0.0),
+    # Those with kinks and steps.
+    "absolute fabs": lambda x: select(x < 0, -x, x),
+    "sign": lambda x: select(_is_nan(x), x, 1.0 * (x > 0) - (x < 0)),
+    "heaviside": lambda x, middle: select(negated(x), middle, 0.5 + 0.5 * np.sign(x)),
+    "copysign": lambda x, sign: select(sign < 0, -abs(x), abs(x)),
+    "floor": partial(_rounded, "floor"),
+    "rint": partial(_rounded, "rint"),
+    "ceil": lambda x: -np.floor(-x),
+    "trunc numpy.fix": lambda x: np.copysign(np.floor(abs(x)), frozen(x)),
+    "numpy.round numpy.around": lambda x, decimals=0: np.rint(x * 10**decimals) / 10**decimals,
+    "floor_divide": lambda x, period: np.floor(x / period),
+    "remainder": lambda x, period: x - period * np.floor(x / period),
+    "fmod": lambda x, period: x - period * np.trunc(x / period),
+    "maximum": partial(_extreme, 1, True),
+    "minimum": partial(_extreme, -1, True),
+    "fmax": partial(_extreme, 1, False),
+    "fmin": partial(_extreme, -1, False),
+    "clip numpy.clip": _clip,
+    "numpy.where": lambda mask, *sides: select(mask, *sides) if sides else np.nonzero(mask),
+    "numpy.nan_to_num": smooth(_nan_to_num),
+    # Those that give booleans.
+    "less": partial(_compare, op.LESS),
+    "less_equal": partial(_compare, op.LESS_EQUAL),
+    "greater": lambda a, b: _compare(op.LESS, b, a),
+    "greater_equal": lambda a, b: _compare(op.LESS_EQUAL, b, a),
+    "equal": _equal,
+    "not_equal": lambda a, b: negated(_equal(a, b)),
+    "numpy.isclose": _is_close,
+    "isnan": _is_nan,
+    "isfinite": smooth(lambda x: abs(x) < math.inf),
+    "isinf": lambda x: apply(op.EQUAL, smooth(abs)(x), math.inf, kind=Mask),
+    "logical_not invert": lambda x: negated(truth(x)),
+    "logical_and bitwise_and": lambda a, b: _multiply(truth(a), truth(b)),
+    "logical_or bitwise_or": lambda a, b: _add(truth(a), truth(b)),
+    "logical_xor bitwise_xor": lambda a, b: truth(a) != truth(b),
 }
 
-
-def _binary(operation: int, swap: bool = False) -> Callable[..., Any]:
-    if swap:
-        return lambda tape, a, b: tape.apply(operation, b, a)
-    return lambda tape, a, b: tape.apply(operation, a, b)
-
-
-def _spelled(spelling: Callable[..., Any], tape: Recorder, *inputs: Any) -> Any:
-    return spelling(*(one if type(one) is tape.stand_in else np.asanyarray(one) for one in inputs))
+for _names, _spelling in SPELLED.items():
+    follows(_names, "elementwise")(_spelling)
+for _name, _slope in SLOPES.items():
+    follows(_name, "elementwise")(partial(called, _name, (_slope,)))
 
 
-def _polyval(tape: Recorder, coefficients: Any, x: Any) -> Any:
-    x = tape.node(x)
-    return reduce(lambda total, coefficient: total * x + coefficient, coefficients)
+@follows("numpy.astype", "general")
+def _as_type(x: Any, dtype: Any, copy: bool = True) -> Any:
+    dtype = np.dtype(dtype)
+    if dtype == bool:
+        return x != 0 if x.dtype.kind == "c" else truth(x)
+    if dtype == complex:
+        return x + 0j
+    if dtype == float or (x.dtype == bool and dtype.kind in "if"):
+        return 1.0 * x.real
+    if dtype.kind not in "iu":
+        raise Untraceable("The tape computes in float64. Keep the function's values in it too.")
+    return np.trunc(x).fixed().astype(dtype)
 
 
-# How NumPy's functions are recorded, by name. Each takes the recorder, then NumPy's arguments.
-UFUNCS: dict[str, Callable[..., Any]] = {
-    name: partial(_chained, name, slope) for name, slope in SLOPES.items()
-}
-UFUNCS.update({name: partial(_spelled, spelling) for name, spelling in SPELLED.items()})
-UFUNCS.update(
-    add=_binary(op.ADD),
-    subtract=_binary(op.SUBTRACT),
-    multiply=_binary(op.MULTIPLY),
-    divide=_binary(op.DIVIDE),
-    less=_binary(op.LESS),
-    less_equal=_binary(op.LESS_EQUAL),
-    greater=_binary(op.LESS, swap=True),
-    greater_equal=_binary(op.LESS_EQUAL, swap=True),
-    equal=_binary(op.EQUAL),
-    not_equal=lambda tape, a, b: tape.apply(op.EQUAL, a, b) == 0,
-    exp=partial(_unary, op.EXP),
-    log=partial(_unary, op.LOG),
-    sqrt=partial(_unary, op.SQRT),
-    power=_power,
-    float_power=_power,
-    matmul=layout.product,
-    clip=_clip,
-    voigt_profile=lambda tape, *inputs: tape.emit(VOIGT, *map(tape.row, inputs)),
-)
-FUNCTIONS: dict[str, Callable[..., Any]] = layout.FUNCTIONS | {
-    "where": Recorder.select,
-    "select": _select,
-    "piecewise": _piecewise,
-    "clip": _clip,
-    "sinc": partial(_spelled, _sinc),
-    "polyval": _polyval,
-    "i0": UFUNCS["i0"],
-    "real": lambda tape, x: x,
-}
+@follows("numpy.select", "joining")
+def _select_first(condlist: Any, choicelist: Any, default: Any = 0.0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = np.where(condition, choice, default)
+    return default
+
+
+@follows("numpy.piecewise", "creating")
+def _piecewise(tape: Any, x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
+    """Compute each piece at every point, where NumPy gives it only its own."""
+    x, conditions = operand(tape, x), condlist if type(condlist) in (list, tuple) else [condlist]
+    is_defined = np.ndim(conditions[0]) == np.ndim(x)
+    pieces = [piece(x.copy(), *args) if callable(piece) else piece for piece in funclist]
+    if not (is_defined and open_tape([x, conditions, pieces])):
+        raise Untraceable
+    default = pieces.pop() if len(pieces) > len(conditions) else 0.0
+    return _select_first(conditions[::-1], pieces[::-1], default)
+
+
+@follows("numpy.polyval", "general")
+def _polyval(p: Any, x: Any) -> Any:
+    first, *rest = p
+    return reduce(lambda total, term: total * x + term, rest, first if rest else first + 0.0 * x)
+
+
+@follows("numpy.polynomial.polyval", "general")
+def _rising_polyval(x: Any, c: Any) -> Any:
+    if np.ndim(c) != 1:
+        raise Untraceable
+    return _polyval(c[::-1], x)
+
+
+@follows("numpy.polynomial.chebval", "general")
+def _chebyshev_series(x: Any, c: Any) -> Any:
+    """Clenshaw's recurrence."""
+    if np.ndim(c) != 1:
+        raise Untraceable
+    later = latest = 0.0
+    for term in c[:0:-1]:
+        later, latest = term + 2 * x * later - latest, later
+    return c[0] + x * later - latest
+
+
+@follows("numpy.polynomial.legval", "general")
+def _legendre_series(x: Any, c: Any) -> Any:
+    if np.ndim(c) != 1:
+        raise Untraceable
+    total, before, term = 0.0 * x, 0.0, 1.0
+    for k, weight in enumerate(c):
+        total = total + weight * term
+        before, term = term, ((2 * k + 1) * x * term - k * before) / (k + 1)
+    return total
+
+
+def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    return follow(ufunc, (np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b))
+
+
+for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.power, np.maximum, np.minimum):
+    follows(f"{_ufunc.__name__}.outer", "general")(partial(_outer, _ufunc))

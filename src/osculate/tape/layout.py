@@ -1,188 +1,265 @@
-"""Indexing, reshaping and joining, on a tape that knows only elementwise operations.
+"""Rearranging, joining and making arrays: NumPy's own function does each, on the cells."""
 
-f(x)[index] is f(x[index]), so each is done by recording the expression again on rearranged data.
-"""
-
-import math
-import operator
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import Array
-from osculate.tape import interpreter as op
-from osculate.tape.recorder import MOST_STACKED, Recorder, live_rows
+from osculate.tape.cells import placed, scattered
+from osculate.tape.complexes import Complex, is_complex
+from osculate.tape.elementwise import tape_of
+from osculate.tape.obstacles import Untraceable
+from osculate.tape.recorder import Recorder
+from osculate.tape.selection import resolved
+from osculate.tape.standin import (
+    SEQUENCES,
+    StandIn,
+    follow,
+    follows,
+    numbers,
+    open_tape,
+    operand,
+)
+from osculate.tape.sweeps import operations as op
+from osculate.tape.traced import Mask, Traced, as_traced, cells_for, from_cells, traced
 
-if TYPE_CHECKING:
-    from osculate.tape.traced import Traced
-
-Move = Callable[[Array], Any]
-# Each joined block is computed at the points of all. Past this total, differences are cheaper.
-MOST_REPEATED = 10**6
-
-
-def spread(node: "Traced", shape: tuple[int, ...]) -> "Traced":
-    """Broadcast `node` against this shape."""
-    if node.shape == shape:
-        return node
-    tape = node.tape
-    return tape.select(tape.at(tape.leaf(np.broadcast_to(True, shape))), node, node)
-
-
-def moved(node: "Traced", move: Move) -> "Traced":
-    """Return `move(node)`, for a function that only rearranges the entries of an array."""
-    tape, shape = node.tape, node.shape
-    result = move(np.broadcast_to(False, shape))
-    if not result.size:
-        tape.refuse()
-    rows: dict[int, int] = {}
-    for k in live_rows(tape.code, node.row):
-        operation, a, b, c = tape.code[4 * k : 4 * k + 4]
-        if not tape.shape(k):
-            rows[k] = k
-        elif operation == op.OWN_DATA:
-            tape.refuse()
-        elif operation == op.DATA:
-            array = move(np.broadcast_to(tape.arrays[a], shape))
-            rows[k] = tape.leaf(array) if any(array.strides) else tape.row(array.flat[0])
-        elif operation == op.SELECT and tape.code[4 * rows[c]] == op.CONSTANT:
-            rows[k] = rows[b if rows[c] == tape.known[0.0] else a]
-        else:
-            c = c if operation == op.CALL else rows[c]
-            rows[k] = tape.emit(operation, rows[a], rows[b], c).row
-            if k in tape.truths:
-                tape.truths.add(rows[k])
-    return spread(tape.at(rows[node.row]), result.shape)
+# Each only moves the entries of its first argument, or puts zeros among them.
+MOVING = (
+    "reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims "
+    "broadcast_to flip fliplr flipud roll rot90 tile repeat resize take take_along_axis delete "
+    "diag diagonal diagflat triu tril split array_split hsplit vsplit dsplit unstack "
+    "fft.fftshift fft.ifftshift"
+)
+JOINING = "hstack vstack dstack column_stack block"  # The same, for a list of arrays.
+MOVING_ALL = "atleast_1d atleast_2d atleast_3d broadcast_arrays meshgrid"  # For all arguments.
+COPYING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def view(node: "Traced", move: Move) -> "Traced":
-    """Like `moved`, where NumPy would share memory: then neither may be changed in place."""
-    result = moved(node, move)
-    if result.shape:
-        node.tape.viewed.update((node.row, result.row))
+def _function(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    return getattr(import_module(module), attribute)
+
+
+def _wrapped(tape: Recorder, result: Any, kind: type[Traced]) -> Any:
+    if type(result) in SEQUENCES:
+        return type(result)(_wrapped(tape, one, kind) for one in result)
+    return from_cells(tape, result, kind)
+
+
+def moved(move: Callable[..., Any], x: Traced, *args: Any, **options: Any) -> Any:
+    args = numbers(args, "a shape or an index that depends on the variables")
+    if not x.tape.is_open:
+        raise Untraceable
+    if x.held is None and x.row >= 0 and not x.shape and move is np.ravel:
+        return traced(x.tape, x.row, (1,), type(x))
+    return _wrapped(x.tape, move(x.cells(), *args, **options), type(x))
+
+
+def _joined(join: Callable[..., Any], arrays: Any, *args: Any, **options: Any) -> Any:
+    tape, leaves = tape_of(arrays), []
+
+    def cells(item: Any) -> Any:
+        if join is np.block and type(item) is list:
+            return [cells(one) for one in item]
+        leaves.append(item := operand(tape, item))
+        return cells_for(tape, item)
+
+    if np.dtype(options.pop("dtype", None)) != float:
+        raise Untraceable
+    result = join([cells(one) for one in arrays], *args, **options)
+    is_mask = all(getattr(one, "dtype", type(one)) == bool for one in leaves)
+    return _wrapped(tape, result, Mask if is_mask else Traced)
+
+
+def _moved_all(move: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    if is_complex(arrays):
+        if len(arrays) > 1:
+            raise Untraceable
+        return Complex(*(move(part) for part in arrays[0].parts()))
+    return _joined(lambda cells: move(*cells, **options), resolved(arrays))
+
+
+@follows("numpy.copy", "linear")
+def _copy(x: Traced, order: str = "K", subok: bool = False) -> Traced:
+    if x.row < 0 and x.parts is None:
+        return from_cells(x.tape, x.cells().copy(), type(x))
+    result = traced(x.tape, x.row, x.shape, type(x))
+    result.parts = x.parts
     return result
 
 
-def _plain(tape: Recorder, index: Any) -> Any:
-    """Return the index, unless it depends on the parameters."""
-    if isinstance(index, tuple):
-        return tuple(_plain(tape, part) for part in index)
-    return tape.refuse() if isinstance(index, tape.stand_in) else index
+@follows("numpy.concatenate", "joining")
+def _concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
+    tape = tape_of(arrays)
+    is_rows = all(type(one) is Traced and one.tape is tape and one.row >= 0 for one in arrays)
+    if options or not (is_rows and axis == 0 and all(one.ndim == 1 for one in arrays)):
+        return _joined(np.concatenate, arrays, axis, **options)
+    pieces, size = [], 0
+    for one in arrays:
+        pieces.append((one.row, size))
+        size += len(one)
+    return traced(tape, placed(tape, size, pieces), (size,))
 
 
-def indexed(node: "Traced", index: Any) -> "Traced":
-    index = _plain(node.tape, index)
-    return (moved if isinstance(index, np.ndarray) else view)(node, lambda array: array[index])
+@follows("numpy.stack", "joining")
+def _stack(arrays: Any, axis: int = 0, stacks_all: bool = False, **options: Any) -> Any:
+    """`stacks_all` is for a list that NumPy would make an array of, whatever it holds."""
+    tape = tape_of(arrays)
+    if axis == 0 and all(type(one) is Traced and one.tape is tape and not one.shape for one in arrays):
+        result = traced(tape, -1, (len(arrays),))
+        result.parts = np.array([one.row for one in arrays])
+        return result
+    return follow(np.stack, (arrays,)) if stacks_all else _joined(np.stack, arrays, axis, **options)
 
 
-def _positions(shape: tuple[int, ...]) -> Array:
-    return np.arange(math.prod(shape)).reshape(shape)
+@follows("numpy.append", "general")
+def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
+    pair = [np.ravel(one) if axis is None else one for one in (arr, values)]
+    return np.concatenate(pair, axis or 0)
 
 
-def _taken(part: "Traced", positions: Array) -> "Traced":
-    """Return the entries of `part` at these flat positions, and any where they are negative."""
-    if not part.shape:
-        return part
-    return moved(part, lambda array: array.ravel()[np.maximum(positions, 0)])
+@follows("numpy.insert")
+def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    return _joined(lambda cells: np.insert(cells[0], obj, cells[1], axis), (arr, values))
 
 
-def assign(node: "Traced", index: Any, value: Any) -> None:
-    tape = node.tape
-    value = tape.node(value)
-    if isinstance(index, tape.stand_in) and index.shape == node.shape and not value.shape:
-        node.become(tape.select(index, value, node))
-        return
-    positions = np.full(node.shape, -1)
-    positions[_plain(tape, index)] = _positions(value.shape)
-    node.become(tape.select(positions >= 0, _taken(value, positions), node))
+@follows("numpy.pad", "linear")
+def _pad(x: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+    tape = tape_of(x, *options.values())
+    if mode not in COPYING_PADS or options.keys() - {"constant_values"}:
+        raise Untraceable
+    options = {key: cells_for(tape, value) for key, value in options.items()}
+    return from_cells(tape, np.pad(cells_for(tape, x), pad_width, mode, **options))
 
 
-def joined(join: Callable[..., Array], tape: Recorder, parts: Any, *args: Any, **axis: Any) -> Any:
-    if len(parts) > MOST_STACKED or set(axis) - {"axis"}:
-        tape.refuse()
-    parts = [tape.node(part) for part in parts]
-    owners = join([np.full(part.shape, k) for k, part in enumerate(parts)], *args, **axis)
-    if len(parts) > 4 and len(parts) * owners.size > MOST_REPEATED:
-        tape.refuse()
-    positions = join([_positions(part.shape) for part in parts], *args, **axis)
-    result = tape.node(0.0)
-    for k, part in enumerate(parts):
-        if part.size:
-            here = owners == k
-            result = tape.select(here, _taken(part, positions * here), result)
-    return result
+@follows("numpy.fill_diagonal")
+def _fill_diagonal(a: Traced, val: Any) -> None:
+    cells = a.cells().copy()
+    np.fill_diagonal(cells, cells_for(a.tape, val))
+    a.write(..., cells)
 
 
-def _viewed(
-    function: Callable[..., Any], tape: Recorder, node: Any, *args: Any, **named: Any
-) -> Any:
-    return view(node, lambda array: function(array, *args, **named))
+@follows("numpy.copyto", "general")
+def _copy_to(dst: Traced, src: Any, where: Any = True) -> None:
+    dst[...] = src if where is True else np.where(where, src, dst)
 
 
-def _ravel(tape: Recorder, node: "Traced") -> "Traced":
-    return node if node.ndim == 1 else view(node, np.ravel)
+@follows("numpy.bincount")
+def _bin_count(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    tape, places = tape_of(weights), np.array(x, np.int64)
+    size = len(np.bincount(places, minlength=minlength))
+    if weights.shape != places.shape:
+        raise Untraceable
+    chain = tape.emit_array(op.ZEROS, size)
+    return traced(tape, scattered(tape, chain, size, weights.whole(), places), (size,))
 
 
-def _reduced(
-    combine: Callable[..., Any], tape: Recorder, node: Any, axis: int | None = None
-) -> Any:
-    """Combine a few terms. A sum over all the points would couple them, as no tape can."""
-    count = node.size if axis is None else node.shape[axis]
-    if count > MOST_STACKED:
-        tape.refuse()
-
-    def term(k: int, array: Array) -> Any:
-        return array.flat[k] if axis is None else np.moveaxis(array, axis, 0)[k]
-
-    return reduce(combine, (moved(node, partial(term, k)) for k in range(count)))
+def _add_at(sign: float, a: Any, index: Any, b: Any) -> None:
+    if not isinstance(a, Traced):
+        raise Untraceable
+    places = np.arange(a.size).reshape(a.shape)[numbers(index, "an index")]
+    terms = np.broadcast_to(as_traced(a.tape, sign * b), places.shape)
+    a.updated(a + _bin_count(places.ravel(), terms.ravel(), a.size).reshape(a.shape))
 
 
-def _sum(tape: Recorder, node: Any, axis: int | None = None) -> Any:
-    return _reduced(operator.add, tape, 1.0 * node, axis)  # Booleans are counted.
+follows("add.at")(partial(_add_at, 1.0))
+follows("subtract.at")(partial(_add_at, -1.0))
 
 
-def _mean(tape: Recorder, node: Any, axis: int | None = None) -> Any:
-    return _sum(tape, node, axis) / (node.size if axis is None else node.shape[axis])
+@follows("numpy.array numpy.asarray numpy.asanyarray numpy.ascontiguousarray", "creating")
+def _array(tape: Recorder, object: Any, dtype: Any = None, **options: Any) -> Any:
+    """Plain numbers stay plain, unless the function may assign to them."""
+    if not open_tape((object,)):
+        raise Untraceable
+    result = operand(tape, object)
+    if dtype is not None and np.dtype(dtype) not in (result.dtype, np.dtype("O")):
+        result = result.astype(dtype)
+    missing = options.get("ndmin", 0) - result.ndim
+    return result.reshape((1,) * missing + result.shape) if missing > 0 else result
 
 
-def product(tape: Recorder, left: Any, right: Any) -> Any:
-    """Multiply a vector with a matrix or another vector, one term at a time."""
-    left, right = (one if type(one) is tape.stand_in else np.asarray(one) for one in (left, right))
-    few = len(right) <= max(MOST_STACKED, len(tape.parameters))
-    if not (few and (left.ndim, right.ndim) in ((1, 1), (1, 2), (2, 1))):
-        tape.refuse()
-    return reduce(operator.add, (a * b for a, b in zip(left.T, right, strict=True)))
+@follows("numpy.array", "creating")
+def _new_array(tape: Recorder, object: Any, dtype: Any = None, copy: Any = True, **rest: Any) -> Any:
+    if not open_tape((object,)):
+        return writable(tape, np.array(object, dtype, copy=copy, **rest))
+    result = _array(tape, object, dtype, **rest)
+    return result.copy() if copy and result is object else result
 
 
-def _filled(value: float, tape: Recorder, like: Any, dtype: Any = float) -> "Traced":
-    if np.dtype(dtype) not in (float, object):
-        tape.refuse()
-    return spread(tape.node(value), like.shape)
+def writable(tape: Recorder, array: Any) -> Any:
+    """Return a stand-in for a new, plain array if the function may assign stand-ins to it."""
+    if not (tape.assigns and array.ndim and array.size and array.dtype in (float, complex)):
+        return array
+    if array.dtype == complex:
+        return Complex(writable(tape, array.real), writable(tape, array.imag))
+    return from_cells(tape, cells_for(tape, np.asarray(array)))
 
 
-_VIEWS = (np.reshape, np.transpose, np.squeeze, np.expand_dims, np.broadcast_to, np.flip)
-_JOINS = (np.concatenate, np.hstack, np.vstack, np.stack, np.column_stack)
+def _filled(number: Any, tape: Recorder, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+    dtype = np.dtype(dtype)
+    if not isinstance(number, StandIn):
+        array = np.full(shape, number, dtype, order)
+        if dtype not in (float, complex) or not (array.ndim and array.size):
+            return array
+    if dtype == complex or is_complex(number):
+        return Complex(*(_filled(part(number), tape, shape) for part in (np.real, np.imag)))
+    if dtype != float:
+        raise Untraceable
+    return from_cells(tape, np.full(shape, cells_for(tape, 1.0 * number), np.int64, order))
 
-OF_ONE_ARRAY: dict[str, Callable[..., Any]] = {
-    **{function.__name__: partial(_viewed, function) for function in _VIEWS},
-    "ravel": _ravel,
-    "copy": lambda tape, node: node.copy(),
-    "shape": lambda tape, node: node.shape,
-    "ndim": lambda tape, node: node.ndim,
-    "size": lambda tape, node: node.size,
-    "sum": _sum,
-    "mean": _mean,
-    "prod": partial(_reduced, operator.mul),
-    "diff": lambda tape, node: node[..., 1:] - node[..., :-1],
-}
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **OF_ONE_ARRAY,
-    **{join.__name__: partial(joined, join) for join in _JOINS},
-    "append": lambda tape, *parts: joined(lambda both: np.append(*both), tape, parts),
-    "dot": product,
-    "zeros_like": partial(_filled, 0.0),
-    "empty_like": partial(_filled, 0.0),
-    "ones_like": partial(_filled, 1.0),
-}
+
+def _filled_like(number: Any, tape: Recorder, a: Any, dtype: Any = None, shape: Any = None) -> Any:
+    a = operand(tape, a)
+    dtype = np.result_type(getattr(a, "dtype", type(a))) if dtype is None else dtype
+    return _filled(number, tape, np.shape(a) if shape is None else shape, dtype)
+
+
+@follows("numpy.full", "creating")
+def _full(tape: Recorder, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    number = operand(tape, fill_value)
+    return _filled(number, tape, shape, dtype or getattr(number, "dtype", type(number)))
+
+
+@follows("numpy.full_like", "creating")
+def _full_like(tape: Recorder, a: Any, fill_value: Any, *args: Any, **options: Any) -> Any:
+    return _filled_like(operand(tape, fill_value), tape, a, *args, **options)
+
+
+@follows("numpy.linspace")
+def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+    shares = np.linspace(0, 1, num, endpoint)
+    return start + np.multiply.outer(shares, stop - start)
+
+
+def _made(name: str, tape: Recorder, *args: Any, **options: Any) -> Any:
+    return writable(tape, _function(name)(*args, **options))
+
+
+def _by_name(wrap: Callable[..., Any], name: str, *args: Any, **options: Any) -> Any:
+    """SciPy's modules are imported only by a function that uses them."""
+    return wrap(_function(name), *args, **options)
+
+
+for _name in MOVING.split():
+    follows(f"numpy.{_name}", "linear")(partial(moved, _function(f"numpy.{_name}")))
+follows("numpy.sliding_window_view", "linear")(partial(moved, np.lib.stride_tricks.sliding_window_view))
+for _name in JOINING.split():
+    follows(f"numpy.{_name}", "joining")(partial(_joined, getattr(np, _name)))
+for _name in MOVING_ALL.split():
+    follows(f"numpy.{_name}", "general")(partial(_moved_all, getattr(np, _name)))
+for _name in ("toeplitz", "hankel", "circulant", "block_diag"):
+    follows(f"scipy.linalg.{_name}")(partial(_by_name, _moved_all, f"scipy.linalg.{_name}"))
+for _name, _number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0}.items():
+    follows(f"numpy.{_name}", "creating")(partial(_filled, _number))
+    follows(f"numpy.{_name}_like", "creating")(partial(_filled_like, _number))
+for _name in ("numpy.eye", "numpy.identity"):
+    follows(_name, "creating")(partial(_made, _name))
+for _name in ("shape", "ndim"):
+    follows(f"numpy.{_name}", "general")(partial(lambda name, x: getattr(x, name), _name))
+follows("numpy.size", "general")(lambda x, axis=None: x.size if axis is None else x.shape[axis])
+follows("numpy.isscalar", "general")(lambda x: x.ndim == 0)
+follows("numpy.result_type", "general")(
+    lambda *items: np.result_type(*(getattr(one, "dtype", one) for one in items))
+)

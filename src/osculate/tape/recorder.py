@@ -1,176 +1,167 @@
-"""The record of a model's operations, and of the numbers and arrays that they use."""
+"""The record of a function's operations, and of the numbers and arrays that they use."""
 
-import weakref
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn
+import struct
+from contextvars import ContextVar
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import Array
-from osculate.tape import interpreter as op
+from osculate.arrays.space import FLOAT, Array
+from osculate.tape.obstacles import Untraceable, describe
+from osculate.tape.sweeps import operations as op
+from osculate.tape.sweeps.operations import OPENING_CONSTANTS, ZERO
+from osculate.tape.values import HostFunction, Values
 
-if TYPE_CHECKING:
-    from osculate.tape.traced import Traced
+MOST_ROWS = 500_000  # Recording them takes a second, and their derivatives a gigabyte.
+MOST_NUMBERS = 250_000_000  # Of data, or of arrays that a sweep must keep: 2 GB.
+TOO_LONG = f"The function takes over {MOST_ROWS:,} operations. Use whole arrays in place of loops."
+TOO_LARGE = f"The tape would hold over {MOST_NUMBERS:,} numbers."
+FEWEST_PARTS = 16  # An axis this short may be recorded entry by entry: a 4 × 4 matrix, or less.
+SAMPLED = 4  # Arrays are compared in full only if about so many of their entries agree.
 
-LONGEST = 4000  # Operations. A longer model is called as a black box.
-MOST_STACKED = 32  # Separate expressions in one array. Each is computed at every point.
-MASKS_AND_UNITS = ("filled", "unit", "units")  # What marks an array that is more than its numbers.
+_pack = struct.Struct("d").pack
+_OPENING_DATA = b"".join(map(_pack, OPENING_CONSTANTS))
+_OPENING_NUMBERS = {number: row for row, number in enumerate(OPENING_CONSTANTS)}
 
-
-class Untraceable(TypeError):
-    """The model did something that a tape cannot hold."""
-
-
-def live_rows(code: Sequence[int], output: int) -> list[int]:
-    """Return, in order, the rows of flat `code` that row `output` is computed from."""
-    live = {output}
-    for k in range(output, -1, -1):
-        if k in live and (operation := code[4 * k]) > op.OWN_DATA:
-            live.update(code[4 * k + 1 : 4 * k + (3 if operation == op.CALL else 4)])
-    return sorted(live)
+CURRENT: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
 
 
 @cache
-def _opening(size: int) -> tuple[int, ...]:
-    """Return the rows that every tape starts with: the parameters, and a zero."""
-    return (*(n for j in range(size) for n in (op.PARAMETER, j, 0, 0)), op.CONSTANT, 0, 0, 0)
+def _opening(size: int, scalars: bool) -> tuple[int, ...]:
+    rows = [(op.DATA, row, 1, 0) for row in range(len(OPENING_CONSTANTS))]
+    spans = [(j, 1) for j in range(size)] if scalars else [(0, size)]
+    rows += [(op.INPUT, *span, op.VARIABLE) for span in spans]
+    return tuple(number for row in rows for number in row)
 
 
 class Recorder:
-    """Rows are numbers here. `stand_in` wraps one in the class that a model computes with."""
+    """Its code is a flat list, four numbers to a row. A row's number stands for its result."""
 
-    own_shape: tuple[int, ...] = ()  # Of the predictors that differ from fit to fit.
-    spoiled = False  # Set by a refusal, which the model might catch and carry on from.
-    overwritten: Callable[[], Any] | None = None  # An array that stayed stale after an `out=`.
+    limit = MOST_ROWS  # Below zero once it is closed.
+    obstacle: str | None = None
+    guard = ZERO  # The row that counts the answers which are no longer those that were given.
+    is_pointwise = True  # Whether each point of each array depends only on the same of others.
+    has_kinks = False
+    assigns = False  # Whether the function's code assigns to entries of anything.
+    overwritten: Any = None  # A weak reference to a plain array that took a stand-in's values.
 
-    def __init__(self, size: int, stand_in: type["Traced"]) -> None:
-        self.stand_in = stand_in
-        self.code = list(_opening(size))
-        self.constants = [0.0]
-        self.arrays: list[Array] = []
-        self.known = {0.0: size}
-        self.contents: list[tuple[tuple[Any, ...], int]] = []  # Of the model's arrays, with rows.
-        self.shapes: list[tuple[int, ...]] = []  # Of the rows so far, worked out on demand.
-        self.truths: set[int] = set()  # Rows that NumPy would hold as booleans.
-        self.viewed: set[int] = set()  # Rows whose memory NumPy would share between arrays.
-        self.parameters = list(map(self.at, range(size)))
+    def __init__(self, inputs: Array, size: int, scalars: bool, order: int) -> None:
+        """`inputs` are the `size` variables and then any conditions. `order` is of derivatives."""
+        self.inputs, self.order = inputs, order
+        self.most_parts = max(size, FEWEST_PARTS) if scalars else FEWEST_PARTS
+        self.code, self.data = list(_opening(size, scalars)), bytearray(_OPENING_DATA)
+        self.numbers = _OPENING_NUMBERS.copy()
+        self.arrays: dict[bytes, list[int]] = {}  # Rows of data, by a sample of their entries.
+        self.sizes: dict[int, int] = {}  # Of the arrays that have cells.
+        self.cached: list[Any] = []  # Stand-ins whose rows an assignment to cells may outdate.
+        self.equalities: list[int] = []  # Rows that test two numbers for being the same.
+        self.calls: list[str] = []  # Names in scipy.special.
+        self.hosts: list[HostFunction] = []
 
-    def refuse(self) -> NoReturn:
-        self.spoiled = True
-        raise Untraceable
+    @property
+    def is_open(self) -> bool:
+        return self.limit >= 0
 
-    def emit(self, operation: int, a: int, b: int, c: int) -> "Traced":
-        node = _new(self.stand_in)
-        node.tape, node.row = self, len(self.code) >> 2
-        if node.row > LONGEST or (self.overwritten and self.overwritten() is not None):
-            self.refuse()
-        self.code += (operation, a, b, c)
-        return node
+    @cached_property
+    def values(self) -> Values:
+        return Values(self.code, self.data, self.inputs, self.calls, self.hosts)
 
-    def node(self, operand: Any) -> "Traced":
-        """Return a new stand-in for `operand`."""
-        return self.at(self.row(operand))
+    @cached_property
+    def converted(self) -> dict[int, Array]:
+        """Once it is closed: arrays of cells that now hold numbers, by their identity."""
+        return {}
 
-    def at(self, row: int) -> "Traced":
-        node = _new(self.stand_in)
-        node.tape, node.row = self, row
-        return node
+    def close(self) -> None:
+        self.limit = -1
+        self.cached.clear()
 
-    def apply(self, operation: int, a: Any, b: Any) -> "Traced":
-        a, b = self.row(a), self.row(b)
-        node = self.emit(operation, a, b, a)
-        if operation >= op.LESS:
-            self.truths.add(node.row)
-        elif self.truths and a in self.truths and b in self.truths:
-            if operation == op.ADD:  # True + True is True.
-                return self.apply(op.LESS, 0.0, node)
-            if operation == op.MULTIPLY:
-                self.truths.add(node.row)
-        return node
+    def give_up(self, what: str, cause: str = "") -> None:
+        """From here on, the call goes on with plain numbers."""
+        self.obstacle = self.obstacle or describe(what, cause)
+        self.close()
 
-    def select(self, condition: Any, yes: Any, no: Any) -> "Traced":
-        a, b = self.row(yes), self.row(no)
-        node = self.emit(op.SELECT, a, b, self.row(condition))
-        if a in self.truths and b in self.truths:
-            self.truths.add(node.row)
-        return node
+    def emit(self, operation: int, a: int, b: int = ZERO, c: int = ZERO) -> int:
+        row = len(self.code) >> 2
+        if row > self.limit:
+            raise Untraceable(TOO_LONG)
+        self.code += operation, a, b, c
+        return row
 
-    def row(self, operand: Any) -> int:
-        """Return the row that holds `operand`, adding one for a number or an array."""
-        kind = type(operand)
-        if kind is self.stand_in:
-            return operand.row if operand.tape is self else self.refuse()
-        if kind is not float and kind is not int:
-            if kind is not np.ndarray and any(hasattr(kind, name) for name in MASKS_AND_UNITS):
-                self.refuse()
-            array = np.asarray(operand)
-            if array.dtype.kind not in "fiubO":
-                self.refuse()
-            if array.dtype.kind == "O":
-                return self._gathered(array)
-            if array.ndim:
-                return self._snapshot(array)
-        number = float(operand)
-        if number not in self.known:
-            self.known[number] = self.emit(op.CONSTANT, len(self.constants), 0, 0).row
-            self.constants.append(number)
-        return self.known[number]
+    def emit_array(
+        self,
+        operation: int,
+        size: int,
+        a: int = ZERO,
+        b: int = ZERO,
+        c: int = ZERO,
+        details: tuple[int, int, int] = (0, 0, 0),
+    ) -> int:
+        row = self.emit(operation, a, b, c)
+        self.code += size, *details
+        if operation > op.FILL:
+            self.is_pointwise = False
+        return row
 
-    def _snapshot(self, array: Array) -> int:
-        """Keep the array as it is now: the model may go on to change it."""
-        content = array.shape, array.dtype, array.tobytes()
-        for earlier, row in self.contents:
-            if earlier == content:
+    def constant(self, number: float) -> int:
+        row = self.numbers.get(number)
+        if row is None:
+            row = self.numbers[number] = len(self.code) >> 2
+            self.code += op.DATA, len(self.data) >> 3, 1, 0
+            self.data += _pack(number)
+        return row
+
+    def array(self, array: Array) -> int:
+        """Keep a copy of an array as it is now, since the function may go on to change it."""
+        if array.dtype is not FLOAT or array.ndim != 1 or not array.flags.c_contiguous:
+            if array.dtype.kind not in "fiub":
+                raise Untraceable
+            array = np.ascontiguousarray(array, FLOAT).reshape(-1)
+        size, data, content = len(array), self.data, array.data
+        alike = self.arrays.setdefault(content[:: size // SAMPLED + 1].tobytes(), [])
+        for row in alike[-SAMPLED:]:
+            if self.code[4 * row + 2] == size and data.startswith(content, 8 * self.code[4 * row + 1]):  # fmt: skip
                 return row
-        row = self.leaf(np.ndarray(*content))
-        self.contents.append((content, row))
+        if (len(data) >> 3) + size > MOST_NUMBERS:
+            raise Untraceable(TOO_LARGE)
+        alike.append(row := self.emit(op.DATA, len(data) >> 3, size))
+        data += content
         return row
 
-    def leaf(self, array: Array) -> int:
-        """Add a row for an array that nothing will change."""
-        row = self.emit(op.DATA, len(self.arrays), 0, 0).row
-        self.arrays.append(array)
-        if array.dtype.kind == "b":
-            self.truths.add(row)
-        return row
+    def operands(self, row: int) -> list[int]:
+        return self.code[4 * row + 1 : 4 * row + 4] if self.code[4 * row] > op.DATA else []
 
-    def _gathered(self, entries: Array) -> int:
-        """Return a row for an array of objects, each a number or a stand-in for one."""
-        if not all(
-            isinstance(one, self.stand_in | float | int | np.number) for one in entries.flat
-        ):
-            self.refuse()
-        rows = np.array([self.row(entry) for entry in entries.flat]).reshape(entries.shape)
-        if not rows.ndim:
-            return int(rows)
-        distinct = np.unique(rows).tolist()
-        if not 0 < len(distinct) <= MOST_STACKED or any(map(self.shape, distinct)):
-            self.refuse()
-        output = self.known[0.0]
-        for row in distinct:
-            output = self.emit(op.SELECT, row, output, self.leaf(rows == row)).row
-        return output
+    def varies(self, rows: set[int]) -> bool:
+        """Say whether any of these rows depends on an input."""
+        pending, seen = list(rows), set(rows)
+        while pending:
+            row = pending.pop()
+            if self.code[4 * row] == op.INPUT:
+                return True
+            pending += (new := set(self.operands(row)) - seen)
+            seen |= new
+        return False
 
-    def shape(self, row: int) -> tuple[int, ...]:
-        """Return the shape that NumPy would have given a row."""
-        shapes = self.shapes
-        for k in range(len(shapes), row + 1):
-            operation, a, b, c = self.code[4 * k : 4 * k + 4]
-            if operation > op.OWN_DATA:
-                seen = {shapes[a], shapes[b], shapes[a if operation == op.CALL else c]} - {()}
-                shapes.append(seen.pop() if len(seen) == 1 else np.broadcast_shapes(*seen))
-            elif operation == op.DATA:
-                shapes.append(self.arrays[a].shape)
-            else:
-                shapes.append(self.own_shape if operation == op.OWN_DATA else ())
-        return shapes[row]
+    def is_same(self, first: int, second: int, depth: int = 6) -> bool:
+        """Say whether two rows are short, elementwise expressions that were written alike."""
+        if first == second:
+            return True
+        operation = self.code[4 * first]
+        if not (depth and op.DATA < operation < op.CALL and operation == self.code[4 * second]):
+            return False
+        pairs = zip(self.operands(first), self.operands(second), strict=True)
+        return all(self.is_same(*pair, depth - 1) for pair in pairs)
 
-    def overwrite(self, array: Array) -> None:
-        """Allow `array += term` only if the array is gone by the next operation, unread."""
-        if array.base is not None:
-            self.refuse()
-        self.overwritten = weakref.ref(array)
-
-
-_new = object.__new__
+    def require(self, row: int, values: Array) -> None:
+        """Let the tape hold only where this row has these values."""
+        if any(self.values[one].any() and self.varies({one}) for one in self.equalities):
+            raise Untraceable(
+                "The function takes this branch only while two numbers are equal, so it has no "
+                "slope there. Start where they differ, or clear the function's cache."
+            )
+        self.equalities.clear()
+        expected = self.constant(float(values[0])) if len(values) == 1 else self.array(values)
+        changes = self.emit(op.EQUAL, self.emit(op.EQUAL, row, expected))
+        if len(values) > 1:
+            changes = self.emit_array(op.SUM, 1, changes, self.emit_array(op.ZEROS, 1))
+        self.guard = self.emit(op.ADD, self.guard, changes)

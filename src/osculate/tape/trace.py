@@ -1,4 +1,4 @@
-"""Call a model once with stand-ins, and keep what it did as a tape."""
+"""Call a function once with stand-ins, and keep what it did as a tape."""
 
 import math
 from collections.abc import Callable
@@ -7,99 +7,143 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
-from osculate.tape import interpreter as op
-from osculate.tape.layout import joined
-from osculate.tape.recorder import Recorder, live_rows
-from osculate.tape.traced import Traced
-from osculate.tape.voigt import VOIGT, voigt_profile
+from osculate.tape import products, signals  # noqa: F401  They enter their rules in the table.
+from osculate.tape.adapter import NO_USAGE, Adapter
+from osculate.tape.complexes import is_complex
+from osculate.tape.obstacles import Untraceable, describe_error
+from osculate.tape.recorder import CURRENT, Recorder
+from osculate.tape.selection import resolved
+from osculate.tape.standin import StandIn, operand
+from osculate.tape.sweeps import operations as op
+from osculate.tape.sweeps.operations import FIRST_VARIABLE, ZERO
+from osculate.tape.traced import NO_ROW, Traced, as_traced, traced
+from osculate.tape.values import HostFunction
 
-MOST_PARAMETERS = 200
 INTEGER = np.dtype(np.int64)
+INDEPENDENT = "The function's result does not depend on its variables by any operation on them."
+OVERWRITTEN = (
+    "The function adds a stand-in to a plain array in place, and keeps that array. Make it in the "
+    "function itself, with `np.zeros`, or write `total = total + term`."
+)
 
 
 class Tape(NamedTuple):
-    code: Array
-    constants: Array
-    data: Array  # One row for each array that the model used, one column for each point.
+    """What a function did, along one of its branches."""
 
-    def uses(self, parameter: int) -> bool:
-        return parameter in live_rows(self.code.ravel().tolist(), len(self.code) - 1)
+    code: Array  # Its last row names two others: the output, and the guard.
+    data: Array
+    size: int  # The number of variables.
+    scalars: bool  # Whether each has a node of its own.
+    inputs: int  # The variables and the conditions.
+    points: int  # The size of the output.
+    is_pointwise: bool
+    has_guards: bool
+    has_kinks: bool
+    calls: tuple[str, ...]
+    hosts: list[HostFunction]
 
 
-def trace(call: Callable[[Recorder], Any], size: int, shape: tuple[int, ...] | None) -> Tape | None:
-    """Record `call` as a tape with an output of this shape (a vector, if None), or return None."""
-    if size > MOST_PARAMETERS:
-        return None
-    recorder = Recorder(size, Traced)
+class Call(NamedTuple):
+    """How to call a function: `function(*before, *x)` if `spread`, else `function(x, *after)`."""
+
+    function: Callable[..., Any]
+    extras: tuple[Any, ...] = ()  # Those before, or those after.
+    spread: bool = False
+    shape: tuple[int, ...] | None = None  # Of x, if it is not a vector.
+    output: tuple[int, ...] | None = None  # The shape that the result must broadcast to.
+    is_complex: bool | None = False  # Whether its imaginary parts follow the real. None: if any.
+
+    def with_numbers(self, x: Array) -> Array:
+        """Return the flat result of an ordinary call."""
+        if self.spread:
+            return _flat(np.asarray(self.function(*self.extras, *x)), self)
+        given = x.reshape(self.shape or -1).copy()
+        return _flat(np.asarray(self.function(given, *self.extras)), self).astype(float)
+
+
+class OwnData(NamedTuple):
+    """An argument whose numbers are inputs of the tape, and so may differ from run to run."""
+
+    values: Array
+
+
+def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
+    """Record a call at x, for derivatives up to `order`. Raise `Untraceable`, with the cause."""
+    own = call.extras[0] if call.extras and type(call.extras[0]) is OwnData else None
+    inputs = x.copy() if own is None else np.append(x, own.values)
+    tape = Recorder(inputs, len(x), scalars, order)
+    adapter, token = Adapter(tape), CURRENT.set(tape)
     try:
-        return _finish(recorder, call(recorder), size, shape)
-    except Exception:  # A fault of the model's own shows again when it is called with numbers.
-        return None
+        function = adapter.adapt(call.function, NO_USAGE)
+        extras = call.extras if own is None else (_own_data(tape, len(x), own.values),)
+        extras = adapter.arguments(call.function, extras)
+        if call.spread:
+            output = function(*extras, *[traced(tape, FIRST_VARIABLE + j, ()) for j in range(len(x))])
+        else:
+            output = function(_variables(tape, call.shape or x.shape, scalars), *extras)
+        if tape.obstacle is None:
+            return _finished(tape, output, call, len(x), scalars)
+    except Exception as error:  # A fault of the function's own shows again in an ordinary call.
+        is_explained = isinstance(error, Untraceable) and str(error)
+        tape.obstacle = tape.obstacle or (str(error) if is_explained else describe_error(error))
     finally:
-        # Its stand-ins refer back to it, so its copies of the data would wait for the collector.
-        recorder.parameters.clear()
+        CURRENT.reset(token)
+        tape.close()
+        adapter.finish()
+    raise Untraceable(tape.obstacle)
 
 
-def _finish(recorder: Recorder, output: Any, size: int, shape: tuple[int, ...] | None) -> Tape:
-    if type(output) is not Traced:
-        output = _gathered(recorder, output, shape)
-    last = output.row == len(recorder.code) // 4 - 1
-    if not last or recorder.code[-4] <= op.OWN_DATA or recorder.overwritten:
-        output = recorder.apply(op.ADD, output, 0.0)
-    if recorder.spoiled:
-        recorder.refuse()
-    uneven: Any = recorder.shapes or {array.shape for array in recorder.arrays} != {shape}
-    if uneven := uneven or VOIGT in recorder.code[::4]:
-        shape, recorder = _layout(recorder, output.shape, shape), _replayed(recorder, size)
-    code, arrays = recorder.code, recorder.arrays
-    if uneven:
-        arrays = [np.broadcast_to(array, shape or ()) for array in arrays]
-    data = np.array(arrays, FLOAT)
-    if data.ndim != 2:
-        data = data.reshape(len(arrays), math.prod(shape or ()))
+def _variables(tape: Recorder, shape: tuple[int, ...], scalars: bool) -> Traced:
+    if not scalars:
+        return traced(tape, FIRST_VARIABLE, shape)
+    variables = traced(tape, NO_ROW, shape)
+    variables.parts = np.arange(FIRST_VARIABLE, FIRST_VARIABLE + math.prod(shape)).reshape(shape)
+    return variables
+
+
+def _own_data(tape: Recorder, offset: int, values: Array) -> Traced:
+    """Several predictors get a row each."""
+    points = values.shape[-1]
+    starts = range(offset, offset + values.size, points)
+    rows = [traced(tape, tape.emit(op.INPUT, start, points, op.CONDITION), (points,)) for start in starts]
+    return rows[0] if values.ndim == 1 else operand(tape, rows)
+
+
+def _flat(output: Any, call: Call) -> Any:
+    wanted = call.output
+    if wanted is not None and output.shape != wanted:
+        is_reshaped = output.size == math.prod(wanted) and min(output.ndim, len(wanted)) == 1
+        output = output if is_reshaped else np.broadcast_to(output, wanted)
+    if call.is_complex or (call.is_complex is None and is_complex(output)):
+        output = output + 0j
+        return np.concatenate([np.ravel(output.real), np.ravel(output.imag)])
+    if is_complex(output):
+        raise Untraceable("The function's result is complex.")
+    return output if isinstance(output, StandIn) else output.ravel()
+
+
+def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool) -> Tape:
+    if type(output) is not Traced or output.shape != call.output or call.is_complex:
+        output = resolved(operand(tape, output))
+        if not isinstance(output, StandIn):
+            if tape.guard == ZERO:
+                raise Untraceable(INDEPENDENT)
+            output = np.asarray(output)
+        output = as_traced(tape, _flat(output, call))
+    if tape.overwritten is not None and tape.overwritten() is not None:
+        raise Untraceable(OVERWRITTEN)
+    code = tape.code
+    code += output.whole(), tape.guard, 0, 0
     return Tape(
-        np.fromiter(code, INTEGER, len(code)).reshape(-1, 4), np.array(recorder.constants), data
+        np.fromiter(code, INTEGER, len(code)).reshape(-1, 4),
+        np.frombuffer(tape.data, FLOAT),
+        size,
+        scalars,
+        len(tape.inputs),
+        output.size,
+        tape.is_pointwise,
+        tape.guard != ZERO,
+        tape.has_kinks,
+        tuple(tape.calls),
+        tape.hosts,
     )
-
-
-def _gathered(recorder: Recorder, output: Any, shape: tuple[int, ...] | None) -> Traced:
-    """Return one stand-in for a list of them, or an array of objects."""
-    entries = np.asarray(output)
-    if entries.dtype != object:  # Numbers alone: the model did not compute with its parameters.
-        recorder.refuse()
-    # An array of objects has lost the axes of its entries, and with them any change of their
-    # order. Only where there are data to compare with will the final check notice that.
-    if shape is not None and entries.ndim == 1 and np.ndim(entries[0]):
-        return joined(np.stack, recorder, entries)
-    return recorder.node(entries)
-
-
-def _layout(
-    recorder: Recorder, found: tuple[int, ...], wanted: tuple[int, ...] | None
-) -> tuple[int, ...]:
-    """Return the shape that the data are broadcast to, before they are made flat."""
-    if wanted is None:
-        return found if len(found) <= 1 else recorder.refuse()
-    if math.prod(found) == math.prod(wanted) and min(len(found), len(wanted)) == 1:
-        return found
-    return wanted if np.broadcast_shapes(found, wanted) == wanted else recorder.refuse()
-
-
-def _replayed(recorder: Recorder, size: int) -> Recorder:
-    """Record again only what the last row needs, with each Voigt profile written out."""
-    fresh, rows = Recorder(size, Traced), list(range(len(recorder.code) // 4))
-    fresh.parameters.clear()
-    for k in live_rows(recorder.code, rows[-1]):
-        operation, a, b, c = recorder.code[4 * k : 4 * k + 4]
-        if operation == op.CONSTANT:
-            rows[k] = fresh.row(recorder.constants[a])
-        elif operation == op.DATA:
-            rows[k] = fresh.leaf(recorder.arrays[a])
-        elif operation == op.OWN_DATA:
-            rows[k] = fresh.emit(operation, a, b, c).row
-        elif operation == VOIGT:
-            rows[k] = voigt_profile(*(fresh.at(rows[operand]) for operand in (a, b, c))).row
-        elif operation != op.PARAMETER:
-            c = c if operation == op.CALL else rows[c]
-            rows[k] = fresh.emit(operation, rows[a], rows[b], c).row
-    return fresh

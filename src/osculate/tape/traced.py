@@ -1,196 +1,248 @@
-"""Stand-ins for parameters, which write down each operation in place of doing it."""
+"""The stand-in for real numbers and arrays."""
 
-import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import Array
-from osculate.tape import interpreter as op
-from osculate.tape import layout
-from osculate.tape.functions import FUNCTIONS, UFUNCS
-from osculate.tape.recorder import MOST_STACKED, Recorder
+from osculate.arrays.space import FLOAT, Array
+from osculate.tape import cells as cell_arrays
+from osculate.tape.cells import ROW_SHIFT
+from osculate.tape.obstacles import Untraceable
+from osculate.tape.recorder import Recorder
+from osculate.tape.standin import RULES, StandIn, follow, operand
+from osculate.tape.sweeps import operations as op
+
+NO_ROW = -1
+NUMBERS = frozenset((float, int, np.float64, np.int64))
+_new = object.__new__
 
 
-def _binary(operation: int) -> tuple[Any, Any]:
-    """Arithmetic is most of any model, so it goes straight to `emit` where no booleans are met."""
+def _arithmetic(operation: int, ufunc: np.ufunc, is_reflected: bool = False) -> Any:
+    """Arithmetic on operands of one shape is most of any function, so it takes a short way."""
 
-    def direct(self: "Traced", other: Any) -> "Traced":
-        tape = self.tape
-        if operation >= op.LESS or self.row in tape.truths:
-            return tape.apply(operation, self, other)
-        return tape.emit(operation, self.row, tape.row(other), self.row)
-
-    def reflected(self: "Traced", other: Any) -> "Traced":
-        tape = self.tape
-        if operation >= op.LESS or self.row in tape.truths:
-            return tape.apply(operation, other, self)
-        return tape.emit(operation, tape.row(other), self.row, self.row)
-
-    return direct, reflected
-
-
-def _ufunc(name: str) -> tuple[Any, Any]:
-    return (
-        lambda self, *others: UFUNCS[name](self.tape, self, *others),
-        lambda self, other: UFUNCS[name](self.tape, other, self),
-    )
-
-
-def _function(name: str) -> Any:
-    return lambda self, *args, **options: FUNCTIONS[name](self.tape, self, *args, **options)
-
-
-def _in_place(operator: Callable[..., Any]) -> Any:
-    def method(self: "Traced", other: Any) -> "Traced":
-        result = operator(self, other)
-        return self.become(result) if self.shape else result
+    def method(self: "Traced", other: Any) -> Any:
+        tape, kind, shape, row = self.tape, type(other), self.shape, NO_ROW
+        code = tape.code
+        if self.row < 0 or len(code) >> 2 > tape.limit:
+            pass
+        elif kind is Traced:
+            if other.tape is tape and (not shape or not other.shape or other.shape == shape):
+                row, shape = other.row, shape or other.shape
+        elif kind in NUMBERS:
+            row = tape.constant(other)
+        elif kind is np.ndarray and other.dtype is FLOAT:
+            if other.shape == shape or (not shape and other.ndim == 1 and len(other)):
+                row, shape = tape.array(other), other.shape
+        if row < 0:
+            return follow(ufunc, (other, self) if is_reflected else (self, other))
+        result = _new(Traced)
+        result.tape, result.row, result.shape = tape, len(code) >> 2, shape
+        code += (operation, row, self.row, 0) if is_reflected else (operation, self.row, row, 0)
+        return result
 
     return method
 
 
-class Traced:
-    """A value that depends on the parameters. It has no number, so nothing can branch on it."""
+def _in_place(method: Callable[..., Any]) -> Any:
+    return lambda self, other: self.updated(method(self, other)) if self.shape else method(self, other)
 
-    __slots__ = ("row", "tape")
-    tape: Recorder
+
+def _unary(operation: int, ufunc: np.ufunc) -> Callable[["Traced"], Any]:
+    def record(self: "Traced") -> Any:
+        tape = self.tape
+        if self.row < 0 or len(tape.code) >> 2 > tape.limit:
+            return follow(ufunc, (self,))
+        return traced(tape, tape.emit(operation, self.row), self.shape)
+
+    return record
+
+
+class Traced(StandIn):
+    """It is one row of the tape, or a row for each part along its short axes, or an array of cells.
+
+    Once it has cells, they are the truth, since a view may change them.
+    """
+
     row: int
-    __array_priority__ = 10_000  # Above pandas, so that a column times a parameter comes here.
-    __pandas_priority__ = 10_000
+    parts: Array | None = None
+    held: Array | None = None  # Its cells.
+    kept: Any = None  # Its value, once the tape is closed.
+    dtype = FLOAT
 
-    __add__, __radd__ = _binary(op.ADD)
-    __sub__, __rsub__ = _binary(op.SUBTRACT)
-    __mul__, __rmul__ = _binary(op.MULTIPLY)
-    __truediv__, __rtruediv__ = _binary(op.DIVIDE)
-    __lt__, __gt__ = _binary(op.LESS)
-    __le__, __ge__ = _binary(op.LESS_EQUAL)
-    __eq__, __ne__ = _binary(op.EQUAL)[0], _ufunc("not_equal")[0]
-    __pow__, __rpow__ = _ufunc("power")
-    __mod__, __rmod__ = _ufunc("remainder")
-    __matmul__, __rmatmul__ = _ufunc("matmul")
-    __and__, __rand__ = _ufunc("logical_and")
-    __or__, __ror__ = _ufunc("logical_or")
-    __abs__, __invert__ = _ufunc("absolute")[0], _ufunc("logical_not")[0]
-    __iadd__, __isub__, __imul__ = map(_in_place, (__add__, __sub__, __mul__))
-    __itruediv__, __ipow__, __imod__ = map(_in_place, (__truediv__, __pow__, __mod__))
-    __iand__, __ior__ = map(_in_place, (__and__, __or__))
-    clip, sum, mean, prod, dot = map(_function, ("clip", "sum", "mean", "prod", "dot"))
-    ravel, squeeze, transpose = map(_function, ("ravel", "squeeze", "transpose"))
-    T = property(transpose)
-    __getitem__, __setitem__ = layout.indexed, layout.assign
+    __add__, __radd__ = _arithmetic(op.ADD, np.add), _arithmetic(op.ADD, np.add, True)
+    __sub__ = _arithmetic(op.SUBTRACT, np.subtract)
+    __rsub__ = _arithmetic(op.SUBTRACT, np.subtract, True)
+    __mul__ = _arithmetic(op.MULTIPLY, np.multiply)
+    __rmul__ = _arithmetic(op.MULTIPLY, np.multiply, True)
+    __truediv__ = _arithmetic(op.DIVIDE, np.divide)
+    __rtruediv__ = _arithmetic(op.DIVIDE, np.divide, True)
+    __iadd__, __isub__ = _in_place(__add__), _in_place(__sub__)
+    __imul__, __itruediv__ = _in_place(__mul__), _in_place(__truediv__)
 
-    def __neg__(self) -> "Traced":
-        return self.tape.apply(op.MULTIPLY, self, -1.0)
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) in NUMBERS and exponent == 2:
+            return self * self
+        return follow(np.power, (self, exponent))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        record = UFUNCS.get(ufunc.__name__)
-        if record is None or method != "__call__" or len(options) > ("out" in options):
-            self._refuse()
-        result = record(self.tape, *inputs)
-        if not options:
-            return result
-        (out,) = options["out"]
-        result = layout.spread(result, out.shape)
-        if type(out) is Traced:
-            return out.become(result)
-        self.tape.overwrite(out)  # After `total += term`, Python binds the name to the result.
-        return result
+        if options or method != "__call__" or (quick := QUICK.get(ufunc)) is None:
+            return super().__array_ufunc__(ufunc, method, *inputs, **options)
+        return quick[0](*inputs) if inputs[0] is self else quick[1](self, inputs[0])
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        try:
-            return FUNCTIONS[function.__name__](self.tape, *args, **options)
-        except Exception:
-            self._refuse()
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        """Stay one object, so that NumPy does not take an array apart point by point."""
-        return np.fromiter([self], object).reshape(())
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in UFUNCS:  # On an array of objects, np.exp calls the method `exp` of each.
-            raise AttributeError(name)
-        return partial(UFUNCS[name], self.tape, self)
-
-    def become(self, value: "Traced") -> "Traced":
-        """Change in place, so that every name for this array sees it."""
-        if self.row in self.tape.viewed:
-            self._refuse()
-        self.row = value.row
+    @property
+    def real(self) -> "Traced":
         return self
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tape.shape(self.row)
+    def imag(self) -> Array:
+        return np.zeros(self.shape)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def cells(self) -> Array:
+        if self.held is not None:
+            return self.held
+        rows = self.row if self.parts is None else self.parts
+        cells = cell_arrays.cells_of_rows(self.tape, rows, self.shape)
+        if self.shape:
+            self.held = cells
+            self.tape.cached.append(self)
+        return cells
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def whole(self) -> int:
+        """Return one row that holds all its entries."""
+        if self.row < 0:
+            self.row = cell_arrays.row_of_cells(self.tape, self.cells())
+            self.tape.cached.append(self)
+        return self.row
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(bool if self.row in self.tape.truths else float)
+    def value(self) -> Any:
+        if self.kept is not None:
+            return self.kept
+        if self.held is None and self.row >= 0:
+            value = self.tape.values[self.row].reshape(self.shape).astype(self.dtype)[()]
+        elif self.tape.is_open or self.dtype != FLOAT:
+            value = cell_arrays.values_of_cells(self.tape, self.cells()).astype(self.dtype)
+        else:
+            value = _converted(self.tape, self.cells())
+        if not self.tape.is_open:
+            self.kept = value
+        return value
 
-    def __len__(self) -> int:
-        return len(np.broadcast_to(0, self.shape))
+    def numbers(self, what: str, cause: str = "") -> Any:
+        if self.tape.is_open and self.varies():
+            self.tape.give_up(what, cause)
+        return self.value()
 
-    def __iter__(self) -> Iterator["Traced"]:
-        if len(self) > MOST_STACKED:
-            self._refuse()
-        return (self[k] for k in range(len(self)))
+    def varies(self) -> bool:
+        rows = [self.row] if self.row >= 0 else np.unique(self.cells() >> ROW_SHIFT).tolist()
+        return self.tape.varies(set(rows))
 
-    def copy(self) -> "Traced":
-        return self.tape.node(self)
+    def fixed(self) -> Any:
+        """Return the value, and let the tape hold only while it stays so."""
+        value = self.value()
+        if self.tape.is_open:
+            try:
+                self.tape.require(self.whole(), np.ravel(value).astype(float))
+            except Untraceable as error:
+                self.tape.give_up("", str(error))
+        return value
 
-    def astype(self, dtype: Any) -> "Traced":
-        exact = np.dtype(dtype) == float or (self.dtype == bool and np.dtype(dtype).kind in "if")
-        return 1.0 * self if exact else self._refuse()
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) in SIMPLE_INDEXES and len(self.tape.code) >> 2 <= self.tape.limit:
+            return from_cells(self.tape, self.cells()[index], type(self))
+        return follow(operator.getitem, (self, as_tuple(index)), rule=RULES["indexing"])
 
-    def reshape(self, *shape: Any) -> "Traced":
-        return layout.view(self, lambda array: array.reshape(*shape))
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_number = type(value) is Traced and value.tape is self.tape and not value.shape
+        if is_number and type(index) is int and self.tape.is_open:
+            self.write(index, value.row << ROW_SHIFT)
+        else:
+            follow(operator.setitem, (self, as_tuple(index), value), rule=RULES["assignment"])
 
-    def flatten(self) -> "Traced":
-        return layout.moved(self, np.ravel)
+    def write(self, index: Any, cells: Any) -> None:
+        self.cells()[index] = cells
+        for one in self.tape.cached:
+            one.row, one.parts = NO_ROW, None
+        self.tape.cached.clear()
 
-    __pos__ = to_numpy = copy
+    def updated(self, result: Any) -> Any:
+        is_alike = type(result) is type(self) and result.shape == self.shape
+        if not (is_alike and self.shape and self.held is None and result.held is None):
+            return super().updated(result)
+        self.row, self.parts = result.row, result.parts
+        return self
 
-    def _refuse(self) -> NoReturn:
-        self.tape.refuse()
 
-    __bool__ = __float__ = __int__ = __complex__ = _refuse
+class Mask(Traced):
+    """Booleans. Where they steer the function, they become guards, and not obstacles."""
+
+    dtype = np.dtype(bool)
+
+    def numbers(self, what: str, cause: str = "") -> Any:
+        return self.fixed()
+
+    def __bool__(self) -> bool:
+        return bool(self.fixed())
 
 
-class ParameterVector(np.ndarray):
-    """The x of a residual function: an array of objects, each a stand-in for one number."""
+def traced(tape: Recorder, row: int, shape: tuple[int, ...], kind: type[Traced] = Traced) -> Traced:
+    result = _new(kind)
+    result.tape, result.row, result.shape = tape, row, shape
+    return result
 
-    @classmethod
-    def of(cls, recorder: Recorder) -> "ParameterVector":
-        return np.fromiter(recorder.parameters, object).view(cls)
 
-    def _tape(self) -> Recorder:
-        return next(entry.tape for entry in self.flat if type(entry) is Traced)
+def from_cells(tape: Recorder, cells: Any, kind: type[Traced] = Traced) -> Any:
+    if not cells.ndim:
+        return traced(tape, cell_arrays.row_of_run(tape, int(cells)), (), kind)
+    if not cells.size:
+        return np.empty(cells.shape, kind.dtype)
+    result = traced(tape, NO_ROW, cells.shape, kind)
+    result.held = cells
+    return result
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        tape = self._tape()
-        if ufunc is np.matmul and not options:
-            return UFUNCS["matmul"](tape, *inputs)
-        if method == "__call__" and not options:
-            size = math.prod(np.broadcast_shapes(*map(np.shape, inputs)))
-            whole = any(type(item) is Traced and item.shape for item in inputs)
-            if whole or size > max(MOST_STACKED, len(tape.parameters)):
-                return ufunc(*map(tape.node, inputs))
-            ufunc = np.frompyfunc(lambda *one, each=ufunc: each(*one), ufunc.nin, 1)
-        if "out" in options:
-            options["out"] = tuple(map(np.asarray, options["out"]))
-        result = getattr(ufunc, method)(*map(np.asarray, inputs), **options)
-        return result.view(type(self)) if isinstance(result, np.ndarray) else result
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        if function.__name__ in FUNCTIONS and function.__name__ not in layout.OF_ONE_ARRAY:
-            return FUNCTIONS[function.__name__](self._tape(), *args, **options)
-        return super().__array_function__(function, types, args, options)
+def as_traced(tape: Recorder, item: Any) -> Traced:
+    """Return a real stand-in, even for a constant."""
+    item = operand(tape, item)
+    if isinstance(item, StandIn):
+        if not isinstance(item, Traced):
+            raise Untraceable
+        return item
+    array = np.asarray(item)
+    row = tape.array(array) if array.ndim else tape.constant(float(array))
+    return traced(tape, row, array.shape, Mask if array.dtype == bool else Traced)
+
+
+def cells_for(tape: Recorder, item: Any) -> Array:
+    """Return the cells of a stand-in, or of a constant."""
+    item = operand(tape, item)
+    if not isinstance(item, StandIn) and not np.any(item):
+        return np.zeros(np.shape(item), np.int64)
+    return as_traced(tape, item).cells()
+
+
+def _converted(tape: Recorder, cells: Array) -> Array:
+    """Turn cells into numbers where they lie, so that arrays which shared memory still do."""
+    base: Any = cells
+    while base.base is not None:
+        base = base.base
+    if id(base) not in tape.converted:
+        tape.converted[id(base)] = base
+        base.view(FLOAT)[...] = cell_arrays.values_of_cells(tape, base)
+    return cells.view(FLOAT)
+
+
+def as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
+
+
+SIMPLE_INDEXES = frozenset((int, np.int64, slice))
+UNARY = {np.sqrt: op.SQRT, np.exp: op.EXP, np.log: op.LOG, np.sin: op.SIN, np.cos: op.COS}
+QUICK: dict[np.ufunc, tuple[Any, ...]] = {
+    np.add: (Traced.__add__, Traced.__radd__),
+    np.subtract: (Traced.__sub__, Traced.__rsub__),
+    np.multiply: (Traced.__mul__, Traced.__rmul__),
+    np.divide: (Traced.__truediv__, Traced.__rtruediv__),
+    **{ufunc: (_unary(operation, ufunc),) for ufunc, operation in UNARY.items()},
+}

@@ -1,33 +1,140 @@
-"""A tape's values, for many sets of parameters at once."""
+"""The values of a recording at the point where it is made, worked out only if they are asked for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.compiled.kernels import kernel
-from osculate.tape.interpreter import forward, make_plan
-from osculate.tape.trace import Tape
+from osculate.tape.sweeps import operations as op
+from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
 
-BLOCK = 256  # Points whose rows of the tape stay in cache together.
-
-
-@kernel
-def _evaluate(
-    out: Array, tape: tuple[Array, ...], owns: Array, xs: Array, plan: Array, values: Array
-) -> None:
-    code, constants, data = tape
-    make_plan(code, plan)
-    for k in range(len(out)):
-        own = owns[k % len(owns)]
-        for start in range(0, out.shape[1], BLOCK):
-            count = min(BLOCK, out.shape[1] - start)
-            forward(code, plan, constants, data, own, xs[k], values, start, count, start > 0)
-            for i in range(count):
-                out[k, start + i] = values[len(code) - 1, i]
+HostFunction = Callable[[Array, Array], Any]
 
 
-def taped_values(tape: Tape, owns: Array, xs: Array) -> Array:
-    """Return a row of the model's values for each row of parameters."""
-    out, rows = np.empty((len(xs), tape.data.shape[1])), len(tape.code)
-    work = np.empty((rows, 3), bool), np.empty((rows + 1, BLOCK + 8))
-    _evaluate(out, tuple(tape), owns, np.ascontiguousarray(xs), *work)
-    return out
+def _times(a: Array, b: Array) -> Array:
+    return np.where((a == 0) | (b == 0), 0.0, a * b)
+
+
+ELEMENTWISE: dict[int, Callable[[Array, Array, Array], Array]] = {
+    op.ADD: lambda a, b, c: a + b,
+    op.SUBTRACT: lambda a, b, c: a - b,
+    op.MULTIPLY: lambda a, b, c: a * b,
+    op.DIVIDE: lambda a, b, c: a / b,
+    op.TIMES: lambda a, b, c: _times(a, b),
+    op.TIMES_ADD: lambda a, b, c: _times(a, b) + c,
+    op.SELECT: lambda a, b, c: np.where(c != 0, a, b),
+    op.POWER: lambda a, b, c: a**b,
+    op.SQRT: lambda a, b, c: np.sqrt(a),
+    op.EXP: lambda a, b, c: np.exp(a),
+    op.LOG: lambda a, b, c: np.log(a),
+    op.SIN: lambda a, b, c: np.sin(a),
+    op.COS: lambda a, b, c: np.cos(a),
+    op.CHAIN: lambda a, b, c: b,
+    op.SECOND_ORDER: lambda a, b, c: a,
+    op.FREEZE: lambda a, b, c: a,
+    op.LESS: lambda a, b, c: 1.0 * (a < b),
+    op.LESS_EQUAL: lambda a, b, c: 1.0 * (a <= b),
+    op.EQUAL: lambda a, b, c: 1.0 * (a == b),
+}
+
+
+def on_host(function: HostFunction, a: Array, b: Array, size: int) -> Array:
+    """A matrix that cannot be factored gives NaN, which a solver can step back from."""
+    try:
+        return np.ravel(function(a, b))
+    except np.linalg.LinAlgError:
+        return np.full(size, np.nan)
+
+
+def convolution(a: Array, b: Array, offset: int, size: int, by_fft: bool) -> Array:
+    from scipy import fft
+
+    length = len(a) + len(b) - 1
+    if by_fft:
+        padded = fft.next_fast_len(length, real=True)
+        full = fft.irfft(fft.rfft(a, padded) * fft.rfft(b, padded), padded)[:length]
+    else:
+        full = np.convolve(a, b)
+    margins = max(-offset, 0), max(offset + size - length, 0)
+    return np.pad(full, margins)[max(offset, 0) :][:size]
+
+
+class Values:
+    """It shares the recorder's lists, and catches up with them on demand."""
+
+    def __init__(
+        self,
+        code: list[int],
+        data: bytearray,
+        inputs: Array,
+        calls: list[str],
+        hosts: list[HostFunction],
+    ) -> None:
+        self.code, self.data, self.inputs, self.calls, self.hosts = code, data, inputs, calls, hosts
+        self.rows: list[Any] = []
+
+    def __getitem__(self, row: int) -> Array:
+        rows, code = self.rows, self.code
+        with np.errstate(all="ignore"):
+            while len(rows) <= row:
+                operation, a, b, c, *details = code[4 * len(rows) : 4 * len(rows) + 8]
+                if operation == op.INPUT:
+                    rows.append(self.inputs[a : a + b])
+                elif operation == op.DATA:
+                    rows.append(np.frombuffer(self.data, float, b, 8 * a).copy())
+                elif operation < op.CALL:
+                    rows.append(ELEMENTWISE[operation](rows[a], rows[b], rows[c]))
+                else:
+                    rows += self._with_details(operation, rows[a], rows[b], rows[c], details), None
+        return rows[row]
+
+    def _with_details(
+        self, operation: int, a: Array, b: Array, c: Array, details: Sequence[int]
+    ) -> Array:
+        size, p, q, r = details
+        match operation:
+            case op.CALL if p < len(OWN_FUNCTIONS):
+                return getattr(np, OWN_FUNCTIONS[p])(a)
+            case op.CALL:
+                from scipy import special
+
+                return getattr(special, self.calls[p - len(OWN_FUNCTIONS)])(*(a, b, c)[:q])
+            case op.FILL | op.ZEROS:
+                return np.full(size, a[0])
+            case op.SEARCH:
+                return 1.0 * np.searchsorted(a[1:-1], c, "right")
+            case op.GATHER:
+                return a[c.astype(int)]
+            case op.SLICE:
+                return a[p : p + size]
+            case op.SUM:
+                b += a.sum()
+            case op.PLACE:
+                b[p : p + len(a)] += a
+            case op.SCATTER:
+                np.add.at(b, c.astype(int), a)
+            case op.MATMUL:
+                return _matmul(a.reshape(size // (p * q), -1), b, p, q, r)
+            case op.CONVOLVE:
+                return convolution(a, b, p, size, bool(r))
+            case op.RECUR:
+                from scipy.signal import lfilter
+
+                return lfilter([1.0], b, a.reshape(-1, p)).ravel()
+            case op.ARGMAX:
+                return a.reshape(size, -1).argmax(1) + np.arange(0.0, len(a), len(a) // size)
+            case _:
+                return on_host(self.hosts[p], a, b, size)
+        return b
+
+
+def stacked_factors(a: Array, b: Array, rows: int, columns: int, turned: int) -> list[Array]:
+    """Return the two stacks of a MATMUL as matrices. `a` has a row for each of its own."""
+    count = len(a)
+    left = a.reshape(count, -1, rows).mT if turned & 1 else a.reshape(count, rows, -1)
+    return [left, b.reshape(count, columns, -1).mT if turned & 2 else b.reshape(count, -1, columns)]
+
+
+def _matmul(a: Array, b: Array, rows: int, columns: int, turned: int) -> Array:
+    return np.matmul(*stacked_factors(a, b, rows, columns, turned)).ravel()

@@ -1,0 +1,348 @@
+"""Call a copy of a function, whose names lead to wrappers where a stand-in would be dropped.
+
+`np.zeros`, `np.asarray`, `math.exp` and SciPy's functions do not ask their arguments what to do.
+No module or object is ever changed, since other threads may use it: the copy sees proxies of them.
+"""
+
+import builtins
+import dis
+import operator
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from osculate.arrays.space import FLOAT
+from osculate.tape.distributions import as_distribution
+from osculate.tape.interpolation import PlainSpline, is_spline
+from osculate.tape.layout import writable
+from osculate.tape.obstacles import LIBRARIES
+from osculate.tape.recorder import CURRENT, Recorder
+from osculate.tape.scalars import REPLACED
+from osculate.tape.standin import RULES, StandIn, follow, name_of, open_tape
+from osculate.tape.traced import as_traced, as_tuple
+
+# Their code is never copied. What a stand-in can do in them, it does by itself.
+FOREIGN = frozenset({*LIBRARIES, *sys.stdlib_module_names, "torch", "jax", "numba", "matplotlib"})
+# Ours that wrap a user's function, and are seen through.
+SEEN_THROUGH = ("osculate.api.", "osculate.fitting.", "osculate.problems.", "osculate.formula.")
+PLAIN = frozenset((float, int, bool, str, complex, type(None), np.float64, np.int64))
+MOST_ITEMS = 256  # A longer list or dict holds data, and is not searched for functions.
+MISSING = object()
+
+
+class Usage(NamedTuple):
+    """What a function's code does, with that of the functions within it."""
+
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+    builds_lists: bool
+    assigns: bool
+    watches: bool  # Whether it may index a plain array by a stand-in, or assign to its copy.
+    sets_globals: bool
+
+
+@lru_cache(maxsize=4096)
+def usage_of(code: CodeType) -> Usage:
+    codes, uses = [code], dict[str, dict[Any, None]]()
+    for one in codes:
+        codes += [inner for inner in one.co_consts if isinstance(inner, CodeType)]
+        for step in dis.get_instructions(one):
+            is_subscript = step.opname == "BINARY_OP" and step.argrepr == "[]"
+            names = uses.setdefault("BINARY_SUBSCR" if is_subscript else step.opname, {})
+            names[step.argval if isinstance(step.argval, str) else ""] = None
+    attributes = (*uses.get("LOAD_ATTR", ()), *uses.get("LOAD_METHOD", ()))
+    assigns = "STORE_SUBSCR" in uses or "STORE_SLICE" in uses or "at" in attributes
+    return Usage(
+        (*uses.get("LOAD_GLOBAL", ()), *uses.get("STORE_GLOBAL", ())),
+        attributes,
+        "BUILD_LIST" in uses,
+        assigns,
+        ("COMPARE_OP" in uses and "BINARY_SUBSCR" in uses) or (assigns and "copy" in attributes),
+        "STORE_GLOBAL" in uses,
+    )
+
+
+class Wrapper:
+    """A library's function that looks for stand-ins among its arguments, and in lists of them."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if "out" in options or (type(self.function) is np.ufunc and list not in map(type, args)):
+            return self.function(*args, **options)
+        result = follow(self.function, args, options)
+        is_stripped = args and type(args[0]) is Watched and type(result) is np.ndarray
+        return result.view(Watched) if is_stripped and result.dtype is FLOAT else result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __instancecheck__(self, item: Any) -> bool:
+        return isinstance(item, self.function)
+
+
+class Joiner:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any, join: Callable[[Any], Any]) -> None:
+        self.real, self.join = real, join
+
+    def __getitem__(self, items: Any) -> Any:
+        items = as_tuple(items)
+        if not open_tape(items) or isinstance(items[0], str):
+            return self.real[items]
+        return follow(self.join, ([self.real[one] if type(one) is slice else one for one in items],))
+
+
+class Watched(np.ndarray):
+    """A view of a plain array that a traced mask can index, and whose copies take stand-ins."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, StandIn) and index.tape.is_open and self.dtype is FLOAT:
+            return as_traced(index.tape, self.view(np.ndarray))[index]
+        return super().__getitem__(index)
+
+    def copy(self, order: Any = "C") -> Any:
+        tape, array = CURRENT.get(), self.view(np.ndarray).copy(order)
+        return writable(tape, array) if tape and tape.is_open else array
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(Watched)
+
+
+class Proxy:
+    """An object or a module, with some of its attributes adapted."""
+
+    def __init__(self, owner: Any, adapted: dict[str, Any]) -> None:
+        vars(self).update(adapted, _Proxy__owner=owner)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # For `isinstance` and `super`.
+        return type(self.__owner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__owner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__owner, name, value)
+        vars(self).pop(name, None)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return vars(self).get("__call__", self.__owner)(*args, **options)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__owner[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__owner[key] = value
+
+    def __len__(self) -> int:
+        return len(self.__owner)
+
+    def __bool__(self) -> bool:
+        return bool(self.__owner)
+
+
+@lru_cache(maxsize=4096)
+def _is_foreign(module: str | None) -> bool:
+    module = module or ""
+    return module.partition(".")[0] in FOREIGN and not module.startswith(SEEN_THROUGH)
+
+
+@lru_cache(maxsize=4096)
+def _wrapped(function: Any, builds_lists: bool) -> Any:
+    """A ufunc finds stand-ins by itself, except in lists."""
+    is_needed = builds_lists or not isinstance(function, np.ufunc)
+    return Wrapper(function) if is_needed and name_of(function) in RULES else function
+
+
+JOINERS = {id(np.r_): Joiner(np.r_, np.hstack), id(np.c_): Joiner(np.c_, np.column_stack)}
+_libraries: dict[tuple[ModuleType, Usage], Any] = {}  # Proxies of modules that do not change.
+
+
+class Adapter:
+    """Adapts for one call. `finish` then passes on what the copies assigned to their names."""
+
+    def __init__(self, tape: Recorder) -> None:
+        self.tape = tape
+        self.functions: dict[int, Any] = {}  # A function that calls itself finds the original.
+        self.scopes: dict[int, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {}
+        self.cells: list[tuple[CellType, CellType, Any]] = []
+        self.visited: set[tuple[int, Usage]] = set()
+
+    def adapt(self, item: Any, usage: Usage) -> Any:
+        """Return what takes the place of an item, in code that uses it so."""
+        kind = type(item)
+        if kind is np.ndarray:
+            return item.view(Watched) if usage.watches and item.dtype is FLOAT else item
+        if kind in PLAIN:
+            return item
+        if kind is np.ufunc:
+            return _wrapped(item, usage.builds_lists)
+        if kind is ModuleType:
+            return self._module(item, usage)
+        if found := REPLACED.get(id(item)) or JOINERS.get(id(item)):
+            return found
+        if kind is MethodType:
+            return self._method(item)
+        if kind is partial:
+            return self._partial(item)
+        if kind in (list, tuple, dict):
+            return self._container(item, usage)
+        module = getattr(item, "__module__", None) if hasattr(kind, "__call__") else kind.__module__
+        if not _is_foreign(module if isinstance(module, str) else kind.__module__):
+            return self._function(item) if kind is FunctionType else self._object(item, usage)
+        if kind.__module__.startswith("scipy.stats"):
+            return as_distribution(item)
+        if is_spline(item):
+            return PlainSpline(item)
+        return _wrapped(item, False) if callable(item) and hasattr(item, "__name__") else item
+
+    def arguments(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return the arguments as `function`, which is not yet adapted, should get them."""
+        while type(function) is partial:
+            function = function.func
+        code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+        return args if code is None else tuple([self.adapt(one, usage_of(code)) for one in args])
+
+    def _module(self, module: ModuleType, usage: Usage) -> Any:
+        if (module, usage) in _libraries:
+            return _libraries[module, usage]
+        if module.__name__ == "osculate":
+            return module
+        proxy = self._object(module, usage)
+        is_loaded = module.__name__ != "scipy"  # It loads its parts at first use.
+        if _is_foreign(module.__name__) and is_loaded:
+            _libraries[module, usage] = proxy
+        return proxy
+
+    def _object(self, owner: Any, usage: Usage) -> Any:
+        if (id(owner), usage) in self.visited:
+            return owner
+        self.visited.add((id(owner), usage))
+        adapted, own = {}, getattr(owner, "__dict__", {})
+        is_module = type(owner) is ModuleType
+        for name in usage.attributes if is_module else (*usage.attributes, "__call__"):
+            item = own.get(name, MISSING)
+            if item is MISSING and is_module:
+                item = sys.modules.get(f"{owner.__name__}.{name}", MISSING)
+            elif item is MISSING and type(getattr(type(owner), name, None)) is FunctionType:
+                item = getattr(owner, name)
+            if item is not MISSING and (new := self.adapt(item, usage)) is not item:
+                adapted[name] = new
+        self.visited.remove((id(owner), usage))
+        return Proxy(owner, adapted) if adapted and not isinstance(owner, type) else owner
+
+    def _method(self, method: MethodType) -> Any:
+        function, owner = method.__func__, method.__self__
+        if type(function) is not FunctionType:
+            return method
+        if _is_foreign(function.__module__):
+            stand_in = self.adapt(owner, usage_of(function.__code__))
+            return method if stand_in is owner else getattr(stand_in, method.__name__)
+        new = self._function(function), self._object(owner, usage_of(function.__code__))
+        return method if new[0] is function and new[1] is owner else MethodType(*new)
+
+    def _partial(self, item: partial[Any]) -> Any:
+        old = (item.func, *item.args, *item.keywords.values())
+        new = (self.adapt(item.func, NO_USAGE), *self.arguments(item.func, old[1:]))
+        if _are_same(old, new):
+            return item
+        count = 1 + len(item.args)
+        return partial(*new[:count], **dict(zip(item.keywords, new[count:], strict=True)))
+
+    def _container(self, items: Any, usage: Usage) -> Any:
+        """Only one that holds functions is copied, as the function is unlikely to change it."""
+        old = tuple(items.values() if type(items) is dict else items)
+        if len(old) > MOST_ITEMS or (id(items), usage) in self.visited:
+            return items
+        self.visited.add((id(items), usage))
+        is_fixed = type(items) is tuple
+        new = [self.adapt(one, usage) if is_fixed or _holds_code(one) else one for one in old]
+        self.visited.remove((id(items), usage))
+        if _are_same(old, new):
+            return items
+        return dict(zip(items, new, strict=True)) if type(items) is dict else type(items)(new)
+
+    def _function(self, function: FunctionType) -> Any:
+        if id(function) in self.functions:
+            return self.functions[id(function)]
+        self.functions[id(function)] = function
+        if function.__module__.startswith("osculate") and function.__name__ in SOLVERS:
+            return function
+        usage, scope = usage_of(function.__code__), function.__globals__
+        self.tape.assigns |= usage.assigns
+        names, is_changed = {}, usage.sets_globals
+        for name in usage.globals:
+            item = scope.get(name, MISSING)
+            if item is MISSING:
+                item = getattr(builtins, name, MISSING)
+                new = REPLACED.get(id(item), item)
+            else:
+                new = self.adapt(item, usage)
+            is_changed |= new is not item
+            if new is not MISSING:
+                names[name] = new
+        closure, defaults = function.__closure__ or (), function.__defaults__ or ()
+        cells = [self._cell(cell, usage) for cell in closure]
+        new_defaults = [self.adapt(one, usage) for one in defaults]
+        if is_changed or not _are_same((*closure, *defaults), (*cells, *new_defaults)):
+            copy = FunctionType(
+                function.__code__, self._scope(scope, names), None, (*new_defaults,), (*cells,)
+            )
+            copy.__kwdefaults__ = function.__kwdefaults__
+            self.functions[id(function)] = copy
+        return self.functions[id(function)]
+
+    def _scope(self, scope: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
+        """Return the globals that all copies from one module share."""
+        if id(scope) not in self.scopes:
+            special = {key: scope[key] for key in SPECIAL_NAMES if key in scope}
+            self.scopes[id(scope)] = scope, special, special.copy()
+        _, copy, given = self.scopes[id(scope)]
+        for name, item in names.items():
+            known = given.get(name)
+            if type(known) is Proxy and type(item) is Proxy:  # Each has what one function needs.
+                item = Proxy(scope[name], vars(known) | vars(item))
+            elif name in given and item is scope.get(name):
+                continue
+            copy[name] = given[name] = item
+        return copy
+
+    def _cell(self, cell: CellType, usage: Usage) -> CellType:
+        for old, new, _ in self.cells:
+            if old is cell:
+                return new
+        try:
+            item = cell.cell_contents
+        except ValueError:  # It is still empty.
+            return cell
+        if (adapted := self.adapt(item, usage)) is item:
+            return cell
+        self.cells.append((cell, new := CellType(adapted), adapted))
+        return new
+
+    def finish(self) -> None:
+        for scope, copy, given in self.scopes.values():
+            scope.update({k: v for k, v in copy.items() if v is not given.get(k, MISSING)})
+        for old, new, adapted in self.cells:
+            if new.cell_contents is not adapted:
+                old.cell_contents = new.cell_contents
+
+
+NO_USAGE = Usage((), (), False, False, False, False)
+SPECIAL_NAMES = ("__name__", "__builtins__", "__package__", "__spec__")
+SOLVERS = ("minimize", "least_squares", "curve_fit", "root", "fit_many", "fit_likelihood")
+
+
+def _holds_code(item: Any) -> bool:
+    return type(item) not in PLAIN and not isinstance(item, np.ndarray | StandIn)
+
+
+def _are_same(old: Any, new: Any) -> bool:
+    return all(map(operator.is_, old, new))

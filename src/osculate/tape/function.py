@@ -1,0 +1,146 @@
+"""A function with exact derivatives from a tape, which is recorded again if a branch changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import EPSILON, NUMPY, Array
+from osculate.tape.branch import Branch, LeftBranch
+from osculate.tape.obstacles import Untraceable
+from osculate.tape.trace import Call, trace
+
+__all__ = ["TracedFunction", "Untraceable", "trace_function"]
+
+# Up to this many variables, each has a node, so a Hessian is one program with no wasted terms.
+FEW_VARIABLES = 16
+KEPT_BRANCHES = 4
+# A recording costs as much as this many calls. After the first few, they may cost no more than
+# differences would have.
+RECORDING_CALLS, FREE_RECORDINGS = 20, 10
+NEARBY = 1e-3  # Relative to a variable: how far it is moved to check the slope.
+# The tape's value may differ from the function's by this share, and by this many roundings of the
+# largest terms: their operations come in another order.
+SAME_VALUE, ROUNDINGS = 1e-10, 1e3
+BRANCHES_OFTEN = (
+    "The function takes another branch at most points. Write its `if` with `np.where`, "
+    "`np.maximum` or `np.minimum`."
+)
+DISAGREES = (
+    "The function's own result differs from the tape's. It may draw random numbers, keep state "
+    "from call to call, or test the type of its arguments."
+)
+
+
+class TracedFunction:
+    """Any method raises `Untraceable` if the tape cannot go on. `obstacle` then says why."""
+
+    obstacle: str | None = None
+    version = 0  # It rises whenever another branch is taken.
+    recordings = runs = 0
+
+    def __init__(self, call: Call, x: Array, scalars: bool, order: int) -> None:
+        self.call, self.scalars, self.order = call, scalars, order
+        self.others: list[Branch] = []
+        try:
+            self.branch = Branch(trace(call, x, scalars, order))
+        except Untraceable as error:
+            self.obstacle = str(error)
+
+    def on_branch(self, method: Callable[..., Any], x: Array, *args: Any) -> Any:
+        """Call a method of the branch that the function takes at x."""
+        self.runs += 1
+        try:
+            try:
+                return method(self.branch, x, *args)
+            except LeftBranch:
+                self._change_branch(x)
+            return method(self.branch, x, *args)
+        except LeftBranch:  # Rounding puts the tape and NumPy on two sides of a comparison.
+            self.obstacle = BRANCHES_OFTEN
+        except Untraceable as error:
+            self.obstacle = str(error)
+        raise Untraceable(self.obstacle)
+
+    def _change_branch(self, x: Array) -> None:
+        self.version += 1
+        found = next((one for one in self.others if not one.leaves(x)), None)
+        if found is None:
+            self.recordings += 1
+            if (self.recordings - FREE_RECORDINGS) * RECORDING_CALLS > self.runs * len(x):
+                raise Untraceable(BRANCHES_OFTEN)
+            with np.errstate(all="ignore"):
+                found = Branch(trace(self.call, x, self.scalars, self.order))
+            if found.points != self.branch.points:
+                raise Untraceable("The size of the function's result depends on its variables.")
+        self.others = [self.branch, *(one for one in self.others if one is not found)][:KEPT_BRANCHES]
+        self.branch = found
+
+    def values(self, x: Array) -> Array:
+        return self.on_branch(Branch.values, x)
+
+    def gradient(self, x: Array, weights: Array | None = None) -> Array:
+        """Return Jᵀ·weights."""
+        return self.on_branch(Branch.gradient, x, weights)
+
+    def jacobian_product(self, x: Array, vector: Array) -> Array:
+        return self.on_branch(Branch.jacobian_product, x, vector)
+
+    def hessian_product(self, x: Array, weights: Array | None, vector: Array) -> Array:
+        return self.on_branch(Branch.hessian_product, x, weights, vector)
+
+    def jacobian(self, x: Array, by_columns: bool = False) -> Any:
+        """Return an array, or a sparse matrix whose pattern holds for the whole branch."""
+        return self.on_branch(Branch.jacobian, x, by_columns)
+
+    def hessian(self, x: Array, weights: Array | None = None) -> Any:
+        """Return Σ weightsᵢ·∇²Fᵢ, in the same forms."""
+        return self.on_branch(Branch.hessian, x, weights)
+
+    def agrees(self, x: Array, inside: Callable[[Array], Array] | None = None) -> bool:
+        """Check the tape against two real calls: at x, and where every variable has moved.
+
+        A term that the tape lacks may vanish at one point, but not at both. `inside` clips a point
+        to the bounds.
+        """
+        near = beside(x, inside)
+        return self.agrees_at(near) and self.agrees_at(x)
+
+    def agrees_at(self, x: Array, real: Array | None = None) -> bool:
+        with np.errstate(all="ignore"):
+            taped = self.values(x)
+            real = self.call.with_numbers(x) if real is None else real
+            is_same = (real == taped) | ~(np.isfinite(real) | np.isfinite(taped))
+            excess = abs(real - taped) - SAME_VALUE * abs(real)
+            if not (is_same | (excess <= 0)).all():
+                is_same |= excess <= ROUNDINGS * self._rounding(x, taped)
+                self.obstacle = None if is_same.all() else DISAGREES
+        return self.obstacle is None
+
+    def _rounding(self, x: Array, values: Array) -> Array:
+        """Estimate that of each output, from its changes when x moves in its last digits."""
+        moves = (NUMPY.random(len(x), seed) * (4 * EPSILON) for seed in range(4))
+        program, size = self.branch.for_values, len(x)
+        changes = []
+        for move in moves:
+            program.inputs[:size] = x * (1 + move)
+            changes.append(abs(program.run()[1:] - values))
+        return np.fmax.reduce(changes)
+
+
+def beside(x: Array, inside: Callable[[Array], Array] | None, sizes: Array | None = None) -> Array:
+    """Return a point near x, where every variable has moved that has room to."""
+    sizes = abs(x) if sizes is None else sizes
+    step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
+    if inside is None:
+        return x + step
+    ahead, behind = inside(x + step), inside(x - step)
+    return np.where(abs(ahead - x) >= abs(behind - x), ahead, behind)
+
+
+def trace_function(
+    function: Callable[..., Any], x: Array, args: tuple[Any, ...] = (), shape: Any = None
+) -> TracedFunction:
+    """Trace `function(x, *args)` for first and second derivatives. Its result is made flat."""
+    with np.errstate(all="ignore"):
+        return TracedFunction(Call(function, args, shape=shape), x, len(x) <= FEW_VARIABLES, 2)
