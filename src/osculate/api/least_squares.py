@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from osculate.api.squares_options import (
     require_gtol,
     verdict_fields,
 )
+from osculate.api.squares_tape import require_room_for_jacobian, trace_residuals
 from osculate.api.workers import worker_map
+from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
-from osculate.problems.inputs import choice, require_finite, require_memory, starting_point
+from osculate.problems.inputs import choice, require_finite, starting_point
 from osculate.problems.libraries import library_of
 from osculate.problems.losses import NEWTON
 from osculate.problems.residuals import ResidualFunction
@@ -29,14 +32,12 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.called import transposed_product, weighted_rows
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
-from osculate.solvers.squares.tall import taped_jacobian
 from osculate.starts.recovery import confirmed, solve
-from osculate.tape.trace import trace
-from osculate.tape.traced import ParameterVector
+from osculate.tape.trace import Call
 
 STATE = ("x", "cost", "optimality", "nit", "nfev")
 LAZY_JACOBIAN = 2_000_000  # Entries. A larger taped Jacobian is computed only if it is asked for.
-MANY_VARIABLES = 1000  # From here on, a dense Jacobian's memory is worth a call to count the rows.
+MOST_DENSE = 25_000_000  # Entries. A larger one that is sparse is returned as such.
 SEARCH_GAIN = 1e-6  # A history that ends further above the answer has missed the gain of a search.
 
 
@@ -147,12 +148,12 @@ def least_squares(
             problem.scheme = choice(jac, SCHEMES, "`jac`")
         if jac_sparsity is not None and not callable(jac):
             problem.pattern = _checked_pattern(jac_sparsity, problem)
-        elif jac is None and diff_step is None and workers is None:
-            call = lambda tape: fun(ParameterVector.of(tape), *args, **kwargs)  # noqa: E731
-            problem.tape = trace(call, len(start), None)
-        if problem.pattern is None and not callable(jac) and len(start) > MANY_VARIABLES:
-            numbers = 3.0 * (problem.points + 2 * len(start)) * len(start)
-            require_memory(numbers, "A dense Jacobian of this size", "Give `jac_sparsity`.")
+        if jac is None and diff_step is None and workers is None:
+            trace_residuals(
+                problem, Call(partial(fun, **kwargs) if kwargs else fun, args, is_complex=None)
+            )
+        if not callable(jac):
+            require_room_for_jacobian(problem)
         progress = "table" if verbose == 2 else progress
         options, observer = watch(problem, options, progress, callback, history, translate)
         try:
@@ -191,17 +192,24 @@ def _result(problem: SquaresProblem, options: Options, outcome: Outcome) -> Resu
     result = SquaresResult(x=x, fun=residuals)
     jacobian = outcome.jacobian
     if problem.tape is not None and len(x) * len(residuals) > LAZY_JACOBIAN and weights is None:
-        result.__dict__["tape"], gradient = problem.tape, outcome.gradient
+        result.__dict__["taped"], gradient = problem, outcome.gradient
     else:
-        jacobian = jacobian if problem.tape is None else taped_jacobian(problem.tape, x)
+        jacobian = jacobian if problem.tape is None else _taped_jacobian(problem, x)
         gradient = transposed_product(jacobian, residuals if weights is None else local * weights)
         result["jac"] = jacobian if weights is None else weighted_rows(jacobian, weights)
     result["grad"] = gradient
     result["optimality"] = problem.parameters.optimality(x, gradient)
     result["active_mask"] = np.where(x <= lower, -1, x >= upper)
     require_gtol(options, outcome, result.optimality)
-    result.update(verdict_fields(options, outcome))
+    result.update(verdict_fields(options, outcome, problem.untraced))
     return result
+
+
+def _taped_jacobian(problem: SquaresProblem, x: Array) -> Any:
+    """As in SciPy, it is an array unless the caller gave a pattern; or unless it is huge."""
+    jacobian = problem.taped_jacobian(x)
+    is_small = problem.pattern is None and math.prod(jacobian.shape) <= MOST_DENSE
+    return jacobian.toarray() if is_small and scipy.sparse.issparse(jacobian) else jacobian
 
 
 class SquaresResult(Result):
@@ -214,11 +222,10 @@ class SquaresResult(Result):
         return name == "jac" or super().__contains__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A tape holds addresses that mean nothing to another process.
         return Result(self, jac=self["jac"]).__reduce__()
 
     def __missing__(self, name: str) -> Any:
-        if name != "jac" or "tape" not in vars(self):
+        if name != "jac" or "taped" not in vars(self):
             raise KeyError(name)
-        self["jac"] = taped_jacobian(self.__dict__.pop("tape"), self["x"])
+        self["jac"] = _taped_jacobian(self.__dict__.pop("taped"), self["x"])
         return self["jac"]

@@ -1,7 +1,6 @@
 """`minimize`: the front door for a scalar function."""
 
 from collections.abc import Callable, Sized
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,18 +10,17 @@ from osculate.api.assembly import OPTIONS
 from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
-from osculate.api.selection import choose_method, uses_matrix
+from osculate.api.selection import choose_method
+from osculate.api.traced import TracedAttempt
 from osculate.api.workers import worker_map
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
 from osculate.problems.bounds import NumpyBox
 from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_array, starting_point
 from osculate.problems.libraries import library_of
-from osculate.problems.objective import Objective, UnfaithfulError, bind
+from osculate.problems.objective import Objective, bind
 from osculate.problems.values_only import ValuesOnly
-
-# autograd's gradient costs as much as some tens of calls; a Hessian takes n gradients.
-AUTOGRAD_SIZE, AUTOGRAD_SIZE_FOR_HESSIANS = 50, 10
+from osculate.tape.trace import Call
 
 
 def minimize(
@@ -98,44 +96,39 @@ def minimize(
     if not (hess is None or callable(hess) or hasattr(hess, "update")):
         choice(hess, SCHEMES, "`hess`")
     hess = hess if callable(hess) else None
-    method, scipy_method = choose_method(method, options, len(x), bounds, hess, hessp)
-
+    has_gradient = jac is True or callable(jac)
+    scheme, steps = ("", None) if has_gradient else _difference_plan(jac, len(x), options)
+    x, call = x if box is None else box.clip(x), Call(fun, args, shape=shape)
     if args or len(shape) > 1:
         fun, jac, hess, hessp = (
             bind(function, args, shape) for function in (fun, jac, hess, hessp)
         )
     if "preconditioner" in options:
         options["preconditioner"] = _flat(bind(options["preconditioner"], args, shape))
-    x = x if box is None else box.clip(x)
-    if jac is True or callable(jac):
+    spent, untraced = 0, None
+    if jac in (None, False) and steps is None and "workers" not in options:
+        attempt = TracedAttempt(call, (fun, hess, hessp), x, box)
+        if (result := attempt.solve(method, options, callback)) is not None:
+            return result
+        spent, untraced = attempt.evaluations, attempt.obstacle
+    method, scipy_method = choose_method(method, options, len(x), bounds, hess, hessp)
+    if has_gradient:
         problem = Objective(fun, jac, hess, hessp, shape, box)
         return solve(
             problem, lambda: problem.evaluate(x), x, method, scipy_method, options, callback
         )
-    scheme, steps = _difference_plan(
-        jac, len(x), options, not hess and uses_matrix(method, options)
-    )
     with worker_map(options.get("workers")) as mapper:
-
-        def run(plain: ValuesOnly, scheme: str) -> Result:
-            begin = partial(plain.begin, x, scheme, mapper, steps)
-            return solve(plain, begin, x, method, scipy_method, options, callback)
-
-        first = ValuesOnly(fun, None, hess, hessp, shape, box)
-        with suppress(UnfaithfulError):
-            return run(first, scheme)
-        second = ValuesOnly(fun, None, hess, hessp, shape, box)
-        second.evaluations = first.evaluations
-        return run(second, "2-point")
+        plain = ValuesOnly(fun, None, hess, hessp, shape, box)
+        plain.evaluations, plain.untraced = spent, untraced
+        begin = partial(plain.begin, x, scheme, mapper, steps)
+        return solve(plain, begin, x, method, scipy_method, options, callback)
 
 
 def _flat(function: Callable[..., Any]) -> Callable[..., Array]:
     return lambda x, vector: np.array(function(x.copy(), vector.copy()), float).reshape(x.shape)
 
 
-def _difference_plan(
-    jac: Any, size: int, options: dict[str, Any], wants_hessian: bool
-) -> tuple[str, GivenSteps | None]:
+def _difference_plan(jac: Any, size: int, options: dict[str, Any]) -> tuple[str, GivenSteps | None]:
     """Return the scheme for derivatives, and the caller's own steps if there are any.
 
     As in SciPy, `finite_diff_rel_step` goes with a named scheme, and `eps` with none.
@@ -146,7 +139,4 @@ def _difference_plan(
         steps = GivenSteps(real_array(options[option], option).reshape(-1), named)
         if steps.sizes.size not in (1, size) or not np.isfinite(steps.sizes).all():
             raise ValueError(f"`{option}` must be one finite number, or one for each variable.")
-    if named:
-        return choice(jac, SCHEMES, "`jac`"), steps
-    pays = size >= (AUTOGRAD_SIZE_FOR_HESSIANS if wants_hessian else AUTOGRAD_SIZE)
-    return "autograd" if pays and steps is None and "workers" not in options else "2-point", steps
+    return choice(jac, SCHEMES, "`jac`") if named else "2-point", steps

@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,16 +14,20 @@ from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
 from osculate.api.results import Result, with_advice
-from osculate.arrays.space import NUMPY
+from osculate.arrays.space import EPSILON, NUMPY
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
 from osculate.problems.inputs import checked_scale
 from osculate.problems.lengths import choose_lengths
-from osculate.problems.objective import Objective, UnfaithfulError
+from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.solvers.minimize import Run
+from osculate.steps.model import Model
+
+if TYPE_CHECKING:
+    from osculate.api.economy import Economy
 
 LARGEST_LENGTH = 1e150
 
@@ -35,8 +40,12 @@ def solve(
     scipy_method: str,
     options: dict[str, Any],
     callback: Callable[..., Any] | None,
+    economy: "Economy | None" = None,
 ) -> Result:
-    """Run a method from the point that `begin` evaluates, and describe how it ended."""
+    """Run a method from the point that `begin` evaluates, and describe how it ended.
+
+    An `economy` may change the method on the way.
+    """
     problem.evaluation_limit = options.get("maxfev") or options.get("maxfun") or math.inf
     keep = bool(options.get("history") or options.get("return_all"))
     observer = observer_for(callback, keep, options.get("progress"), scipy_method == "trust-constr")
@@ -44,7 +53,8 @@ def solve(
     with np.errstate(all="ignore"):
         try:
             run = _start(problem, begin(), method, scipy_method, options)
-            halt = _iterate(run, problem, options.get("maxiter", 3000 + 200 * len(x)), observer)
+            limit = options.get("maxiter", 3000 + 200 * len(x))
+            halt = _iterate(run, problem, limit, observer, economy and partial(economy.watch, run))
         except Halt as early:
             halt = early
         except KeyboardInterrupt:
@@ -58,21 +68,21 @@ def solve(
     if problem.best and is_lower and halt.reason != Reason.CONVERGED:
         point = problem.best
     with np.errstate(all="ignore"):
-        if not problem.is_borne_out(point):
-            if halt.reason not in (Reason.STOPPED, Reason.INTERRUPTED):
-                raise UnfaithfulError
-            point = Point(point.x, problem.number(problem.fun(point.x.copy())), None)
+        point = problem.confirmed(point, halt.reason)
     result = _state(problem, point, run.iterations if run else 0)
     result.update(
         success=halt.reason == Reason.CONVERGED,
         status=99 if halt.reason == Reason.STOPPED else int(halt.reason),
         reason=halt.reason,
         message=with_advice(halt.reason, halt.message),
-        method=method,
+        method=economy.method if economy else method,
         derivatives=problem.derivatives,
+        untraced=problem.untraced,
     )
     if run:
         _add_extras(result, run, observer, options)
+    if run and economy and "hess_inv" not in result:  # As after the default of a black box.
+        result["hess_inv"] = _inverse_of(economy.first_model or run.model)
     if options.get("stderr"):
         from osculate.sensitivity.likelihood import likelihood_covariance
 
@@ -117,9 +127,15 @@ def _start(
     return Run(model, control, start, given_tolerances(options, scipy_method))
 
 
-def _iterate(run: Run, problem: Objective, limit: float, observer: Observer | None) -> Halt:
+def _iterate(
+    run: Run,
+    problem: Objective,
+    limit: float,
+    observer: Observer | None,
+    watch: Callable[[], None] | None,
+) -> Halt:
     if observer is None:
-        return run.finish(limit)
+        return run.finish(limit, watch)
     slope, began = lambda: problem.space.largest(run.gradient), monotonic()
 
     def describe() -> Result:
@@ -136,8 +152,13 @@ def _iterate(run: Run, problem: Objective, limit: float, observer: Observer | No
             )
         return state
 
+    def notify() -> None:
+        observer.notify(describe, slope)
+        if watch is not None:
+            watch()
+
     observer.record(describe, slope)
-    return run.finish(limit, lambda: observer.notify(describe, slope))
+    return run.finish(limit, notify)
 
 
 def _state(problem: Objective, point: Point, iterations: int) -> Result:
@@ -153,17 +174,34 @@ def _state(problem: Objective, point: Point, iterations: int) -> Result:
     )
 
 
+def _inverse_of(model: Model) -> Any:
+    """Return SciPy's `hess_inv`: an array, or with bounds or few pairs an operator."""
+    if isinstance(model, LimitedBfgs):
+        return InverseHessian(model.pairs, model.scale)
+    if isinstance(model, Newton):
+        inverse = np.diag(model.scale) if model.point is None else _definite_inverse(model.hessian)
+    else:
+        assert isinstance(model, Bfgs)
+        inverse = model.inverse_hessian()
+    is_bounded = model.problem.box is not None and isinstance(inverse, np.ndarray)
+    return DenseInverse.of(inverse) if is_bounded else inverse
+
+
+def _definite_inverse(hessian: Any) -> Any:
+    """Like that of BFGS, it is positive definite even where the Hessian is not."""
+    scale = abs(hessian.diagonal())
+    scale = np.where(scale > 0, scale, 1.0) ** -0.5
+    curvatures, axes = np.linalg.eigh(hessian * scale * scale[:, None])
+    root = scale[:, None] * axes / np.sqrt(np.maximum(abs(curvatures), EPSILON))
+    return root @ root.T
+
+
 def _add_extras(
     result: Result, run: Run, observer: Observer | None, options: dict[str, Any]
 ) -> None:
-    if isinstance(run.model, Bfgs):
-        inverse = run.model.inverse_hessian()
-        bounded = run.problem.box is not None and isinstance(inverse, np.ndarray)
-        result["hess_inv"] = DenseInverse.of(inverse) if bounded else inverse
-    elif (
-        isinstance(run.model, LimitedBfgs) and run.problem.space is NUMPY
-    ):  # SciPy's are on the host.
-        result["hess_inv"] = InverseHessian(run.model.pairs, run.model.scale)
+    is_on_host = run.problem.space is NUMPY  # As SciPy's operators are.
+    if isinstance(run.model, Bfgs) or (isinstance(run.model, LimitedBfgs) and is_on_host):
+        result["hess_inv"] = _inverse_of(run.model)
     elif isinstance(run.model, Newton) and result.success and run.model.point is not None:
         result["hess"] = run.model.hessian.copy()  # From the last iteration, a tiny step before x.
     if observer and observer.history is not None:

@@ -179,7 +179,9 @@ def require_gtol(options: Options, outcome: Outcome, optimality: float) -> None:
         )
 
 
-def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
+def verdict_fields(
+    options: Options, outcome: Outcome, untraced: str | None = None
+) -> dict[str, Any]:
     """Return what every least-squares result says of how its run ended."""
     reason, message = outcome.reason, outcome.message or MESSAGES.get(outcome.reason, "")
     if outcome.passed:
@@ -192,6 +194,7 @@ def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
         "message": with_advice(reason, message) if reason else message,
         "method": "hessian-free" if outcome.matrix_free else METHOD_NAMES[control],
         "derivatives": outcome.derivatives,
+        "untraced": untraced,
         "cost": outcome.cost,
         "nit": outcome.iterations,
         "nfev": outcome.evaluations,

@@ -12,7 +12,9 @@ from numba.extending import get_cython_function_address
 from osculate.compiled.kernels import primitive
 
 cython_address = get_cython_function_address
-Pointer = Any  # To doubles. It is indexed with no checks, and is an array if kernels are not compiled.
+Pointer = (
+    Any  # To doubles. It is indexed with no checks, and is an array if kernels are not compiled.
+)
 
 
 def _reinterpret(source: Any, target: Any) -> Any:
@@ -73,7 +75,10 @@ def _fortran_typing(context: Any, address: Any, arguments: Any) -> Any:
 
 
 def _fortran_in_python(address: int, arguments: tuple[Any, ...]) -> None:
-    held = [np.asarray(one, np.intc if isinstance(one, int | np.integer) else float) for one in arguments]
+    held = [
+        np.asarray(one, np.intc if isinstance(one, int | np.integer) else float)
+        for one in arguments
+    ]
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(held))(int(address))(
         *(one.ctypes.data for one in held)
     )

@@ -1,1 +1,1 @@
-"""Derivatives that the user did not give: differences, autograd and the tape."""
+"""Derivatives that the user did not give: differences, and torch's and JAX's passes."""

@@ -12,9 +12,9 @@ from osculate.compiled.threads import map_in_threads
 from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
 from osculate.fitting.fits import kept_pairs
+from osculate.fitting.parameters import default_start
 from osculate.fitting.single import apply_fit_options, fit_problem, quiet_fit
 from osculate.problems import data
-from osculate.problems.losses import CustomLoss
 from osculate.problems.parameters import Parameters, no_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
@@ -22,11 +22,10 @@ from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import run_fits
 from osculate.solvers.squares.options import settings_for
 from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
+from osculate.solvers.squares.tall import taped_values
 from osculate.starts.recovery import agrees, beside
-from osculate.tape import interpreter as op
-from osculate.tape.recorder import Recorder
-from osculate.tape.trace import trace
-from osculate.tape.values import taped_values
+from osculate.tape.function import DISAGREES, TracedFunction
+from osculate.tape.trace import Call, OwnData
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
 FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
@@ -50,12 +49,6 @@ class Plan(NamedTuple):
     options: dict[str, Any]
 
 
-def _own_predictors(tape: Recorder, count: int, points: int) -> list[Any]:
-    """Return stand-ins for predictors that differ from fit to fit."""
-    tape.own_shape = (points,)
-    return [tape.emit(op.OWN_DATA, k, 0, 0) for k in range(count)]
-
-
 class Batch:
     """Only the calling thread ever calls the model."""
 
@@ -67,18 +60,25 @@ class Batch:
         blank = Parameters(np.zeros(self.size), *no_bounds(self.size))
         self.problem = problem = SquaresProblem(Residuals(np.copy, np.zeros(self.points)), blank)
         self.options = apply_fit_options(problem, plan.options)
-        exact = plan.jac is None and problem.relative_step is None and inputs.ys.dtype.kind != "c"
-        if exact and not isinstance(problem.loss, CustomLoss):
-            problem.tape = trace(self._call_with_stand_ins, self.size, (self.points,))
+        exact = plan.jac is None and problem.relative_step is None
+        if exact and self.count:
+            self._trace()
         self.gaps = data.gaps_in(plan.x, (self.points,)) if plan.nan_policy == "omit" else None
         self.pointwise = self.gaps is None or self._is_pointwise()
         self.error: Exception | None = None
         self.any_fitted = False
 
-    def _call_with_stand_ins(self, tape: Recorder) -> Any:
-        own = _own_predictors(tape, len(self.inputs.predictors), self.points)
-        curve = data.Curve(self.plan.model, self._x_from(own), EMPTY)
-        return curve.at(curve.x, tape.parameters)
+    def _trace(self) -> None:
+        """Record the model as the first fit calls it. The tape stays only if kernels can run it."""
+        problem, first = self.problem, Chunk(self.inputs, slice(0, 1), None, None)
+        start, lower, upper, _ = first.parameters.row(0)
+        start = np.where(np.isfinite(start), start, default_start(lower, upper))
+        problem.parameters = problem.parameters.starting_at(start)
+        curve = data.Curve(self.plan.model, self._x_from(first.owns[0]), first.ys[0])
+        call = curve.as_call()
+        problem.trace(call._replace(extras=(OwnData(curve.x),)) if self.inputs.predictors else call)
+        if problem.tape is not None and (curve.is_complex or not problem.is_compilable):
+            problem.tape = None  # Each fit traces it again, by itself.
 
     def _x_from(self, own: Any) -> Any:
         return self.plan.x if not len(own) else own if self.plan.x else own[0]
@@ -87,7 +87,8 @@ class Batch:
         """Return a row of results for each fit, calling `advance` with each number finished."""
         out = np.empty((self.count, row_width(self.size)))
         if not self._run(out, threads, advance):
-            self.problem.tape, self.any_fitted = None, False
+            self.problem.drop_tape(DISAGREES)
+            self.any_fitted = False
             self._run(out, threads, advance)
         return out.reshape(*self.shape, out.shape[1])
 
@@ -122,21 +123,24 @@ class Batch:
     def _is_pointwise(self) -> bool:
         """Say whether a weight of zero provably equals leaving a point out: not for x - x[0].
 
-        It does if the model takes x as a stand-in, which allows only elementwise operations, and
-        neither asks for its length nor brings arrays of its own.
+        It does if the model, given x as a stand-in, does only elementwise operations, brings no
+        arrays of its own, and does just the same for one point more.
         """
         x, own = self.plan.x, len(self.inputs.predictors)
         shared = type(x) is np.ndarray and x.ndim <= 2 and x.shape[-1:] == (self.points,)
         if self.problem.tape is None or not (own or shared):
             return False
-        count, stacked = (own, x) if own else (x.size // self.points, x.ndim == 2)
-
-        def call(tape: Recorder) -> Any:
-            rows = _own_predictors(tape, count, self.points)
-            output = self.plan.model(rows if stacked else rows[0], *tape.parameters)
-            return tape.refuse() if tape.shapes or tape.arrays else output
-
-        return trace(call, self.size, (self.points,)) is not None
+        rows, tapes = ((own,) if x else ()) if own else x.shape[:-1], []
+        for points in (self.points, self.points + 1):
+            call = Call(
+                self.plan.model, (OwnData(np.ones((*rows, points))),), True, None, (points,)
+            )
+            traced = TracedFunction(call, self.problem.parameters.start, True, 1)
+            if traced.obstacle or not traced.branch.tape.is_pointwise:
+                return False
+            tapes.append(traced.branch.tape)
+        first, second = tapes
+        return len(first.code) == len(second.code) and np.array_equal(first.data, second.data, True)
 
     def _holds_without_gaps(self, chunk: Chunk, k: int, outcome: Outcome) -> bool:
         """Check a fit with gaps against the model on its kept points, as `curve_fit` calls it."""
@@ -171,7 +175,7 @@ class Batch:
                 )
             arrays = chunk.owns, chunk.ys, chunk.weights, chunk.parameters
             settings = settings_for(self.options, "exact", size)
-            ends = Outcomes(run_fits(problem.tape, loss, *arrays, settings), size)
+            ends = Outcomes(run_fits(problem.tape.branch, loss, *arrays, settings), size)
             plain = (ends.reason == Reason.CONVERGED) & ends.firm & ~ends.still
             plain &= chunk.usable & (chunk.freedom > 0)
             plain &= ends.noise > 0  # Else squares have underflowed.
@@ -190,8 +194,9 @@ class Batch:
         tape, loss, absolute = self.problem.tape, self.problem.loss, self.plan.absolute_sigma
         if not loss.is_robust:
             return 1.0 if absolute or loss.is_absolute else chi_squared / chunk.freedom[:, None]
-        assert tape is not None
-        residuals = taped_values(tape, chunk.owns, xs) - chunk.ys
+        sweeps = tape and tape.branch.sweeps
+        assert sweeps is not None
+        residuals = taped_values(sweeps, self.points, chunk.owns, xs) - chunk.ys
         residuals *= chunk.weights if chunk.weights.size else 1.0
         residuals = np.where(chunk.missing, np.nan, residuals)
         return robust_dispersion(loss, residuals, chunk.free, absolute).of_estimate[:, None]
@@ -220,9 +225,9 @@ class Batch:
         if not outcome.generic:
             x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
             glance = settings_for(self.options.limited(1), "exact", self.size)
-            start = beside(outcome.x, problem.parameters)
-            nearby = run_fits(self.problem.tape, problem.loss, x, y, weights, start, glance)
-            outcomes.append(Outcome(nearby[0], self.size))
+            start = problem.parameters.starting_at(beside(outcome.x, problem.parameters))
+            nearby = run_fits(self.problem.tape.branch, problem.loss, x, y, weights, start, glance)
+            outcomes += [one for one in [Outcome(nearby[0], self.size)] if one.cost < math.inf]
         try:
             return all(agrees(problem.cost(one.x), one) for one in outcomes)
         except Exception:  # Then each fit meets the model's fault by itself.
@@ -250,7 +255,10 @@ class Batch:
         if self.problem.tape is None or own or np.isnan(chunk.parameters.row(k).start).any():
             return None
         problem = self._problem_for(chunk, k)
-        problem.tape, plan = self.problem.tape, self.plan
+        # A change of branch in this fit must not reach the threads that run the others.
+        problem.tape, plan = self.problem.tape.copy(), self.plan
+        if ends[k].reason is Reason.NOT_FINITE:
+            return fit_problem(problem, self.options, plan.absolute_sigma, None, plan.names)
         return fit_problem(
             problem, self.options, plan.absolute_sigma, None, plan.names, first=ends[k]
         )

@@ -21,7 +21,8 @@ from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite
 from osculate.problems.losses import LOSSES
 from osculate.problems.parameters import Parameters
-from osculate.tape.trace import MOST_PARAMETERS
+
+MOST_PREDICTORS = 200  # An x with more rows than this has one for each fit.
 
 
 def fit_many(
@@ -149,7 +150,7 @@ def _split_predictors(
     extra = x.ndim - ys.ndim
     if ys.ndim == 1 or extra not in (0, 1) or not _broadcasts(x.shape[extra:], ys.shape):
         return data.predictors(np.asarray(x) if data.is_lazy(x) else x), ()
-    if x.ndim == 2 and (len(x) <= MOST_PARAMETERS or x.shape[1] == 1):
+    if x.ndim == 2 and (len(x) <= MOST_PREDICTORS or x.shape[1] == 1):
         # A row for each fit, or for each predictor? The model knows.
         shared = data.protected(data.predictors(np.asarray(x)))
         with np.errstate(all="ignore"), suppress(Exception):

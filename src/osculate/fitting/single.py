@@ -30,7 +30,6 @@ from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_data_range
 from osculate.starts.guesses import guesser
 from osculate.starts.recovery import solve
-from osculate.tape.trace import trace
 
 # Options of `least_squares` and `leastsq`, and those of them that change nothing here.
 OPTIONS = {
@@ -105,10 +104,8 @@ def choose_derivatives(problem: SquaresProblem, jac: Any, by_column: bool = Fals
         problem.jacobian = checked_jacobian(lambda point: layout(jac(curve.x, *point)), problem)
     elif jac is not None:
         problem.scheme = choice(jac, SCHEMES, "`jac`")
-    elif not curve.is_complex and problem.relative_step is None:
-        problem.tape = trace(
-            lambda tape: curve.at(curve.x, tape.parameters), problem.parameters.size, curve.shape
-        )
+    elif problem.relative_step is None:
+        problem.trace(curve.as_call())
 
 
 def checked_data(
@@ -223,7 +220,7 @@ def new_fit(
     """`size` is the number of free parameters."""
     x = outcome.x.copy()
     fit = Fit(
-        verdict_fields(options, outcome),
+        verdict_fields(options, outcome, problem.untraced),
         x=x,
         covariance=covariance,
         fun=outcome.residuals,

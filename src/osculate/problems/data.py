@@ -11,6 +11,7 @@ from scipy.linalg import LinAlgError, cholesky
 from osculate.arrays.space import EMPTY, FLOAT, Array
 from osculate.arrays.wrappers import has_units, plain_array
 from osculate.problems.inputs import real_array, require_finite
+from osculate.tape.trace import Call
 
 OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
 
@@ -260,10 +261,17 @@ class Curve:
         self.shape, self.is_complex = y.shape, y.dtype.kind == "c"
 
     def at(self, x: Any, parameters: Any) -> Any:
-        """Call the model, which may not change the caller's x."""
+        return self.model(self._shielded(x), *parameters)
+
+    def as_call(self) -> Call:
+        """Return the same call, for the tape to make."""
+        return Call(self.model, (self._shielded(self.x),), True, None, self.shape, self.is_complex)
+
+    def _shielded(self, x: Any) -> Any:
+        """The model may not change the caller's x."""
         if type(x) is not np.ndarray and is_labelled(x):
-            return self.model(x.copy(deep=hasattr(x, "dtype")), *parameters)
-        return self.model(x.copy() if self.writes_to_x else x, *parameters)
+            return x.copy(deep=hasattr(x, "dtype"))
+        return x.copy() if self.writes_to_x else x
 
     def __call__(self, parameters: Array) -> Array:
         try:

@@ -28,14 +28,11 @@ def bind(function: Any, args: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     return function if plain else Bound(function, args, shape)
 
 
-class UnfaithfulError(Exception):
-    """A run has followed derivatives of something other than the caller's function."""
-
-
 class Objective(Problem):
     """The function gets a copy of x and its output is copied, so either may be a reused buffer."""
 
     derivatives = "given"
+    untraced: str | None = None  # Why there is no tape, if one was tried.
     gradient_evaluations = hessian_evaluations = 0
 
     def __init__(
@@ -51,9 +48,9 @@ class Objective(Problem):
         """Return a copy of `vector` in the form that x0 had."""
         return vector.reshape(self.shape).copy()
 
-    def is_borne_out(self, point: Point) -> bool:
-        """Check the end of a run against the caller's own function, if a stand-in was used."""
-        return True
+    def confirmed(self, point: Point, reason: Reason) -> Point:
+        """Return the end of a run as the caller's own function has it."""
+        return point
 
     def compute(self, x: Vector, ceiling: float) -> Point:
         self.evaluations += 1

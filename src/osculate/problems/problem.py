@@ -105,10 +105,6 @@ class Problem(Metric, ABC):
         """Return the point with a more accurate gradient, if there is one to be had."""
         return None
 
-    def distrust_gradient(self) -> bool:
-        """Turn to another way of computing the gradient, and say whether there is one."""
-        return False
-
     def hessian(self, point: Point) -> Any:
         """Return the Hessian, dense or sparse, on the host; here, from its products."""
         space, size = self.space, len(point.x)

@@ -1,5 +1,6 @@
 """A least-squares problem: residuals, parameters, a loss, and where derivatives come from."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,10 @@ from scipy.linalg import solve_triangular
 from osculate.arrays.space import EMPTY, EPSILON, Array
 from osculate.problems.losses import PLAIN, Loss
 from osculate.problems.parameters import Parameters
-from osculate.tape.trace import Tape
+from osculate.tape.function import TracedFunction
+from osculate.tape.trace import Call
+
+DENSE_SHARE = 0.2  # Of a Jacobian's entries. With more that are not zero, sparse algebra is slower.
 
 
 class Residuals:
@@ -50,7 +54,7 @@ class SquaresProblem:
     residuals: Residuals
     parameters: Parameters
     loss: Loss = PLAIN
-    tape: Tape | None = None  # Of the model. It is dropped if a real call contradicts it.
+    tape: TracedFunction | None = None  # Of the model. It goes if a real call contradicts it.
     jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
     automatic: bool = False  # Whether that Jacobian is an array library's, and so beyond doubt.
     precision: float = EPSILON  # The rounding of the residuals and of that Jacobian.
@@ -60,6 +64,25 @@ class SquaresProblem:
     pattern: Any = None
     relative_step: Any = None
     mapper: Callable[..., Any] = map
+
+    untraced: str | None = None  # Why there is no tape, if one was tried.
+
+    def trace(self, call: Call, scalars: bool = True) -> None:
+        """Record the model at the start. `scalars` gives each parameter a node, for dense columns."""
+        tape = TracedFunction(call, self.parameters.start, scalars, 1)
+        self.tape, self.untraced = None if tape.obstacle else tape, tape.obstacle
+
+    def drop_tape(self, cause: str) -> None:
+        self.tape, self.untraced = None, cause
+
+    def taped_jacobian(self, x: Array) -> Any:
+        """Return the model's, in the form that is quickest to solve with."""
+        assert self.tape is not None
+        jacobian = self.tape.jacobian(x, by_columns=True)
+        if isinstance(jacobian, np.ndarray) or self.pattern is not None:
+            return jacobian
+        is_dense = jacobian.nnz > DENSE_SHARE * math.prod(jacobian.shape)
+        return jacobian.toarray("F") if is_dense else jacobian
 
     def cost(self, x: Array) -> float:
         return self.loss.cost(self.residuals(x.copy()))
@@ -71,4 +94,5 @@ class SquaresProblem:
     @property
     def is_compilable(self) -> bool:
         """Whether kernels can compute the cost with no call of Python."""
-        return self.tape is not None and self.residuals.weight.ndim == 1 and self.loss.number >= 0
+        is_plain = self.residuals.weight.ndim == 1 and self.loss.number >= 0
+        return is_plain and self.tape is not None and self.tape.branch.sweeps is not None

@@ -1,4 +1,4 @@
-"""A function that came with no gradient: differentiate it with autograd or by differences."""
+"""A function that came with no gradient: differentiate it by differences."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,14 +10,11 @@ from osculate.arrays.space import Array, Vector
 from osculate.derivatives.differences import Differences, GivenSteps
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
-from osculate.problems.diagnosis import inward_direction, slope_conflict, update_noise
+from osculate.problems.diagnosis import update_noise
 from osculate.problems.objective import Objective
 from osculate.problems.problem import Point, has_vanished
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
-# autograd is checked at a point, and this far from it relative to the variables, to this accuracy.
-NEARBY, SAME_VALUE = 1e-3, 1e-10
-CHECK_CALLS = 3  # What that takes at the answer. They are kept back from the caller's budget.
 
 
 class ValuesOnly(Objective):
@@ -31,11 +28,11 @@ class ValuesOnly(Objective):
     def begin(
         self, x: Array, scheme: str, mapper: Callable[..., Any], steps: GivenSteps | None
     ) -> Point:
-        """Choose the derivatives and return the start. `scheme` may also be "autograd"."""
+        """Choose the derivatives and return the start."""
         bounds = None if self.box is None else (self.box.lower, self.box.upper)
         self.mapper, self.differences = mapper, Differences(self._call_each, x, bounds)
         self.lengths, self.last_x = np.where(x == 0, 1.0, abs(x)), x
-        self.derivatives = "2-point" if scheme == "autograd" else scheme
+        self.derivatives = scheme
         self.first = self.value(x)
         self.best = start = Point(x, self.first, None)
         self.calibrated_for = -1.0
@@ -43,7 +40,7 @@ class ValuesOnly(Objective):
             return start
         if scheme == "cs":
             start.gradient, self.exact_gradient = self.differences.complex_step(x), True
-        elif scheme != "autograd" or not self._adopt_autograd(start):
+        else:
             if steps is not None:
                 self.differences.fix_steps(steps, x)
             update_noise(self, start, math.inf, thorough=False)
@@ -62,60 +59,12 @@ class ValuesOnly(Objective):
             self.spend()
             yield point
 
-    def _adopt_autograd(self, start: Point) -> bool:
-        self.reserve(CHECK_CALLS)
-        traced = self._autograd(start.x)
-        if traced is None or not self._is_faithful(traced):
-            self.reserve(0)
-            return False
-        start.gradient, self.derivatives, self.exact_gradient = traced.gradient, "autograd", True
-        return True
-
-    def _is_faithful(self, traced: Point) -> bool:
-        """Say whether autograd follows the real function at a point, and beside it.
-
-        Stand-ins may take another path through the function, and a term that they lose may vanish
-        at one point. It does not where every variable has moved at random.
-        """
-        best = self.best, self.lowest
-        near = self._autograd(traced.x + NEARBY * inward_direction(self, traced.x, 4))
-        faithful = near is not None and all(map(self._has_real_value, (traced, near)))
-        if faithful and near is not None and self.derivatives != "autograd":
-            faithful = not slope_conflict(self, near, inward_direction(self, near.x, 5))
-        self.best, self.lowest = best
-        return faithful
-
-    def _has_real_value(self, traced: Point) -> bool:
-        real, slack = self._call(traced.x), SAME_VALUE * abs(traced.value)
-        return abs(real - traced.value) <= slack or not (math.isfinite(real) or slack < math.inf)
-
-    def is_borne_out(self, point: Point) -> bool:
-        """The real function has the last call, so it keeps no stand-in."""
-        if self.derivatives != "autograd" or not math.isfinite(point.value):
-            return True
-        self.reserve(0)
-        return self._is_faithful(point)
-
-    def _autograd(self, x: Array) -> Point | None:
-        from osculate.derivatives.automatic import value_and_gradient
-
-        self.spend()
-        self.gradient_evaluations += 1
-        found = value_and_gradient(self.fun, x)
-        if found is None or (math.isfinite(found[0]) and not np.isfinite(found[1]).all()):
-            return None
-        return Point(x, *found)
-
     def _call(self, x: Array) -> float:
         self.spend()
         value = self.fun(x.copy())
         return float(value) if isinstance(value, float) else self.number(value)
 
     def compute(self, x: Vector, ceiling: float) -> Point:
-        if self.derivatives == "autograd" and ceiling > -math.inf:
-            if traced := self._autograd(x):
-                return traced
-            self.derivatives, self.exact_gradient = "3-point", False
         value = self._call(x)
         if not -math.inf < value <= ceiling or value == math.inf:
             return Point(x, value, None)
@@ -194,12 +143,6 @@ class ValuesOnly(Objective):
 
     def faint_variables(self, x: Vector) -> Vector:
         return not self.exact_gradient and self.differences.steps > 0.02 * self.sizes(x)
-
-    def distrust_gradient(self) -> bool:
-        was_automatic = self.derivatives == "autograd"
-        if was_automatic:
-            self.derivatives, self.exact_gradient = "3-point", False
-        return was_automatic
 
     def resolutions(self, x: Vector, direction: Vector) -> float:
         if self.exact_gradient:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from osculate.arrays.space import EPSILON, NUMPY, Array
+from osculate.arrays.space import EPSILON, Array
 from osculate.problems.draws import Guesser, near
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
@@ -14,9 +14,10 @@ from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.rank import undetermined
-from osculate.solvers.squares.run import linearized, run, runs_compiled
+from osculate.solvers.squares.run import run
 from osculate.solvers.squares.trials import Trials
 from osculate.starts.search import promising_starts
+from osculate.tape.function import DISAGREES, NOT_SMOOTH, nearby
 
 PLATEAU = Reason.PLATEAU
 RECOVERABLE = (PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
@@ -25,7 +26,6 @@ SINGULAR = (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
 RECOVERY_EFFORT = 64
 RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for a search.
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
-NEARBY = 1e-3  # Relative to a variable: a move away from a special place.
 # A tape's cost may differ from the model's by this share, and this many times the guessed rounding:
 # their operations come in another order.
 SAME_COST, ROUNDINGS = 1e-10, 1e3
@@ -62,34 +62,31 @@ def confirmed(
     """Check a taped answer against a real call of the model; if they differ, drop the tape."""
     if problem.tape is None:
         return outcome
-    if outcome.residuals is None:
-        outcome.residuals = problem.residuals(outcome.x.copy())
+    outcome.residuals = problem.residuals(outcome.x.copy())
     cost = problem.loss.cost(outcome.residuals)
     singular = outcome.reason in SINGULAR
-    if agrees(cost, outcome) and not singular and _agrees_nearby(problem, options, outcome):
+    if agrees(cost, outcome) and not singular and _agrees_nearby(problem, outcome):
         outcome.cost = cost
         return outcome
     if outcome.reason in (Reason.INTERRUPTED, Reason.STOPPED):  # The caller wants no more runs.
         outcome.cost = cost
         return outcome
-    problem.tape = None
+    problem.drop_tape(problem.tape.obstacle or (NOT_SMOOTH if singular else DISAGREES))
     return solve(problem, options, guess)
 
 
-def beside(x: Array, parameters: Parameters) -> Parameters:
-    """Return parameters that start near x, where every variable has moved."""
-    sizes = np.maximum(abs(x), abs(parameters.start))
-    step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
-    ahead, behind = (parameters.clip(x + way) for way in (step, -step))
-    return parameters.starting_at(np.where(abs(ahead - x) >= abs(behind - x), ahead, behind))
+def beside(x: Array, parameters: Parameters) -> Array:
+    """Return a point near x, where every variable has moved."""
+    return nearby(x, parameters.clip, np.maximum(abs(x), abs(parameters.start)))
 
 
-def _agrees_nearby(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
-    if outcome.generic or not runs_compiled(problem, options):
+def _agrees_nearby(problem: SquaresProblem, outcome: Outcome) -> bool:
+    """A term that the tape lacks may well vanish at a start, at a bound or at zero."""
+    assert problem.tape is not None
+    if outcome.generic:
         return True
-    nearby = linearized(problem, beside(outcome.x, problem.parameters), options)
-    nearby.reason = outcome.reason
-    return agrees(problem.cost(nearby.x), nearby)
+    x = beside(outcome.x, problem.parameters)
+    return problem.tape.agrees_at(x, problem.residuals.model(x.copy()))
 
 
 def agrees(cost: float, outcome: Outcome) -> bool:

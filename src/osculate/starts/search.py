@@ -11,7 +11,6 @@ from osculate.problems.losses import PLAIN
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.run import run_each
-from osculate.tape.trace import Tape
 
 MOST_POINTS = 400  # Larger data sets are thinned for the search.
 TRIALS = 8  # Guesses at which to look for linear parameters, if the start does not show them.
@@ -74,7 +73,7 @@ def subset(problem: SquaresProblem, kept: Array, model: Any = None) -> SquaresPr
     target, weight = (side[kept] if side.size else side for side in (whole.target, whole.weight))
     return replace(
         problem,
-        tape=tape and Tape(*tape[:2], np.ascontiguousarray(tape.data[:, kept])),
+        tape=tape and tape.on_points(kept),
         residuals=Residuals(model or (lambda x: whole.model(x)[kept]), target, weight),
         loss=problem.loss.on_points(kept),
         jacobian=None,
@@ -150,7 +149,7 @@ def promising_starts(
     if (
         problem.tape is not None
         and problem.is_compilable
-        and problem.tape.data.shape[1] > MOST_POINTS
+        and problem.tape.branch.points > MOST_POINTS
     ):
-        problem = subset(problem, spread_over(problem.tape.data.shape[1], MOST_POINTS))
+        problem = subset(problem, spread_over(problem.tape.branch.points, MOST_POINTS))
     return polished(problem, options, guesses, linear)

@@ -96,7 +96,9 @@ class Joiner:
         items = as_tuple(items)
         if not open_tape(items) or isinstance(items[0], str):
             return self.real[items]
-        return follow(self.join, ([self.real[one] if type(one) is slice else one for one in items],))
+        return follow(
+            self.join, ([self.real[one] if type(one) is slice else one for one in items],)
+        )
 
 
 class Watched(np.ndarray):
@@ -194,7 +196,7 @@ class Adapter:
             return self._partial(item)
         if kind in (list, tuple, dict):
             return self._container(item, usage)
-        module = getattr(item, "__module__", None) if hasattr(kind, "__call__") else kind.__module__
+        module = getattr(item, "__module__", None) if callable(item) else kind.__module__
         if not _is_foreign(module if isinstance(module, str) else kind.__module__):
             return self._function(item) if kind is FunctionType else self._object(item, usage)
         if kind.__module__.startswith("scipy.stats"):

@@ -3,24 +3,34 @@
 import copy
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.program import Graph, Program, with_room
+from osculate.tape.program import Graph, Layout, Program, with_room
 from osculate.tape.recorder import MOST_NUMBERS
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import ONE
-from osculate.tape.trace import Tape
+from osculate.tape.trace import INTEGER, Tape
 
 # The usual number of nodes, for each of the tape's, with a first and with a second derivative.
 FIRST_GROWTH, SECOND_GROWTH = 3, 10
 # Sparse entries may take this share of the work that the dense matrix would, or this much in all.
 SPARSE_SHARE, ANY_SPARSE = 0.05, 2e5
 MOST_ENTRIES = MOST_NUMBERS / 4  # Each takes some indices too.
+MOST_HOISTED = 2**14  # Points. With more, what is constant is computed again, and not kept.
 MOST_SYMBOLIC_NODES = 2 * 10**6  # A larger dense Hessian is found a product at a time.
+
+
+class Sweeps(NamedTuple):
+    """The value and the Jacobian's columns, for a kernel to run and read a block at a time."""
+
+    steps: Array
+    outputs: Array  # The locations of the guard, the value and each column.
+    data: Array
+    layout: Layout
 
 
 class LeftBranch(Exception):
@@ -55,7 +65,9 @@ class Branch:
 
     @cached_property
     def for_gradient(self) -> Program:
-        return self._built(1, FIRST_GROWTH, lambda one: Program(one, self._gradient_in(one), self.width))
+        return self._built(
+            1, FIRST_GROWTH, lambda one: Program(one, self._gradient_in(one), self.width)
+        )
 
     @cached_property
     def for_jacobian_product(self) -> Program:
@@ -67,7 +79,9 @@ class Branch:
     @cached_property
     def for_hessian_product(self) -> Program:
         def build(graph: Graph) -> Program:
-            return Program(graph, self._along_direction(graph, self._gradient_in(graph)), self.width)
+            return Program(
+                graph, self._along_direction(graph, self._gradient_in(graph)), self.width
+            )
 
         return self._built(2, SECOND_GROWTH, build)
 
@@ -76,12 +90,29 @@ class Branch:
         return self._built(1, FIRST_GROWTH, lambda one: Program(one, one.columns(), self.points))
 
     @cached_property
+    def sweeps(self) -> Sweeps | None:
+        """None if Python has to do some of the steps, or they take too much memory."""
+        tape = self.tape
+
+        def build(graph: Graph) -> Sweeps:
+            outputs = np.empty(2 + tape.size, INTEGER)
+            outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
+            steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
+            return Sweeps(steps, outputs, tape.data, layout)
+
+        try:
+            is_compiled = tape.scalars and not tape.needs_python
+            return with_room(tape, 1, FIRST_GROWTH, build) if is_compiled else None
+        except Untraceable:
+            return None
+
+    @cached_property
     def for_small_hessian(self) -> Program | None:
         def build(graph: Graph) -> Program:
             rows = graph.push_forward(self._gradient_in(graph))
             return Program(graph, np.where(np.tri(self.size), rows, rows.T).ravel(), 1)
 
-        growth = FIRST_GROWTH * (1 + self.size)
+        growth = FIRST_GROWTH + 2 * self.size
         if not self.tape.scalars or growth * len(self.tape.code) > MOST_SYMBOLIC_NODES:
             return None
         return self._built(2, growth, build)
@@ -185,7 +216,9 @@ class Branch:
             return self._filled(sparse, x)
         if self.points < self.size:
             return self._by_products(lambda unit: self.gradient(x, unit), self.points, self.size)
-        return self._by_products(lambda unit: self.jacobian_product(x, unit), self.size, self.points).T
+        return self._by_products(
+            lambda unit: self.jacobian_product(x, unit), self.size, self.points
+        ).T
 
     def hessian(self, x: Array, weights: Array | None) -> Any:
         """Return a sparse matrix if that is the cheaper, and else an array."""
@@ -194,5 +227,7 @@ class Branch:
             return self._weighed(entries.reshape(self.size, -1), weights)
         if sparse := self.for_sparse_hessian:
             return self._weighed(self._filled(sparse, x, weights), weights)
-        rows = self._by_products(lambda unit: self.hessian_product(x, weights, unit), self.size, self.size)
+        rows = self._by_products(
+            lambda unit: self.hessian_product(x, weights, unit), self.size, self.size
+        )
         return 0.5 * (rows + rows.T)

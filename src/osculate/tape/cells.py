@@ -49,7 +49,9 @@ def row_of_cells(tape: Recorder, cells: Array) -> int:
     if (sources != sources[0]).any():
         return _assembled(tape, flat)
     index = tape.array(flat & ENTRY_MASK)
-    return tape.emit_array(op.GATHER, len(flat), first >> ROW_SHIFT, c=index, details=(run, rise, 0))
+    return tape.emit_array(
+        op.GATHER, len(flat), first >> ROW_SHIFT, c=index, details=(run, rise, 0)
+    )
 
 
 def placed(tape: Recorder, size: int, pieces: list[tuple[int, int]]) -> int:

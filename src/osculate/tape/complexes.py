@@ -80,7 +80,10 @@ class Complex(StandIn):
         if not self.tape.is_open:
             self.value()[numbers(index, "")] = numbers(value, "")
             return
-        index, value = numbers(index, "an index that depends on the variables"), operand(self.tape, value)
+        index, value = (
+            numbers(index, "an index that depends on the variables"),
+            operand(self.tape, value),
+        )
         real, imag = self.parts()
         real[index], imag[index] = np.copy(_part(value, 0)), np.copy(_part(value, 1))
 
@@ -209,7 +212,9 @@ def _power(z: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and abs(exponent) in range(1, MOST_MULTIPLIED + 1):
         product = reduce(operator.mul, [z] * (int(abs(exponent)) - 1), z * 1.0)
         return product if exponent > 0 else 1.0 / product
-    logarithm = _log(z) if isinstance(z, Complex) else np.log(z if isinstance(z, StandIn) else z + 0j)
+    logarithm = (
+        _log(z) if isinstance(z, Complex) else np.log(z if isinstance(z, StandIn) else z + 0j)
+    )
     return _exp(_multiply(logarithm, exponent))
 
 

@@ -109,7 +109,9 @@ FAMILIES = {
         lambda q, s: np.exp(s * ndtri(q)),
         _positive,
     ),
-    "halfnorm": Family(lambda x: _normal(x) + LOG_TWO, sf=lambda x: 2 * ndtr(-x), support=_positive),
+    "halfnorm": Family(
+        lambda x: _normal(x) + LOG_TWO, sf=lambda x: 2 * ndtr(-x), support=_positive
+    ),
     "truncnorm": Family(
         lambda x, a, b: _normal(x) - np.log(_between(a, b)),
         lambda x, a, b: _between(a, x) / _between(a, b),
@@ -150,14 +152,18 @@ FAMILIES = {
         has_kinks=True,
     ),
     "uniform": Family(lambda x: 0.0 * x, lambda x: x, ppf=lambda q: q, support=lambda: (0.0, 1.0)),
-    "expon": Family(lambda x: -x, logsf=lambda x: -x, ppf=lambda q: -np.log1p(-q), support=_positive),
+    "expon": Family(
+        lambda x: -x, logsf=lambda x: -x, ppf=lambda q: -np.log1p(-q), support=_positive
+    ),
     "weibull_min": Family(
         lambda x, c: np.log(c) + xlogy(c - 1, x) - x**c,
         logsf=lambda x, c: -(x**c),
         ppf=lambda q, c: (-np.log1p(-q)) ** (1 / c),
         support=_positive,
     ),
-    "rayleigh": Family(lambda x: np.log(x) - 0.5 * x * x, logsf=lambda x: -0.5 * x * x, support=_positive),
+    "rayleigh": Family(
+        lambda x: np.log(x) - 0.5 * x * x, logsf=lambda x: -0.5 * x * x, support=_positive
+    ),
     "fisk": Family(
         lambda x, c: np.log(c) + xlogy(c - 1, x) - 2 * np.log1p(x**c),
         logsf=lambda x, c: -np.log1p(x**c),
@@ -179,14 +185,19 @@ FAMILIES = {
         lambda x, c: (c - 1) * (u := _log1p_over(-c, x)) - np.exp(-u),
         logcdf=lambda x, c: -np.exp(-_log1p_over(-c, x)),
         ppf=lambda q, c: -(u := np.log(-np.log(q))) * exprel(c * u),
-        support=lambda c: (select(c < 0, edge := np.divide(1.0, c), -INF), select(c > 0, edge, INF)),
+        support=lambda c: (
+            select(c < 0, edge := np.divide(1.0, c), -INF),
+            select(c > 0, edge, INF),
+        ),
         is_valid=_any_shape,
     ),
     "gumbel_r": Family(
         lambda x: -x - np.exp(-x), logcdf=lambda x: -np.exp(-x), ppf=lambda q: -np.log(-np.log(q))
     ),
     "gumbel_l": Family(lambda x: x - np.exp(x), logsf=lambda x: -np.exp(x)),
-    "gamma": Family(_gamma, lambda x, a: gammainc(a, x), lambda x, a: gammaincc(a, x), support=_positive),
+    "gamma": Family(
+        _gamma, lambda x, a: gammainc(a, x), lambda x, a: gammaincc(a, x), support=_positive
+    ),
     "chi2": Family(
         lambda x, df: _gamma(x / 2, df / 2) - LOG_TWO,
         lambda x, df: gammainc(df / 2, x / 2),
@@ -215,7 +226,9 @@ FAMILIES = {
         is_valid=lambda mu: mu >= 0,
     ),
     "bernoulli": Family(
-        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p), support=lambda p: (0, 1), is_valid=_is_probability
+        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p),
+        support=lambda p: (0, 1),
+        is_valid=_is_probability,
     ),
     "binom": Family(
         lambda k, n, p: _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p),
@@ -275,7 +288,9 @@ def _evaluate(real: Any, method: str, x: Any, *args: Any, **options: Any) -> Any
         value = loc + scale * getattr(family, method)(x, *shapes)
     else:
         is_shifted = isinstance(loc, StandIn) or np.any(loc)
-        value = _at(family, method, hasattr(real, "pmf"), (x - loc if is_shifted else x) / scale, shapes)
+        value = _at(
+            family, method, hasattr(real, "pmf"), (x - loc if is_shifted else x) / scale, shapes
+        )
     if method in ("pdf", "logpdf"):
         value = value / scale if method == "pdf" else value - np.log(scale)
     return value if is_valid is True else select(is_valid, value, math.nan)

@@ -109,15 +109,17 @@ def parts_for(tape: Recorder, item: Any, shape: Shape, counts: Shape) -> Array:
         return _by_part(lambda part: row_for(tape, part, long), entries, own_counts)
     is_whole = math.prod(own) == math.prod(own_counts) * math.prod(long)
     is_numbers = own == own_counts
-    if item.parts is not None and item.parts.shape == own_counts[-item.ndim :]:
-        if is_whole or is_numbers:
-            return item.parts.reshape(own_counts)
+    is_reusable = is_whole or is_numbers
+    if is_reusable and item.parts is not None and item.parts.shape == own_counts[-item.ndim :]:
+        return item.parts.reshape(own_counts)
     cells = item.cells().reshape(own)
     if is_numbers:
         parts = np.reshape([row_of_run(tape, cell) for cell in cells.ravel().tolist()], own)
     else:
-        parts = _by_part(lambda part: row_of_cells(tape, np.broadcast_to(part, long)), cells, own_counts)
-    if is_whole or is_numbers:
+        parts = _by_part(
+            lambda part: row_of_cells(tape, np.broadcast_to(part, long)), cells, own_counts
+        )
+    if is_reusable:
         item.parts = parts.reshape(own_counts[-item.ndim :])
         tape.cached.append(item)
     return parts
@@ -126,7 +128,9 @@ def parts_for(tape: Recorder, item: Any, shape: Shape, counts: Shape) -> Array:
 def _by_part(row_of: Any, array: Array, counts: Shape) -> Array:
     parts = np.empty(counts, np.int64)
     for place in np.ndindex(counts):
-        where = (slice(k, k + 1) if n > 1 else slice(None) for k, n in zip(place, counts, strict=True))
+        where = (
+            slice(k, k + 1) if n > 1 else slice(None) for k, n in zip(place, counts, strict=True)
+        )
         parts[place] = row_of(array[tuple(where)])
     return parts
 
@@ -134,13 +138,19 @@ def _by_part(row_of: Any, array: Array, counts: Shape) -> Array:
 def select(condition: Any, yes: Any, no: Any) -> Any:
     """Like `np.where`, for any mixture of real stand-ins and numbers."""
     if not isinstance(condition, StandIn):
-        is_full = getattr(yes, "shape", ()) == np.broadcast_shapes(*map(np.shape, (condition, yes, no)))
+        is_full = getattr(yes, "shape", ()) == np.broadcast_shapes(
+            *map(np.shape, (condition, yes, no))
+        )
         if not (isinstance(yes, StandIn) or isinstance(no, StandIn)):
             return np.where(condition, yes, no)
         if is_full and isinstance(yes, Traced) and np.all(condition):
             return yes.copy()
-    is_mask = all(np.result_type(getattr(one, "dtype", type(one))) == bool for one in (yes, no))
-    return apply(op.SELECT, yes, no, condition, kind=Mask if is_mask else Traced)
+    kind = Mask if is_boolean(yes) and is_boolean(no) else Traced
+    return apply(op.SELECT, yes, no, condition, kind=kind)
+
+
+def is_boolean(x: Any) -> bool:
+    return getattr(x, "dtype", type(x)) == bool
 
 
 def times(a: Any, b: Any) -> Any:

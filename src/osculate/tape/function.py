@@ -1,5 +1,6 @@
 """A function with exact derivatives from a tape, which is recorded again if a branch changes."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +20,14 @@ KEPT_BRANCHES = 4
 # differences would have.
 RECORDING_CALLS, FREE_RECORDINGS = 20, 10
 NEARBY = 1e-3  # Relative to a variable: how far it is moved to check the slope.
-# The tape's value may differ from the function's by this share, and by this many roundings of the
-# largest terms: their operations come in another order.
-SAME_VALUE, ROUNDINGS = 1e-10, 1e3
+# An output of the tape may differ from the function's by a share of itself, a share of the largest
+# output, and some roundings of its terms: their operations come in another order.
+SAME_VALUE, SAME_PEAK, ROUNDINGS = 1e-10, 1e-13, 1e3
 BRANCHES_OFTEN = (
     "The function takes another branch at most points. Write its `if` with `np.where`, "
     "`np.maximum` or `np.minimum`."
 )
+NOT_SMOOTH = "A derivative is not finite somewhere, as that of √x is at 0. Differences pass there."
 DISAGREES = (
     "The function's own result differs from the tape's. It may draw random numbers, keep state "
     "from call to call, or test the type of its arguments."
@@ -46,6 +48,19 @@ class TracedFunction:
             self.branch = Branch(trace(call, x, scalars, order))
         except Untraceable as error:
             self.obstacle = str(error)
+
+    def copy(self) -> "TracedFunction":
+        """Return a copy that can change its branch without changing this one's."""
+        other = copy.copy(self)
+        other.others = []
+        return other
+
+    def on_points(self, kept: Array) -> "TracedFunction":
+        """Return the function of some of its outputs."""
+        part, before = self.copy(), self.call.kept
+        part.call = self.call._replace(kept=kept if before is None else before[kept])
+        part.branch = Branch(self.branch.tape.on_points(kept))
+        return part
 
     def on_branch(self, method: Callable[..., Any], x: Array, *args: Any) -> Any:
         """Call a method of the branch that the function takes at x."""
@@ -73,7 +88,9 @@ class TracedFunction:
                 found = Branch(trace(self.call, x, self.scalars, self.order))
             if found.points != self.branch.points:
                 raise Untraceable("The size of the function's result depends on its variables.")
-        self.others = [self.branch, *(one for one in self.others if one is not found)][:KEPT_BRANCHES]
+        self.others = [self.branch, *(one for one in self.others if one is not found)][
+            :KEPT_BRANCHES
+        ]
         self.branch = found
 
     def values(self, x: Array) -> Array:
@@ -103,15 +120,20 @@ class TracedFunction:
         A term that the tape lacks may vanish at one point, but not at both. `inside` clips a point
         to the bounds.
         """
-        near = beside(x, inside)
-        return self.agrees_at(near) and self.agrees_at(x)
+        return self.agrees_at(nearby(x, inside)) and self.agrees_at(x)
 
     def agrees_at(self, x: Array, real: Array | None = None) -> bool:
         with np.errstate(all="ignore"):
-            taped = self.values(x)
+            try:
+                taped = self.values(x)
+            except Untraceable:
+                return False
             real = self.call.with_numbers(x) if real is None else real
+            if real.shape != taped.shape:
+                real = np.full_like(taped, np.nan)
             is_same = (real == taped) | ~(np.isfinite(real) | np.isfinite(taped))
-            excess = abs(real - taped) - SAME_VALUE * abs(real)
+            sizes = np.where(np.isfinite(real), abs(real), 0.0)
+            excess = abs(real - taped) - SAME_VALUE * sizes - SAME_PEAK * sizes.max()
             if not (is_same | (excess <= 0)).all():
                 is_same |= excess <= ROUNDINGS * self._rounding(x, taped)
                 self.obstacle = None if is_same.all() else DISAGREES
@@ -128,7 +150,7 @@ class TracedFunction:
         return np.fmax.reduce(changes)
 
 
-def beside(x: Array, inside: Callable[[Array], Array] | None, sizes: Array | None = None) -> Array:
+def nearby(x: Array, inside: Callable[[Array], Array] | None, sizes: Array | None = None) -> Array:
     """Return a point near x, where every variable has moved that has room to."""
     sizes = abs(x) if sizes is None else sizes
     step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.elementwise import apply, chained, frozen, select, tape_of, times
+from osculate.tape.elementwise import apply, chained, frozen, is_boolean, select, tape_of, times
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.standin import StandIn, follow, follows, open_tape, operand
 from osculate.tape.sweeps import operations as op
@@ -69,20 +69,18 @@ def power(base: Any, exponent: Any) -> Any:
             return even * base if exponent % 2 else even
         if exponent == -0.5 or exponent in range(-MOST_MULTIPLIED, 0):
             return 1.0 / power(base, -exponent)
-    return apply(op.POWER, base, exponent, np.log(base if isinstance(base, StandIn) else 1.0 * base))
-
-
-def _is_boolean(x: Any) -> bool:
-    return getattr(x, "dtype", type(x)) == bool
+    return apply(
+        op.POWER, base, exponent, np.log(base if isinstance(base, StandIn) else 1.0 * base)
+    )
 
 
 def _add(a: Any, b: Any) -> Any:
     total = apply(op.ADD, a, b)
-    return _compare(op.LESS, 0.0, total) if _is_boolean(a) and _is_boolean(b) else total
+    return _compare(op.LESS, 0.0, total) if is_boolean(a) and is_boolean(b) else total
 
 
 def _multiply(a: Any, b: Any) -> Any:
-    return apply(op.MULTIPLY, a, b, kind=Mask if _is_boolean(a) and _is_boolean(b) else Traced)
+    return apply(op.MULTIPLY, a, b, kind=Mask if is_boolean(a) and is_boolean(b) else Traced)
 
 
 def _compare(operation: int, a: Any, b: Any) -> Any:
@@ -102,11 +100,11 @@ def noted_as_equality(mask: Any) -> Any:
 
 def _equal(a: Any, b: Any) -> Any:
     mask = _compare(op.EQUAL, a, b)
-    return mask if _is_boolean(a) or _is_boolean(b) else noted_as_equality(mask)
+    return mask if is_boolean(a) or is_boolean(b) else noted_as_equality(mask)
 
 
 def truth(x: Any) -> Any:
-    if _is_boolean(x):
+    if is_boolean(x):
         return x
     return negated(_equal(x, 0.0)) if isinstance(x, StandIn) else x != 0
 

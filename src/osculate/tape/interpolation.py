@@ -86,8 +86,14 @@ def _from_table(table: Any, y: Any, x: Any) -> Any:
         raise Untraceable
     if table._extrapolate:
         return value
-    below, above = (math.nan,) * 2 if table.bounds_error else (table._fill_value_below, table._fill_value_above)
-    return select(x < table.x[0], np.squeeze(below), select(x > table.x[-1], np.squeeze(above), value))
+    below, above = (
+        (math.nan,) * 2
+        if table.bounds_error
+        else (table._fill_value_below, table._fill_value_above)
+    )
+    return select(
+        x < table.x[0], np.squeeze(below), select(x > table.x[-1], np.squeeze(above), value)
+    )
 
 
 def _evaluate(spline: Any, x: Any, nu: int = 0) -> Any:
@@ -124,7 +130,9 @@ class TracedSpline:
         def in_numbers(y: Any, x: Any) -> Any:
             return self.build(y)(x, nu) if nu else self.build(y)(x)
 
-        return follow(in_numbers, (self.y, x), rule=Rule(partial(self._record, nu), "real", "a spline"))
+        return follow(
+            in_numbers, (self.y, x), rule=Rule(partial(self._record, nu), "real", "a spline")
+        )
 
     def _record(self, nu: int, y: Any, x: Any) -> Any:
         plain = self.build(np.zeros(y.shape))

@@ -9,7 +9,7 @@ import numpy as np
 
 from osculate.tape.cells import placed, scattered
 from osculate.tape.complexes import Complex, is_complex
-from osculate.tape.elementwise import tape_of
+from osculate.tape.elementwise import is_boolean, tape_of
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
 from osculate.tape.selection import resolved
@@ -69,8 +69,7 @@ def _joined(join: Callable[..., Any], arrays: Any, *args: Any, **options: Any) -
     if np.dtype(options.pop("dtype", None)) != float:
         raise Untraceable
     result = join([cells(one) for one in arrays], *args, **options)
-    is_mask = all(getattr(one, "dtype", type(one)) == bool for one in leaves)
-    return _wrapped(tape, result, Mask if is_mask else Traced)
+    return _wrapped(tape, result, Mask if all(map(is_boolean, leaves)) else Traced)
 
 
 def _moved_all(move: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
@@ -107,7 +106,9 @@ def _concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
 def _stack(arrays: Any, axis: int = 0, stacks_all: bool = False, **options: Any) -> Any:
     """`stacks_all` is for a list that NumPy would make an array of, whatever it holds."""
     tape = tape_of(arrays)
-    if axis == 0 and all(type(one) is Traced and one.tape is tape and not one.shape for one in arrays):
+    if axis == 0 and all(
+        type(one) is Traced and one.tape is tape and not one.shape for one in arrays
+    ):
         result = traced(tape, -1, (len(arrays),))
         result.parts = np.array([one.row for one in arrays])
         return result
@@ -181,7 +182,9 @@ def _array(tape: Recorder, object: Any, dtype: Any = None, **options: Any) -> An
 
 
 @follows("numpy.array", "creating")
-def _new_array(tape: Recorder, object: Any, dtype: Any = None, copy: Any = True, **rest: Any) -> Any:
+def _new_array(
+    tape: Recorder, object: Any, dtype: Any = None, copy: Any = True, **rest: Any
+) -> Any:
     if not open_tape((object,)):
         return writable(tape, np.array(object, dtype, copy=copy, **rest))
     result = _array(tape, object, dtype, **rest)
@@ -244,7 +247,9 @@ def _by_name(wrap: Callable[..., Any], name: str, *args: Any, **options: Any) ->
 
 for _name in MOVING.split():
     follows(f"numpy.{_name}", "linear")(partial(moved, _function(f"numpy.{_name}")))
-follows("numpy.sliding_window_view", "linear")(partial(moved, np.lib.stride_tricks.sliding_window_view))
+follows("numpy.sliding_window_view", "linear")(
+    partial(moved, np.lib.stride_tricks.sliding_window_view)
+)
 for _name in JOINING.split():
     follows(f"numpy.{_name}", "joining")(partial(_joined, getattr(np, _name)))
 for _name in MOVING_ALL.split():

@@ -44,6 +44,7 @@ def _hosted(operation: int, functions: list[HostFunction], shape: Shape, *given:
     tape.hosts += functions[:1] * (len(tape.hosts) % 2)  # A pair starts at an even number.
     details, rows = (len(tape.hosts), 0, 0), [as_traced(tape, one).whole() for one in given]
     tape.hosts += functions
+    tape.needs_python = True
     return traced(tape, tape.emit_array(operation, math.prod(shape), *rows, details=details), shape)
 
 
@@ -79,7 +80,9 @@ def _stack_solve(shape: Shape, is_transposed: bool, right: Array, matrices: Arra
     return np.linalg.solve(stack.mT if is_transposed else stack, right.reshape(*shape[:-1], -1))
 
 
-def _triangular_solve(order: int, lower: bool, is_transposed: bool, right: Array, matrix: Array) -> Array:
+def _triangular_solve(
+    order: int, lower: bool, is_transposed: bool, right: Array, matrix: Array
+) -> Array:
     triangle, sides = matrix.reshape(order, order).T, right.reshape(order, -1)
     return _checked(lapack.dtrtrs(triangle, sides, lower=not lower, trans=not is_transposed))
 
@@ -112,7 +115,9 @@ def _general_inverse(a: Traced) -> Callable[[Any], Traced]:
     order = _square(a)
     if a.ndim > 2:
         return _inverse_of(partial(_stack_solve, a.shape), a)
-    return _inverse_of(partial(_lu_solve, order), on_host(partial(_lu, order), (a.size + order,), a))
+    return _inverse_of(
+        partial(_lu_solve, order), on_host(partial(_lu, order), (a.size + order,), a)
+    )
 
 
 def solution(a: Any, b: Any, inverse: Callable[[Any], Any], multiply: Any = np.matmul) -> Any:
@@ -143,7 +148,9 @@ def solve(a: Any, b: Any) -> Any:
 def _complex_solve(a: Any, b: Any) -> Any:
     a, b, order = a + 0j, b + 0j, _square(a)
     axis = -1 if b.ndim == 1 else -2
-    both = np.linalg.solve(np.block([[a.real, -a.imag], [a.imag, a.real]]), np.concatenate([b.real, b.imag], axis))
+    both = np.linalg.solve(
+        np.block([[a.real, -a.imag], [a.imag, a.real]]), np.concatenate([b.real, b.imag], axis)
+    )
     real, imag = np.split(both, [order], axis)
     return real + 1j * imag
 

@@ -60,7 +60,9 @@ def _by_blas(tape: Recorder, left: Any, right: Any) -> Traced:
         if factor.shape[:-2] != stack:
             factor = np.broadcast_to(factor, stack + factor.shape[-2:])
         layout = factor.held if isinstance(factor, Traced) else factor
-        is_turned = layout is not None and not layout.flags.c_contiguous and layout.mT.flags.c_contiguous
+        is_turned = (
+            layout is not None and not layout.flags.c_contiguous and layout.mT.flags.c_contiguous
+        )
         rows.append(as_traced(tape, factor.mT if is_turned else factor).whole())
         turned |= is_turned << side
     shape = (*stack, left.shape[-2], right.shape[-1])
@@ -108,7 +110,9 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     first, second = ([*np.atleast_1d(side).astype(int)] for side in axes)
     a, b = np.moveaxis(a, first, range(-len(first), 0)), np.moveaxis(b, second, range(len(second)))
     outer = a.shape[: a.ndim - len(first)], b.shape[len(second) :]
-    return (a.reshape(math.prod(outer[0]), -1) @ b.reshape(-1, math.prod(outer[1]))).reshape(sum(outer, ()))
+    return (a.reshape(math.prod(outer[0]), -1) @ b.reshape(-1, math.prod(outer[1]))).reshape(
+        sum(outer, ())
+    )
 
 
 @follows("numpy.dot", "bilinear")
@@ -136,7 +140,9 @@ def _cross(a: Any, b: Any, axis: int = -1) -> Any:
     return np.stack([y * r - z * q, z * p - x * r, x * q - y * p], axis)
 
 
-follows("numpy.outer numpy.linalg.outer", "bilinear")(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
+follows("numpy.outer numpy.linalg.outer", "bilinear")(
+    lambda a, b: np.ravel(a)[:, None] * np.ravel(b)
+)
 follows("numpy.inner", "bilinear")(
     lambda a, b: _tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b
 )
@@ -163,8 +169,12 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     pending = [_without_repeats(*pair) for pair in zip(operands, labels, strict=True)]
     x, own = pending.pop(0)
     while pending:
-        needed = [wanted + "".join(one[1] for one in pending if one is not other) for other in pending]
-        sizes = [_size_after((x, own), other, keep) for other, keep in zip(pending, needed, strict=True)]
+        needed = [
+            wanted + "".join(one[1] for one in pending if one is not other) for other in pending
+        ]
+        sizes = [
+            _size_after((x, own), other, keep) for other, keep in zip(pending, needed, strict=True)
+        ]
         best = sizes.index(min(sizes))
         x, own = _contracted((x, own), pending.pop(best), needed[best])
     x, own = _summed_to(x, own, wanted)
@@ -178,11 +188,15 @@ def _labels(subscripts: str, operands: Any) -> tuple[list[str], str]:
     """Return the labels of each operand and of the result, with digits for an ellipsis."""
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     terms = given.split(",")
-    extra = [np.ndim(x) - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
+    extra = [
+        np.ndim(x) - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)
+    ]
     digits = "0123456789"[: max(extra)]
     if not arrow:
         wanted = "..." + "".join(sorted(k for k in given if k.isalpha() and given.count(k) == 1))
-    labels = [term.replace("...", digits[len(digits) - n :]) for term, n in zip(terms, extra, strict=True)]
+    labels = [
+        term.replace("...", digits[len(digits) - n :]) for term, n in zip(terms, extra, strict=True)
+    ]
     return labels, wanted.replace("...", digits)
 
 
@@ -195,7 +209,9 @@ def _without_repeats(x: Any, labels: str) -> Labelled:
 
 
 def _size_after(first: Labelled, second: Labelled, needed: str) -> int:
-    lengths = {k: n for x, labels in (first, second) for k, n in zip(labels, np.shape(x), strict=True)}
+    lengths = {
+        k: n for x, labels in (first, second) for k, n in zip(labels, np.shape(x), strict=True)
+    }
     return math.prod(n for label, n in lengths.items() if label in needed)
 
 
@@ -205,7 +221,10 @@ def _summed_to(x: Any, labels: str, needed: str) -> Labelled:
 
 
 def _contracted(first: Labelled, second: Labelled, needed: str) -> Labelled:
-    (a, left), (b, right) = _summed_to(*first, needed + second[1]), _summed_to(*second, needed + first[1])
+    (a, left), (b, right) = (
+        _summed_to(*first, needed + second[1]),
+        _summed_to(*second, needed + first[1]),
+    )
     stack = [k for k in left if k in right and k in needed]
     inner = [k for k in left if k in right and k not in needed]
     rows, columns = [k for k in left if k not in right], [k for k in right if k not in left]
@@ -216,7 +235,12 @@ def _contracted(first: Labelled, second: Labelled, needed: str) -> Labelled:
         lengths = x.shape[: ends[0]], x.shape[ends[0] : ends[1]], x.shape[ends[1] :]
         return x.reshape(*lengths[0], math.prod(lengths[1]), -1), lengths
 
-    (a, a_lengths), (b, b_lengths) = as_matrices(a, left, rows, inner), as_matrices(b, right, inner, columns)
+    (a, a_lengths), (b, b_lengths) = (
+        as_matrices(a, left, rows, inner),
+        as_matrices(b, right, inner, columns),
+    )
     is_dot = not (rows or columns)
     product = np.sum(a * b.mT, -1, keepdims=True) if is_dot else a @ b
-    return product.reshape(product.shape[:-2] + a_lengths[1] + b_lengths[2]), "".join(stack + rows + columns)
+    return product.reshape(product.shape[:-2] + a_lengths[1] + b_lengths[2]), "".join(
+        stack + rows + columns
+    )

@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     end: int
     heap: int
     point_work: int  # In tenths of a nanosecond, roughly.
-    direction_work: int
+    last_work: int  # Of the direction's phase, or of the stream.
 
 
 class Graph:
@@ -85,7 +85,9 @@ class Graph:
             raise Overflow
         return count
 
-    def schedule(self, outputs: Array, streamed: int = 0, hoists: bool = True) -> tuple[Array, Layout]:
+    def schedule(
+        self, outputs: Array, streamed: int = 0, hoists: bool = True
+    ) -> tuple[Array, Layout]:
         """Turn `outputs` into locations. The first two are the guard and the value."""
         count = self.require_room()
         plan = np.empty((count + SPARE_ROWS, PLAN_COLUMNS), INTEGER)
@@ -131,6 +133,7 @@ def _special_address(name: str) -> int:
 
 def new_heap(size: int, count: int = 1) -> Array:
     """Return `count` heaps, each of which starts a line of the cache."""
+    size += -size % st.LINE
     memory = np.empty(count * size + st.LINE)
     start = line_offset(memory)
     return memory[start : start + count * size].reshape(count, size)
@@ -142,12 +145,18 @@ class Program:
     Its result is a flat array: the guard, the value, and then the other outputs.
     """
 
-    def __init__(self, source: Graph, others: Sequence[int] | Array, length: int | Sequence[int]) -> None:
+    def __init__(
+        self, source: Graph, others: Sequence[int] | Array, length: int | Sequence[int]
+    ) -> None:
         tape = source.tape
         nodes = np.array([source.guard, source.output, *others], INTEGER)
         self.steps, self.layout = source.schedule(nodes)
         self.outputs = np.empty((len(nodes), 2), INTEGER)
-        self.outputs[:, 0], self.outputs[:2, 1], self.outputs[2:, 1] = nodes, (1, tape.points), length
+        self.outputs[:, 0], self.outputs[:2, 1], self.outputs[2:, 1] = (
+            nodes,
+            (1, tape.points),
+            length,
+        )
         self.size = int(self.outputs[:, 1].sum())
         if self.size > MOST_NUMBERS:
             raise Untraceable(TOO_LARGE)
@@ -159,7 +168,9 @@ class Program:
         """`only_direction` says that no other input has changed since the last run."""
         out, end = np.empty(self.size), self.layout.end
         row = self.layout.along_direction if only_direction else self.first
-        while (row := evaluate(self.steps, self.heap, self.data, row, end, self.outputs, out)) < end:
+        while (
+            row := evaluate(self.steps, self.heap, self.data, row, end, self.outputs, out)
+        ) < end:
             self._run_on_host(self.steps[row].tolist())
             row += 1
         self.first = self.layout.at_point

@@ -42,7 +42,7 @@ class Recorder:
     obstacle: str | None = None
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
-    has_kinks = False
+    has_kinks = needs_python = False
     assigns = False  # Whether the function's code assigns to entries of anything.
     overwritten: Any = None  # A weak reference to a plain array that took a stand-in's values.
 

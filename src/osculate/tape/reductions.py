@@ -92,7 +92,9 @@ def _along_last(x: Any, axes: Axes) -> Any:
     """Return x with these axes made into one, at the end."""
     if axes == (x.ndim - 1,):
         return x
-    return np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*_shape_after(x.shape, axes, False), -1)
+    return np.moveaxis(x, axes, range(-len(axes), 0)).reshape(
+        *_shape_after(x.shape, axes, False), -1
+    )
 
 
 def _folded(combine: Callable[..., Any], x: Any) -> Any:
@@ -122,7 +124,9 @@ def taken(table: Traced, index: Traced) -> Traced:
 
 def _places_of_largest(x: Traced) -> Traced:
     x.tape.has_kinks = True
-    return traced(x.tape, x.tape.emit_array(op.ARGMAX, x.size // x.shape[-1], x.whole()), x.shape[:-1])
+    return traced(
+        x.tape, x.tape.emit_array(op.ARGMAX, x.size // x.shape[-1], x.whole()), x.shape[:-1]
+    )
 
 
 def _largest(x: Traced) -> Any:
@@ -183,8 +187,15 @@ follows("numpy.nansum")(lambda a, *args, **rest: total(select(np.isnan(a), 0.0, 
 follows("numpy.nanmean")(
     lambda a, *args, **rest: np.nansum(a, *args, **rest) / total(~np.isnan(a), *args, **rest)
 )
-for _ufunc, _rule in {"add": total, "multiply": product, "maximum": largest, "minimum": smallest}.items():
-    follows(f"{_ufunc}.reduce")(partial(lambda rule, a, axis=0, **rest: rule(a, axis, **rest), _rule))
+for _ufunc, _rule in {
+    "add": total,
+    "multiply": product,
+    "maximum": largest,
+    "minimum": smallest,
+}.items():
+    follows(f"{_ufunc}.reduce")(
+        partial(lambda rule, a, axis=0, **rest: rule(a, axis, **rest), _rule)
+    )
 
 
 @follows("numpy.searchsorted")
@@ -212,7 +223,9 @@ def _log_sum_exp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False
     shift = _shift(a, axis) if isinstance(a, StandIn) else np.max(a, axis, keepdims=True)
     terms = np.exp(a - shift) if b is None else b * np.exp(a - shift)
     result = np.log(total(terms, axis, keepdims=True)) + shift
-    return result if keepdims else result.reshape(_shape_after(terms.shape, _axes(terms, axis), False))
+    return (
+        result if keepdims else result.reshape(_shape_after(terms.shape, _axes(terms, axis), False))
+    )
 
 
 @follows("scipy.special.softmax")

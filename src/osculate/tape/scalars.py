@@ -13,7 +13,9 @@ from osculate.tape.standin import StandIn, follows, open_tape
 # Each has the name of NumPy's function, but for those with a second name here.
 SAME = "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh"
 ONLY_REAL = "fabs copysign fmod degrees radians isnan isinf isfinite"
-RENAMED = {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")}
+RENAMED = {
+    f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+}
 SPELLED = {
     "pow": np.power,
     "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
@@ -35,7 +37,9 @@ def _on_complex(function: Any, z: Any) -> Any:
 
 
 for _name in (*SAME.split(), *ONLY_REAL.split(), *RENAMED, *SPELLED):
-    follows(f"math.{_name}", "general")(SPELLED.get(_name) or getattr(np, RENAMED.get(_name, _name)))
+    follows(f"math.{_name}", "general")(
+        SPELLED.get(_name) or getattr(np, RENAMED.get(_name, _name))
+    )
 for _name in (*SAME.split(), "log"):
     follows(f"cmath.{_name}", "general")(partial(_on_complex, getattr(np, _name)))
 follows("cmath.phase", "general")(np.angle)
@@ -62,7 +66,11 @@ class _Converter(type):
         number = args[0] + 1j * args[1] if len(args) > 1 else args[0]
         if number.size != 1:
             raise Untraceable
-        return number.reshape(()).astype(cls.dtype) if number.ndim or number.dtype != cls.dtype else number
+        return (
+            number.reshape(()).astype(cls.dtype)
+            if number.ndim or number.dtype != cls.dtype
+            else number
+        )
 
     def __instancecheck__(cls, item: Any) -> bool:
         return is_instance(item, cls.real)

@@ -105,7 +105,9 @@ def _extend(function: Any, rule: Rule, args: Any, options: Options) -> Any:
         return total if rule.name == "numpy.sum" else total / np.sum(mask)
     is_pointwise = is_aligned and rule.kind == "elementwise"
     given = [getattr(one, "full", one) for one in given] if is_pointwise else resolved(given)
-    result = follow(function, given[: len(args)], dict(zip(options, given[len(args) :], strict=True)), rule)
+    result = follow(
+        function, given[: len(args)], dict(zip(options, given[len(args) :], strict=True)), rule
+    )
     if not is_pointwise:
         return result
     return Selection(result, mask) if isinstance(result, Traced) else result[mask.fixed()]
@@ -137,7 +139,9 @@ def _set(tape: Recorder, x: Traced, index: tuple[Any, ...], value: Any) -> None:
     if x.tape is not tape or is_complex(value):
         raise Untraceable
     is_selected = isinstance(value, Selection) and mask is not None and value.is_under(mask)
-    if is_selected or (mask is not None and not isinstance(value, Selection) and not np.ndim(value)):
+    if is_selected or (
+        mask is not None and not isinstance(value, Selection) and not np.ndim(value)
+    ):
         x.updated(select(mask, value.full if is_selected else value, x))
         return
     index, value = numbers(index, DEPENDENT_INDEX), resolved(value)

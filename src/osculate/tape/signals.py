@@ -32,7 +32,9 @@ def _difference(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append:
     if prepend is not None or append is not None:
         edge = [1 if k == axis % a.ndim else length for k, length in enumerate(a.shape)]
         pieces = [one for one in (prepend, a, append) if one is not None]
-        a = np.concatenate([one if np.ndim(one) else np.broadcast_to(one, edge) for one in pieces], axis)
+        a = np.concatenate(
+            [one if np.ndim(one) else np.broadcast_to(one, edge) for one in pieces], axis
+        )
     before = (slice(None),) * (axis % a.ndim)
     for _ in range(n):
         a = a[(*before, slice(1, None))] - a[(*before, slice(None, -1))]
@@ -69,7 +71,9 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 @follows("scipy.integrate.cumulative_trapezoid", "linear")
-def _running_trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None) -> Any:
+def _running_trapezoid(
+    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
+) -> Any:
     areas = _trapezoids(y, x, dx, axis)
     if initial is not None:
         areas = np.concatenate([np.zeros((*areas.shape[:-1], 1)), areas], -1)
@@ -91,7 +95,9 @@ def _recurrence(weights: Any, x: Any) -> Traced:
     """Solve Σ weights[j]·y[i - j] = x[i] along the last axis, where weights[0] is 1."""
     tape = tape_of(weights, x)
     rows = as_traced(tape, x).whole(), as_traced(tape, weights).whole()
-    return traced(tape, tape.emit_array(op.RECUR, x.size, *rows, details=(x.shape[-1], 0, 0)), x.shape)
+    return traced(
+        tape, tape.emit_array(op.RECUR, x.size, *rows, details=(x.shape[-1], 0, 0)), x.shape
+    )
 
 
 @follows("numpy.cumsum", "linear")
@@ -124,7 +130,9 @@ def _convolution(a: Any, b: Any, offset: int, size: int) -> Traced:
     a, b = (a, b) if isinstance(a, StandIn) else (b, a)
     taps = min(a.size, b.size if isinstance(b, StandIn) else np.count_nonzero(b))
     rows = as_traced(tape, a).whole(), as_traced(tape, b).whole()
-    row = tape.emit_array(op.CONVOLVE, size, *rows, details=(offset, 0, int(taps > MOST_TAPS)))
+    by_fft = bool(taps > MOST_TAPS)
+    tape.needs_python |= by_fft
+    row = tape.emit_array(op.CONVOLVE, size, *rows, details=(offset, 0, by_fft))
     return traced(tape, row, (size,))
 
 
@@ -167,7 +175,9 @@ def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> An
     return _convolution(flat(in1), flat(in2), 0, math.prod(full)).reshape(full)[kept]
 
 
-follows("scipy.signal.correlate")(lambda in1, in2, *args, **rest: convolve(in1, np.flip(in2), *args, **rest))
+follows("scipy.signal.correlate")(
+    lambda in1, in2, *args, **rest: convolve(in1, np.flip(in2), *args, **rest)
+)
 
 
 def _filtered(input: Any, weights: Any, *, mode: str = "reflect", cval: Any = 0.0) -> Any:
@@ -190,7 +200,9 @@ def _reversed(weights: Any) -> Any:
 
 follows("scipy.ndimage.correlate")(_filtered)
 follows("scipy.ndimage.correlate1d")(_filtered_along)
-follows("scipy.ndimage.convolve")(lambda x, weights, **rest: _filtered(x, _reversed(weights), **rest))
+follows("scipy.ndimage.convolve")(
+    lambda x, weights, **rest: _filtered(x, _reversed(weights), **rest)
+)
 follows("scipy.ndimage.convolve1d")(
     lambda x, weights, *args, **rest: _filtered_along(x, _reversed(weights), *args, **rest)
 )
@@ -200,7 +212,9 @@ follows("scipy.ndimage.uniform_filter1d")(
 
 
 @follows("scipy.ndimage.gaussian_filter1d")
-def _gaussian_along(input: Any, sigma: Any, axis: int = -1, *, truncate: float = 4.0, **rest: Any) -> Any:
+def _gaussian_along(
+    input: Any, sigma: Any, axis: int = -1, *, truncate: float = 4.0, **rest: Any
+) -> Any:
     radius = int(truncate * sigma + 0.5)
     weights = np.exp(-0.5 / sigma**2 * np.arange(-radius, radius + 1.0) ** 2)
     return _filtered_along(input, weights / weights.sum(), axis, **rest)
@@ -245,7 +259,9 @@ def _fourier(sign: int, a: Any, n: int | None = None, axis: int = -1, norm: Any 
     x = _last(a, axis) if n is None else _resized(_last(a, axis), n)
     length = x.shape[-1]
     own_norm = "forward" if sign < 0 else "backward"
-    scale = length**-0.5 if norm == "ortho" else 1 / length if (norm or "backward") == own_norm else 1.0
+    scale = (
+        length**-0.5 if norm == "ortho" else 1 / length if (norm or "backward") == own_norm else 1.0
+    )
 
     def transform(part: Any) -> Any:
         both = linear_map([partial(_hartley, length)] * 2, x.shape, part * (0.5 * scale))

@@ -57,7 +57,9 @@ class Entries:
         """Return the node that holds the entries for one output, in the order of their pattern."""
         if self.nodes[output, ACTIVE]:
             size = int(self.nodes[output, SIZE])
-            places = self._counting(height) if size == height else self._unique(np.zeros(height, int))
+            places = (
+                self._counting(height) if size == height else self._unique(np.zeros(height, int))
+            )
             self._add(output, Term(ONE, self._counting(height), places))
         for k in range(output, FIRST_VARIABLE + self.graph.variables - 1, -1):
             if k in self.adjoints:
@@ -82,7 +84,9 @@ class Entries:
         terms = list(self.adjoints.pop(k).values())
         has_repeats = size == 1 and sum(len(term.rows) for term in terms) > 1
         if has_repeats or len(terms) > MOST_TERMS:
-            weight, rows, places = self._merged(terms, 1 + max(one.rows.max() for one in terms), size)
+            weight, rows, places = self._merged(
+                terms, 1 + max(one.rows.max() for one in terms), size
+            )
             terms = [Term(weight, self._unique(rows), self._unique(places))]
         for side, operand in enumerate(operands[: SIDES[operation]]):
             if not self.nodes[operand, ACTIVE]:
@@ -115,7 +119,9 @@ class Entries:
             else:
                 picked, local = self._joined(places, outs)
             if len(picked):
-                term = Term(self._taken(weight, picked), self._at(rows, picked), self._at(ins, local))
+                term = Term(
+                    self._taken(weight, picked), self._at(rows, picked), self._at(ins, local)
+                )
                 scale = ONE if entries is None else self._taken(factor, self._at(entries, local))
                 self._add(operand, term, scale)
 
@@ -137,8 +143,12 @@ class Entries:
             outs = ins + p if operation == op.PLACE else np.zeros_like(ins)
         elif operation == op.MATMUL:
             self._spend(lengths[0] * q)
-            left, right = stacked_factors(np.arange(lengths[0]).reshape(size // (p * q), -1), np.arange(lengths[1]), p, q, r)
-            spread = np.broadcast_arrays(np.arange(size).reshape(-1, p, 1, q), left[..., None], right[:, None])
+            left, right = stacked_factors(
+                np.arange(lengths[0]).reshape(size // (p * q), -1), np.arange(lengths[1]), p, q, r
+            )
+            spread = np.broadcast_arrays(
+                np.arange(size).reshape(-1, p, 1, q), left[..., None], right[:, None]
+            )
             outs, ins, entries = (spread[one].ravel() for one in (0, 1 + side, 2 - side))
         elif operation == op.CONVOLVE:
             outs, ins, entries = self._band(size, p, lengths, side)
@@ -156,7 +166,9 @@ class Entries:
         outs, taps = np.divmod(np.arange(size * lengths[shorter]), lengths[shorter])
         others = outs + offset - taps
         kept = (others >= 0) & (others < lengths[1 - shorter])
-        return [one[kept] for one in ((outs, taps, others) if side == shorter else (outs, others, taps))]
+        return [
+            one[kept] for one in ((outs, taps, others) if side == shorter else (outs, others, taps))
+        ]
 
     def _joined(self, places: Array, outs: Array) -> tuple[Array, Array]:
         """Return every pair (i, j) with places[i] = outs[j]."""
@@ -172,7 +184,9 @@ class Entries:
         self._spend(len(term.rows))
         terms, key = self.adjoints.setdefault(k, {}), (id(term.rows), id(term.places))
         total = terms[key].weight if key in terms else ZERO
-        terms[key] = Term(_add_product(self.nodes, total, term.weight, factor), term.rows, term.places)
+        terms[key] = Term(
+            _add_product(self.nodes, total, term.weight, factor), term.rows, term.places
+        )
 
     def _merged(self, terms: list[Term], height: int, width: int) -> Term:
         """Return the sum of some terms as one, sorted and with no entry twice."""
@@ -190,7 +204,9 @@ class Entries:
                 chain = self.graph.node(op.SUM, 1, weight, chain)
             else:
                 table = self._table(index)
-                chain = self.graph.node(op.SCATTER, count, weight, chain, table, details=find_runs(index))
+                chain = self.graph.node(
+                    op.SCATTER, count, weight, chain, table, details=find_runs(index)
+                )
         merged = np.empty((2, count), int)
         merged[0, slots], merged[1, slots] = rows, places
         return Term(chain, *merged)
@@ -207,7 +223,9 @@ class Entries:
         run, rise = find_runs(index)
         if run == len(index) and (rise or run == 1):
             return self.graph.node(op.SLICE, run, k, details=(int(index[0]),))
-        return self.graph.node(op.GATHER, len(index), k, ZERO, self._table(index), details=(run, rise))
+        return self.graph.node(
+            op.GATHER, len(index), k, ZERO, self._table(index), details=(run, rise)
+        )
 
     def _at(self, array: Array, index: Array) -> Array:
         if index is self.counts.get(len(array)):

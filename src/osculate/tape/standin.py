@@ -56,7 +56,9 @@ def name_of(function: Any) -> str:
     return f"{public_part(function.__module__ or '')}.{function.__name__}"
 
 
-def follow(function: Any, args: Any, options: Options = NO_OPTIONS, rule: Rule | None = None) -> Any:
+def follow(
+    function: Any, args: Any, options: Options = NO_OPTIONS, rule: Rule | None = None
+) -> Any:
     """Record a call if there is a rule for it. Otherwise make it with numbers."""
     rule, cause = rule or RULES.get(name_of(function)), ""
     tape = open_tape(args) or open_tape(options.values())
@@ -332,6 +334,8 @@ def _borrow(name: str) -> Any:
     return property(lambda self: getattr(self.numbers(f"`.{name}`"), name))
 
 
-for _name in {*dir(np.ndarray), *dir(float)} - set(dir(StandIn)) - {"shape", "dtype", "real", "imag"}:
+for _name in (
+    {*dir(np.ndarray), *dir(float)} - set(dir(StandIn)) - {"shape", "dtype", "real", "imag"}
+):
     if not _name.startswith("_"):
         setattr(StandIn, _name, _borrow(_name))

@@ -1,7 +1,7 @@
 """Call a function once with stand-ins, and keep what it did as a tape."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +39,44 @@ class Tape(NamedTuple):
     is_pointwise: bool
     has_guards: bool
     has_kinks: bool
+    needs_python: bool  # For a factorization or an FFT.
     calls: tuple[str, ...]
     hosts: list[HostFunction]
+
+    def rows(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """Yield the number of each operation's row, and the four numbers there."""
+        code = enumerate(self.code[:-1].tolist())
+        for row, (operation, a, b, c) in code:
+            yield row, operation, a, b, c
+            if operation >= op.CALL:
+                next(code)
+
+    def uses(self, variable: int) -> bool:
+        """Say whether the output or a guard is computed from this variable's node."""
+        reached = {FIRST_VARIABLE + variable * self.scalars}
+        for row, operation, *operands in self.rows():
+            if operation > op.DATA and not reached.isdisjoint(operands):
+                reached.add(row)
+        return not reached.isdisjoint(self.code[-1, :2].tolist())
+
+    def on_points(self, kept: Array) -> "Tape":
+        """Return the tape of some of the outputs. Unless it is pointwise, it computes them all."""
+        code, count = self.code.copy(), len(kept)
+        if not self.is_pointwise or self.points == 1:
+            row, (output, guard) = len(code) - 1, code[-1, :2]
+            index = op.DATA, len(self.data), count, 0
+            gather = (op.GATHER, output, ZERO, row), (count, 1, 0, 0), (row + 1, guard, 0, 0)
+            code, data = np.vstack([code[:-1], index, *gather]), np.append(self.data, kept)
+            return self._replace(code=code, data=data, points=count, is_pointwise=False)
+        pieces, offset = [], 0
+        for row, operation, start, size, _ in self.rows():
+            if operation == op.DATA:
+                piece = self.data[start : start + size]
+                pieces.append(piece[kept] if size == self.points else piece)
+                code[row, 1:3], offset = (offset, len(pieces[-1])), offset + len(pieces[-1])
+            elif operation == op.FILL and code[row + 1, 0] == self.points:
+                code[row + 1, 0] = count
+        return self._replace(code=code, data=np.concatenate(pieces), points=count)
 
 
 class Call(NamedTuple):
@@ -52,6 +88,7 @@ class Call(NamedTuple):
     shape: tuple[int, ...] | None = None  # Of x, if it is not a vector.
     output: tuple[int, ...] | None = None  # The shape that the result must broadcast to.
     is_complex: bool | None = False  # Whether its imaginary parts follow the real. None: if any.
+    kept: Array | None = None  # The outputs that are wanted, if not all.
 
     def with_numbers(self, x: Array) -> Array:
         """Return the flat result of an ordinary call."""
@@ -78,11 +115,14 @@ def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
         extras = call.extras if own is None else (_own_data(tape, len(x), own.values),)
         extras = adapter.arguments(call.function, extras)
         if call.spread:
-            output = function(*extras, *[traced(tape, FIRST_VARIABLE + j, ()) for j in range(len(x))])
+            output = function(
+                *extras, *[traced(tape, FIRST_VARIABLE + j, ()) for j in range(len(x))]
+            )
         else:
             output = function(_variables(tape, call.shape or x.shape, scalars), *extras)
         if tape.obstacle is None:
-            return _finished(tape, output, call, len(x), scalars)
+            whole = _finished(tape, output, call, len(x), scalars)
+            return whole if call.kept is None else whole.on_points(call.kept)
     except Exception as error:  # A fault of the function's own shows again in an ordinary call.
         is_explained = isinstance(error, Untraceable) and str(error)
         tape.obstacle = tape.obstacle or (str(error) if is_explained else describe_error(error))
@@ -105,7 +145,10 @@ def _own_data(tape: Recorder, offset: int, values: Array) -> Traced:
     """Several predictors get a row each."""
     points = values.shape[-1]
     starts = range(offset, offset + values.size, points)
-    rows = [traced(tape, tape.emit(op.INPUT, start, points, op.CONDITION), (points,)) for start in starts]
+    rows = [
+        traced(tape, tape.emit(op.INPUT, start, points, op.CONDITION), (points,))
+        for start in starts
+    ]
     return rows[0] if values.ndim == 1 else operand(tape, rows)
 
 
@@ -144,6 +187,7 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
         tape.is_pointwise,
         tape.guard != ZERO,
         tape.has_kinks,
+        tape.needs_python,
         tuple(tape.calls),
         tape.hosts,
     )

@@ -46,7 +46,9 @@ def _arithmetic(operation: int, ufunc: np.ufunc, is_reflected: bool = False) -> 
 
 
 def _in_place(method: Callable[..., Any]) -> Any:
-    return lambda self, other: self.updated(method(self, other)) if self.shape else method(self, other)
+    return lambda self, other: (
+        self.updated(method(self, other)) if self.shape else method(self, other)
+    )
 
 
 def _unary(operation: int, ufunc: np.ufunc) -> Callable[["Traced"], Any]:

@@ -20,7 +20,7 @@ def audit(problem: Problem, point: Point) -> Finding | None:
     ahead = slope_conflict(problem, point, direction)
     behind = ahead and slope_conflict(problem, point, -direction)
     if ahead and behind and math.isclose(ahead[1], -behind[1], rel_tol=SAME_SLOPE):
-        return _reject_gradient(problem, point, ahead, "it is wrong")
+        return _reject_gradient(point, ahead, "it is wrong")
     return None
 
 
@@ -30,16 +30,11 @@ def check_slopes(problem: Problem, point: Point, downhill: Vector, least: float)
         conflict = slope_conflict(problem, point, direction)
         if conflict and max(map(abs, conflict)) > least:
             cause = "it is wrong, or the function has a kink here"
-            return _reject_gradient(problem, point, conflict, cause)
+            return _reject_gradient(point, conflict, cause)
     return None
 
 
-def _reject_gradient(
-    problem: Problem, point: Point, slopes: tuple[float, float], cause: str
-) -> Finding:
-    """Turn to another way of computing the gradient, or else fail."""
-    if problem.distrust_gradient():
-        return Finding(None, point, restart=True)
+def _reject_gradient(point: Point, slopes: tuple[float, float], cause: str) -> Finding:
     claim = "The gradient gives a slope of {:.3g} where the values give {:.3g}"
     return Finding(Reason.BAD_GRADIENT, point, f"{claim.format(*slopes)}: {cause}.")
 

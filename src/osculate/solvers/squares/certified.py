@@ -9,7 +9,7 @@ from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.claims import is_contradicted
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
-from osculate.solvers.squares.run import run, runs_compiled
+from osculate.solvers.squares.run import run
 from osculate.solvers.squares.site import FactoredSite
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.certificate import certify
@@ -28,7 +28,7 @@ def run_certified(
     try:
         has_crawled = outcome.reason == Reason.BUDGET and options.evaluation_limit is None
         is_over = outcome.reason in ENDED or has_crawled
-        is_claimed = is_over and _is_claimed(problem, options, outcome)
+        is_claimed = is_over and _is_claimed(problem, outcome)
         if is_claimed and is_contradicted(problem, parameters, outcome):
             outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
     except KeyboardInterrupt:
@@ -36,10 +36,10 @@ def run_certified(
     return certified(problem, parameters, options, outcome, problem.parameters.start)
 
 
-def _is_claimed(problem: SquaresProblem, options: Options, outcome: Outcome) -> bool:
-    """Say whether the Jacobian rests on the caller's word, or on a tape that may be wrong."""
-    trusted = problem.automatic or runs_compiled(problem, options)
-    return problem.pattern is not None or (outcome.derivatives in ("given", "tape") and not trusted)
+def _is_claimed(problem: SquaresProblem, outcome: Outcome) -> bool:
+    """Say whether the Jacobian rests on the caller's word."""
+    is_given = outcome.derivatives == "given" and not problem.automatic
+    return problem.tape is None and (problem.pattern is not None or is_given)
 
 
 def certified(

@@ -23,29 +23,29 @@ from osculate.solvers.squares.taped import (
     Sample,
     TapedSource,
     Workspace,
-    work_per_point,
+    shared_part,
+    work_per_sweep,
     workspace,
 )
 from osculate.solvers.squares.vectors import ROWS, setups_of
 from osculate.steps.damping import DampingRule
-from osculate.tape.trace import Tape
+from osculate.tape.branch import Branch, Sweeps
 
-Memory = tuple[Array, tuple[Array, Array, Array], Array, Array]  # The first four of `fit_rows`.
+Memory = tuple[Array, tuple[Array, Array], Array, Array]  # The first four of `fit_rows`.
 
 NO_OWN_DATA = np.empty((1, 0, 0))
-MOST_KEPT = 200  # Operations and parameters, for memory to be kept for the next fit.
+MOST_KEPT = 50_000  # Numbers in the heap and a matrix, for memory to be kept for the next fit.
 DEFAULT_RULE = DampingRule()
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
+_SHARED = _MATRIX.astype(np.int64), _VECTOR.astype(np.int64), _VECTOR, 0, 0, 0
 _EXAMPLES: dict[Any, Any] = {
     Array: _MATRIX,
     tuple[float, float]: (0.0, 0.0),
     Settings: Settings(),
-    Sample: Sample(
-        _MATRIX.astype(np.int64), _VECTOR, _MATRIX, _MATRIX, _VECTOR, _VECTOR, 0, 0.0, False
-    ),
-    Workspace: Workspace(_MATRIX.astype(bool), _MATRIX, _MATRIX),
+    Sample: Sample(*_SHARED, _MATRIX, _VECTOR, _VECTOR, 0, 0.0, False),
+    Workspace: Workspace(_MATRIX, _MATRIX),
 }
 SOLVER = CompiledClass(DenseQR, _EXAMPLES, ("solve", "apply_inverse", "predict"))
 SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("sweep", "linearize"))
@@ -65,7 +65,7 @@ _spare: dict[tuple[int, int, int], Memory] = {}
 @kernel
 def fit_rows(
     state: Array,
-    work: tuple[Array, Array, Array],
+    work: tuple[Array, Array],
     vectors: Array,
     matrices: Array,
     shared: tuple[Any, ...],
@@ -90,18 +90,16 @@ def fit_rows(
     source.vectors, source.fresh = vectors, solver.fresh
     source.work, source.sweeps = Workspace(*work), 0
     descent.vectors, descent.settings = vectors, unpack_settings(numbers)
-    code, numerals, data, loss, scale, is_likelihood = shared
     for k in range(first, len(out)):
         verdict = RUNNING
         if not source.paused:
             own, target = owns[k % len(owns)], targets[k % len(targets)]
             weight = weights[k % len(weights)]
-            source.configure(
-                Sample(code, numerals, data, own, target, weight, loss, scale, is_likelihood)
-            )
+            source.configure(Sample(*shared[:6], own, target, weight, *shared[6:]))
             verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
         while verdict == RUNNING and source.sweeps < most_sweeps:
             verdict = descent.iterate()
+            verdict = NOT_FINITE if source.has_left else verdict
         source.paused = verdict == RUNNING
         if not source.paused:
             source.prepare_errors(descent)
@@ -112,6 +110,7 @@ def fit_rows(
 
 
 def _fit_rows_in_python(
+    sweeps: Sweeps,
     shared: tuple[Any, ...],
     owns: Array,
     targets: Array,
@@ -123,13 +122,14 @@ def _fit_rows_in_python(
     """Like `fit_rows`, for fits of which a single sweep would keep Ctrl-C waiting."""
     for k, report in enumerate(out):
         own, target, weight, setup = (one[k % len(one)] for one in (owns, targets, weights, setups))
-        sample = Sample._make((*shared[:3], own, target, weight, *shared[3:]))
+        sample = Sample._make((*shared[:6], own, target, weight, *shared[6:]))
         # The caller owns the cores.
-        descent = tall_descent(sample, setup.shape[1], settings, threads=1)
+        descent = tall_descent(sweeps, sample, settings, threads=1)
         verdict = RUNNING if descent.start(setup) else NOT_FINITE
         try:
             while verdict == RUNNING:
                 verdict = descent.iterate()
+                verdict = NOT_FINITE if descent.source.has_left else verdict
             descent.source.prepare_errors(descent)
         except KeyboardInterrupt:
             descent.report(verdict, report)
@@ -165,13 +165,13 @@ def _blank_state() -> Array:
         return DESCENT.blank
 
 
-def _new_memory(code: Array, points: int, size: int) -> Memory:
+def _new_memory(sweeps: Sweeps, points: int, size: int) -> Memory:
     state = _blank_state().copy()
-    return state, workspace(code, points), np.zeros((ROWS, size)), new_matrices(size)
+    return state, workspace(sweeps, points), np.zeros((ROWS, size)), new_matrices(size)
 
 
 def run_fits(
-    tape: Tape,
+    branch: Branch,
     loss: Loss,
     owns: Array,
     targets: Array,
@@ -181,23 +181,24 @@ def run_fits(
 ) -> Array:
     """Return a report for each fit. The data have a row for each, or one that they all share.
 
-    Ctrl-C during a single fit raises `Interrupted`, with its best point.
+    A fit that leaves the branch ends as NOT_FINITE. Ctrl-C during a single fit raises `Interrupted`, with its best point.
     """
-    shared, setups = (*tape, loss.number, loss.scale, loss.is_likelihood), setups_of(parameters)
+    sweeps, points, setups = branch.sweeps, branch.points, setups_of(parameters)
+    assert sweeps is not None
+    shared = *shared_part(sweeps, points), loss.number, loss.scale, loss.is_likelihood
     size, count = setups.shape[2], max(len(owns), len(targets), len(weights), len(setups))
-    code, points = tape.code, tape.data.shape[1]
     out = np.zeros((count, report_width(size)))
-    most_sweeps = WORK_PER_CALL // ((points + STEP_POINTS * size) * work_per_point(code, size))
+    most_sweeps = WORK_PER_CALL // work_per_sweep(sweeps, points + STEP_POINTS * size)
     try:
         if most_sweeps == 0 or JIT_DISABLED:
-            _fit_rows_in_python(shared, owns, targets, weights, setups, settings, out)
+            _fit_rows_in_python(sweeps, shared, owns, targets, weights, setups, settings, out)
             return out
-        layout, row = (len(code), points, size), 0
-        memory = _spare.pop(layout, None) or _new_memory(code, points, size)
+        layout, row = (sweeps.layout.heap, points, size), 0
+        memory = _spare.pop(layout, None) or _new_memory(sweeps, points, size)
         given = *memory, shared, owns, targets, weights, setups, _packed(settings), out
         while (row := fit_rows(*given, row, most_sweeps)) < count:
             check_cancelled()
-        if len(code) + size <= MOST_KEPT:
+        if sweeps.layout.heap + size * size <= MOST_KEPT:
             _spare.clear()
             _spare[layout] = memory
     except KeyboardInterrupt:

@@ -78,6 +78,7 @@ class Source(ABC):
     vectors: Array
     magnitude: float  # The norm of the data, where the residuals are differences from data.
     curvature_floor: float  # The loss's.
+    has_left: bool = False  # Whether a tape's guard has failed, so that it no longer holds.
 
     @abstractmethod
     def measure(self, expects_acceptance: bool) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Halt, Reason
-from osculate.problems.squares import SquaresProblem
+from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CONVERGED, NOT_FINITE, RUNNING, STALLED
@@ -32,9 +32,10 @@ from osculate.solvers.squares.outcome import (
     report_width,
 )
 from osculate.solvers.squares.paired import PairedDescent
-from osculate.solvers.squares.tall import CHUNK, tall_descent, taped_jacobian
-from osculate.solvers.squares.taped import Sample
+from osculate.solvers.squares.tall import CHUNK, tall_descent
+from osculate.solvers.squares.taped import Sample, shared_part
 from osculate.solvers.squares.vectors import GRADIENT, NORMS, SCALE, setups_of
+from osculate.tape.obstacles import Untraceable
 
 Ending = tuple[int, str]  # A verdict, and a message if its cause is known.
 
@@ -54,13 +55,17 @@ def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
 
 def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
     """Run from these parameters, in place of the problem's own, to the solver's own verdict."""
-    tape = problem.tape
-    if tape is None or not runs_compiled(problem, options):
+    if not runs_compiled(problem, options):
         outcome = _run_called(problem, parameters, options)
-    elif options.observer is None and tape.data.shape[1] <= CHUNK:
-        return Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))
     else:
-        outcome = _run_tall(problem, parameters, options)
+        assert problem.tape is not None
+        branch = problem.tape.branch
+        if options.observer is None and branch.points <= CHUNK:
+            outcome = Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))
+        else:
+            outcome = _run_tall(problem, parameters, options)
+        if outcome.reason is Reason.NOT_FINITE and branch.tape.has_guards:
+            outcome = _run_called(problem, parameters, options)  # It follows a change of branch.
     if outcome.reason == Reason.INTERRUPTED:
         raise Interrupted(outcome)
     return outcome
@@ -69,12 +74,15 @@ def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Ou
 def run_each(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcomes:
     """Run from each row of the parameters."""
     size = parameters.size
-    if runs_compiled(problem, options):
-        return Outcomes(_run_compiled(problem, parameters, options), size)
-    reports = np.zeros((len(parameters.start), report_width(size)))
-    for k, row in enumerate(reports):
+    if problem.tape and runs_compiled(problem, options):
+        reports = _run_compiled(problem, parameters, options)
+        is_left = (reports[:, VERDICT] == NOT_FINITE) & problem.tape.branch.tape.has_guards
+    else:
+        reports = np.zeros((len(parameters.start), report_width(size)))
+        is_left = np.ones(len(reports), bool)
+    for k in np.flatnonzero(is_left).tolist():
         report = run(problem, parameters.row(k), options).report
-        row[: len(report)] = report
+        reports[k, : len(report)] = report
     return Outcomes(reports, size)
 
 
@@ -87,19 +95,34 @@ def _run_compiled(problem: SquaresProblem, parameters: Parameters, options: Opti
     assert problem.tape is not None
     data, settings = problem.residuals, settings_for(options, "exact", parameters.start.shape[-1])
     rows = NO_OWN_DATA, data.target[None], data.weight[None]
-    return run_fits(problem.tape, problem.loss, *rows, parameters, settings)
+    return run_fits(problem.tape.branch, problem.loss, *rows, parameters, settings)
 
 
 def _run_tall(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
     assert problem.tape is not None
     loss, size = problem.loss, parameters.size
     data = NO_OWN_DATA[0], problem.residuals.target, problem.residuals.weight
-    sample = Sample(*problem.tape, *data, loss.number, loss.scale, loss.is_likelihood)
-    descent = tall_descent(sample, size, settings_for(options, "exact", size))
+    sweeps, points = problem.tape.branch.sweeps, problem.tape.branch.points
+    assert sweeps is not None
+    sample = Sample(
+        *shared_part(sweeps, points), *data, loss.number, loss.scale, loss.is_likelihood
+    )
+    descent = tall_descent(sweeps, sample, settings_for(options, "exact", size))
     return _outcome(descent, *_drive(descent, options, descent.start(setups_of(parameters)[0])))
 
 
 def _run_called(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
+    """Run the loop in Python: on the tape while that holds, and else on the function itself."""
+    if problem.tape is not None:
+        taped = Residuals(problem.tape.values, problem.residuals.target, problem.residuals.weight)
+        try:
+            return _run_in_python(replace(problem, residuals=taped), parameters, options)
+        except Untraceable as error:
+            problem.drop_tape(str(error))
+    return _run_in_python(problem, parameters, options)
+
+
+def _run_in_python(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
     x = parameters.start.copy()
     residuals = problem.residuals(x.copy())
     if not math.isfinite(dot(residuals, residuals)):
@@ -127,7 +150,7 @@ def _source_for(
     function = problem.residuals
     given: Callable[[Array], Any] | None = problem.jacobian
     if problem.tape is not None:
-        given = partial(taped_jacobian, problem.tape)
+        given = problem.taped_jacobian
     if given is not None:
         return CalledSource(problem, lambda x, _: function.whiten(given(x)), x, residuals)
     plan = problem.mapper, x.copy(), parameters.bounds, problem.scheme, problem.relative_step
@@ -166,6 +189,7 @@ def _drive(descent: PairedDescent, options: Options, is_finite: bool) -> Ending:
         while verdict == RUNNING:
             before = descent.iterations
             verdict = descent.iterate()
+            verdict = NOT_FINITE if descent.source.has_left else verdict
             if observer is not None and descent.iterations > before:
                 observer(descent)
     except Halt as halt:

@@ -1,34 +1,42 @@
 """Jacobians from a tape, folded into a QR factor a block of points at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.arrays.space import Array, combine, dot
-from osculate.compiled.kernels import constants, vector_kernel
+from osculate.compiled.intrinsics import Pointer, shifted
+from osculate.compiled.kernels import constants, jitable, vector_jitable, vector_kernel
 from osculate.linalg.triangular import absorb, clear
 from osculate.problems.losses import FOR_ERRORS, LINEAR, REWEIGHTED, next_floor, weigh
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.paired import PairedDescent, Source
 from osculate.solvers.squares.vectors import TRIAL, WORK, X
-from osculate.tape.interpreter import backward, forward, make_plan
+from osculate.tape.branch import Sweeps
+from osculate.tape.program import new_heap
+from osculate.tape.sweeps.arrays import copy, fill
+from osculate.tape.sweeps.interpreter import EVERY_POINT, is_uniform, locate, run, times
+from osculate.tape.sweeps.steps import BLOCK, FIRST_INPUT, LINE
 
-BLOCK = 256  # Points whose rows of the tape stay in cache together.
-# Python sees Ctrl-C only between kernels, so one call does about this many operations on single
-# points. They take some hundredths of a second, or under one if all are special functions.
-WORK_PER_CALL = 2 * 10**7
+# Python sees Ctrl-C only between kernels, so one call does about this much of the tape's work.
+# That takes some hundredths of a second.
+WORK_PER_CALL = 2 * 10**8
+LEFT_BRANCH = -np.inf  # The cost of a sweep whose guard has failed.
 
 # What a sweep does besides adding up the cost.
-COST, FACTOR, PULL_BACK, JACOBIAN = constants(4)
+COST, FACTOR, PULL_BACK, RESIDUALS = constants(4)
 (FIRST_POINT,) = constants(1)
 
 
 class Sample(NamedTuple):
-    """A tape and the data of one fit. The residuals are (model - target) * weight."""
+    """A tape's `Sweeps` and the data of one fit. The residuals are (model - target) * weight."""
 
-    code: Array
-    constants: Array
+    steps: Array
+    outputs: Array
     data: Array
+    at_point: int  # The first step that is not constant.
+    stream: int  # The first step of the loop that is run a block at a time.
+    points: int
     own: Array  # Predictors that differ from fit to fit.
     target: Array  # Empty for zeros.
     weight: Array  # Empty for ones. A point with no weight is left out, whatever its value.
@@ -38,32 +46,63 @@ class Sample(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    plan: Array
-    values: Array
-    slopes: Array
+    heaps: Array  # For the tape at TRIAL, and at X.
+    slopes: Array  # A block of the Jacobian's columns, then of the residuals, then of the weights.
 
 
-def workspace(code: Array, points: int) -> tuple[Array, Array, Array]:
-    shape = len(code) + 1, min(points, BLOCK) + 8  # Rows a power of two apart would share a set.
-    return np.empty((len(code), 3), bool), np.empty(shape), np.empty(shape)
+def shared_part(sweeps: Sweeps, points: int) -> tuple[Any, ...]:
+    """Return the fields of a `Sample` that come from the tape."""
+    return *sweeps[:3], sweeps.layout.at_point, sweeps.layout.stream, points
 
 
-def work_per_point(code: Array, size: int) -> int:
-    """Count the tape's operations, and those of the QR factor, which are several times faster."""
-    return len(code) + size * size // 4
+def workspace(sweeps: Sweeps, points: int) -> tuple[Array, Array]:
+    # Rows a power of two apart would share a set of the cache.
+    shape = len(sweeps.outputs), min(points + -points % LINE, BLOCK) + LINE
+    return new_heap(sweeps.layout.heap, 2), new_heap(shape[1], shape[0])
 
 
-@vector_kernel
+def work_per_sweep(sweeps: Sweeps, points: int) -> int:
+    """Count the tape's work and that of the QR factor."""
+    return sweeps.layout.point_work + points * len(sweeps.outputs) ** 2
+
+
+@jitable
+def _begin(sample: Sample, heap: Pointer, x: Array, first: int, skips: bool) -> bool:
+    """Run the steps from `first` up to the stream, and say whether the guard holds."""
+    data, own = shifted(sample.data, 0), sample.own
+    for j in range(len(x)):
+        heap[FIRST_INPUT + j] = x[j]
+    for k in range(len(own) if first == 0 else 0):
+        copy(
+            shifted(heap, FIRST_INPUT + len(x) + k * sample.points),
+            shifted(own[k], 0),
+            sample.points,
+        )
+    run(sample.steps, heap, data, (first, sample.stream), 0, EVERY_POINT, skips)
+    return locate(heap, data, sample.outputs[0], 0)[0] == 0
+
+
+@jitable
+def _block(sample: Sample, heap: Pointer, output: int, start: int, count: int) -> Pointer:
+    """Point at a block of an output."""
+    found = locate(heap, shifted(sample.data, 0), sample.outputs[output], start)
+    if not is_uniform(sample.outputs[output]):
+        return found
+    fill(heap, found[0], count)
+    return heap
+
+
+@vector_jitable
 def _residuals(
-    sample: Sample, work: Workspace, size: int, start: int, count: int, floor: float
+    sample: Sample, values: Pointer, slopes: Array, start: int, count: int, floor: float
 ) -> float:
-    """Write a block's residuals after the Jacobian's rows, and its weights; return its cost."""
-    values, slopes, last, total = work.values, work.slopes, len(sample.code) - 1, 0.0
+    """Write a block's residuals and weights after the Jacobian's columns, and return its cost."""
+    size, last, total = len(slopes) - 2, len(slopes) - 1, 0.0
     target, weight = sample.target[start : start + count], sample.weight[start : start + count]
     subtract = target.size > 0 and not sample.is_likelihood
     for i in range(count):
         factor = weight[i] if weight.size else 1.0
-        residual = (values[last, i] - (target[i] if subtract else 0.0)) * factor if factor else 0.0
+        residual = (values[i] - (target[i] if subtract else 0.0)) * factor if factor else 0.0
         slopes[size, i], slopes[last, i] = residual, factor
         total += residual * residual
     if sample.loss == LINEAR:
@@ -81,40 +120,39 @@ def sweep(
     out: Array,
     begin: int,
     end: int,
+    first: int,
 ) -> float:
-    """Return the cost at TRIAL of a range of points, and do `job` for them into `out`."""
-    code, plan, values, slopes = sample.code, work.plan, work.values, work.slopes
-    size, cost = vectors.shape[1], 0.0
+    """Return the cost at TRIAL of a range of points, and do `job` for them into `out`.
+
+    The steps before `first` have been run already.
+    """
+    slopes, size, cost = work.slopes, vectors.shape[1], 0.0
+    # Pulling back takes the residuals at TRIAL, and then the Jacobian at X.
+    turns, rows = 2 if job == PULL_BACK else 1, (sample.stream, len(sample.steps))
+    for turn in range(turns):
+        heap, skips = shifted(work.heaps[turn], 0), job == COST or turn < turns - 1
+        row = 0 if turn and first <= sample.at_point else first
+        if not _begin(sample, heap, vectors[X if turn else TRIAL], row, skips):
+            return LEFT_BRANCH
     for start in range(begin, end, BLOCK):
-        count, again = min(BLOCK, end - start), start > begin and job != PULL_BACK
-        # Pulling back takes the residuals at TRIAL, and then the Jacobian at X.
-        for turn in range(2 if job == PULL_BACK else 1):
-            x = vectors[X if turn else TRIAL]
-            forward(
-                code,
-                plan,
-                sample.constants,
-                sample.data,
-                sample.own,
-                x,
-                values,
-                start,
-                count,
-                again,
-            )
+        count = min(BLOCK, end - start)
+        for turn in range(turns):
+            heap, skips = shifted(work.heaps[turn], 0), job == COST or turn < turns - 1
+            run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, skips)
             if turn == 0:
-                cost += _residuals(sample, work, size, start, count, floor)
-        if job != COST:
-            backward(code, plan, values, slopes, size, count)
+                values = _block(sample, heap, 1, start, count)
+                cost += _residuals(sample, values, slopes, start, count, floor)
+        for j in range(0 if job == COST else size):
+            column = _block(sample, heap, 2 + j, start, count)
+            for i in range(count):
+                slopes[j, i] = times(column[i], slopes[size + 1, i])
         if job == FACTOR:
             absorb(out, slopes, count)
         elif job == PULL_BACK:
             for j in range(size):
                 out[0, j] += dot(slopes[j, :count], slopes[size, :count])
-        elif job == JACOBIAN:
-            for j in range(len(out)):
-                for i in range(count):
-                    out[j, start + i] = slopes[j, i]
+        elif job == RESIDUALS:
+            copy(shifted(out[0], start), shifted(slopes[size], 0), count)
     return cost
 
 
@@ -126,11 +164,12 @@ class TapedSource(Source):
     fresh: Array  # That of the `DenseQR` which it is paired with.
     ahead: float  # The cost at TRIAL if `fresh` holds the factor there already, else NaN.
     sweeps: int  # In this call of `fit_rows`.
+    first_step: int  # Of the next sweep. The first one has run those that are constant.
     paused: bool  # Whether the last call left a fit unfinished.
 
     def configure(self, sample: Sample) -> None:
         self.sample = sample
-        make_plan(sample.code, self.work.plan)
+        self.first_step, self.has_left = 0, False
         self.curvature_floor, self.ahead = REWEIGHTED, np.nan
         self.magnitude = _magnitude(sample.target, sample.weight, sample.is_likelihood)
 
@@ -138,8 +177,12 @@ class TapedSource(Source):
         """Do `job` for every point, into `fresh`."""
         clear(self.fresh)
         self.sweeps += 1
-        begin, end, floor = FIRST_POINT, self.sample.data.shape[1], self.curvature_floor
-        return sweep(self.sample, self.work, self.vectors, job, floor, self.fresh, begin, end)
+        sample, floor, first = self.sample, self.curvature_floor, self.first_step
+        self.first_step = sample.at_point
+        points = FIRST_POINT, sample.points
+        cost = sweep(sample, self.work, self.vectors, job, floor, self.fresh, *points, first)
+        self.has_left |= cost == LEFT_BRANCH
+        return np.nan if self.has_left else cost
 
     def measure(self, expects_acceptance: bool) -> float:
         # While steps succeed, it is cheaper to factor in the same sweep than in a second one.

@@ -72,8 +72,8 @@ class Trials:
     def has_effect(self, j: int) -> bool:
         """Say whether the model uses parameter j at all."""
         problem = self.problem
-        if problem.tape is not None:
-            return problem.tape.uses(j)
+        if problem.tape is not None and problem.tape.scalars:
+            return problem.tape.branch.tape.uses(j)
         points = elsewhere(problem.parameters, EFFECT_LOOKS)
         for x, other in zip(points, np.roll(points, 1, axis=0), strict=True):
             moved = np.where(np.arange(len(x)) == j, other, x)

@@ -172,7 +172,9 @@ def convolve(
             group[k] = taps[j + k] if j + k < count else 0.0
         first, end = max(j - offset, 0), min(length + j + TAPS - 1 - offset, size)
         if first < end:
-            _add_taps(shifted(out, first), shifted(padded, first + offset - j + 1), group, first, end)
+            _add_taps(
+                shifted(out, first), shifted(padded, first + offset - j + 1), group, first, end
+            )
         j += TAPS
 
 

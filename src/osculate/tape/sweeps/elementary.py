@@ -133,7 +133,13 @@ def call(out: Pointer, source: Pointer, function: int, spare: Pointer, count: in
         elif function < 10:
             y = np.sinh(x) if function == 7 else np.cosh(x) if function == 8 else np.arcsinh(x)
         else:
-            y = np.arccosh(x) if function == 10 else np.arctanh(x) if function == 11 else np.expm1(x)
+            y = (
+                np.arccosh(x)
+                if function == 10
+                else np.arctanh(x)
+                if function == 11
+                else np.expm1(x)
+            )
         out[i] = y
 
 

@@ -13,6 +13,7 @@ ACTIVE = 8  # Whether the node has a derivative by the variables.
 BUCKET, NEXT = 9, 10  # A hash table. The first node's NEXT holds the count of nodes.
 NOTE, SECOND_NOTE = 11, 12  # For the use of one pass.
 COLUMNS = 13
+NEIGHBOURS = 255
 # A slice of a convolution is computed by itself, unless so small that many may overlap.
 MOST_SLICES = 4
 
@@ -32,7 +33,9 @@ def node(
     nodes: Array, operation: int, a: int, b: int, c: int, size: int, p: int, q: int, r: int
 ) -> int:
     """Return the node for an operation, and add it if it is new."""
-    bucket = (operation * 7919 + a * 40503 + b * 9973 + c * 613 + p * 31) & (len(nodes) - 1)
+    # A node's bucket lies near its newest operand, which is still in the cache.
+    scatter = (operation * 7 + min(a, b) * 13 + c * 5) & NEIGHBOURS
+    bucket = (max(a, b, c) + scatter + p) & (len(nodes) - 1)
     is_shared = not op.SUM <= operation <= op.ZEROS  # Chains are changed in place.
     k = nodes[bucket, BUCKET] if is_shared else 0
     while k:

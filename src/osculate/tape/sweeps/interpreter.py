@@ -32,7 +32,9 @@ def times(a: float, b: float) -> float:
 
 
 @fused_jitable
-def _with_number(operation: int, out: Pointer, a: Pointer, b: float, c: Pointer, count: int) -> bool:
+def _with_number(
+    operation: int, out: Pointer, a: Pointer, b: float, c: Pointer, count: int
+) -> bool:
     """Do arithmetic whose second operand is one number, if that can be done with no broadcast."""
     if operation == op.DIVIDE or (operation >= op.TIMES and not 0 < abs(b) < np.inf):
         return False
@@ -89,7 +91,9 @@ def _elementwise(
 
 
 @jitable
-def _operand(heap: Pointer, data: Pointer, step: Array, side: int, start: int, count: int) -> Pointer:
+def _operand(
+    heap: Pointer, data: Pointer, step: Array, side: int, start: int, count: int
+) -> Pointer:
     """Point at a block of an operand. A number is repeated in that side's own register."""
     found = locate(heap, data, step[A + side], start)
     if not is_uniform(step[A + side]):
@@ -167,7 +171,9 @@ def _run_whole(heap: Pointer, data: Pointer, step: Array) -> None:
 
 
 @jitable
-def _run_numbers(heap: Pointer, data: Pointer, steps: Array, row: int, end: int, skips: bool) -> int:
+def _run_numbers(
+    heap: Pointer, data: Pointer, steps: Array, row: int, end: int, skips: bool
+) -> int:
     """Run on while the steps are arithmetic on single numbers, and return the next row."""
     while row < end:
         step = steps[np.uint64(row)]
@@ -189,7 +195,13 @@ def _run_numbers(heap: Pointer, data: Pointer, steps: Array, row: int, end: int,
 
 @fused_jitable
 def run(
-    steps: Array, heap: Pointer, data: Pointer, rows: tuple[int, int], first: int, end: int, skips: bool
+    steps: Array,
+    heap: Pointer,
+    data: Pointer,
+    rows: tuple[int, int],
+    first: int,
+    end: int,
+    skips: bool,
 ) -> int:
     """Run a range of steps, with loops held to a range of points. `skips` leaves out derivatives.
 

@@ -39,7 +39,9 @@ MATMUL = 31  # A stack of products, each p by q. The bits of r say which factors
 CONVOLVE = 32  # Entry i is Σ b[j]·a[i + p - j]. If r is set, Python computes it by FFT.
 RECUR = 33  # y[i] = a[i] - Σ b[j]·y[i - j] for j ≥ 1, in rows of p entries; backward if q is set.
 ARGMAX = 34  # The place of the largest entry in each of `size` rows.
-LINEAR = 35  # Python's function number p, of a and b, is linear in a. Number p ^ 1 is its transpose.
+LINEAR = (
+    35  # Python's function number p, of a and b, is linear in a. Number p ^ 1 is its transpose.
+)
 HOST = 36  # Python's function number p, of a and b. It has no derivative.
 
 LEFT_TRANSPOSED, RIGHT_TRANSPOSED = 1, 2

@@ -126,7 +126,9 @@ def _tangent(nodes: Array, k: int) -> int:
 
 
 @kernel
-def push_forward(nodes: Array, targets: Array, seeds: Array, variables: int, tangents: Array) -> None:
+def push_forward(
+    nodes: Array, targets: Array, seeds: Array, variables: int, tangents: Array
+) -> None:
     """Fill `tangents` with those of the targets, where the variables have `seeds`.
 
     With no seeds, row j is for a unit change of variable j.

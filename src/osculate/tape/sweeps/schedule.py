@@ -215,7 +215,7 @@ def schedule(
     The first `values` outputs are values, and the rest derivatives. Outputs of `streamed_points`
     may stay in the registers of a last loop, for the caller to run and read a block at a time.
     Return the rows at which the later phases and that loop start, and that which ends it; the
-    size of the heap; and the work of each later phase.
+    size of the heap; the work at a point; and that along a direction, or of the last loop.
     """
     for k in range(len(plan)):
         for column in range(PLAN_COLUMNS):
@@ -231,7 +231,7 @@ def schedule(
         is_streamed = streamed != NONE and plan[k, GROUP] == streamed
         plan[k, LAST_USE] = NONE if is_streamed else KEPT
     registers = end = _allocate(nodes, plan, st.FIRST_INPUT + inputs)
-    at = at_point = along_direction = point_work = direction_work = stream = 0
+    at = at_point = along_direction = point_work = last_work = stream = 0
     for time in range(latest + 2):
         at_point = at if time <= point_time else at_point
         along_direction = at if time <= direction_time else along_direction
@@ -241,10 +241,9 @@ def schedule(
             if leader != streamed or time > latest:
                 at, used, work = _write_group(nodes, plan, leader, addresses, steps, at, registers)
                 end = max(end, used)
-                is_late = time >= direction_time and time <= latest
-                direction_work += work if is_late else 0
-                point_work += work if time >= point_time and not is_late else 0
+                last_work += work if time >= direction_time or time > latest else 0
+                point_work += work if point_time <= time < direction_time or time > latest else 0
             leader = plan[leader, NEXT_GROUP] if time <= latest else NONE
     for i in range(len(outputs)):
         outputs[i] = plan[outputs[i], LOCATION]
-    return at_point, along_direction, stream, at, end, point_work, direction_work
+    return at_point, along_direction, stream, at, end, point_work, last_work

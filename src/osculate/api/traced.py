@@ -1,0 +1,69 @@
+"""Minimize a NumPy function on its tape, if it can be traced."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from osculate.api.assembly import METHOD_OPTIONS, METHODS
+from osculate.api.economy import Economy
+from osculate.api.options import Options
+from osculate.api.results import Result
+from osculate.api.running import solve
+from osculate.api.selection import ALIASES, DENSE_SIZE, choose_method
+from osculate.arrays.space import Array
+from osculate.problems.bounds import Box
+from osculate.problems.taped import TapedObjective
+from osculate.tape.function import FEW_VARIABLES, TracedFunction, Untraceable
+from osculate.tape.trace import Call
+
+FEWEST_CALLS = 4  # To record the function, check it twice, and evaluate the start.
+
+
+class TracedAttempt:
+    evaluations = 0  # Those that a failed attempt has spent.
+    obstacle: str | None = None
+
+    def __init__(
+        self, call: Call, functions: tuple[Any, Any, Any], x: Array, box: Box | None
+    ) -> None:
+        """`functions` are the caller's `fun`, `hess` and `hessp`, each of a flat x."""
+        self.call, self.functions, self.x, self.box = call, functions, x, box
+
+    def solve(
+        self, method: Any, options: Options, callback: Callable[..., Any] | None
+    ) -> Result | None:
+        """Return None if the function must be taken as a black box."""
+        x, (_, hess, hessp) = self.x, self.functions
+        if (options.get("maxfev") or options.get("maxfun") or FEWEST_CALLS) < FEWEST_CALLS:
+            return None
+        with np.errstate(all="ignore"):
+            tape = TracedFunction(self.call, x, len(x) <= FEW_VARIABLES, 2)
+        self.evaluations, self.obstacle = 1, tape.obstacle
+        if tape.obstacle or tape.branch.points != 1:
+            return None
+        problem = TapedObjective(tape, *self.functions, self.call.shape or x.shape, self.box)
+        is_open = method is None and not (hess or hessp or options.keys() & METHOD_OPTIONS)
+        own_options = dict(options)
+        try:
+            if method is not None and hess is None and _has_matrix(tape, method):
+                hess = problem.hess
+            name, scipy_method = choose_method(method, own_options, len(x), self.box, hess, hessp)
+            economy = Economy(problem, name, own_options) if is_open else None
+            name, begin = economy.method if economy else name, partial(problem.begin, x)
+            return solve(problem, begin, x, name, scipy_method, own_options, callback, economy)
+        except Untraceable as error:
+            self.evaluations, self.obstacle = problem.evaluations, str(error)
+            for key in options.keys() - own_options.keys():  # They have had their warning.
+                del options[key]
+            return None
+
+
+def _has_matrix(tape: TracedFunction, method: Any) -> bool:
+    """Say whether the method could use the Hessian's entries, and they are few enough."""
+    name = str(method).lower()
+    known = METHODS.get(ALIASES.get(name, name))
+    if known is None or known.matrix != "hessian":
+        return False
+    return tape.branch.size <= DENSE_SIZE or tape.branch.for_sparse_hessian is not None

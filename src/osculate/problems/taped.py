@@ -1,0 +1,98 @@
+"""A NumPy function that came with no gradient, with every derivative from its tape."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import NUMPY, Array, Vector
+from osculate.problems.bounds import Box
+from osculate.problems.objective import Objective
+from osculate.problems.problem import Point
+from osculate.problems.reasons import Reason
+from osculate.tape.branch import Branch
+from osculate.tape.function import NOT_SMOOTH, TracedFunction, Untraceable, nearby
+
+DENSE_SHARE = 0.1  # Of a Hessian's entries. With more that are not zero, a dense factor is faster.
+FEW_DIFFERENCES = 50  # With more variables, a second try by differences takes too long.
+KINK = "The function has a kink at its lowest point, where only its values can show a minimum."
+ABANDONED = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)  # The caller wants no more runs.
+
+
+class TapedObjective(Objective):
+    """Any method may raise `Untraceable`. The function must then be taken as a black box."""
+
+    derivatives = "tape"
+
+    def __init__(
+        self,
+        tape: TracedFunction,
+        fun: Callable[..., Any],
+        hess: Any,
+        hessp: Any,
+        shape: tuple[int, ...],
+        box: Box | None,
+    ) -> None:
+        if hess is None and hessp is None:
+            hess, hessp = self._taped_hessian, self._taped_product
+        super().__init__(fun, None, hess, hessp, shape, box)
+        self.tape, self.evaluations = tape, 1
+
+    def begin(self, x: Array) -> Point:
+        """Check the tape where every variable has moved, and return the start."""
+        self.reserve(1)
+        self._check(nearby(x, self.inside))
+        return self.evaluate(x)
+
+    def _check(self, x: Array) -> float:
+        """Return the real function's value, if the tape has it too."""
+        self.spend()
+        value = self.number(self.fun(x.copy()))
+        if not self.tape.agrees_at(x, np.array([value])):
+            raise Untraceable(self.tape.obstacle)
+        return value
+
+    def compute(self, x: Vector, ceiling: float) -> Point:
+        self.spend()
+        if ceiling == -math.inf:
+            return Point(x, self.tape.values(x).item(), None)
+        self.gradient_evaluations += 1
+        return Point(x, *self.tape.on_branch(Branch.value_and_gradient, x))
+
+    def _taped_hessian(self, x: Array) -> Any:
+        matrix = self.tape.hessian(x)
+        if not isinstance(matrix, np.ndarray) and matrix.nnz > DENSE_SHARE * len(x) ** 2:
+            matrix = matrix.toarray()
+        _drop_infinities(matrix.ravel() if isinstance(matrix, np.ndarray) else matrix.data)
+        return matrix
+
+    def _taped_product(self, x: Array, vector: Array) -> Array:
+        return _drop_infinities(self.tape.hessian_product(x, None, vector))
+
+    def confirmed(self, point: Point, reason: Reason) -> Point:
+        """A tape that agrees at the answer and beside the start could lack only a constant's slope.
+
+        One from another branch has not been checked before, so it is checked beside the answer.
+        """
+        self.reserve(0)
+        if reason in ABANDONED:
+            self.evaluations += self.evaluations < self.evaluation_limit
+            value = self.number(self.fun(point.x.copy()))
+            is_right = self.tape.agrees_at(point.x, np.array([value]))
+            return Point(point.x, value, point.gradient if is_right else None)
+        self.evaluation_limit = math.inf
+        if self.tape.version:
+            self._check(nearby(point.x, self.inside))
+        value = self._check(point.x)
+        is_stuck = reason in (Reason.STALLED, Reason.BAD_GRADIENT, Reason.NOT_FINITE)
+        if is_stuck and len(point.x) <= FEW_DIFFERENCES:
+            raise Untraceable(NOT_SMOOTH if reason == Reason.NOT_FINITE else KINK)
+        return Point(point.x, value, point.gradient)
+
+
+def _drop_infinities(entries: Array) -> Array:
+    """Curvature may be infinite where the slope is not, as that of x**1.5 is at 0."""
+    if not math.isfinite(NUMPY.total(entries)):
+        entries[~np.isfinite(entries)] = 0.0
+    return entries
