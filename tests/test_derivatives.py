@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from black_box import black_box
 from objectives import ROSENBROCK, bowl
 from scipy.optimize import rosen
 
@@ -25,20 +26,21 @@ def aliasing(x):
 
 
 @pytest.mark.parametrize(
-    ("fun", "automatic"),
+    "fun",
     [
-        (lambda x: np.sum(np.cosh(x - TARGET)), True),
-        (lambda x: np.linalg.norm(np.concatenate([x - TARGET, np.ones(1)])), True),
-        (lambda x: float(np.sum((x - TARGET) ** 2)), False),
-        (lambda x: np.sum((np.asarray(x) - TARGET) ** 2), False),
-        (assigning, False),
-        (aliasing, False),
+        lambda x: np.sum(np.cosh(x - TARGET)),
+        lambda x: np.linalg.norm(np.concatenate([x - TARGET, np.ones(1)])),
+        lambda x: float(np.sum((x - TARGET) ** 2)),
+        lambda x: np.sum((np.asarray(x) - TARGET) ** 2),
+        assigning,
+        aliasing,
     ],
 )
-def test_autograd_is_used_only_where_it_follows_the_function(fun, automatic):
-    result = minimize(fun, np.zeros(80))
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_the_tape_is_used_unless_the_function_hides(fun, is_hidden):
+    result = minimize(black_box(fun) if is_hidden else fun, np.zeros(80))
     assert result.success
-    assert (result.derivatives == "autograd") == automatic
+    assert (result.derivatives == "tape") == (result.untraced is None) == (not is_hidden)
     np.testing.assert_allclose(result.x, TARGET, rtol=1e-5)
 
 
@@ -94,7 +96,7 @@ def test_the_callers_own_step_serves_to_the_end():
 def test_a_function_that_keeps_its_argument_ends_with_numbers():
     kept = []
     result = minimize(lambda x: kept.append(x) or np.sum((x - TARGET) ** 2), np.zeros(80))
-    assert result.derivatives == "autograd"
+    assert result.derivatives == "tape"
     assert type(kept[-1]) is np.ndarray
     np.testing.assert_allclose(result.x, TARGET, rtol=1e-5)
 

@@ -1,4 +1,4 @@
-"""Tapes, autograd and batches answer the question that the caller's own function asks."""
+"""Tapes and batches answer the question that the caller's own function asks."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ CENTRE = np.random.default_rng(0).normal(0, 2, 60)
 
 def only_for_numbers(x, term):
     """A term that no stand-in sees."""
-    return term() if isinstance(x, np.ndarray | float) and np.asarray(x).dtype == float else 0.0
+    return term() if type(x) in (np.ndarray, np.float64) else 0.0
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_minimize_misses_no_term(term, answer):
     assert result.x == pytest.approx(answer, abs=1e-5)
 
 
-def test_a_wall_that_autograd_misses_is_no_runaway():
+def test_a_wall_that_the_tape_misses_is_no_runaway():
     wall = lambda x: np.sum(np.maximum(x - 1, 0) ** 2)
     result = minimize(lambda x: only_for_numbers(x, lambda: wall(x)) - np.sum(x), np.zeros(60))
     assert result.success
@@ -37,12 +37,12 @@ def test_a_wall_that_autograd_misses_is_no_runaway():
 
 
 @pytest.mark.parametrize("limit", [8, 12, 20])
-def test_checking_autograd_stays_within_the_budget(limit):
+def test_checking_the_tape_stays_within_the_budget(limit):
     calls = []
     fun = lambda x: calls.append(1) or np.sum(np.cosh(x - CENTRE) * np.arange(1, 61) ** 2)
     result = minimize(fun, np.zeros(60), maxfev=limit)
-    assert (result.reason, result.nfev) == (Reason.BUDGET, len(calls))
-    assert result.nfev <= limit
+    assert (result.reason, result.derivatives) == (Reason.BUDGET, "tape")
+    assert len(calls) <= result.nfev <= limit
 
 
 @pytest.mark.filterwarnings("ignore:Covariance")

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+from black_box import black_box
 
 from osculate import FitError, Reason, curve_fit, fit_many
 
@@ -16,8 +17,9 @@ def peak(x, a, c, w, b):
     return a * np.exp(-0.5 * ((x - c) / w) ** 2) + b
 
 
+@black_box
 def untraceable(x, a, c, w, b):
-    return peak(x, a, c, math.fabs(w), b)
+    return peak(x, a, c, w, b)
 
 
 def peaks(*shape):

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 import pytest
 import scipy.optimize
+from black_box import black_box
 from scipy.integrate import solve_ivp
 from scipy.sparse.linalg import aslinearoperator
 from scipy.special import erf
@@ -149,7 +150,10 @@ def test_a_wrong_jacobian_or_pattern_is_found_out_though_the_run_converges():
     assert least_squares(decay, START, lambda p: decay_jacobian(p) * [1, 0.3, 1]).status == -6
     fun, wrong = lambda x: np.array([x[0] + x[1] - 3, x[1] - 1, x[0] - 5]), [[1, 0], [0, 1], [1, 0]]
     assert least_squares(fun, [0, 0], lambda x: wrong).reason == Reason.BAD_GRADIENT
-    assert least_squares(fun, [0, 0], jac_sparsity=wrong).reason == Reason.BAD_GRADIENT
+    assert least_squares(black_box(fun), [0, 0], jac_sparsity=wrong).reason == Reason.BAD_GRADIENT
+    assert least_squares(fun, [0, 0], jac_sparsity=wrong).x == pytest.approx(
+        [4, 0]
+    )  # It is traced.
 
 
 @pytest.mark.parametrize("jac", [None, "2-point"])

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from black_box import black_box
 from scipy.optimize import OptimizeWarning
 
 from osculate import FitError, curve_fit
@@ -105,7 +106,7 @@ def test_an_interrupt_ends_the_search():
         return a * np.exp(-float(k) * x)
 
     with pytest.raises(KeyboardInterrupt):
-        curve_fit(model, np.arange(40.0), np.sin(np.arange(40.0)))
+        curve_fit(black_box(model), np.arange(40.0), np.sin(np.arange(40.0)))
 
 
 def test_a_default_start_that_lands_on_an_alias():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from black_box import black_box
 from objectives import ROSENBROCK, bowl, every_variant, least_by_scipy
 from scipy.optimize import rosen
 from scipy.special import expit
@@ -76,7 +77,7 @@ def test_an_exception_of_the_function_reaches_the_caller(variant, call, size):
         return case.fun(x)
 
     with pytest.raises(ZeroDivisionError):
-        minimize(fun, case.start, **variant)
+        minimize(fun if call < 9 else black_box(fun), case.start, **variant)
 
 
 @every_variant

@@ -11,7 +11,6 @@ from osculate.api.options import checked_options
 from osculate.api.results import Result
 from osculate.api.running import solve
 from osculate.api.selection import choose_method
-from osculate.api.traced import TracedAttempt
 from osculate.api.workers import worker_map
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES, GivenSteps
@@ -20,7 +19,6 @@ from osculate.problems.inputs import bound_arrays, choice, paired_bounds, real_a
 from osculate.problems.libraries import library_of
 from osculate.problems.objective import Objective, bind
 from osculate.problems.values_only import ValuesOnly
-from osculate.tape.trace import Call
 
 
 def minimize(
@@ -98,7 +96,7 @@ def minimize(
     hess = hess if callable(hess) else None
     has_gradient = jac is True or callable(jac)
     scheme, steps = ("", None) if has_gradient else _difference_plan(jac, len(x), options)
-    x, call = x if box is None else box.clip(x), Call(fun, args, shape=shape)
+    x, unbound = x if box is None else box.clip(x), (fun, args, shape)
     if args or len(shape) > 1:
         fun, jac, hess, hessp = (
             bind(function, args, shape) for function in (fun, jac, hess, hessp)
@@ -107,7 +105,9 @@ def minimize(
         options["preconditioner"] = _flat(bind(options["preconditioner"], args, shape))
     spent, untraced = 0, None
     if jac in (None, False) and steps is None and "workers" not in options:
-        attempt = TracedAttempt(call, (fun, hess, hessp), x, box)
+        from osculate.api.traced import TracedAttempt
+
+        attempt = TracedAttempt(unbound, (fun, hess, hessp), x, box)
         if (result := attempt.solve(method, options, callback)) is not None:
             return result
         spent, untraced = attempt.evaluations, attempt.obstacle

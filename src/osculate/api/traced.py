@@ -26,10 +26,16 @@ class TracedAttempt:
     obstacle: str | None = None
 
     def __init__(
-        self, call: Call, functions: tuple[Any, Any, Any], x: Array, box: Box | None
+        self, unbound: tuple[Any, Any, Any], functions: tuple[Any, ...], x: Array, box: Box | None
     ) -> None:
-        """`functions` are the caller's `fun`, `hess` and `hessp`, each of a flat x."""
-        self.call, self.functions, self.x, self.box = call, functions, x, box
+        """`unbound` is `fun`, `args` and x's shape. `fun`, `hess` and `hessp` take a flat x."""
+        fun, args, shape = unbound
+        self.call, self.functions, self.x, self.box = (
+            Call(fun, args, shape=shape),
+            functions,
+            x,
+            box,
+        )
 
     def solve(
         self, method: Any, options: Options, callback: Callable[..., Any] | None

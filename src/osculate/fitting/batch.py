@@ -62,7 +62,8 @@ class Batch:
         self.options = apply_fit_options(problem, plan.options)
         exact = plan.jac is None and problem.relative_step is None
         if exact and self.count:
-            self._trace()
+            with np.errstate(all="ignore"):
+                self._trace()
         self.gaps = data.gaps_in(plan.x, (self.points,)) if plan.nan_policy == "omit" else None
         self.pointwise = self.gaps is None or self._is_pointwise()
         self.error: Exception | None = None
@@ -225,7 +226,7 @@ class Batch:
         if not outcome.generic:
             x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
             glance = settings_for(self.options.limited(1), "exact", self.size)
-            start = problem.parameters.starting_at(beside(outcome.x, problem.parameters))
+            start = beside(outcome.x, problem.parameters)
             nearby = run_fits(self.problem.tape.branch, problem.loss, x, y, weights, start, glance)
             outcomes += [one for one in [Outcome(nearby[0], self.size)] if one.cost < math.inf]
         try:

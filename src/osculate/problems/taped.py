@@ -86,6 +86,7 @@ class TapedObjective(Objective):
             self._check(nearby(point.x, self.inside))
         value = self._check(point.x)
         is_stuck = reason in (Reason.STALLED, Reason.BAD_GRADIENT, Reason.NOT_FINITE)
+        is_stuck |= reason == Reason.PLATEAU and self.tape.branch.tape.has_kinks
         if is_stuck and len(point.x) <= FEW_DIFFERENCES:
             raise Untraceable(NOT_SMOOTH if reason == Reason.NOT_FINITE else KINK)
         return Point(point.x, value, point.gradient)

@@ -75,9 +75,10 @@ def confirmed(
     return solve(problem, options, guess)
 
 
-def beside(x: Array, parameters: Parameters) -> Array:
-    """Return a point near x, where every variable has moved."""
-    return nearby(x, parameters.clip, np.maximum(abs(x), abs(parameters.start)))
+def beside(x: Array, parameters: Parameters) -> Parameters:
+    """Return parameters that start near x, where every variable has moved."""
+    sizes = np.maximum(abs(x), abs(parameters.start))
+    return parameters.starting_at(nearby(x, parameters.clip, sizes))
 
 
 def _agrees_nearby(problem: SquaresProblem, outcome: Outcome) -> bool:
@@ -85,7 +86,7 @@ def _agrees_nearby(problem: SquaresProblem, outcome: Outcome) -> bool:
     assert problem.tape is not None
     if outcome.generic:
         return True
-    x = beside(outcome.x, problem.parameters)
+    x = beside(outcome.x, problem.parameters).start
     return problem.tape.agrees_at(x, problem.residuals.model(x.copy()))
 
 

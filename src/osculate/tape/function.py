@@ -1,6 +1,7 @@
 """A function with exact derivatives from a tape, which is recorded again if a branch changes."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -123,21 +124,26 @@ class TracedFunction:
         return self.agrees_at(nearby(x, inside)) and self.agrees_at(x)
 
     def agrees_at(self, x: Array, real: Array | None = None) -> bool:
+        """`real` is the function's own result at x, if that is known."""
         with np.errstate(all="ignore"):
+            real = self.call.with_numbers(x) if real is None else real
             try:
                 taped = self.values(x)
             except Untraceable:
                 return False
-            real = self.call.with_numbers(x) if real is None else real
-            if real.shape != taped.shape:
-                real = np.full_like(taped, np.nan)
-            is_same = (real == taped) | ~(np.isfinite(real) | np.isfinite(taped))
-            sizes = np.where(np.isfinite(real), abs(real), 0.0)
-            excess = abs(real - taped) - SAME_VALUE * sizes - SAME_PEAK * sizes.max()
-            if not (is_same | (excess <= 0)).all():
-                is_same |= excess <= ROUNDINGS * self._rounding(x, taped)
-                self.obstacle = None if is_same.all() else DISAGREES
+            if real.shape != taped.shape or not self._are_close(x, real, taped):
+                self.obstacle = DISAGREES
         return self.obstacle is None
+
+    def _are_close(self, x: Array, real: Array, taped: Array) -> bool:
+        if NUMPY.largest(real - taped) <= SAME_PEAK * NUMPY.largest(real) < math.inf:
+            return True
+        sizes = np.where(np.isfinite(real), abs(real), 0.0)
+        excess = abs(real - taped) - SAME_VALUE * sizes - SAME_PEAK * sizes.max()
+        is_close = (excess <= 0) | ~(np.isfinite(real) | np.isfinite(taped))
+        return bool(
+            is_close.all() or (is_close | (excess <= ROUNDINGS * self._rounding(x, taped))).all()
+        )
 
     def _rounding(self, x: Array, values: Array) -> Array:
         """Estimate that of each output, from its changes when x moves in its last digits."""

@@ -125,6 +125,12 @@ def _rounded(name: str, x: Any) -> Any:
     return called(name, (), x)
 
 
+def _round(x: Any, decimals: int = 0) -> Any:
+    if decimals:
+        raise Untraceable("Rounding to some digits leaves no slope. Round only the answer.")
+    return np.rint(x)
+
+
 def _log1p(x: Any) -> Any:
     """The second term puts back what rounding took from 1 + x."""
     rounded = 1.0 + x
@@ -223,7 +229,7 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "rint": partial(_rounded, "rint"),
     "ceil": lambda x: -np.floor(-x),
     "trunc numpy.fix": lambda x: np.copysign(np.floor(abs(x)), frozen(x)),
-    "numpy.round numpy.around": lambda x, decimals=0: np.rint(x * 10**decimals) / 10**decimals,
+    "numpy.round numpy.around": _round,
     "floor_divide": lambda x, period: np.floor(x / period),
     "remainder": lambda x, period: x - period * np.floor(x / period),
     "fmod": lambda x, period: x - period * np.trunc(x / period),
