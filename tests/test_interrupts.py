@@ -24,7 +24,7 @@ def peaks(t, a, b, c, d, e, f):
 YS = peaks(T, 3, 4, 1, 2, 6, 0.7) + 0.05 * np.random.default_rng(0).normal(size=(130, 600))
 residuals = lambda p: peaks(T, *p) - YS[0]
 # Room for a sweep or two in each call, and for less than one.
-PAUSING, IN_PYTHON = 30_000, 3000
+PAUSING, IN_PYTHON = 100_000, 3000
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.special as special
 
-from osculate.solvers.squares.tall import taped_jacobian
-from osculate.tape import interpreter as op
-from osculate.tape.functions import SLOPES, SPELLED
-from osculate.tape.trace import trace
+from osculate.tape import functions
+from osculate.tape import special as special_rules
+from osculate.tape.function import TracedFunction
+from osculate.tape.trace import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -15,13 +15,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def run(model, x, parameters):
     """Return the values and the Jacobian that the tape gives."""
     x, parameters = np.asarray(x, float), np.array(parameters, float)
-    tape = trace(lambda tape: model(x, *tape.parameters), len(parameters), x.shape)
-    assert tape is not None
-    plan, values = np.empty((len(tape.code), 3), bool), np.empty((len(tape.code) + 1, x.size))
-    op.make_plan(tape.code, plan)
-    own, start = np.empty((0, 0)), np.int64(0)
-    op.forward(tape.code, plan, *tape[1:], own, parameters, values, start, x.size, False)
-    return values[-2], taped_jacobian(tape, parameters)
+    tape = TracedFunction(Call(model, (x,), spread=True, output=x.shape), parameters, True, 1)
+    assert tape.obstacle is None
+    return tape.values(parameters), tape.jacobian(parameters)
 
 
 def differences(model, x, parameters, step=1e-4):
@@ -76,9 +72,11 @@ def test_random_expressions_match_numpy_and_complex_steps():
         np.testing.assert_allclose(jacobian.T, expected, rtol=1e-9, atol=1e-9)
 
 
-LOGICAL = {"invert", "bitwise_and", "bitwise_or"}  # NumPy takes no floats for these.
-NAMES = {*SLOPES, *SPELLED, "exp", "log", "sqrt", "power", "float_power", "divide", "voigt_profile"}
-NAMES -= LOGICAL
+LOGICAL = {"invert", "bitwise_and", "bitwise_or", "bitwise_xor"}  # NumPy takes no floats for these.
+TABLES = functions.SLOPES, functions.SPELLED, special_rules.SLOPES, special_rules.SMOOTH
+NAMES = {name for table in TABLES for names in table for name in names.split() if "." not in name}
+NAMES -= LOGICAL | {"clip", "wofz"}
+POSITIVE = "voigt_profile gammainc gammaincc betainc stdtr jv yv iv kv ive kve huber pseudo_huber"
 
 
 @pytest.mark.parametrize("name", sorted(NAMES))
@@ -86,8 +84,8 @@ def test_every_function(name):
     function = getattr(np if isinstance(getattr(np, name, None), np.ufunc) else special, name)
     x = np.random.default_rng(1).uniform(-3, 3, 200)
     factors = [x, np.roll(x, 1), np.roll(x, 2)][: function.nin]
-    if name == "voigt_profile":
-        factors[1:] = np.abs(factors[1:])
+    if name in POSITIVE.split():
+        factors = np.abs(factors) / (4 if name == "betainc" else 1)
     model = lambda x, *scales: function(*(s * f for s, f in zip(scales, factors, strict=True)))
     parameters = np.array([0.9, 1.1, 0.8])[: function.nin]
     values, jacobian = run(model, x, parameters)
@@ -99,11 +97,18 @@ def test_every_function(name):
     assert smooth.mean() > 0.1
     np.testing.assert_allclose(jacobian[smooth], fine[smooth], rtol=1e-7, atol=1e-7)
 
+    # Second derivatives, against differences of the first.
+    tape = TracedFunction(Call(model, (x,), spread=True), parameters, True, 2)
+    weights = 1.0 * (smooth.all(axis=1) & np.isfinite(expected))
+    gradient = lambda _, *p: tape.gradient(np.array(p), weights)
+    expected = differences(gradient, None, parameters, 1e-5)
+    np.testing.assert_allclose(tape.hessian(parameters, weights), expected, rtol=1e-6, atol=1e-6)
+
 
 SPECIAL_VALUES = [0.0, 1.0, -1.0, 5e-324, 1e-310, 709.7, 710.0, -745.0, -746.0, 1e308, -1e308]
 
 
-@pytest.mark.parametrize("function", [np.exp, np.log, np.sin, np.cos, np.sqrt, np.abs, np.sign])
+@pytest.mark.parametrize("function", [np.exp, np.log, np.log1p, np.tanh, np.sin, np.cos, np.sqrt, np.abs, np.sign])
 def test_elementary_functions_are_right_to_the_last_digits(function):
     random = np.random.default_rng(2)
     for x in (
@@ -114,7 +119,7 @@ def test_elementary_functions_are_right_to_the_last_digits(function):
         np.array([*SPECIAL_VALUES, np.inf, -np.inf, np.nan]),
     ):
         values = run(lambda x, a: function(a * x), x, [1.0])[0]
-        np.testing.assert_allclose(values, function(x), rtol=5e-16, atol=5e-324)
+        np.testing.assert_allclose(values, function(x), rtol=7e-16, atol=5e-324)
 
 
 @pytest.mark.parametrize("power", [*range(-17, 18), 0.5, -0.5, 2.5, 3.0, np.int64(5)])

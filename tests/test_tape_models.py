@@ -77,7 +77,7 @@ def written_to_a_buffer(x, a, b):
     return a * (2 * BUFFER)
 
 
-def swallows_the_refusal(x, a, b):
+def tries_math(x, a, b):
     rate = START[1]
     with contextlib.suppress(Exception):
         rate = math.fabs(b)
@@ -116,17 +116,13 @@ TRACED = {
     "mask": lambda x, a, b: (x > 1) * a + (x > b).astype(float) * (x - b) ** 2,
     "pandas": lambda x, a, b: decay(pd.Series(x), a, b).to_numpy() + pd.Series(x) * a,
     "shape": lambda x, a, b: (y := a * x) / len(y) + b * np.ones_like(y) * y.shape[0],
-}
-CALLED = {
     "view": changed_through_a_view,
     "assigned to numbers": assigned_to_numbers,
-    "out": written_to_a_buffer,
-    "swallowed": swallows_the_refusal,
+    "in a try": tries_math,
     "cache": lambda x, a, b: a * cached_shape(b),
     "branch": lambda x, a, b: decay(x, a, b) if b > 0 else x,
     "type test": lambda x, a, b: decay(x, a, b) * (1 if isinstance(a, float) else 2),
     "math": lambda x, a, b: math.exp(a) * x + b,
-    "vectorize": np.vectorize(lambda x, a, b: a * x + b),
     "normalized": lambda x, a, b: a * (y := np.exp(-b * x)) / y.sum(),
     "hidden maximum": lambda x, a, b: a * (y := np.asarray(np.exp(-b * x))) / y.max(),
     "total of a list": lambda x, a, b: np.sum([b * x, b * x]) + a * x,
@@ -134,7 +130,12 @@ CALLED = {
     "convolve": lambda x, a, b: np.convolve(decay(x, a, b), [1, 2, 1], "same"),
     "stats": lambda x, a, b: scipy.stats.norm.pdf(x, a, b),
     "complex inside": lambda x, a, b: abs(a / (1 + 1j * b * x)),
+}
+CALLED = {
+    "out": written_to_a_buffer,
+    "vectorize": np.vectorize(lambda x, a, b: a * x + b),
     "aligned by pandas": lambda x, a, b: a * pd.Series(x) + b * pd.Series(x**2, range(39, -1, -1)),
+    "exact type": lambda x, a, b: decay(x, a, b) * (1 if type(a) is np.float64 else 2),
 }
 
 
@@ -195,16 +196,16 @@ RESIDUALS = {
     "pairs": lambda p: sum(a * np.cos(b * X) for a, b in p.reshape(2, 2)) - Y,
     "interleaved": lambda p: np.column_stack([p[0] * X + p[1] - Y, decay(X, *p[2:]) - Y]).ravel(),
     "unused array": lambda p: (p[0] * X, p - [1, 2, 3, 4])[1],
+    "transposed": lambda p: np.array([p[0] * X + p[1] - Y, decay(X, *p[2:]) - Y]).T.ravel(),
 }
-HIDDEN_ORDER = lambda p: np.array([p[0] * X + p[1] - Y, decay(X, *p[2:]) - Y]).T.ravel()
 
 
-@pytest.mark.parametrize("name", [*RESIDUALS, "hidden order"])
+@pytest.mark.parametrize("name", RESIDUALS)
 def test_residual_function(name):
-    function = RESIDUALS.get(name, HIDDEN_ORDER)
+    function = RESIDUALS[name]
     result = least_squares(function, [1.5, 0.6, 0.4, 1.2])
     assert result.success
-    assert (result.derivatives == "tape") == (name in RESIDUALS)
+    assert result.derivatives == "tape"
     expected = approx_fprime(result.x, lambda p: np.array(function(p)))
     np.testing.assert_allclose(result.jac, expected, rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(expected.T @ result.fun, 0, atol=1e-4)

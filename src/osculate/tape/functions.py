@@ -59,7 +59,7 @@ def called(name: str, slopes: tuple[Slope, ...], *args: Any) -> Any:
 def power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float | np.integer):
         if exponent == 0:
-            return np.ones(base.shape)[()]
+            return times(base, 0.0) + 1.0
         if exponent == 1:
             return 1.0 * base
         if exponent == 0.5:

@@ -89,7 +89,7 @@ def sparse_product(matrix: Any, x: Any) -> Any:
 
 
 def _extend(function: Any, rule: Rule, args: Any, options: Options) -> Any:
-    if not (len(args) == 2 and (is_sparse(args[0]) or is_sparse(args[1]))):
+    if len(args) != 2 or rule.name.endswith("spsolve") or not any(map(is_sparse, args)):
         return NotImplemented
     from scipy.sparse import isspmatrix
 
