@@ -108,7 +108,9 @@ def test_every_function(name):
 SPECIAL_VALUES = [0.0, 1.0, -1.0, 5e-324, 1e-310, 709.7, 710.0, -745.0, -746.0, 1e308, -1e308]
 
 
-@pytest.mark.parametrize("function", [np.exp, np.log, np.log1p, np.tanh, np.sin, np.cos, np.sqrt, np.abs, np.sign])
+@pytest.mark.parametrize(
+    "function", [np.exp, np.log, np.log1p, np.tanh, np.sin, np.cos, np.sqrt, np.abs, np.sign]
+)
 def test_elementary_functions_are_right_to_the_last_digits(function):
     random = np.random.default_rng(2)
     for x in (

@@ -1,4 +1,4 @@
-"""Each operation on whole arrays: its value against NumPy's, its derivatives against differences."""
+"""Each operation on whole arrays: its value against NumPy's, its slopes against differences."""
 
 import cmath
 import math
@@ -149,7 +149,9 @@ CASES = {
         lambda x: cube(x) @ cube(x).mT + np.dot(cube(x), m(x)[:, :3]),
         lambda x: np.stack([wide(x), wide(x * x)]) @ np.stack([W, wide(x).T]),
         lambda x: np.einsum("ij,jk,k->i", W, wide(x), x[:20]) + np.einsum("ii", square(x * x)),
-        lambda x: np.einsum("...j,...j", cube(x), cube(x)) + np.einsum("abc,c->ba", cube(x), x[:4]).T,
+        lambda x: (
+            np.einsum("...j,...j", cube(x), cube(x)) + np.einsum("abc,c->ba", cube(x), x[:4]).T
+        ),
         lambda x: np.einsum("ni,nj,ij->nj", TALL, np.sin(TALL * x[:3]), x[:9].reshape(3, 3)),
         lambda x: np.cross(TALL * x[:3], x[3:6]) + np.inner(x[:3], x[6:9]) + np.vdot(x, x),
         lambda x: np.kron(m(x), square(x)[:2]) + np.tensordot(cube(x), cube(x), 3),
@@ -161,20 +163,35 @@ CASES = {
         lambda x: np.linalg.solve(square(x), x[20:]) + sl.solve(square(V), x[20:] ** 2),
         lambda x: np.linalg.inv(square(x)) + sl.solve(definite(x), square(x), assume_a="pos"),
         lambda x: np.linalg.solve(x.reshape(6, 2, 2) + 2 * np.eye(2), x[:2]),
-        lambda x: np.linalg.cholesky(definite(x) + np.triu(square(x), 1)) + sl.cholesky(definite(x)),
+        lambda x: (
+            np.linalg.cholesky(definite(x) + np.triu(square(x), 1)) + sl.cholesky(definite(x))
+        ),
         lambda x: np.linalg.cholesky(np.stack([definite(x), definite(x * x)])),
         lambda x: sl.cho_solve(sl.cho_factor(definite(x)), x[:4]),
         lambda x: sl.solve_triangular(square(x), m(x), lower=True, trans="T"),
-        lambda x: [*np.linalg.slogdet(-square(x)[::-1]), sl.det(square(x)), sl.det(square(x)[1:, 1:])],
+        lambda x: [
+            *np.linalg.slogdet(-square(x)[::-1]),
+            sl.det(square(x)),
+            sl.det(square(x)[1:, 1:]),
+        ],
         lambda x: sl.solve_banded((1, 2), m(x) + np.array([[0], [0], [4], [0]]), x[:6]),
         lambda x: sl.expm(square(x) - 3),
         lambda x: scipy.sparse.linalg.spsolve(sp.csc_array(W[:, :20]), x[:20] ** 2),
         lambda x: np.linalg.solve(z(x)[:9].reshape(3, 3) + 2 * np.eye(3), z(x)[9:]),
     ],
     "signals": [
-        lambda x: np.cumsum(x * x) + np.cumprod(x) + np.diff(x * x, prepend=x[5]) + np.gradient(x * x, GRID),
+        lambda x: (
+            np.cumsum(x * x)
+            + np.cumprod(x)
+            + np.diff(x * x, prepend=x[5])
+            + np.gradient(x * x, GRID)
+        ),
         lambda x: np.cumsum(wide(x), 0)[2:] * np.diff(wide(x), 2, 0),
-        lambda x: [np.trapezoid(x * x, GRID), np.trapezoid(V, x * x), integrate.simpson(x * x, x=GRID)],
+        lambda x: [
+            np.trapezoid(x * x, GRID),
+            np.trapezoid(V, x * x),
+            integrate.simpson(x * x, x=GRID),
+        ],
         lambda x: integrate.cumulative_trapezoid(m(x * x), dx=x[0], initial=0),
         *(
             lambda x, f=f, mode=mode, n=n: np.append(f(x[:17], x[-n:], mode), f(V[:n], x * x, mode))
@@ -184,12 +201,16 @@ CASES = {
         ),
         lambda x: np.convolve(x * x, V)[5:30],
         lambda x: signal.fftconvolve(np.tile(x, 70), np.sin(np.tile(x, 80)), "valid") / 1000,
-        lambda x: signal.convolve2d(wide(x), m(x), "same") + signal.convolve(wide(x), W[:3, :3], "same"),
+        lambda x: (
+            signal.convolve2d(wide(x), m(x), "same") + signal.convolve(wide(x), W[:3, :3], "same")
+        ),
         lambda x: ndimage.convolve1d(x, x[:4]) + ndimage.correlate1d(x, x[:4], mode="wrap"),
         lambda x: ndimage.convolve(wide(x), m(x), mode="constant", cval=1.0),
         lambda x: ndimage.gaussian_filter(wide(x), x[0], mode="nearest"),
         lambda x: ndimage.gaussian_filter1d(x * x, 2.0) + ndimage.uniform_filter1d(x * x, 4),
-        lambda x: signal.lfilter(x[:3], [2, x[3], 0.3 * x[4]], x) + signal.lfilter([1], [1, -x[0] / 2], V),
+        lambda x: (
+            signal.lfilter(x[:3], [2, x[3], 0.3 * x[4]], x) + signal.lfilter([1], [1, -x[0] / 2], V)
+        ),
         lambda x: signal.lfilter([1, 2], [1, 0.5], m(x * x), axis=0),
         lambda x: np.fft.irfft(np.fft.rfft(x, 31) ** 2, 31) + np.fft.irfft(z(x), 31),
         lambda x: np.fft.ifft(scipy.fft.fft(z(x), norm="ortho") ** 2) + np.fft.irfft(z(x))[:12],
@@ -203,7 +224,10 @@ CASES = {
         lambda x: interpolate.CubicSpline(np.arange(12) / 6, x[:12])(x[12:]) ** 2,
         lambda x: interpolate.make_interp_spline(np.arange(24), x * x)(10 * GRID),
         lambda x: interpolate.BSpline(np.arange(28) / 10 - 0.3, x, 3)(x),
-        lambda x: interpolate.interp1d(np.arange(24) / 10, x)(x) + interpolate.CubicSpline(GRID, V)(x) / 1e3,
+        lambda x: (
+            interpolate.interp1d(np.arange(24) / 10, x)(x)
+            + interpolate.CubicSpline(GRID, V)(x) / 1e3
+        ),
     ],
     "complex": [
         *(
@@ -212,7 +236,9 @@ CASES = {
         ),
         lambda x: special.wofz(2 * z(x)) + special.wofz(x[:12]),
         lambda x: abs(z(x)) * np.angle(z(x)) + z(x).real * z(x).imag,
-        lambda x: z(x) ** 3 / (z(x) + 2) ** -2 + (1j * GRID[:12]) ** x[0] + z(x) ** z(x) + x[0] ** 1j,
+        lambda x: (
+            z(x) ** 3 / (z(x) + 2) ** -2 + (1j * GRID[:12]) ** x[0] + z(x) ** z(x) + x[0] ** 1j
+        ),
         lambda x: np.append(z(x) @ z(x) + z(x).mean(), np.convolve(z(x), z(x)[:3])),
         lambda x: (W[:, :12] + 1j * W[:, 12:]) @ z(x) + np.einsum("i,ji", z(x), W[:, :12]),
         lambda x: np.where(x[:12] > 1, z(x), 2j)[::-1].reshape(3, 4).T * z(x).prod(),
@@ -221,7 +247,9 @@ CASES = {
     ],
     "others": [
         lambda x: np.polyval(x[:4], x) + np.polynomial.polynomial.polyval(V, x[:3]),
-        lambda x: np.polynomial.chebyshev.chebval(x, x[:5]) + np.polynomial.legendre.legval(x, V[:5]),
+        lambda x: (
+            np.polynomial.chebyshev.chebval(x, x[:5]) + np.polynomial.legendre.legval(x, V[:5])
+        ),
         lambda x: np.piecewise(x, [x < 0.6, x > 1.2], [np.exp, 2.0, lambda u: u**3]),
         lambda x: np.select([x < 0.6, V > 0], [x * x, np.sin(x)], x[0]) + x.clip(0.5, x[1]),
         lambda x: np.sinc(x) + np.nan_to_num(np.log(x - 1)) + (x - np.round(x)) ** 2 + np.i0(x),
@@ -277,7 +305,12 @@ def test_an_operation(group, number):
     check(CASES[group][number], X)
 
 
-SHAPES = {"truncnorm": (-1.1, 2.2), "binom": (9, 0.4), "nbinom": (2.5, 0.4), "betabinom": (9, 1.5, 2.5)}
+SHAPES = {
+    "truncnorm": (-1.1, 2.2),
+    "binom": (9, 0.4),
+    "nbinom": (2.5, 0.4),
+    "betabinom": (9, 1.5, 2.5),
+}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

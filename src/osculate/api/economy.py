@@ -15,6 +15,7 @@ from osculate.api.assembly import METHODS
 from osculate.api.options import Options
 from osculate.problems.taped import DENSE_SHARE, TapedObjective
 from osculate.solvers.minimize import Run
+from osculate.steps.model import Model
 
 MICROSECOND = 10**4
 # The interpreter's share of a quasi-Newton step, of Newton's, and of a product with the Hessian.
@@ -48,7 +49,8 @@ class Economy:
             if branch.tape.scalars
             else SPARSE_BUILDING * rows + PATTERN_GRADIENTS * self.gradient
         )
-        self.first_model, self.next_look = None, 2 * WINDOW
+        self.first_model: Model | None = None
+        self.next_look = 2 * WINDOW
         usual = (LEAST_STEPS + STEPS_PER_VARIABLE * branch.size) * self.step
         is_open = branch.tape.scalars and not branch.tape.has_kinks and self.building < usual / 2
         if is_open and self.newton < usual:

@@ -54,7 +54,9 @@ def solve(
         try:
             run = _start(problem, begin(), method, scipy_method, options)
             limit = options.get("maxiter", 3000 + 200 * len(x))
-            halt = _iterate(run, problem, limit, observer, economy and partial(economy.watch, run))
+            halt = _iterate(
+                run, problem, limit, observer, partial(economy.watch, run) if economy else None
+            )
         except Halt as early:
             halt = early
         except KeyboardInterrupt:

@@ -26,7 +26,11 @@ class TracedAttempt:
     obstacle: str | None = None
 
     def __init__(
-        self, unbound: tuple[Any, Any, Any], functions: tuple[Any, ...], x: Array, box: Box | None
+        self,
+        unbound: tuple[Any, Any, Any],
+        functions: tuple[Any, Any, Any],
+        x: Array,
+        box: Box | None,
     ) -> None:
         """`unbound` is `fun`, `args` and x's shape. `fun`, `hess` and `hessp` take a flat x."""
         fun, args, shape = unbound

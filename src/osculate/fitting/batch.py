@@ -195,7 +195,7 @@ class Batch:
         tape, loss, absolute = self.problem.tape, self.problem.loss, self.plan.absolute_sigma
         if not loss.is_robust:
             return 1.0 if absolute or loss.is_absolute else chi_squared / chunk.freedom[:, None]
-        sweeps = tape and tape.branch.sweeps
+        sweeps = tape.branch.sweeps if tape else None
         assert sweeps is not None
         residuals = taped_values(sweeps, self.points, chunk.owns, xs) - chunk.ys
         residuals *= chunk.weights if chunk.weights.size else 1.0

@@ -68,7 +68,7 @@ class SquaresProblem:
     untraced: str | None = None  # Why there is no tape, if one was tried.
 
     def trace(self, call: Call, scalars: bool = True) -> None:
-        """Record the model at the start. `scalars` gives each parameter a node, for dense columns."""
+        """Record the model at the start. `scalars` gives each parameter a node of its own."""
         tape = TracedFunction(call, self.parameters.start, scalars, 1)
         self.tape, self.untraced = None if tape.obstacle else tape, tape.obstacle
 

@@ -256,7 +256,7 @@ class Adapter:
         if _are_same(old, new):
             return item
         count = 1 + len(item.args)
-        return partial(*new[:count], **dict(zip(item.keywords, new[count:], strict=True)))
+        return partial(new[0], *new[1:count], **dict(zip(item.keywords, new[count:], strict=True)))
 
     def _container(self, items: Any, usage: Usage) -> Any:
         """Only one that holds functions is copied, as the function is unlikely to change it."""

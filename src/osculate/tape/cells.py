@@ -67,7 +67,7 @@ def scattered(tape: Recorder, chain: int, size: int, row: int, places: Array) ->
     run, rise = find_runs(places)
     if run == len(places) and (rise or run == 1):
         return tape.emit_array(op.PLACE, size, row, chain, details=(int(places[0]), 0, 0))
-    return tape.emit_array(op.SCATTER, size, row, chain, tape.array(places), (run, rise, 0))
+    return tape.emit_array(op.SCATTER, size, row, chain, tape.array(places), details=(run, rise, 0))
 
 
 def _assembled(tape: Recorder, flat: Array) -> int:

@@ -37,6 +37,17 @@ SMALL_SHAPE = 1e-3  # Below this product, five terms of the series for log(1 + c
 METHODS = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf")
 
 
+def _all(conditions: Any) -> Any:
+    result = True
+    for condition in conditions:
+        result = condition if result is True else result & condition
+    return result
+
+
+def _are_positive(*shapes: Any) -> Any:
+    return _all(one > 0 for one in shapes)
+
+
 class Family(NamedTuple):
     """Formulas in the standardized variable and the shapes. A missing one follows from another."""
 
@@ -47,15 +58,8 @@ class Family(NamedTuple):
     logsf: Formula | None = None
     ppf: Formula | None = None
     support: Formula = lambda *shapes: (-INF, INF)
-    is_valid: Formula = lambda *shapes: _all(one > 0 for one in shapes)
+    is_valid: Formula = _are_positive
     has_kinks: bool = False
-
-
-def _all(conditions: Any) -> Any:
-    result = True
-    for condition in conditions:
-        result = condition if result is True else result & condition
-    return result
 
 
 def _positive(*shapes: Any) -> tuple[float, float]:

@@ -55,7 +55,7 @@ def _piecewise(x: Any, breaks: Any, coefficients: Any, outside: Any) -> Any:
 
 
 def _as_pieces(spline: Any) -> tuple[Any, Any, Any]:
-    """Return the breaks, coefficients and `extrapolate` of any of SciPy's splines of one variable."""
+    """Return the breaks, coefficients and `extrapolate` of one of SciPy's splines."""
     from scipy import interpolate
 
     if isinstance(spline, interpolate.PPoly):

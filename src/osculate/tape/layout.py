@@ -127,7 +127,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
 
 
 @follows("numpy.pad", "linear")
-def _pad(x: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+def _pad(x: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     tape = tape_of(x, *options.values())
     if mode not in COPYING_PADS or options.keys() - {"constant_values"}:
         raise Untraceable

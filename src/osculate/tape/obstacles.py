@@ -48,7 +48,7 @@ def describe_error(error: Exception) -> str:
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
-    """From the innermost frame out, find the user's line, and the library function that it calls."""
+    """From the innermost frame out, find the user's line and the library function it calls."""
     called = ""
     for frame, number in frames:
         module = frame.f_globals.get("__name__") or ""

@@ -101,7 +101,7 @@ class Graph:
 
 
 def with_room(tape: Tape, order: int, growth: int, build: Callable[[Graph], Built]) -> Built:
-    """Call `build` on a graph that has room for it. Derivatives may take `growth` times the tape."""
+    """Call `build` on a graph with room for it. Derivatives may take `growth` times the tape."""
     capacity = 1 << (growth * len(tape.code) + SPARE_NODES).bit_length()
     while True:
         try:

@@ -95,7 +95,8 @@ class Recorder:
         a: int = ZERO,
         b: int = ZERO,
         c: int = ZERO,
-        details: tuple[int, int, int] = (0, 0, 0),
+        *,
+        details: tuple[int, ...] = (0, 0, 0),
     ) -> int:
         row = self.emit(operation, a, b, c)
         self.code += size, *details
@@ -120,7 +121,8 @@ class Recorder:
         size, data, content = len(array), self.data, array.data
         alike = self.arrays.setdefault(content[:: size // SAMPLED + 1].tobytes(), [])
         for row in alike[-SAMPLED:]:
-            if self.code[4 * row + 2] == size and data.startswith(content, 8 * self.code[4 * row + 1]):  # fmt: skip
+            offset, length = self.code[4 * row + 1 : 4 * row + 3]
+            if length == size and data.startswith(content, 8 * offset):
                 return row
         if (len(data) >> 3) + size > MOST_NUMBERS:
             raise Untraceable(TOO_LARGE)

@@ -146,13 +146,13 @@ def _places_in_order(x: Traced) -> Traced:
 
 
 @follows("numpy.sort")
-def _sort(a: Traced, axis: int | None = -1, kind: Any = None) -> Any:
+def _sort(a: Any, axis: int | None = -1, kind: Any = None) -> Any:
     x = a.ravel() if axis is None else np.moveaxis(a, axis, -1)
     return np.moveaxis(taken(x, _places_in_order(x)), -1, axis or 0)
 
 
 @follows("numpy.argsort")
-def _argsort(a: Traced, axis: int | None = -1, kind: Any = None) -> Any:
+def _argsort(a: Any, axis: int | None = -1, kind: Any = None) -> Any:
     x = a.ravel() if axis is None else np.moveaxis(a, axis, -1)
     return np.moveaxis(_places_in_order(x).fixed().astype(int) % x.shape[-1], -1, axis or 0)
 

@@ -43,7 +43,7 @@ class Pattern(NamedTuple):
 
 
 class Entries:
-    """Adds the entries to a graph. All its arrays of indices are unique, so identity compares them."""
+    """Adds the entries to a graph. Its arrays of indices are unique, so identity compares them."""
 
     def __init__(self, graph: Graph, budget: float) -> None:
         self.graph, self.nodes, self.budget = graph, graph.nodes, budget
@@ -173,7 +173,7 @@ class Entries:
     def _joined(self, places: Array, outs: Array) -> tuple[Array, Array]:
         """Return every pair (i, j) with places[i] = outs[j]."""
         order = np.argsort(places, kind="stable")
-        first, end = (np.searchsorted(places, outs, side, order) for side in ("left", "right"))  # type: ignore[call-overload]
+        first, end = (np.searchsorted(places, outs, side, order) for side in ("left", "right"))
         counts = end - first
         self._spend(int(counts.sum()))
         local = np.repeat(np.arange(len(outs)), counts)

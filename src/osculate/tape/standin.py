@@ -185,7 +185,7 @@ class StandIn:
         raise NotImplementedError
 
     def updated(self, result: Any) -> Any:
-        """End an operation in place. A number is replaced, and an array changes for all its names."""
+        """End an operation in place: a number is replaced, but an array itself changes."""
         if not self.ndim:
             return result
         self[...] = result
@@ -220,9 +220,9 @@ class StandIn:
         return result if out is None else written_to(out, result)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        if self.tape.is_open and sys._getframe(1).f_globals["__name__"].startswith("scipy.sparse"):
-            if sys._getframe(1).f_code.co_name == "_matmul_dispatch":  # Then it leaves `@` to us.
-                return np.fromiter([self], object).reshape(())
+        caller = sys._getframe(1).f_code
+        if caller.co_name == "_matmul_dispatch" and self.tape.is_open:
+            return np.fromiter([self], object).reshape(())  # Then scipy.sparse leaves `@` to us.
         return np.array(self.numbers("its conversion to a plain array"), dtype, copy=copy or None)
 
     def __float__(self) -> float:

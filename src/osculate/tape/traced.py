@@ -33,8 +33,8 @@ def _arithmetic(operation: int, ufunc: np.ufunc, is_reflected: bool = False) -> 
         elif kind in NUMBERS:
             row = tape.constant(other)
         elif kind is np.ndarray and other.dtype is FLOAT:
-            if other.shape == shape or (not shape and other.ndim == 1 and len(other)):
-                row, shape = tape.array(other), other.shape
+            is_aligned = other.shape == shape or (not shape and other.ndim == 1 and len(other))
+            row, shape = tape.array(other) if is_aligned else NO_ROW, other.shape
         if row < 0:
             return follow(ufunc, (other, self) if is_reflected else (self, other))
         result = _new(Traced)

@@ -1,4 +1,4 @@
-"""The values of a recording at the point where it is made, worked out only if they are asked for."""
+"""The values of a recording where it is made, worked out only if they are asked for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

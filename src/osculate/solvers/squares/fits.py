@@ -68,7 +68,7 @@ def fit_rows(
     work: tuple[Array, Array],
     vectors: Array,
     matrices: Array,
-    shared: tuple[Any, ...],
+    shared: tuple[Array, Array, Array, int, int, int, int, float, bool],
     owns: Array,
     targets: Array,
     weights: Array,
@@ -181,7 +181,8 @@ def run_fits(
 ) -> Array:
     """Return a report for each fit. The data have a row for each, or one that they all share.
 
-    A fit that leaves the branch ends as NOT_FINITE. Ctrl-C during a single fit raises `Interrupted`, with its best point.
+    A fit that leaves the branch ends as NOT_FINITE. Ctrl-C during a single fit raises
+    `Interrupted`, with its best point.
     """
     sweeps, points, setups = branch.sweeps, branch.points, setups_of(parameters)
     assert sweeps is not None

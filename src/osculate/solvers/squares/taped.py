@@ -1,6 +1,6 @@
 """Jacobians from a tape, folded into a QR factor a block of points at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Workspace(NamedTuple):
     slopes: Array  # A block of the Jacobian's columns, then of the residuals, then of the weights.
 
 
-def shared_part(sweeps: Sweeps, points: int) -> tuple[Any, ...]:
+def shared_part(sweeps: Sweeps, points: int) -> tuple[Array, Array, Array, int, int, int]:
     """Return the fields of a `Sample` that come from the tape."""
     return *sweeps[:3], sweeps.layout.at_point, sweeps.layout.stream, points
 
