@@ -95,7 +95,7 @@ class Branch:
         tape = self.tape
 
         def build(graph: Graph) -> Sweeps:
-            outputs = np.empty(2 + tape.size, INTEGER)
+            outputs = np.empty(2 + tape.variables, INTEGER)
             outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
             steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
             return Sweeps(steps, outputs, tape.data, layout)

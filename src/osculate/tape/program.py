@@ -50,7 +50,7 @@ class Graph:
         self.tape, self.data, self.inputs = tape, tape.data, tape.inputs
         self.nodes = np.zeros((capacity, graph.COLUMNS), INTEGER)
         self.output, self.guard = graph.load(self.nodes, tape.code, order)
-        self.variables = tape.size if tape.scalars else 1  # The number of their nodes.
+        self.variables = tape.variables
 
     def node(self, operation: int, size: int, *operands: int, details: Sequence[int] = ()) -> int:
         a, b, c = *operands, *(ZERO,) * (3 - len(operands))

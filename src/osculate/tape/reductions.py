@@ -148,7 +148,8 @@ def _places_in_order(x: Traced) -> Traced:
 @follows("numpy.sort")
 def _sort(a: Any, axis: int | None = -1, kind: Any = None) -> Any:
     x = a.ravel() if axis is None else np.moveaxis(a, axis, -1)
-    return np.moveaxis(taken(x, _places_in_order(x)), -1, axis or 0)
+    ordered: Any = taken(x, _places_in_order(x))
+    return np.moveaxis(ordered, -1, axis or 0)
 
 
 @follows("numpy.argsort")

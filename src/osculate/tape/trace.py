@@ -34,6 +34,7 @@ class Tape(NamedTuple):
     data: Array
     size: int  # The number of variables.
     scalars: bool  # Whether each has a node of its own.
+    variables: int  # Their nodes, with those of any own data that count as variables.
     inputs: int  # The variables and the conditions.
     points: int  # The size of the output.
     is_pointwise: bool
@@ -102,6 +103,7 @@ class OwnData(NamedTuple):
     """An argument whose numbers are inputs of the tape, and so may differ from run to run."""
 
     values: Array
+    is_variable: bool = False  # Whether a pointwise tape gives each point's slope by them too.
 
 
 def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
@@ -112,7 +114,7 @@ def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
     adapter, token = Adapter(tape), CURRENT.set(tape)
     try:
         function = adapter.adapt(call.function, NO_USAGE)
-        extras = call.extras if own is None else (_own_data(tape, len(x), own.values),)
+        extras = call.extras if own is None else (_own_data(tape, len(x), own),)
         extras = adapter.arguments(call.function, extras)
         if call.spread:
             output = function(
@@ -141,15 +143,20 @@ def _variables(tape: Recorder, shape: tuple[int, ...], scalars: bool) -> Traced:
     return variables
 
 
-def _own_data(tape: Recorder, offset: int, values: Array) -> Traced:
+def _own_data(tape: Recorder, offset: int, own: OwnData) -> Traced:
     """Several predictors get a row each."""
+    values, role = own.values, op.VARIABLE if own.is_variable else op.CONDITION
     points = values.shape[-1]
     starts = range(offset, offset + values.size, points)
-    rows = [
-        traced(tape, tape.emit(op.INPUT, start, points, op.CONDITION), (points,))
-        for start in starts
-    ]
+    rows = [traced(tape, tape.emit(op.INPUT, start, points, role), (points,)) for start in starts]
     return rows[0] if values.ndim == 1 else operand(tape, rows)
+
+
+def _variable_nodes(call: Call, count: int) -> int:
+    own = call.extras[0] if call.extras else None
+    if isinstance(own, OwnData) and own.is_variable:
+        return count + math.prod(own.values.shape[:-1])
+    return count
 
 
 def _flat(output: Any, call: Call) -> Any:
@@ -182,6 +189,7 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
         np.frombuffer(tape.data, FLOAT),
         size,
         scalars,
+        _variable_nodes(call, size if scalars else 1),
         len(tape.inputs),
         output.size,
         tape.is_pointwise,
