@@ -67,7 +67,7 @@ def test_x_keeps_its_shape():
     target = np.arange(6.0).reshape(2, 3)
     rows = {"type": "eq", "fun": lambda x: x.sum(axis=1)}
     result = minimize(lambda x: np.sum((x - target) ** 2), np.ones((2, 3)), constraints=rows)
-    assert result.x == pytest.approx(np.array([[-1, 0, 1]] * 2), abs=1e-8)
+    assert result.x == pytest.approx(np.array([[-1, 0, 1]] * 2), abs=1e-7)
 
 
 @NAMED

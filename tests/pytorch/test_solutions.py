@@ -37,7 +37,9 @@ SOLVES = {
     "residuals": lambda a: (
         least_squares(misfit, START, args=(a,), constraints=LinearConstraint([1, 1], 0, 2)).fun
     ),
-    "root": lambda a: root(lambda p: p["u"] ** 3 + a[1] * p["u"].flip(0) - a, {"u": START}).x["u"],
+    "root": lambda a: root(lambda p: p["u"] ** 3 + a[1] * p["u"].cumsum(0) - a, {"u": START}).x[
+        "u"
+    ],
     "aux": lambda a: (
         minimize(lambda x: (distance(x, a), x * a), START, has_aux=True, method="newton").aux
     ),

@@ -10,7 +10,7 @@ import numpy as np
 from osculate.api.constraints import Constraint, Rows
 from osculate.api.observers import Observer
 from osculate.api.results import Result, with_advice
-from osculate.api.sourcing import Sources, Untraceable, Variables
+from osculate.api.sourcing import Sources, Variables
 from osculate.arrays.space import NUMPY, Array
 from osculate.problems.bounds import is_free
 from osculate.problems.losses import Loss
@@ -20,6 +20,7 @@ from osculate.solvers.constrained.ending import Ending
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.solvers.constrained.start import begin
+from osculate.tape.function import NOT_SMOOTH, Untraceable
 
 BASE_ITERATIONS, ITERATIONS_PER_VARIABLE = 1000, 10  # The default limit.
 # After these, the point that the run ended on is the one to report.
@@ -52,11 +53,12 @@ class Solve:
 
     def finish(self, describe: Callable[["Solve"], Result]) -> Result:
         """`describe` gives the state in the front door's own terms."""
-        self.describe = describe
+        self.describe, untraced = describe, None
         try:
             with np.errstate(all="ignore"):
                 halt = self._attempt(not isinstance(self.objective.jac, str))
                 if halt is None:
+                    untraced = self.sources.untraced() or NOT_SMOOTH
                     self.earlier, self.run = self.counts(), None
                     halt = self._attempt(False)
                 assert halt is not None
@@ -71,6 +73,7 @@ class Solve:
             message=with_advice(halt.reason, halt.message),
             method="sqp",
             derivatives=" and ".join(names),
+            untraced=untraced or self.sources.untraced(),
         )
         if self.run is not None:
             result["active_normals"] = self.point.jacobian.sparse()[self.binding()]
@@ -81,6 +84,7 @@ class Solve:
         variables = self.variables
         sources = Sources([self.objective, *self.constraints], variables, self.budget, may_trace)
         sources.require_room()
+        self.sources = sources
         head, self.rows = sources.parts[0].stop, Rows(self.constraints, sources.parts[1:])
         if self.loss is None and head != 1:
             raise ValueError(

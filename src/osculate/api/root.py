@@ -12,7 +12,7 @@ from osculate.api.constraints import Constraint
 from osculate.api.foreign_inputs import with_arguments
 from osculate.api.options import COMMON_OPTIONS, Options, checked_options, unchecked
 from osculate.api.results import Result, with_advice
-from osculate.api.sourcing import Sources, Untraceable, Variables
+from osculate.api.sourcing import Sources, Variables
 from osculate.api.wrapping import is_wrapped, wrapped
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
@@ -21,6 +21,7 @@ from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.problems.sources import Automatic, Budget, Differenced, Source, Taped
 from osculate.solvers.equations.models import MatrixFree
 from osculate.solvers.equations.newton import Newton
+from osculate.tape.function import NOT_SMOOTH, Untraceable
 
 METHODS = (
     *("trust-region", "hybr", "lm", "krylov", "df-sane", "broyden1", "broyden2", "anderson"),
@@ -95,15 +96,17 @@ def root(
     )
     observe = partial(_observe, variables, callback, _tolerances(options, name))
     limit = options.get("nit", options.get("maxiter")) or MOST_ITERATIONS
-    halt, iterations, jacobians = None, 0, 0
+    halt, untraced, iterations, jacobians = None, None, 0, 0
     with np.errstate(all="ignore"):
         for may_trace in (True, False):
             sources = Sources([equations], variables, budget, may_trace)
             run = Newton(_source(sources, name), variables.x, _preconditioner(options))
             halt = _finish(run, sources, limit - iterations, observe)
             iterations, jacobians = iterations + run.iterations, jacobians + run.jacobians
+            untraced = untraced or sources.untraced()
             if halt:
                 break
+            untraced = untraced or NOT_SMOOTH
             variables.x = run.x if np.isfinite(run.values).all() else variables.x
     assert halt is not None
     result = Result(
@@ -115,6 +118,7 @@ def root(
         message=_message(halt),
         method=name,
         derivatives=run.source.name,
+        untraced=untraced,
         nit=iterations,
         nfev=budget.spent,
         njev=jacobians,

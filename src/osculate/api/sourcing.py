@@ -30,12 +30,7 @@ from osculate.problems.sources import (
     Source,
     Taped,
 )
-
-trace_function: Any = None  # Until `osculate.tape.function` exists.
-
-
-class Untraceable(Exception):
-    """The tape could not follow the function."""
+from osculate.tape.function import trace_function
 
 
 @dataclass
@@ -93,16 +88,26 @@ class Sources:
         self.variables, self.budget, self.objective = variables, budget, functions[0]
         self.plain = [self._source(one) for one in functions]
         sizes = [0] * len(functions)
+        kept = {
+            k
+            for k, one in enumerate(functions)
+            if one.keep_feasible is not False and np.any(one.keep_feasible)
+        }
+        open_ones = [k for k, one in enumerate(functions) if self._is_open(one)]
         for k in reversed(range(len(functions))):  # A kept constraint may forbid the objective.
             sizes[k] = len(values := self.plain[k].values(variables.x))
-            if functions[k].keep_feasible is not False:
+            if k in kept:
                 require_kept(functions[k], values)
-        self.sources, groups = self.plain, [[k] for k in range(len(functions))]
-        traced = [k for k, one in enumerate(functions) if may_trace and self._is_open(one)]
-        if traced and (taped := self._traced([functions[k] for k in traced])):
-            kept = [k for k in range(len(functions)) if k not in traced[1:]]
-            self.sources = [taped if k in traced else self.plain[k] for k in kept]
-            groups = [traced if k in traced else [k] for k in kept]
+        made = {(k,): source for k, source in enumerate(self.plain)}
+        self.obstacle: str | None = None
+        for is_kept in (False, True) if may_trace else ():  # Kept ones must be evaluated apart.
+            group = tuple(k for k in open_ones if (k in kept) == is_kept)
+            if group and (taped := self._traced([functions[k] for k in group], bool(kept))):
+                made = {key: one for key, one in made.items() if key[0] not in group} | {
+                    group: taped
+                }
+        groups = sorted(made)
+        self.sources = [made[group] for group in groups]
         self.sizes = [sum(sizes[k] for k in group) for group in groups]
         order = [k for group in groups for k in group]
         ends = pairwise([0, *accumulate(sizes[k] for k in order)])
@@ -185,14 +190,26 @@ class Sources:
         pattern.sort_indices()
         return pattern
 
-    def _traced(self, functions: list[Constraint]) -> Taped | None:
-        if trace_function is None:
+    def _traced(self, functions: list[Constraint], has_kept: bool) -> Taped | None:
+        variables, is_objective = self.variables, functions[0] is self.objective
+        traced = trace_function(
+            _joined([one.fun for one in functions]), variables.x, (), variables.shape
+        )
+        if traced.obstacle:
+            self.obstacle = traced.obstacle
             return None
-        joined = _joined([one.fun for one in functions], self.variables.shape)
-        traced = trace_function(joined, self.variables.x)
-        budget = self.budget if functions[0] is self.objective else None
-        return None if traced.obstacle else Taped(traced, budget)
+        # Next to the answer, a kept constraint may forbid the objective.
+        bounds = None if has_kept and is_objective else variables.bounds
+        return Taped(traced, self.budget if is_objective else None, bounds)
+
+    def untraced(self) -> str | None:
+        """Say why some function has no tape, or has lost it."""
+        lost = (source.traced.obstacle for source in self.sources if isinstance(source, Taped))
+        return next(filter(None, lost), self.obstacle)
 
 
-def _joined(calls: list[Callable[..., Any]], shape: tuple[int, ...]) -> Callable[..., Any]:
-    return lambda x: np.concatenate([np.ravel(call(x.reshape(shape).copy())) for call in calls])
+def _joined(calls: list[Callable[..., Any]]) -> Callable[..., Any]:
+    """Each function gets an x of its own, which it may overwrite."""
+    if len(calls) == 1:
+        return calls[0]
+    return lambda x: np.concatenate([np.ravel(call(x.copy())) for call in calls])

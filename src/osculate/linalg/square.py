@@ -13,7 +13,9 @@ from osculate.arrays.space import Array
 
 RANK_CUTOFF = 1e-12  # Of the largest singular value, once rows and columns are scaled.
 DAMPING = 1e-7  # On a singular sparse matrix. Its square acts as the cutoff does.
-MOST_RESTARTS = 200  # Of LGMRES, with some thirty products each.
+# LGMRES runs in rounds of some restarts, with thirty products each. It ends at a round that leaves
+# this share of the residual, as one does when the products' own errors are all that is left.
+RESTARTS, MOST_ROUNDS, STAGNANT = 5, 100, 0.98
 
 
 def solve_square(matrix: Any, vector: Array) -> Array:
@@ -44,6 +46,17 @@ def krylov_solver(preconditioner: Any) -> Callable[[Any, Array, float], Array]:
 
     def solve(operator: Any, vector: Array, forcing: float) -> Array:
         settings = {"M": preconditioner, "outer_v": kept, "store_outer_Av": False}
-        return lgmres(operator, vector, rtol=forcing, maxiter=MOST_RESTARTS, **settings)[0]
+        found, left = np.zeros(len(vector)), np.linalg.norm(vector)
+        for _ in range(MOST_ROUNDS):
+            better, failed = lgmres(
+                operator, vector, found, rtol=forcing, maxiter=RESTARTS, **settings
+            )
+            if not failed:
+                return better
+            before, left = left, np.linalg.norm(vector - operator @ better)
+            found = better if left < before else found
+            if not left < STAGNANT * before:
+                break
+        return found
 
     return solve

@@ -121,7 +121,7 @@ class Reader:
             return self._dense(matrix)
         matrix = matrix.tocsr()
         structure = matrix.indptr.tobytes(), matrix.indices.tobytes()
-        if structure != self.structure:
+        if structure != self.structure or self.seen is not None:
             rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
             self.pattern = rows, matrix.indices.astype(np.int64)
             self.structure, self.seen = structure, None
@@ -134,5 +134,4 @@ class Reader:
         if self.seen is None or (used > self.seen).any():
             self.seen = used if self.seen is None else used | self.seen
             self.pattern = tuple(map(np.ascontiguousarray, self.seen.nonzero()))
-            self.structure = b"", b""
         return Triplets(self.pattern[0], self.pattern[1], matrix[self.seen], matrix.shape)

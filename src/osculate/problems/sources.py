@@ -14,6 +14,7 @@ from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.problems.libraries import Library
 from osculate.problems.reasons import Halt, Reason
+from osculate.tape.function import TracedFunction
 
 # A Hessian that must be dense, or be built from products, is learnt from secants above this size.
 LARGEST_DENSE_HESSIAN = 1000
@@ -192,8 +193,9 @@ class Linear(Source):
 class Taped(Source):
     name, has_hessian = "tape", True
 
-    def __init__(self, traced: Any, budget: Budget | None) -> None:
-        self.traced, self.budget = traced, budget or Budget()
+    def __init__(self, traced: TracedFunction, budget: Budget | None, bounds: Array | None) -> None:
+        """The tape is also checked beside the answer, within `bounds`, if those are given."""
+        self.traced, self.budget, self.bounds = traced, budget or Budget(), bounds
 
     def values(self, x: Array) -> Array:
         self.budget.spend()
@@ -206,7 +208,9 @@ class Taped(Source):
         return self.traced.hessian(x, weights)
 
     def is_borne_out(self, x: Array) -> bool:
-        return self.traced.agrees(x)
+        if (bounds := self.bounds) is None:
+            return self.traced.agrees_at(x)
+        return self.traced.agrees(x, lambda near: np.clip(near, *bounds))
 
 
 class Automatic(Source):

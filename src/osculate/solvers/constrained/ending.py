@@ -8,6 +8,7 @@ from osculate.arrays.space import NUMPY, dot
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise, wrong_derivative
 from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.progress import VANISHED
 from osculate.solvers.constrained.site import ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
@@ -68,7 +69,7 @@ class Ending:
         if progress.gain > LOST_IN_NOISE * progress.tolerance and not progress.measured_noise:
             progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
             return None
-        is_lost = progress.gain <= LOST_IN_NOISE * progress.tolerance
+        is_lost = progress.gain <= LOST_IN_NOISE * max(progress.tolerance, VANISHED * progress.fall)
         if is_lost and progress.residual <= max(NEARLY_STATIONARY, progress.blur):
             return self._judge(True)
         return self._restart()

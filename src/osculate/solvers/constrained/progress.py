@@ -13,6 +13,9 @@ from osculate.solvers.constrained.subproblem import Step, Subproblem
 ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
 VANISHED = 1e-14  # A value that is this share of its range is heading for zero.
+HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
+SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
+FALL_SHARE = 1e-3  # Where all forces vanish, this share of the value's range stands for them.
 LEAST_SIZE = 1e-2  # Of a variable's length. Nearer to zero, a relative change means nothing.
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
@@ -25,6 +28,7 @@ RUNAWAY = 1e20  # In lengths.
 
 class Progress:
     gain = residual = noise = tolerance = move = blur = math.inf
+    slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
         self.program, self.lengths, self.start = program, lengths, start
@@ -51,14 +55,20 @@ class Progress:
         self.tolerance = max(self.noise, LEFT_TO_GAIN * worth)
         # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
         self.gain = abs(dot(point.gradient, step.direction) - dot(multipliers, point.constraints))
-        self.gain += dot(prices, abs(point.constraints) - point.violations)
+        self.gain += (slack := dot(prices, abs(point.constraints) - point.violations))
         self.move = NUMPY.largest(step.direction / np.maximum(places, LEAST_SIZE * self.lengths))
         lagrangian = point.gradient + jacobian.transposed_dot(multipliers)
         self.lagrangian_gradient = lagrangian * is_free(x, lagrangian, *subproblem.bounds)
         lengths = subproblem.scales.lengths
-        scale = max(NUMPY.largest(forces * lengths), worth, 1e-3 * self.fall, 1e-300)
+        slope, strongest = (
+            NUMPY.largest(self.lagrangian_gradient * lengths),
+            NUMPY.largest(forces * lengths),
+        )
+        self.slope_error = self.program.error * max(strongest, abs(point.value))
+        self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
+        scale = max(strongest, worth, FALL_SHARE * self.fall, 1e-300)
         self.blur = math.sqrt(self.noise / scale)  # The residual that the noise can hide.
-        self.residual = NUMPY.largest(self.lagrangian_gradient * lengths) / scale
+        self.residual = slope / scale
 
     def record(self, point: Iterate, size: float) -> None:
         """Take note of a step of this size, in lengths."""
@@ -93,8 +103,12 @@ class Progress:
             return not self.may_cure(step) and self.move <= SMALL_STEP
         if self.move <= self.program.precision:
             return True
+        if self.is_level:  # Where the ground is level, a step follows only the derivatives' errors.
+            return self.is_feasible()
         is_small = self.move <= SMALL_STEP and self.residual <= STATIONARY
-        has_vanished = abs(self.point.value) <= VANISHED * self.fall
+        has_vanished = abs(self.point.value) <= min(
+            VANISHED * self.fall, self.gain / HEADING_FOR_ZERO
+        )
         if is_small:
             is_done = self.gain <= self.tolerance or has_vanished
         else:

@@ -8,6 +8,7 @@ import numpy as np
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.progress import Progress
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
 ARMIJO = 1e-4  # The share of the promised decrease that a step must deliver.
@@ -15,6 +16,7 @@ FILTER_SIZE, FILTER_MARGIN = 20, 1e-5
 # A step may give up this many times what the multipliers say that its gain in feasibility costs.
 DEAREST = 10.0
 LARGEST_VIOLATION = 1.0  # In lengths. A step that violates more must lower the merit.
+WANDERING = 100.0  # A step may be idle if its violation is worth this many times its gain.
 SHORT = 0.1  # A shorter step need only lower the merit, so that the filter cannot block the way.
 MOST_CUT, LEAST_CUT = 0.1, 0.5  # Of a rejected step.
 OFF_BOUND = 0.9  # Often a function is undefined only on the very bound that a full step reaches.
@@ -24,17 +26,18 @@ LONGEST_CORRECTION = 0.5
 
 
 class Search:
-    def __init__(self, subproblem: Subproblem) -> None:
+    def __init__(self, subproblem: Subproblem, progress: Progress) -> None:
+        self.progress = progress
         self.subproblem, self.program = subproblem, subproblem.program
         # The violations are kept whole, since their scales change.
         self.filter: deque[tuple[float, Array]] = deque(maxlen=FILTER_SIZE)
         self.met_nan = False
 
     def __call__(
-        self, step: Step, radius: float, penalty: float, noise: float, trials: float
+        self, step: Step, radius: float, penalty: float, trials: float
     ) -> tuple[Iterate, float] | None:
         """Return a better point, with its derivatives, and the share of the step that led there."""
-        self._aim(step, penalty, noise)
+        self._aim(step, penalty)
         subproblem, point = self.subproblem, self.subproblem.point
         end, length, bend = subproblem.destination(step), 1.0, None
         may_correct, self.met_nan = not step.is_elastic or self.program.keeps, False
@@ -61,10 +64,15 @@ class Search:
             length *= self._cut(trial, length) if is_finite else OFF_BOUND if length == 1 else 0.25
         return None
 
-    def _aim(self, step: Step, penalty: float, noise: float) -> None:
+    def _aim(self, step: Step, penalty: float) -> None:
         """The merit is f + prices·violations. Along the step it falls at first."""
         point, scales = self.subproblem.point, self.subproblem.scales
-        self.per_row, self.noise, self.is_elastic = 1 / scales.rows, noise, step.is_elastic
+        self.per_row, self.noise, self.is_elastic = (
+            1 / scales.rows,
+            self.progress.noise,
+            step.is_elastic,
+        )
+        self.multipliers = step.multipliers
         self.violation = dot(point.violations, self.per_row)
         self.slope = dot(point.gradient, step.direction)
         self.cure = self.violation - step.violation
@@ -90,6 +98,8 @@ class Search:
             and NUMPY.largest(trial.violations * self.per_row) > LARGEST_VIOLATION
         ):
             return False
+        if violation > self.violation and self._wanders(trial):
+            return False
         dearest = DEAREST * (self.price + self.subproblem.scales.value)
         if not (
             lowers_merit
@@ -102,6 +112,14 @@ class Search:
             or violation < (1 - FILTER_MARGIN) * dot(old, self.per_row)
             for value, old in self.filter
         )
+
+    def _wanders(self, trial: Iterate) -> bool:
+        """Along a level valley, f falls only as a step leaves the constraints, and f + yᵀc does not."""
+        point, prices = self.subproblem.point, self.multipliers
+        if not dot(abs(prices), trial.violations) > WANDERING * self.progress.gain:
+            return False
+        rise = trial.value - point.value + dot(prices, trial.constraints - point.constraints)
+        return rise > self.noise
 
     def _cut(self, trial: Iterate, length: float) -> float:
         """Return the share of this trial at which a parabola through the merits is least."""

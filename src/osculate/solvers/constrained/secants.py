@@ -18,6 +18,7 @@ DENSE_SIZE = 200  # Above this, the learnt part stays a diagonal and a few vecto
 MOST_PAIRS, FEW_PAIRS, SPARE_PAIRS = 60, 8, 6  # Two for each variable and the spare, up to these.
 MOST_ENTRIES = 2e7  # In all the changes that are kept. A tall Jacobian leaves room for few.
 LEAST_COSINE = 1e-4  # A smaller denominator makes the SR1 update unreliable.
+CLEAR_MISS = 3.0  # In errors of a slope. A model that misses by less has nothing to learn.
 LEAST_KEPT = 0.2  # Powell's damping keeps this share of the curvature along a step.
 LINEAR_SHARE = 1e-3  # Of the usual first curvature, for a variable whose slopes never change.
 LEAST_SHARE = 1e-8  # Of the slope: the curvature where the last step showed none.
@@ -41,7 +42,9 @@ class Pair(NamedTuple):
 
 
 @kernel
-def _symmetric_rank_one(first: Array, steps: Array, changes: Array, signs: Array) -> None:
+def _symmetric_rank_one(
+    first: Array, steps: Array, changes: Array, signs: Array, least: float
+) -> None:
     """Replace each change y by u, so that B + sign·uuᵀ maps the step to y. B starts diagonal."""
     for k in range(len(steps)):
         step, miss = steps[k], changes[k]
@@ -53,6 +56,7 @@ def _symmetric_rank_one(first: Array, steps: Array, changes: Array, signs: Array
                 miss[j] -= weight * changes[i, j]
         along = dot(miss, step)
         is_sound = along**2 > LEAST_COSINE**2 * dot(miss, miss) * dot(step, step)
+        is_sound &= along**2 > least**2 * dot(step, step)
         signs[k] = -1.0 if along < 0 else 1.0
         for j in range(len(step)):
             miss[j] = miss[j] / np.sqrt(abs(along)) if is_sound else 0.0
@@ -100,8 +104,13 @@ class Curvature:
             change.transposed().row_peaks(np.ones(change.shape[0])) > 0
         )
 
-    def at(self, point: Iterate, multipliers: Array, is_frank: bool = False) -> Hessian:
-        """With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle."""
+    def at(
+        self, point: Iterate, multipliers: Array, error: float = 0.0, is_frank: bool = False
+    ) -> Hessian:
+        """`error` is that of a slope, in lengths.
+
+        With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle.
+        """
         program, lengths = self.program, self.lengths
         weights = program.weights(point, multipliers)
         known = program.known_hessian(point, weights)
@@ -112,9 +121,11 @@ class Curvature:
         for k, pair in enumerate(self.pairs):
             steps[k], changes[k] = pair.step, pair.change.transposed_dot(weights)
         steps, changes = steps / lengths, changes * lengths
-        first = self._first_diagonal(point, steps, changes)
+        first = self._first_diagonal(point, steps, changes, error)
         if self.is_dense or is_frank or len(known.values):
-            _symmetric_rank_one(first, steps, changes, signs := np.empty(len(steps)))
+            _symmetric_rank_one(
+                first, steps, changes, signs := np.empty(len(steps)), CLEAR_MISS * error
+            )
         else:
             changes, signs = _damped_bfgs(first, steps, changes)
         first, border = first / lengths**2, changes / lengths
@@ -123,7 +134,7 @@ class Curvature:
         learnt = np.diag(first) + (border.T * signs) @ border
         return Hessian(added([known, self.read(learnt)]), *self.no_border)
 
-    def _first_diagonal(self, point: Iterate, steps: Array, changes: Array) -> Array:
+    def _first_diagonal(self, point: Iterate, steps: Array, changes: Array, error: float) -> Array:
         """Return the curvature, in lengths, that is assumed where no step has shown one."""
         if self.program.loss is not None:  # That of a fit is mostly in JᵀJ.
             return np.zeros(len(self.lengths))
@@ -131,5 +142,7 @@ class Curvature:
         slope = float(np.linalg.norm(point.gradient * self.lengths))
         if not len(steps):  # The first step is then about one length long.
             return shares * (slope or abs(point.value) or 1.0)
-        last = np.linalg.norm(changes[-1]) / np.linalg.norm(shares * steps[-1])
+        sizes = np.linalg.norm(changes, axis=1)
+        k = max(np.flatnonzero(sizes > CLEAR_MISS * error), default=-1)
+        last = sizes[k] / np.linalg.norm(shares * steps[k])
         return shares * max(last, LEAST_SHARE * slope)

@@ -13,7 +13,7 @@ from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp, Status
-from osculate.solvers.constrained.tangents import Tangents
+from osculate.solvers.constrained.tangents import Tangents, shortest_secant
 from osculate.verdict.doubts import along
 from osculate.verdict.site import OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site, weak_curvature
 
@@ -33,7 +33,10 @@ class ConstrainedSite(Site):
         self.run, self.is_settled, progress = run, is_settled, run.progress
         self.box, self.point = NumpyBox(NUMPY, *run.bounds), _point(run.point, run.step.multipliers)
         self.start, self.lengths, self.fall = progress.start.x, progress.lengths, progress.fall
-        self.tangents = Tangents(run, weak_curvature(self.noise, self.fall))
+        weak = weak_curvature(self.noise, self.fall)
+        if not run.program.has_hessian:  # The error of a slope, over the shortest step that counts.
+            weak = max(weak, progress.slope_error / shortest_secant(run))
+        self.tangents = Tangents(run, weak)
         self.on_constraints = max(ON_CONSTRAINTS, 10 * run.program.precision)
 
     @property
@@ -71,7 +74,12 @@ class ConstrainedSite(Site):
             yield along(self, self.run.step.direction)
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
-            yield along(self, direction, dips=dips, is_weak=curvature > -self.tangents.weak)
+            yield along(
+                self,
+                direction,
+                dips=dips,
+                is_weak=curvature > -self.tangents.weak or not self.run.program.has_hessian,
+            )
 
     def _branch(self, x: Array, bounds: Array) -> Sqp | None:
         start = self.run.program.visit(np.clip(x, *bounds))

@@ -45,8 +45,8 @@ class Sqp:
         """`start` has its derivatives, and `bounds` has the lower over the upper."""
         self.program, self.point, self.bounds, self.curvature = program, start, bounds, curvature
         self.subproblem = Subproblem(program, bounds)
-        self.search = Search(self.subproblem)
         self.progress = Progress(program, start, curvature.lengths)
+        self.search = Search(self.subproblem, self.progress)
         self.multipliers: Array | None = None
         self.scales: Scales | None = None
         self.radius, self.penalty, self.is_elastic = FIRST_RADIUS, PENALTY_GROWTH, False
@@ -96,7 +96,7 @@ class Sqp:
 
     def load(self, multipliers: Array, is_frank: bool = False) -> None:
         """While the penalty is at work, the scales that define it stay as they are."""
-        hessian = self.curvature.at(self.point, multipliers, is_frank)
+        hessian = self.curvature.at(self.point, multipliers, self.progress.slope_error, is_frank)
         if not abs(NUMPY.total(hessian.matrix.values)) < math.inf:
             hessian = _finite_part(hessian)
         lengths = np.maximum(abs(self.point.x), self.curvature.lengths)
@@ -160,7 +160,7 @@ class Sqp:
 
     def take_step(self, trials: float = math.inf) -> Status:
         step = self.step
-        found = self.search(step, self.radius, self.penalty, self.progress.noise, trials)
+        found = self.search(step, self.radius, self.penalty, trials)
         if found is None:
             return Status.STUCK
         point, length = found

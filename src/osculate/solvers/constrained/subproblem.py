@@ -72,7 +72,7 @@ class Subproblem:
         self.rows = slice(self.variables, self.variables + self.count)
         self.patterns: tuple[Triplets, Triplets, bytes] | None = None
         self.states: Array | None = None
-        self.last_shift = 0.0
+        self.last_shift = self.last_share = 0.0  # The last δ, in f's own unit and in its scale.
 
     def load(self, point: Iterate, hessian: Hessian, scales: Scales) -> None:
         self.point, self.hessian, self.scales = point, hessian, scales
@@ -135,7 +135,9 @@ class Subproblem:
         else:
             offset[:size] = point.gradient * scales.lengths / scales.value
         saddle = Saddle(matrix, self.factor, offset, box, size)
-        saddle.least_shift = max(self.last_shift / SHIFT_GROWTH**2, LEAST_SHIFT)
+        saddle.least_shift = max(
+            min(self.last_shift / scales.value, self.last_share) / SHIFT_GROWTH**2, LEAST_SHIFT
+        )
         return saddle
 
     def first_states(self, saddle: Saddle) -> Array:
@@ -171,7 +173,11 @@ class Subproblem:
         if solution.shift > shift:
             if solution.states.tobytes() != guess.tobytes():
                 solution = self._unshifted(saddle, solution, shift)
-            self.last_shift = solution.shift or self.last_shift
+            if solution.shift:
+                self.last_shift, self.last_share = (
+                    solution.shift * self.scales.value,
+                    solution.shift,
+                )
         return self._step(saddle, solution)
 
     def _unshifted(self, saddle: Saddle, solution: Solution, least: float) -> Solution:

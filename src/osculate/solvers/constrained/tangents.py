@@ -18,6 +18,11 @@ NEARBY = 0.3  # In lengths. A step from further off says little of the curvature
 UNEXPLORED = 1e-2  # A unit vector with this much outside the steps' span is worth a probe.
 
 
+def shortest_secant(run: Sqp) -> float:
+    """Return the least step, in lengths, whose change of slope tells the curvature."""
+    return math.sqrt(run.program.error)
+
+
 class Tangents:
     """The directions that keep every constraint and bound with a clear multiplier, in lengths."""
 
@@ -92,7 +97,8 @@ class Tangents:
         for pair in reversed(run.curvature.pairs):
             if NUMPY.largest((pair.start - run.point.x) / lengths) > NEARBY:
                 break
-            if (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
+            is_long = NUMPY.largest(pair.step / lengths) >= shortest_secant(run)
+            if is_long and (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
                 explored = np.vstack([explored, unit])
         vector, probes = NUMPY.random(self.size, 1), 0
         while probes < MOST_PROBES and (unit := new_part(vector, 1e-3)) is not None:
