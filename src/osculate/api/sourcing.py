@@ -98,7 +98,7 @@ class Sources:
             sizes[k] = len(values := self.plain[k].values(variables.x))
             if k in kept:
                 require_kept(functions[k], values)
-        made = {(k,): source for k, source in enumerate(self.plain)}
+        made: dict[tuple[int, ...], Source] = {(k,): source for k, source in enumerate(self.plain)}
         self.obstacle: str | None = None
         for is_kept in (False, True) if may_trace else ():  # Kept ones must be evaluated apart.
             group = tuple(k for k in open_ones if (k in kept) == is_kept)
@@ -154,8 +154,9 @@ class Sources:
             return Given(function, one.jac, one.hess)
         pattern = None if one.sparsity is None else self._pattern(one, function)
         steps = None if one.relative_step is None else real_array(one.relative_step, "The step")
-        plan = map, variables.x.copy(), variables.bounds, one.jac or "2-point", steps
-        return Differenced(function, one.hess, pattern, *plan)
+        return Differenced(
+            function, one.hess, pattern, variables.bounds, one.jac or "2-point", steps
+        )
 
     def _given_beside(self, one: Constraint, budget: Budget | None) -> Given:
         """The function returns its derivative beside its value."""

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from osculate.tape.function import TracedFunction
 
 # A Hessian that must be dense, or be built from products, is learnt from secants above this size.
 LARGEST_DENSE_HESSIAN = 1000
+OUTGROWN = 1e3  # The steps of differences are chosen anew once a variable has grown this much.
 
 
 class Budget:
@@ -150,30 +152,38 @@ class Given(Called):
 class Differenced(Called):
     """By forward differences while they serve, and then by central ones."""
 
-    def __init__(self, function: Function, hess: Any, pattern: Any, *plan: Any) -> None:
-        """`plan` holds what `DifferencedJacobian` takes after the function."""
+    def __init__(
+        self, function: Function, hess: Any, pattern: Any, bounds: Array, scheme: str, steps: Any
+    ) -> None:
+        """`pattern` is the Jacobian's, and `steps` are relative ones. Either may be None."""
         super().__init__(function, hess)
-        self.differences = (
-            DifferencedJacobian(function, *plan)
-            if pattern is None
-            else SparseJacobian(pattern, function, *plan)
+        self.kind: Any = (
+            DifferencedJacobian if pattern is None else partial(SparseJacobian, pattern)
         )
-        self.name, self.is_dense = self.differences.scheme, pattern is None
+        self.name, self.is_dense, self.bounds, self.steps = scheme, pattern is None, bounds, steps
+        self.differences: Any = None
+        self.reach: Any = -1.0  # Steps suit an x up to this size.
 
     def jacobian(self, x: Array, values: Array) -> Any:
-        if self.precision > self.differences.precision and self.name == "2-point":
+        if self.precision > EPSILON:
             self.sharpen()  # Only central steps are fitted to a coarse precision.
+        if (abs(x) > self.reach).any():
+            self.reach = OUTGROWN * np.where(x == 0, abs(x).max() or 1.0, abs(x))
+            self.differences = self.kind(
+                self.function, map, x.copy(), self.bounds, self.name, self.steps
+            )
         return self.differences(x, values)
 
     @property
     def error(self) -> float:
-        return self.differences.error
+        return self.differences.error if self.differences else math.sqrt(self.precision)
 
     def sharpen(self) -> bool:
         if self.name != "2-point":
             return False
-        self.differences.sharpen()
-        self.name = self.differences.scheme
+        self.name = "3-point"
+        if self.differences:
+            self.differences.sharpen()
         return True
 
 

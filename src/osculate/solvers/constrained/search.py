@@ -114,7 +114,7 @@ class Search:
         )
 
     def _wanders(self, trial: Iterate) -> bool:
-        """Along a level valley, f falls only as a step leaves the constraints, and f + yᵀc does not."""
+        """Along a level valley f falls as a step leaves the constraints, but f + yᵀc does not."""
         point, prices = self.subproblem.point, self.multipliers
         if not dot(abs(prices), trial.violations) > WANDERING * self.progress.gain:
             return False

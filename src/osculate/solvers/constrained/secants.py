@@ -19,6 +19,7 @@ MOST_PAIRS, FEW_PAIRS, SPARE_PAIRS = 60, 8, 6  # Two for each variable and the s
 MOST_ENTRIES = 2e7  # In all the changes that are kept. A tall Jacobian leaves room for few.
 LEAST_COSINE = 1e-4  # A smaller denominator makes the SR1 update unreliable.
 CLEAR_MISS = 3.0  # In errors of a slope. A model that misses by less has nothing to learn.
+OUTGROWN = 30.0  # A variable that has grown by more takes its length along.
 LEAST_KEPT = 0.2  # Powell's damping keeps this share of the curvature along a step.
 LINEAR_SHARE = 1e-3  # Of the usual first curvature, for a variable whose slopes never change.
 LEAST_SHARE = 1e-8  # Of the slope: the curvature where the last step showed none.
@@ -111,7 +112,7 @@ class Curvature:
 
         With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle.
         """
-        program, lengths = self.program, self.lengths
+        program, lengths = self.program, np.maximum(self.lengths, abs(point.x) / OUTGROWN)
         weights = program.weights(point, multipliers)
         known = program.known_hessian(point, weights)
         if program.has_hessian:
@@ -121,7 +122,7 @@ class Curvature:
         for k, pair in enumerate(self.pairs):
             steps[k], changes[k] = pair.step, pair.change.transposed_dot(weights)
         steps, changes = steps / lengths, changes * lengths
-        first = self._first_diagonal(point, steps, changes, error)
+        first = self._first_diagonal(point, lengths, steps, changes, error)
         if self.is_dense or is_frank or len(known.values):
             _symmetric_rank_one(
                 first, steps, changes, signs := np.empty(len(steps)), CLEAR_MISS * error
@@ -134,12 +135,14 @@ class Curvature:
         learnt = np.diag(first) + (border.T * signs) @ border
         return Hessian(added([known, self.read(learnt)]), *self.no_border)
 
-    def _first_diagonal(self, point: Iterate, steps: Array, changes: Array, error: float) -> Array:
+    def _first_diagonal(
+        self, point: Iterate, lengths: Array, steps: Array, changes: Array, error: float
+    ) -> Array:
         """Return the curvature, in lengths, that is assumed where no step has shown one."""
         if self.program.loss is not None:  # That of a fit is mostly in JᵀJ.
-            return np.zeros(len(self.lengths))
+            return np.zeros(len(lengths))
         shares = np.where(self.has_moved & ~self.is_curved, LINEAR_SHARE, 1.0)
-        slope = float(np.linalg.norm(point.gradient * self.lengths))
+        slope = float(np.linalg.norm(point.gradient * lengths))
         if not len(steps):  # The first step is then about one length long.
             return shares * (slope or abs(point.value) or 1.0)
         sizes = np.linalg.norm(changes, axis=1)

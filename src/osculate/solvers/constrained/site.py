@@ -36,6 +36,10 @@ class ConstrainedSite(Site):
         weak = weak_curvature(self.noise, self.fall)
         if not run.program.has_hessian:  # The error of a slope, over the shortest step that counts.
             weak = max(weak, progress.slope_error / shortest_secant(run))
+            stiffest = NUMPY.largest(
+                run.subproblem.hessian.matrix.row_peaks(self.spans) * self.spans
+            )
+            weak = max(weak, run.program.error ** (2 / 3) * stiffest)  # That of a probe.
         self.tangents = Tangents(run, weak)
         self.on_constraints = max(ON_CONSTRAINTS, 10 * run.program.precision)
 
