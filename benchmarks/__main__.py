@@ -6,7 +6,7 @@ import warnings
 
 from benchmarks.timing import HEADER, compare
 
-SUITES = ("scalar", "fitting", "tensors", "pytrees", "networks", "processes", "cuda")
+SUITES = ("scalar", "fitting", "analysis", "tensors", "pytrees", "networks", "processes", "cuda")
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -71,7 +71,7 @@ class Fit(Result):
 
         return profile(self, name, values, level)
 
-    def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 60) -> "Contour":
+    def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 80) -> "Contour":
         """Return points around the region that covers two quantities together, at `level`."""
         from osculate.fitting.analysis import contour
 

@@ -192,10 +192,10 @@ def solved(
 ) -> Outcome:
     if unknown is None or not unknown.any():
         return solve(problem, options, guesser(problem), first)
-    from osculate.fitting.widths import start_widths
+    from osculate.fitting.peaks import start_peaks
     from osculate.starts.unaided import solve_unaided
 
-    start_widths(problem, unknown)
+    start_peaks(problem, unknown)
     return solve_unaided(problem, options, unknown)
 
 

@@ -1,113 +1,77 @@
 """The edge of the joint confidence region of two coordinates.
 
-It starts from the ends of their two profiles. Then it splits the longest side of the polygon, again
-and again, by searching along that side's normal. So it follows a bent region too, as MINUIT does.
+The first coordinate is stepped across its interval, along the floor of its profile's valley. At
+each step the second is moved up and down to the edge. So a long, bent region comes out whole.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 
 from osculate.arrays.space import Array
-from osculate.sensitivity.intervals import end_of, limits_of
+from osculate.sensitivity.intervals import along, end_of
 from osculate.sensitivity.surfaces import Coordinate, Refit, Region
 
-FIRST_MOVE, MOST_MOVES = (
-    0.1,
-    8,
-)  # Along a normal, in lengths of the side. Each next is twice as far.
-ACCURACY = 1e-6  # Of a point, in the same unit.
-SAME_POINT = 1e-6  # In units of the region's size.
+Pair = tuple[Coordinate, Coordinate]
+
+TIP = 1e-5  # Where the valley's floor lacks less than this share of the rise, the region ends.
+FIRST_MOVE = 0.6  # Of the way to the edge that a linear model expects. Each next is twice as far.
+THINNEST = 1e-7  # The least first move, as a share of the second coordinate's interval.
+ACCURACY = 1e-6  # Of a point, relative to its distance from the valley's floor.
 
 
-class Corner(NamedTuple):
-    place: Array
-    x: Array
-
-
-def contour(region: Region, pair: tuple[Coordinate, Coordinate], count: int) -> Array:
-    """Return up to `count` points, anticlockwise, and then the first one again."""
-    corners = [_extreme(region, pair, k, side) for side in (1, -1) for k in (0, 1)]
-    places = np.array([corner.place for corner in corners])
-    extent = np.ptp(places, axis=0)
-    if not extent.all():
-        name = pair[int(np.argmin(extent))].name
-        raise ValueError(f"{name} cannot vary in this fit, so it has no contour.")
-    # In these units the region is about round, however strongly the two are correlated.
-    _, lengths, axes = np.linalg.svd((places - places.mean(axis=0)) / extent, full_matrices=False)
-    lengths = np.maximum(lengths, _thickness(region, pair) * lengths[0])
-    if lengths[1] < SAME_POINT * lengths[0]:
-        raise ValueError(f"{pair[0].name} determines {pair[1].name}, so they have no contour.")
-    basis = extent[:, None] * axes.T * lengths
-    to_round = np.linalg.inv(basis)
-
-    def side_after(k: int) -> Array:
-        return to_round @ (corners[(k + 1) % len(corners)].place - corners[k].place)
-
-    gaps = [float(np.linalg.norm(side_after(k))) for k in range(len(corners))]
-    while len(corners) < count and max(gaps) > SAME_POINT:
-        k = int(np.argmax(gaps))
-        along, ends = side_after(k), (corners[k], corners[(k + 1) % len(corners)])
-        normal = basis @ [along[1], -along[0]] * np.sign(np.linalg.det(basis))
-        if (corner := _between(region, pair, ends, normal)) is None:
-            gaps[k] = 0.0
+def contour(region: Region, pair: Pair, count: int) -> Array:
+    """Return about `count` points, anticlockwise, and then the first one again."""
+    (left, right), limits = (_closed_interval(region, one) for one in pair)
+    # These places would space the points evenly around an ellipse.
+    places = left + (right - left) * np.sin(np.linspace(0, np.pi / 2, count // 2 + 1)) ** 2
+    places[-1] = right
+    width = max(_half_width(region, pair), THINNEST * (limits[1] - limits[0]))
+    below, above = [], []
+    for floor in along(region, pair[0], places):
+        if floor.share > 1 - TIP:
+            below.append((floor.value, pair[1].value(floor.x)))
             continue
-        corners.insert(k + 1, corner)
-        gaps[k : k + 1] = [float(np.linalg.norm(side_after(j))) for j in (k, k + 1)]
-    return np.array([corner.place for corner in (*corners, corners[0])])
+        move = FIRST_MOVE * width * math.sqrt(1 - max(floor.share, 0.0))
+        below.append((floor.value, _edge(region, pair, floor, -move, limits[0])))
+        above.append((floor.value, _edge(region, pair, floor, move, limits[1])))
+    return np.array([*below, *above[::-1], below[0]])
 
 
-def _thickness(region: Region, pair: tuple[Coordinate, Coordinate]) -> float:
-    """Return the ratio of the axes of the linear region, with each coordinate in its own error."""
-    gradients = np.array([one.gradient(region.best) for one in pair])
-    (first, both), (_, second) = gradients @ np.transpose([region.spread(one) for one in gradients])
-    correlation = min(abs(both) / math.sqrt(first * second), 1.0) if first * second > 0 else 1.0
-    return math.sqrt((1 - correlation) / (1 + correlation))
-
-
-def _extreme(region: Region, pair: tuple[Coordinate, Coordinate], k: int, side: int) -> Corner:
-    value, x = end_of(region, pair[k], side)
-    if math.isinf(value):
+def _closed_interval(region: Region, one: Coordinate) -> tuple[float, float]:
+    low, high = (end_of(region, one, side)[0] for side in (-1, 1))
+    if math.isinf(high - low):
         raise ValueError(
-            f"The data set no {'upper' if side > 0 else 'lower'} limit on {pair[k].name} at this "
-            "level, so the contour does not close. Lower the level, or give it a bound."
+            f"The data set no {'upper' if math.isinf(high) else 'lower'} limit on {one.name} at "
+            "this level, so the contour does not close. Lower the level, or give it a bound."
         )
-    place = np.array([one.value(x) for one in pair])
-    place[k] = value
-    return Corner(place, x)
+    return low, high
 
 
-def _between(
-    region: Region, pair: tuple[Coordinate, Coordinate], ends: tuple[Corner, Corner], normal: Array
-) -> Corner | None:
-    """Search from the middle of a side for the region's edge, which may be a bound."""
-    middle, start = (0.5 * (one + other) for one, other in zip(*ends, strict=True))
-    lower, upper = np.transpose([limits_of(region, one) for one in pair])
-    walls = np.sort([(lower - middle) / normal, (upper - middle) / normal], axis=0)
-    walls = walls[:, normal != 0]
-    seen: dict[float, Refit] = {}
+def _half_width(region: Region, pair: Pair) -> float:
+    """Return how far a linear model lets the second coordinate move while the first is held."""
+    first, second = (one.gradient(region.best) for one in pair)
+    second = second - (second @ region.trend(pair[0])) * first
+    return float(np.nan_to_num(np.sqrt(2 * region.rise * (second @ region.spread(second)))))
 
-    def excess(distance: float) -> float:
-        if distance not in seen:
-            near = min(seen, key=lambda other: abs(other - distance), default=None)
-            usable = near is not None and seen[near].excess < 1
-            x = seen[near].x if usable and near is not None else start
-            seen[distance] = region.refit(pair, place_at(distance).tolist(), x)
-        return seen[distance].excess
 
-    def place_at(distance: float) -> Array:
-        return np.clip(middle + distance * normal, lower, upper)
+def _edge(region: Region, pair: Pair, floor: Refit, move: float, limit: float) -> float:
+    """Return where the second coordinate leaves the region, on its way from the floor to a limit."""
+    centre = inner = pair[1].value(floor.x)
+    known, start = {centre: floor.share}, floor.x
 
-    is_inside, last = excess(0.0) < 0, 0.0
-    for move in FIRST_MOVE * 2.0 ** np.arange(MOST_MOVES):
-        distance = min(move, walls[1].min()) if is_inside else max(-move, walls[0].max())
-        if (excess(distance) < 0) != is_inside:
-            distance = brentq(excess, last, distance, xtol=ACCURACY)
-            excess(distance)
-            return Corner(place_at(distance), seen[distance].x)
-        if abs(distance) < move:
-            return Corner(place_at(distance), seen[distance].x) if is_inside else None
-        last = distance
-    return None
+    def excess(value: float) -> float:
+        nonlocal start
+        if value not in known:
+            found = region.refit(pair, (floor.value, value), start)
+            known[value], start = found.share, found.x if found.share < 1 else start
+        # Like a profile's own, this is linear if the model is.
+        return floor._replace(share=(known[value] - floor.share) / (1 - floor.share)).excess
+
+    while (limit - inner) * move > 0:
+        outer = centre + move if abs(move) < abs(limit - centre) else limit
+        if excess(outer) >= 0:
+            return float(brentq(excess, inner, outer, xtol=ACCURACY * abs(outer - centre)))
+        inner, move = outer, 2 * move
+    return inner

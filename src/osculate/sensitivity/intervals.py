@@ -181,6 +181,8 @@ class Profile:
         """Refit from several starts until one lands inside, and then go on from there."""
         region, last, best = self.region, self.inside, None
         starts = [last.x + self.trend * (value - last.value), last.x]
+        if (starts[0] * last.x < 0).any():  # It may have crossed a pole.
+            starts.reverse()
         for start in starts + [region.surface.parameters.start] * region.on_plateau:
             found = region.refit([self.coordinate], [value], start)
             best = found if best is None or found.share < best.share else best

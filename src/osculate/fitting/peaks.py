@@ -1,0 +1,113 @@
+"""A start for a sum of peaks: one width for all of them, and places where the data stand out.
+
+The general search draws each parameter by itself, and seldom gets several peaks right at once.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.formula.layout import bare
+from osculate.formula.model import Formula
+from osculate.formula.shapes import SHARE
+from osculate.problems.parameters import Parameters
+from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.options import DEFAULTS
+from osculate.solvers.squares.run import run
+from osculate.starts.guesses import rows_of
+from osculate.starts.search import exploring, linear_parameters, with_linear_solved
+
+FEWEST_UNKNOWN = 4  # Two peaks' heights and widths. For fewer, the search is quick as it is.
+# So many widths are tried, from the spacing of the points up to this share of their range.
+WIDTHS, WIDEST = 8, 0.2
+NARROWEST = 1e-2  # The share of its first value that a width keeps in the first run.
+SHORT_RUN = 15  # Evaluations, to settle the peaks placed so far.
+SMOOTHING = 100  # A peak is looked for among so many running means of the residuals.
+
+
+def start_peaks(problem: SquaresProblem, unknown: Array) -> None:
+    """Improve the problem's start, if it has two or more peaks."""
+    if np.count_nonzero(unknown) < FEWEST_UNKNOWN:
+        return
+    x, given = rows_of(problem)[0], problem.parameters.start[~unknown]
+    peaks = _unplaced(problem, unknown)
+    if np.count_nonzero((x.min() < given) & (given < x.max())) + len(peaks) < 2:
+        return
+    explored, widths = exploring(problem), np.ptp(x) * np.geomspace(WIDEST, 1 / len(x), WIDTHS)
+    places = [peak[0] for peak in peaks]
+    start = problem.parameters.start.copy()
+    start[places] = np.quantile(x, np.linspace(0, 1, len(places) + 2)[1:-1])
+    is_open = unknown & ~(problem.parameters.bounds.T == SHARE).all(axis=1)
+    is_open[places] = False
+    guesses = problem.parameters.clip(np.where(is_open, widths[:, None], start))
+    linear = linear_parameters(explored, guesses[1:2]) & is_open
+    # A baseline that is far off hides the peaks in its rounding, so look again once it is solved.
+    linear |= linear_parameters(explored, _best_of(explored, guesses[1:2], linear)[None]) & is_open
+    start = _best_of(explored, np.vstack([guesses, start]), linear)
+    if peaks:
+        start = _placed(explored, x, start, peaks, linear, widths)
+    # A step that takes a width below zero may meet NaN, and stall there. A bound lets it slide.
+    lower, upper = problem.parameters.bounds
+    lower = np.where(is_open & ~linear & (start > 0), np.maximum(lower, NARROWEST * start), lower)
+    outcome = run(explored, Parameters(start, lower, upper), DEFAULTS.limited(SHORT_RUN))
+    if outcome.cost < np.inf:
+        problem.parameters = problem.parameters.starting_at(outcome.x.copy())
+
+
+def _best_of(problem: SquaresProblem, guesses: Array, linear: Array) -> Array:
+    costs, starts = with_linear_solved(problem, problem.parameters.clip(guesses), linear)
+    return starts[np.argsort(costs)[0]].copy()
+
+
+def _unplaced(problem: SquaresProblem, unknown: Array) -> list[list[int]]:
+    """Return, for each line shape whose centre has no start, that and its unknown widths."""
+    curve: Any = problem.residuals.model
+    model, found = bare(curve.model), {}
+    for _, (centre, _), *widths in model.peaks() if isinstance(model, Formula) else ():
+        names = [centre, *(name for name, limits in widths if name and limits != SHARE)]
+        if centre and unknown[j := model.parameters.index(centre)]:
+            found[j] = [k for k in map(model.parameters.index, names) if unknown[k]]
+    return list(found.values())
+
+
+def _placed(
+    problem: SquaresProblem,
+    x: Array,
+    start: Array,
+    peaks: list[list[int]],
+    linear: Array,
+    widths: Array,
+) -> Array:
+    """Put one peak after another where the most is left to explain. Those to come have no area."""
+    given, order = problem.parameters, np.argsort(x)
+    areas = [_area_of(problem, start, peak[0], linear, widths[0]) for peak in peaks]
+    window = np.hanning(len(x) // SMOOTHING + 3)
+    for k, (centre, *own) in enumerate(peaks):
+        later = np.zeros(len(start), bool)
+        later[[j for area in areas[k + 1 :] for j in area]] = True
+        start[areas[k]] = start[later] = 0.0
+        left = problem.residuals(given.clip(start))[order]
+        left = np.convolve(left - np.median(left), window, "same")
+        guesses = np.tile(start, (2, len(widths), 1))
+        guesses[..., centre] = x[order[[np.argmin(left), np.argmax(left)]], None]
+        guesses[..., own] = widths[:, None]
+        partial = exploring(problem)
+        partial.parameters = given.starting_at(given.clip(start)).holding(later, 0.0)
+        start = _best_of(partial, guesses.reshape(-1, len(start)), linear & ~later)
+        waiting = list({j for peak in peaks[k + 1 :] for j in peak} - {centre, *own})
+        held = partial.parameters.starting_at(start).holding(waiting, start[waiting])
+        start = run(problem, held, DEFAULTS.limited(SHORT_RUN)).x.copy()
+    return given.clip(start)
+
+
+def _area_of(
+    problem: SquaresProblem, start: Array, centre: int, linear: Array, move: float
+) -> list[int]:
+    """Return the linear parameter without which this centre has no effect, if there is one."""
+    for j in np.flatnonzero(linear).tolist():
+        here = np.where(linear, np.arange(len(start)) != j, start)
+        there = here + move * (np.arange(len(start)) == centre)
+        if np.array_equal(problem.residuals(here), problem.residuals(there)):
+            return [j]
+    return []
