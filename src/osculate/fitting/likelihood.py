@@ -146,6 +146,17 @@ class Likelihood:
     def cost(self, x: Array) -> float:
         return float(self.model(None, *x))
 
+    def exploring(self) -> "Likelihood":
+        """Return one that gives NaN where the function raises, as it may far from the fit."""
+
+        def function(**parameters: Any) -> Any:
+            try:
+                return self.by_name.function(**parameters)
+            except (ValueError, ArithmeticError):
+                return math.nan
+
+        return Likelihood(ByName(function, self.by_name.names), self.layout, self.parameters)
+
     def is_current(self, fit: Fit) -> bool:
         with np.errstate(all="ignore"):
             change = abs(self.cost(fit.x) - fit.cost)
@@ -249,7 +260,8 @@ class LikelihoodSurface:
     """The negative log-likelihood, as profiles explore it."""
 
     def __init__(self, fit: Fit, problem: Likelihood, constraints: Constraints) -> None:
-        self.problem, self.parameters, self.constraints = problem, problem.parameters, constraints
+        self.problem, self.parameters = problem.exploring(), problem.parameters
+        self.constraints = constraints
         self.is_constrained, self.free = bool(fit.active), self.parameters.movable
         # Its columns are steps of one standard error, along which the Hessian is the identity.
         self.axes = None

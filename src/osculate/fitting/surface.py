@@ -20,11 +20,13 @@ from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.surfaces import Local, Minimum, Spring
 from osculate.solvers.squares.run import linearized, run
+from osculate.starts.search import exploring
 
 
 class SquaresSurface:
     def __init__(self, fit: Any, problem: SquaresProblem, constraints: Constraints) -> None:
-        self.problem, self.parameters, self.constraints = problem, problem.parameters, constraints
+        self.fitted, self.parameters, self.constraints = problem, problem.parameters, constraints
+        self.problem = exploring(problem)  # Where the model raises counts as outside.
         self.options, self.is_constrained = fit.options.auxiliary(), bool(fit.active)
         uncertainty, self.is_grouped = fit.uncertainty, bool(fit.groups)
         self.has_full_rank = uncertainty.cutoff == 0 and not (self.is_grouped or fit.active)
@@ -48,15 +50,15 @@ class SquaresSurface:
 
     def local(self, x: Array) -> Local | None:
         problem = self.problem
-        if isinstance(problem.residuals.model, OrthogonalCurve) and not self.is_grouped:
-            problem = with_quick_jacobian(problem)
+        if isinstance(self.fitted.residuals.model, OrthogonalCurve) and not self.is_grouped:
+            problem = exploring(with_quick_jacobian(self.fitted))
         outcome = linearized(problem, self.parameters.starting_at(x), self.options)
         if not outcome.cost < math.inf:
             return None
         inverse: Any
         if self.is_grouped:
             weights = problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
-            inverse = grouped_inverse(problem, outcome, weights)[0]
+            inverse = grouped_inverse(self.fitted, outcome, weights)[0]
             if inverse.lost.any():
                 return None
         elif outcome.full_rank:
