@@ -86,7 +86,9 @@ def global_race(count: int) -> Race:
         return np.transpose([(one.value, one.stderr) for one in found.params.values()])
 
     best = ours()
-    return Race(f"global fit: {count} groups", ours, {"lmfit": ladder(by_lmfit)}, within(best, best[1]))
+    return Race(
+        f"global fit: {count} groups", ours, {"lmfit": ladder(by_lmfit)}, within(best, best[1])
+    )
 
 
 def interval_race(name: str, model: Any, truth: dict[str, float]) -> Race:

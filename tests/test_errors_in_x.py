@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from osculate import curve_fit
+from osculate import FitError, curve_fit
 
 RANDOM = np.random.default_rng(0)
 TRUE = np.linspace(0.5, 5, 25)
@@ -144,3 +144,19 @@ def test_the_parts_of_complex_data_have_their_own_sigmas():
     assert fit.covariance == pytest.approx(1 / information)
     low, high = fit.predict(0.0).prediction
     assert high - low == pytest.approx(2 * 1.959964 * (1 + 5j))
+
+
+def test_each_point_finds_the_nearest_of_several_branches():
+    random, true = np.random.default_rng(1), np.linspace(0, 10, 80)
+    x, y = true + random.normal(0, 0.15, 80), np.sin(3 * true) + random.normal(0, 0.02, 80)
+    fit = curve_fit("a*sin(w*x + phase)", x, y, [0.9, 3, 0.1], 0.02, True, sigma_x=0.15)
+    (a, w, phase), shifts = fit.x, np.linspace(-5, 5, 20_001)[:, None]
+    misses = (a * np.sin(w * (x + 0.15 * shifts) + phase) - y) / 0.02
+    assert fit.fun**2 == pytest.approx(np.min(misses**2 + shifts**2, axis=0), abs=1e-3)
+    assert fit.reduced_chi_squared < 1.3
+
+
+def test_the_worst_line_through_symmetric_data_is_no_success():
+    x, y = np.tile([-1, 1, 1, -1.0], 5), np.arange(20.0) // 4  # The best line is vertical.
+    with pytest.raises(FitError):
+        curve_fit("a*x + b", x, y, [1, 0], 1, sigma_x=1)

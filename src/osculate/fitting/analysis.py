@@ -199,6 +199,11 @@ def contour(fit: Any, first: Any, second: Any, level: float, points: int) -> Con
         region = _region(fit, quality.joint_quantile(fit, level))
         for one in pair:
             _require_variation(region, one)
+        if len({*pair[0].support, *pair[1].support}) == 1:
+            raise ValueError(
+                f"{pair[0].name} and {pair[1].name} follow from one parameter, so they "
+                "enclose no region."
+            )
         found = contours.contour(region, pair, points).view(Contour)
     found.names, found.best = (pair[0].name, pair[1].name), (pair[0].best, pair[1].best)
     found.level = level

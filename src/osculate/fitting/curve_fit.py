@@ -118,7 +118,8 @@ def curve_fit(
         if tied is constraints is by is shared is sigma_x is None:
             fit = quiet_fit(f, xdata, ydata, *_parameters(f, p0, bounds, fixed), **rest)
         else:
-            from osculate.fitting.structured import Structure, structured_fit
+            from osculate.fitting.structure import Structure
+            from osculate.fitting.structured import structured_fit
 
             structure = Structure(tied, constraints, by, shared, sigma_x).with_columns(f, table)
             fit = structured_fit(f, xdata, ydata, (p0, bounds, fixed), structure, **rest)

@@ -1,5 +1,6 @@
 """`sigma_x`: check it, and solve the orthogonal distance problem."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.formula.layout import bare
@@ -29,6 +30,7 @@ NUDGE, MOST_CROSSTALK = 0.1, 1e-2
 # from one that is undetermined.
 MOST_INFLATION = 1e10
 CUTOFF = 1e-7  # Their relative error, with a margin.
+OFF_CENTRE = 1e-2  # In standard errors.
 QUICK_RUN = 200  # Evaluations.
 
 
@@ -87,7 +89,7 @@ def orthogonal(problem: SquaresProblem, sigma_x: Array) -> SquaresProblem:
 def require_pointwise(curve: OrthogonalCurve, parameters: Array) -> None:
     if isinstance(bare(curve.model), Formula):
         return
-    x, odd = curve.data[0], np.arange(curve.sigma_x.shape[1]) % 2 == 1
+    x, odd = curve.rows, np.arange(curve.sigma_x.shape[1]) % 2 == 1
     before = curve.curve(parameters).copy()
     for moved in (odd, ~odd):
         change = np.nan_to_num(
@@ -121,7 +123,36 @@ def with_quick_jacobian(problem: SquaresProblem) -> SquaresProblem:
     return replace(problem, jacobian=jacobian, pattern=None, automatic=True)
 
 
+def start_from(problem: SquaresProblem, ordinary: Outcome, is_usable: bool) -> None:
+    """Start the orthogonal problem from the fit that takes x as exact, if that is the better."""
+    curve: Any = problem.residuals.model
+    given, start = problem.parameters, problem.parameters.start
+    if is_usable:  # Symmetric data may make that fit a saddle of this one, so step off it.
+        errors = (
+            np.sqrt(ordinary.inverse.diagonal())
+            if ordinary.is_dense and ordinary.full_rank
+            else 0.0
+        )
+        scatter = math.sqrt(2 * ordinary.cost / problem.residuals.count)
+        start = given.clip(ordinary.x + OFF_CENTRE * scatter * errors * NUMPY.random(given.size, 2))
+    require_pointwise(curve, start)
+    if curve.check_bends(start) and problem.cost(given.start) < problem.cost(start):
+        start = given.start
+    problem.parameters = given.starting_at(start)
+
+
 def solve_orthogonal(problem: SquaresProblem, options: Options) -> Outcome:
+    curve: Any = problem.residuals.model
+    outcome = _solved(problem, options)
+    if outcome.reason == Reason.STOPPED or not curve.check_bends(outcome.x):
+        return outcome
+    problem.parameters = problem.parameters.starting_at(outcome.x.copy())
+    again = _solved(problem, options)
+    again.add_work(outcome)
+    return again
+
+
+def _solved(problem: SquaresProblem, options: Options) -> Outcome:
     """Try the quick Jacobian. If it leaves a doubt, difference the distances themselves."""
     first = None
     if problem.pattern is None and problem.scheme == "2-point" and problem.relative_step is None:

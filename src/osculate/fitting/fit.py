@@ -290,6 +290,7 @@ DERIVED: dict[str, Any] = {
     "points": lambda fit: len(fit.fun),
     "free_parameters": lambda fit: fit.points - fit.dof,
     "model_parameters": lambda fit: fit.names,
+    "errors_in_x": lambda fit: "x_fitted" in fit,
     "tied": lambda fit: {},
     **{name: lambda fit: [] for name in ("constraints", "active", "groups", "shared")},
 }

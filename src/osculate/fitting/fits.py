@@ -39,6 +39,10 @@ class NamedArray(np.ndarray):
 
     names: list[str]
 
+    def __array_finalize__(self, other: Any) -> None:
+        is_copy = self.base is None and self.shape == np.shape(other)
+        self.names = getattr(other, "names", []) if is_copy else []
+
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[(..., _position(self.names, key)) if isinstance(key, str) else key]
 

@@ -33,7 +33,8 @@ def numbered(labels: Array) -> tuple[list[str], Array]:
     labels = labels.astype(str) if labels.dtype.kind == "O" else labels
     found, first, members = np.unique(labels, return_index=True, return_inverse=True)
     order = np.argsort(first)
-    return found[order].astype(str).tolist(), np.argsort(order)[members]
+    names = np.datetime_as_string(found, "auto") if found.dtype.kind == "M" else found.astype(str)
+    return names[order].tolist(), np.argsort(order)[members]
 
 
 def unlabelled(labels: Array) -> Array:
@@ -168,7 +169,8 @@ def view_of_group(problem: SquaresProblem, layout: Layout, group: int) -> Square
         return replace(problem, residuals=residuals)
     view = on_group(problem, group, OneGroup(whole.part(group, whole.x), at), problem.parameters)
     if isinstance(outer := problem.residuals.model, OrthogonalCurve):
-        return orthogonal(view, outer.sigma_x[:, whole.rows_of(group)])
+        view = orthogonal(view, outer.sigma_x[:, whole.rows_of(group)])
+        vars(view.residuals.model)["is_bent"] = outer.is_bent
     return view
 
 

@@ -130,6 +130,7 @@ class ByName:
 
     def __call__(self, _: Any, *parameters: Any) -> Any:
         value = self.function(**dict(zip(self.names, parameters, strict=True)))
+        value = np.array(value) if isinstance(value, list | tuple) else value
         if not getattr(value, "ndim", 0):
             return value
         self.terms = value.size if value.size > 1 else None

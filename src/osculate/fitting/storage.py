@@ -76,7 +76,7 @@ def _stored(problem: SquaresProblem | Likelihood) -> dict[str, Any]:
     curve: Any = problem.residuals.model
     model, loss = bare(curve.model), problem.loss
     if isinstance(curve, OrthogonalCurve):
-        stored |= {"sigma_x": curve.sigma_x, "places": curve.places}
+        stored |= {"sigma_x": curve.sigma_x, "places": curve.places, "is_bent": curve.is_bent}
         curve = curve.curve
     if isinstance(curve, GroupedCurve):
         stored |= {"members": curve.members, "broadcasts": curve.broadcasts}
@@ -168,7 +168,7 @@ def open_problem(stored: dict[str, Any], layout: Layout) -> Any:
     if "sigma_x" not in stored:
         return problem
     problem = orthogonal(problem, np.array(stored["sigma_x"]))
-    problem.residuals.model.places = stored["places"]  # type: ignore[attr-defined]
+    vars(problem.residuals.model).update(places=stored["places"], is_bent=stored["is_bent"])
     return problem
 
 

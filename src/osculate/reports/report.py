@@ -188,9 +188,7 @@ def _head(fit: Any) -> tuple[list[str], str]:
         facts, source = [*facts[:1], "maximum likelihood"], "the Hessian"
     else:
         kind = loss_named(fit.loss)
-        facts += [f"{kind.name} loss"] * (not kind.is_linear) + ["errors in x"] * (
-            "x_fitted" in fit
-        )
+        facts += [f"{kind.name} loss"] * (not kind.is_linear) + ["errors in x"] * fit.errors_in_x
         source = kind.error_source if fit.absolute_sigma else "the scatter of the data"
     return [f"Fit of {fit.model_name}", f"{verdict}: {', '.join(facts)}"], source
 

@@ -57,7 +57,7 @@ def _half_width(region: Region, pair: Pair) -> float:
 
 
 def _edge(region: Region, pair: Pair, floor: Refit, move: float, limit: float) -> float:
-    """Return where the second coordinate leaves the region, on its way from the floor to a limit."""
+    """Return where the second coordinate leaves the region, going from the floor to a limit."""
     centre = inner = pair[1].value(floor.x)
     known, start = {centre: floor.share}, floor.x
 
