@@ -8,7 +8,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints
-from osculate.fitting.likelihood import LikelihoodSurface
+from osculate.fitting.likelihood_surface import LikelihoodSurface
 from osculate.fitting.surface import SquaresSurface
 from osculate.formula.quantities import Quantity
 from osculate.problems.inputs import real_array, require_finite

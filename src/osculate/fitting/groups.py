@@ -21,11 +21,16 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.arrow import arrow_inverse
 from osculate.sensitivity.factored import FactoredCovariance
 from osculate.solvers.squares.outcome import Outcome
+from osculate.tape.trace import Call
 
 SAME_VALUES = (
     1e-10  # Of a group's largest value. Only rounding may differ between two ways to call.
 )
 FEW_GROUPS = 4  # So many are compared before a fit, and all of them after it.
+GROUP_BY_GROUP = (
+    "The model is called on one group at a time, since it does not give the same values when each "
+    "parameter is an array with an entry for every point."
+)
 
 
 def numbered(labels: Array) -> tuple[list[str], Array]:
@@ -99,6 +104,14 @@ class GroupedCurve(data.Curve):
         real, imaginary = values[: len(self.members)], values[len(self.members) :]
         return real + 1j * imaginary if self.is_complex else real
 
+    def as_call(self) -> Call:
+        model, gathers, (x,) = self.model, self.gathers, super().as_call().extras
+
+        def on_all_groups(vector: Any, x: Any) -> Any:
+            return model(x, *[vector[at] for at in gathers])
+
+        return Call(on_all_groups, (x,), False, None, self.shape, self.is_complex)
+
     def check_broadcasting(self, vector: Array, every_group: bool = False) -> bool:
         """Use one call if it gives each group's own values, which it does not for x - x[0]."""
         self.broadcasts, count = True, len(self.ends)
@@ -145,10 +158,15 @@ def grouped_curve(problem: SquaresProblem) -> GroupedCurve:
 
 
 def choose_group_derivatives(problem: SquaresProblem, jac: Any) -> None:
-    """Differences move one parameter in every group at once, so they cost a call for each."""
-    problem.pattern = grouped_curve(problem).pattern(problem.parameters.movable)
+    """Trace the model. Differences move one parameter in every group at once, with one call."""
+    curve = grouped_curve(problem)
+    problem.pattern = curve.pattern(problem.parameters.movable)
     if jac is not None:
         problem.scheme = choice(jac, SCHEMES, "`jac`")
+    elif not curve.broadcasts:
+        problem.drop_tape(GROUP_BY_GROUP)
+    elif problem.relative_step is None:
+        problem.trace(curve.as_call(), scalars=False)
 
 
 def on_group(

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,8 @@ import numpy as np
 from osculate.api.minimize import minimize
 from osculate.api.results import Result
 from osculate.api.squares_options import checked_start, new_parameters
-from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import measure_noise
-from osculate.fitting.constrained import Constraints, minimum_in
+from osculate.arrays.space import Array
+from osculate.fitting.constrained import Constraints
 from osculate.fitting.fit import Fit, checked_fit
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.ties import tie_entries, with_tied_rows, without_tied
@@ -21,12 +21,10 @@ from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.sensitivity.covariance import Uncertainty
 from osculate.sensitivity.quality import LIKELIHOOD
-from osculate.sensitivity.surfaces import Local, Minimum, Spring
+from osculate.sensitivity.surfaces import Spring
 
-# A forward difference in standard errors. Its known curvature is taken off, so it may be long.
-STEP = 1e-4
 SAME_COST = 1e-6  # A function that now gives a value further from the fit's has changed.
-VERDICT = ("success", "reason", "status", "message", "method", "derivatives", "nit", "nfev", "njev")
+VERDICT = ("success", "reason", "status", "message", "method", "derivatives", "untraced", "nit", "nfev", "njev")
 
 
 def fit_likelihood(
@@ -143,9 +141,13 @@ class Likelihood:
     def __init__(self, model: ByName, layout: Layout, parameters: Parameters) -> None:
         self.by_name, self.layout, self.parameters = model, layout, parameters
         self.model = TiedModel(model, model.names, layout.tied) if layout.ties else model
+        self.tapes = threading.local()  # For its profiles.
+
+    def of_vector(self, x: Any) -> Any:
+        return self.model(None, *x)
 
     def cost(self, x: Array) -> float:
-        return float(self.model(None, *x))
+        return float(self.of_vector(x))
 
     def exploring(self) -> "Likelihood":
         """Return one that gives NaN where the function raises, as it may far from the fit."""
@@ -225,7 +227,7 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
         covariance[unknown] = covariance[:, unknown] = math.nan
     active, normals = constraints.active_in(result)
     count = int(free.sum()) - (np.linalg.matrix_rank(normals.toarray()[:, free]) if active else 0)
-    fit = Fit({name: result[name] for name in VERDICT} | tie_entries(layout))
+    fit = Fit({name: result[name] for name in VERDICT if name in result} | tie_entries(layout))
     fit.update(
         x=x,
         covariance=covariance,
@@ -257,52 +259,3 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
     return fit
 
 
-class LikelihoodSurface:
-    """The negative log-likelihood, as profiles explore it."""
-
-    def __init__(self, fit: Fit, problem: Likelihood, constraints: Constraints) -> None:
-        self.problem, self.parameters = problem.exploring(), problem.parameters
-        self.constraints = constraints
-        self.is_constrained, self.free = bool(fit.active), self.parameters.movable
-        # Its columns are steps of one standard error, along which the Hessian is the identity.
-        self.axes = None
-        if (
-            np.isfinite(covariance := fit.covariance[np.ix_(self.free, self.free)]).all()
-            and not fit.active
-        ):
-            self.axes = np.linalg.cholesky(covariance)
-
-    def allows(self, x: Array) -> bool:
-        return self.constraints.hold_at(x)
-
-    def cost(self, x: Array) -> float:
-        return self.problem.cost(x) if self.allows(x) else math.inf
-
-    def noise(self, x: Array) -> float:
-        direction = x * NUMPY.random(len(x), 2)
-
-        def along(t: float) -> Array:
-            return np.array([self.problem.cost(self.parameters.clip(x + t * direction))])
-
-        return measure_noise(along, along(0.0))
-
-    def local(self, x: Array) -> Local | None:
-        if self.axes is None:
-            return None
-        cost, gradient, nearby = (
-            self.problem.cost(x),
-            np.zeros(len(x)),
-            np.tile(x, (len(self.axes), 1)),
-        )
-        nearby[:, self.free] += STEP * self.axes.T
-        if not (self.parameters.clip(nearby) == nearby).all():
-            return None
-        slopes = (np.array([self.problem.cost(one) for one in nearby]) - cost) / STEP - 0.5 * STEP
-        if not np.isfinite(slopes).all():
-            return None
-        gradient[self.free] = np.linalg.solve(self.axes.T, slopes)
-        return Local(cost, gradient, None)
-
-    def minimum(self, parameters: Parameters, springs: Sequence[Spring]) -> Minimum:
-        result = self.problem.minimized(parameters, self.constraints, springs, {"progress": False})
-        return minimum_in(result, "fun")
