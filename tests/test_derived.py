@@ -6,6 +6,7 @@ import pickle
 import dask.array as da
 import numpy as np
 import pytest
+from black_box import black_box
 from scipy import optimize, stats
 
 from osculate import curve_fit, fit_many
@@ -21,8 +22,7 @@ def line(x, a, b):
     return a + b * x
 
 
-def opaque_line(x, a, b):
-    return np.array([float(a) + float(b) * one for one in x])
+opaque_line = black_box(line)
 
 
 def decay(t, a, tau, c):

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from black_box import black_box
 from scipy import optimize
 
 from osculate import FitError, curve_fit
@@ -20,6 +21,7 @@ def decay(x, a, tau, c):
     return a * np.exp(-x / tau) + c
 
 
+@black_box
 def opaque(x, a, tau, c):
     return np.array([a * math.exp(-one / tau) + c for one in x])
 
@@ -59,6 +61,22 @@ def test_a_line_is_demings(offset):
     model = lambda x, a, b: a + b * (x - offset)
     fit = curve_fit(model, X + offset, Y, [0, 1], 0.5, sigma_x=1)
     assert fit.params["b"] == pytest.approx(slope)
+
+
+@pytest.mark.parametrize("points", [300, 20_000])
+@pytest.mark.parametrize("model", [decay, lambda x, a, tau, c: a * x + tau / (c + x)])
+def test_the_compiled_steps_give_the_general_answer(model, points):
+    random, true = np.random.default_rng(3), np.linspace(1, 5, points)
+    x, y = true + random.normal(0, 0.05, points), model(true, 3, 1.5, 0.5)
+    given = x, y + random.normal(0, 0.03, points), [2.8, 1.3, 0.4], 0.03
+    quick, general = (curve_fit(model, *given, sigma_x=0.05, jac=jac) for jac in (None, "2-point"))
+    assert quick.derivatives == "tape"
+    assert (quick.x - general.x) / np.sqrt(general.covariance.diagonal()) == pytest.approx(
+        0, abs=1e-4
+    )
+    assert quick.covariance == pytest.approx(general.covariance, rel=1e-4)
+    assert quick.fun == pytest.approx(general.fun, abs=1e-4)
+    assert quick.interval("a") == pytest.approx(general.interval("a"), rel=1e-6)
 
 
 def test_a_loss_acts_on_the_whole_distance():

@@ -6,6 +6,7 @@ import pickle
 import iminuit
 import numpy as np
 import pytest
+from black_box import black_box
 from scipy import optimize, special, stats
 
 from osculate import Fit, FitError, curve_fit, fit_likelihood, fit_many
@@ -19,12 +20,14 @@ def normal(mean, width):
 
 
 def opaque(width, mean):
+    width, mean = black_box(lambda *both: both)(width, mean)
     return sum(math.log(width) + 0.5 * ((one - mean) / width) ** 2 for one in Y.tolist())
 
 
 @pytest.mark.parametrize("nll", [normal, opaque])
 def test_a_normal_sample(nll):
     fit = fit_likelihood(nll, {"mean": 0, "width": 1}, {"width": (1e-9, None)}, points=30)
+    assert (fit.derivatives == "tape") == (nll is normal)
     assert fit.params == pytest.approx({"mean": Y.mean(), "width": Y.std()})
     assert fit.stderr == pytest.approx(
         {"mean": Y.std() / 30**0.5, "width": Y.std() / 60**0.5}, 1e-5

@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from black_box import black_box
 from scipy.optimize import OptimizeWarning
 
 from osculate import Fit, FitError, curve_fit
@@ -40,7 +41,7 @@ def assert_same(fit, full):
     assert fit.dof == full.dof
 
 
-@pytest.mark.parametrize("model", ["a*exp(-t/tau) + c", decay, opaque])
+@pytest.mark.parametrize("model", ["a*exp(-t/tau) + c", decay, black_box(decay), opaque])
 @pytest.mark.parametrize("options", [{}, {"sigma": 1 + T}, {"loss": "huber"}, {"loss": "poisson"}])
 def test_it_is_the_fit_written_out(model, options):
     fit = curve_fit(model, T, Y, [20, 1, 3], by=BY, shared=["tau"], **options)

@@ -142,9 +142,11 @@ def _region(fit: Any, reach: float) -> Region:
     movable, factors = surface.parameters.movable, fit.factors
     determined = movable & ~factors.lost
 
-    def spread(vector: Array) -> Array:
+    def by_factors(vector: Array) -> Array:
         return (factors @ (vector * movable)) * determined / variance
 
+    root = factors.shared * determined[:, None]
+    spread = by_factors if fit.groups else (root @ (root.T / variance)).dot
     return Region(
         surface, fit.x, fit.cost, 0.5 * reach**2 * variance, reach, spread, not fit.success
     )

@@ -9,10 +9,13 @@ from osculate.api.squares_options import new_parameters
 from osculate.fitting.fit import Fit, checked_fit
 from osculate.fitting.parameters import NamedParameters, implied_bounds
 from osculate.fitting.single import as_the_loss_needs, quiet_fit
+from osculate.fitting.structure import Structure
 from osculate.problems.inputs import require_finite, starting_point
 from osculate.problems.parameters import Parameters, no_bounds
 
 PLAIN_STARTS = (np.ndarray, list, tuple)
+# With any of these, a fit with errors in x goes the general way.
+NOT_EASY = ("nan_policy", "options", "jac", "full_output", "progress", "callback")
 
 
 def curve_fit(
@@ -118,12 +121,32 @@ def curve_fit(
         if tied is constraints is by is shared is sigma_x is None:
             fit = quiet_fit(f, xdata, ydata, *_parameters(f, p0, bounds, fixed), **rest)
         else:
-            from osculate.fitting.structure import Structure
-            from osculate.fitting.structured import structured_fit
-
             structure = Structure(tied, constraints, by, shared, sigma_x).with_columns(f, table)
-            fit = structured_fit(f, xdata, ydata, (p0, bounds, fixed), structure, **rest)
+            fit = _with_structure(f, xdata, ydata, (p0, bounds, fixed), structure, rest)
     return checked_fit(fit)
+
+
+def _with_structure(
+    f: Any, xdata: Any, ydata: Any, settings: Any, structure: Structure, rest: dict[str, Any]
+) -> Fit:
+    has_only_sigma_x = all(part is None for part in structure[:-1])
+    if (
+        has_only_sigma_x
+        and rest["check_finite"] is not False
+        and not any(rest[name] for name in NOT_EASY)
+    ):
+        from osculate.fitting.easy_errors_in_x import easy_fit
+
+        parameters, names = _parameters(f, *settings)
+        start, lower, upper, _ = parameters
+        if names is None or ((lower < start) & (start < upper)).all():
+            given = rest["sigma"], structure.sigma_x, rest["absolute_sigma"]
+            if (fit := easy_fit(f, xdata, ydata, parameters, *given)) is not None:
+                fit.update({} if names is None else {"names": names})
+                return fit
+    from osculate.fitting.structured import structured_fit
+
+    return structured_fit(f, xdata, ydata, settings, structure, **rest)
 
 
 def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, list[str] | None]:

@@ -4,6 +4,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from osculate.fitting.constrained import Constraints
 from osculate.fitting.fit import Fit, checked_fit
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.ties import tie_entries, with_tied_rows, without_tied
-from osculate.formula.layout import Layout, TiedModel
+from osculate.formula.layout import Layout
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.sensitivity.covariance import Uncertainty
@@ -24,7 +25,18 @@ from osculate.sensitivity.quality import LIKELIHOOD
 from osculate.sensitivity.surfaces import Spring
 
 SAME_COST = 1e-6  # A function that now gives a value further from the fit's has changed.
-VERDICT = ("success", "reason", "status", "message", "method", "derivatives", "untraced", "nit", "nfev", "njev")
+VERDICT = (
+    "success",
+    "reason",
+    "status",
+    "message",
+    "method",
+    "derivatives",
+    "untraced",
+    "nit",
+    "nfev",
+    "njev",
+)
 
 
 def fit_likelihood(
@@ -75,8 +87,7 @@ def fit_likelihood(
         raise TypeError(f"`nll` must be a function, not {nll!r}.")
     if points is not None and not points >= 1:
         raise ValueError(f"`points` must be the number of observations, not {points!r}.")
-    model = ByName(nll, _names(nll, p0, [fixed, tied]))
-    given = NamedParameters(model, p0, bounds, fixed, model.names)
+    given = NamedParameters(nll, p0, bounds, fixed, _names(nll, p0, [fixed, tied]))
     if max(given.start.ndim, given.lower.ndim, given.upper.ndim) > 1:
         raise ValueError("`p0` and `bounds` must have one number for each parameter.")
     layout = Layout(given.names, tied)
@@ -87,11 +98,11 @@ def fit_likelihood(
         raise ValueError(f"`p0` must give {given.names[j]} a finite start.")
     if not parameters.movable.any():
         raise ValueError("Every parameter is fixed or tied, so there is nothing to fit.")
-    problem = Likelihood(model, layout, parameters)
+    problem = Likelihood(nll, layout, parameters)
     relations = Constraints(layout, constraints, limits)
     with np.errstate(all="ignore"):
         result = problem.minimized(parameters, relations, (), options | {"stderr": True})
-        fit = _fit(problem, relations, result, points or model.terms)
+        fit = _fit(problem, relations, result, points)
     return checked_fit(fit)
 
 
@@ -118,47 +129,34 @@ def _names(nll: Callable[..., Any], p0: Any, others: list[Any]) -> list[str]:
     return names
 
 
-class ByName:
-    """The caller's function in the form of a model, `f(x, *parameters)`, that has no use for x."""
-
-    terms: int | None = None  # The size of the array that it returns, if it returns one.
-
-    def __init__(self, function: Callable[..., Any], names: list[str]) -> None:
-        self.function, self.names = function, names
-
-    def __call__(self, _: Any, *parameters: Any) -> Any:
-        value = self.function(**dict(zip(self.names, parameters, strict=True)))
-        value = np.array(value) if isinstance(value, list | tuple) else value
-        if not getattr(value, "ndim", 0):
-            return value
-        self.terms = value.size if value.size > 1 else None
-        return np.sum(getattr(value, "values", value))  # pandas would skip NaN.
+def _total(terms: Any) -> Any:
+    if not isinstance(terms, list | tuple) and not getattr(terms, "ndim", 0):
+        return terms
+    return np.sum(getattr(terms, "values", terms))  # pandas would skip NaN.
 
 
 class Likelihood:
     """What `fit_likelihood` minimized."""
 
-    def __init__(self, model: ByName, layout: Layout, parameters: Parameters) -> None:
-        self.by_name, self.layout, self.parameters = model, layout, parameters
-        self.model = TiedModel(model, model.names, layout.tied) if layout.ties else model
+    def __init__(self, nll: Callable[..., Any], layout: Layout, parameters: Parameters) -> None:
+        self.nll, self.layout, self.parameters = nll, layout, parameters
+        self.of_vector = self.of_free(parameters.start, np.ones(parameters.size, bool))
         self.tapes = threading.local()  # For its profiles.
-
-    def of_vector(self, x: Any) -> Any:
-        return self.model(None, *x)
 
     def cost(self, x: Array) -> float:
         return float(self.of_vector(x))
 
     def exploring(self) -> "Likelihood":
         """Return one that gives NaN where the function raises, as it may far from the fit."""
+        nll = self.nll
 
         def function(**parameters: Any) -> Any:
             try:
-                return self.by_name.function(**parameters)
+                return nll(**parameters)
             except (ValueError, ArithmeticError):
                 return math.nan
 
-        return Likelihood(ByName(function, self.by_name.names), self.layout, self.parameters)
+        return Likelihood(function, self.layout, self.parameters)
 
     def is_current(self, fit: Fit) -> bool:
         with np.errstate(all="ignore"):
@@ -167,13 +165,18 @@ class Likelihood:
 
     def of_free(self, start: Array, movable: Array) -> Callable[[Any], Any]:
         """Return the cost as a function of some parameters, with the rest at their start."""
-        values, free = list(start), np.flatnonzero(movable).tolist()
+        nll, layout = self.nll, self.layout
+        given, free = (
+            dict(zip(layout.names, start, strict=True)),
+            list(compress(layout.names, movable)),
+        )
+        ties = [(name, *layout.quantity(name)[1:]) for name in layout.ties]
 
         def cost(z: Any) -> Any:
-            whole = values.copy()
-            for k, j in enumerate(free):
-                whole[j] = z[k]
-            return self.model(None, *whole)
+            values = given | dict(zip(free, z, strict=True))
+            for name, names, function in ties:
+                values[name] = function(*map(values.get, names))
+            return _total(nll(**values))
 
         return cost
 
@@ -217,6 +220,9 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
     layout, free = problem.layout, problem.parameters.movable
     x, covariance = layout.completed(result.x), result.covariance
     uncertainty = Uncertainty(None, 0.0, 1.0, 1.0)
+    if points is None:
+        terms = np.size(problem.nll(**dict(zip(layout.names, x, strict=True))))
+        points = terms if terms > 1 else None
     if layout.ties:
         problem.parameters = problem.parameters.holding(layout.is_tied, x[layout.is_tied])
         unknown = np.isnan(covariance.diagonal())
@@ -241,9 +247,7 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
         aic=2 * result.fun + 2 * count,
         bic=2 * result.fun + math.log(points or math.nan) * count,
         **dict.fromkeys(("chi_squared", "reduced_chi_squared", "r_squared"), math.nan),
-        model_name=getattr(problem.by_name.function, "__name__", "")
-        .strip("<>")
-        .replace("lambda", "")
+        model_name=getattr(problem.nll, "__name__", "").strip("<>").replace("lambda", "")
         or "a likelihood",
         constraints=constraints.texts,
         active=active,
@@ -257,5 +261,3 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
     )
     fit["undetermined"] = fit.undetermined
     return fit
-
-

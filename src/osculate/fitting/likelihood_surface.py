@@ -34,12 +34,10 @@ class LikelihoodSurface:
 
     @cached_property
     def tape(self) -> TracedFunction | None:
-        """A fit keeps it for the next profile, but a tape's memory serves one thread only."""
+        """The fit has checked this function's tape. It is kept for the thread's next profile."""
         kept, fit = self.fitted.tapes, self.fit
         if fit.derivatives == "tape" and not hasattr(kept, "tape"):
             kept.tape = trace_function(self.fitted.of_vector, fit.x)
-            if kept.tape.obstacle is None:
-                kept.tape.agrees(fit.x, self.parameters.clip)
         return kept.tape if fit.derivatives == "tape" and kept.tape.obstacle is None else None
 
     @cached_property

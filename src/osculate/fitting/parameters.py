@@ -79,8 +79,10 @@ class NamedParameters:
             self.start = self._by_name(p0 or {}, np.nan, "p0")
         else:
             self.start = np.atleast_1d(real_array(p0, "p0"))
-            self.names = names = list(names) or parameter_names(model, self.start.shape[-1])
-            _require_enough_starts(model, len(names))
+            if not names:
+                names = parameter_names(model, self.start.shape[-1])
+                _require_enough_starts(model, len(names))
+            self.names = names = list(names)
         self.lower, self.upper = self._bounds(bounds)
         for name, (low, high) in implied_bounds(model).items():
             if name in (tied or ()):

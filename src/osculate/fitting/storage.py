@@ -17,7 +17,7 @@ import numpy as np
 from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.fitting.errors_in_x import orthogonal
 from osculate.fitting.groups import GroupedCurve, choose_group_derivatives
-from osculate.fitting.likelihood import ByName, Likelihood
+from osculate.fitting.likelihood import Likelihood
 from osculate.fitting.single import choose_derivatives
 from osculate.formula.layout import Layout, TiedModel, bare
 from osculate.formula.model import Formula
@@ -72,7 +72,7 @@ def _stored(problem: SquaresProblem | Likelihood) -> dict[str, Any]:
     stored: dict[str, Any] = {"start": start, "lower": lower.copy(), "upper": upper.copy()}
     stored["scale"] = np.zeros(len(start)) if scale is None else scale
     if isinstance(problem, Likelihood):
-        return stored | {"likelihood": sealed(problem.by_name.function)}
+        return stored | {"likelihood": sealed(problem.nll)}
     curve: Any = problem.residuals.model
     model, loss = bare(curve.model), problem.loss
     if isinstance(curve, OrthogonalCurve):
@@ -153,7 +153,7 @@ def open_problem(stored: dict[str, Any], layout: Layout) -> Any:
     scale = stored["scale"] if stored["scale"].any() else None
     parameters = Parameters(stored["start"], stored["lower"], stored["upper"], scale)
     if "likelihood" in stored:
-        return Likelihood(ByName(model, layout.parameters), layout, parameters)
+        return Likelihood(model, layout, parameters)
     curve = _opened_curve(stored, model, layout)
     # The kernels take arrays that they could write to, and a pickle's buffers may be read-only.
     y, weight = (np.require(stored[name], requirements="W") for name in ("y", "weight"))

@@ -27,8 +27,8 @@ from osculate.fitting.single import (
     require_enough_points,
     solved,
 )
-from osculate.fitting.structure import (
-    Structure,
+from osculate.fitting.structure import Structure
+from osculate.fitting.structured_inputs import (
     check_structure,
     checked_points,
     for_every_group,

@@ -228,9 +228,9 @@ def weights_from(sigma: Array | None, y: Array) -> Array:
         check_sigma(sigma)
         if sigma.dtype.kind == "c":
             return 1 / flat(np.broadcast_to(sigma if sigma.size > 1 else sigma.item(), y.shape))
-        return np.tile(
-            np.broadcast_to(1 / (sigma if sigma.size > 1 else sigma.item()), y.shape).ravel(), parts
-        )
+        weights = np.empty((parts, y.size))
+        weights[:] = 1 / sigma.ravel()
+        return weights.ravel()
     if sigma.shape != (y.size, y.size) or sigma.dtype.kind == "c":
         raise _wrong_shape(sigma, y)
     require_finite(sigma, "sigma")

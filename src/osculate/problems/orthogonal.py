@@ -4,15 +4,14 @@ Orthogonal distance regression (Boggs, Byrd and Schnabel 1987) has an unknown tr
 point. Each is solved for by itself, so that the solver sees only the model's parameters.
 """
 
-import copy
 import math
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from osculate.arrays.space import Array, dot
-from osculate.compiled.kernels import kernel
+from osculate.compiled.kernels import jitable, kernel
 from osculate.problems.data import Curve, protected
 
 # The step of the differences in x, in units of sigma_x, and at least in units of x's last place.
@@ -35,6 +34,13 @@ class Projection(NamedTuple):
     places: Array  # A row for each predictor.
     distances: Array  # Positive where the curve lies above.
     cosines: Array  # A distance's derivative by the model's value, in units of sigma.
+
+
+@jitable
+def is_sharp(behind: Any, centre: Any, ahead: Any, weight: Any) -> Any:
+    """Say whether the model's values at x, and `SIGHT` sigmas to each side, show a sharp turn."""
+    bend, rise = (ahead + behind - 2 * centre) * weight, (ahead - behind) * weight
+    return bend * bend > MOST_BEND**2 * (4 * SIGHT**2 + rise * rise)
 
 
 @kernel
@@ -112,16 +118,23 @@ class OrthogonalCurve(Curve):
         """`sigma_x` has a row for each predictor. `y` and `weight` are those of `Residuals`."""
         vars(self).update(vars(curve))
         self.curve, self.sigma_x = curve, sigma_x
-        x = np.array(curve.x, float).reshape(sigma_x.shape)
-        # Powers of two, so that adding a step to x rounds nothing.
-        steps = np.maximum(STEP * sigma_x, LEAST_STEP * np.spacing(abs(x)))
-        steps = np.ldexp(1.0, np.frexp(steps)[1])
-        self.steps, self.rows = steps * (sigma_x > 0), x
-        self.units = 1 / np.where(sigma_x > 0, sigma_x, np.inf), sigma_x / steps
+        self.rows = x = np.asarray(curve.x, float).reshape(sigma_x.shape).copy()
         self.y, self.weights = y, weight if weight.size else np.ones(len(y))
         # Each search starts from the places that suited the best parameters so far.
         self.places, self.least = x, math.inf
         self.last: tuple[bytes, Projection] | None = None
+
+    @cached_property
+    def steps(self) -> Array:
+        """Those of the differences in x: powers of two, so that adding one rounds nothing."""
+        steps = np.maximum(STEP * self.sigma_x, LEAST_STEP * np.spacing(abs(self.rows)))
+        return np.ldexp(1.0, np.frexp(steps)[1]) * (self.sigma_x > 0)
+
+    @cached_property
+    def units(self) -> tuple[Array, Array]:
+        """1/sigma_x, and sigma_x over the step. Both are zero where x is exact."""
+        sigma_x, steps = (np.where(one > 0, one, np.inf) for one in (self.sigma_x, self.steps))
+        return 1 / sigma_x, self.sigma_x / steps
 
     def at(self, x: object, parameters: object) -> object:
         return self.curve.at(x, parameters)
@@ -131,7 +144,8 @@ class OrthogonalCurve(Curve):
 
     def moved_to(self, places: Array) -> Curve:
         """Return the plain curve at other values of x."""
-        curve = copy.copy(self.curve)
+        curve = object.__new__(type(self.curve))
+        vars(curve).update(vars(self.curve))
         curve.x = protected(places.reshape(np.shape(self.x)))
         return curve
 
@@ -142,11 +156,7 @@ class OrthogonalCurve(Curve):
         centre = self.moved_to(self.rows)(parameters)
         for shift in self._shifts(SIGHT):
             ahead, behind = (self.moved_to(self.rows + way)(parameters) for way in (shift, -shift))
-            bend, rise = (
-                (ahead + behind - 2 * centre) * self.weights,
-                (ahead - behind) * self.weights,
-            )
-            self.is_bent |= bool((bend * bend > MOST_BEND**2 * (4 * SIGHT**2 + rise * rise)).any())
+            self.is_bent |= bool(is_sharp(behind, centre, ahead, self.weights).any())
         return self.is_bent
 
     def _shifts(self, sigmas: float) -> Array:

@@ -27,16 +27,16 @@ def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array
     if region.on_plateau or surface.is_constrained or not 0 < one.error < math.inf:
         return None
     cost, gradient, inverse = region.floor, np.zeros(len(x)), region.spread
-    secants, last, reach = QuasiNewton(region), math.inf, math.nan
+    matrix, last, reach = None, math.inf, math.nan
     for count in range(MOST_STEPS):
         normal = one.gradient(x)
         downhill, outward = inverse(gradient), inverse(normal)
-        room, variance = 2 * (level - cost) + gradient @ downhill, normal @ outward
+        room, variance = 2 * (level - cost) + gradient.dot(downhill), normal.dot(outward)
         if not (room > 0 and variance > 0):
             return None
         multiplier = side * math.sqrt(room / variance)
         step = multiplier * outward - downhill
-        length = float(step @ (multiplier * normal - gradient)) / (2 * region.rise)
+        length = step.dot(multiplier * normal - gradient) / (2 * region.rise)
         reach, x = reach if count else multiplier * variance, x + step
         value = one.value(x)
         inside = (surface.parameters.clip(x) == x).all() and surface.allows(x)
@@ -46,7 +46,12 @@ def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array
             return (value, x) if _is_connected(region, one, value, x) else None
         if (local := surface.local(x)) is None:
             return None
-        inverse = local.inverse or secants.updated(step, local.gradient - gradient)
+        if local.inverse is None:
+            matrix = region.spread(np.eye(len(x))) if matrix is None else matrix
+            matrix = _updated(matrix, step, local.gradient - gradient)
+            inverse = matrix.dot
+        else:
+            inverse = local.inverse
         cost, gradient, last = local.cost, local.gradient, length
     return None
 
@@ -59,25 +64,12 @@ def _is_connected(region: Region, one: Coordinate, value: float, x: Array) -> bo
     return region.surface.cost(between) < region.floor + region.rise
 
 
-class QuasiNewton:
-    """BFGS updates of the inverse Hessian at the fit, for a surface that gives only gradients."""
-
-    def __init__(self, region: Region) -> None:
-        self.first = region.spread
-        self.pairs: list[tuple[Array, Array, float]] = []
-
-    def updated(self, step: Array, change: Array) -> "QuasiNewton":
-        if (curvature := float(step @ change)) > 0:
-            self.pairs.append((step, change, curvature))
-        return self
-
-    def __call__(self, vector: Array) -> Array:
-        """Nocedal and Wright, algorithm 7.4."""
-        shares = []
-        for step, change, curvature in reversed(self.pairs):
-            shares.append(step @ vector / curvature)
-            vector = vector - shares[-1] * change
-        vector = self.first(vector)
-        for (step, change, curvature), share in zip(self.pairs, reversed(shares), strict=True):
-            vector = vector + (share - change @ vector / curvature) * step
-        return vector
+def _updated(inverse: Array, step: Array, change: Array) -> Array:
+    """Return BFGS's update of an inverse Hessian (Nocedal and Wright, equation 6.17)."""
+    if not (curvature := step.dot(change)) > 0:
+        return inverse
+    image = inverse.dot(change)
+    half = step[:, None] * (
+        ((0.5 + 0.5 * change.dot(image) / curvature) * step - image) / curvature
+    )
+    return inverse + half + half.T
