@@ -76,7 +76,7 @@ class Solve:
             untraced=untraced or self.sources.untraced(),
         )
         if self.run is not None:
-            result["active_normals"] = self.point.jacobian.sparse()[self.binding()]
+            result["active_normals"] = self.point.jacobian.sparse_rows(self.binding())
         return result
 
     def _attempt(self, may_trace: bool) -> Halt | None:

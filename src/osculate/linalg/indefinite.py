@@ -2,18 +2,17 @@
 
 The matrix is given by the entries of one triangle, and should be scaled to entries of about one.
 `signs` holds +1 for the rows of variables and -1 for those of constraints. Rows that are not `free`
-are replaced by those of diag(signs).
+are left out, and a solve takes and gives zeros there.
 """
 
 from abc import ABC, abstractmethod
 
 import numpy as np
-import qdldl
-import scipy.sparse
 from scipy.linalg.lapack import dsytrf, dsytrf_lwork, dsytrs
 
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
+from osculate.linalg.orderings import Pattern, compressed, elimination
 from osculate.linalg.triplets import Triplets
 
 # A dense factor can pivot, and is the faster up to this size or from this share of entries on.
@@ -48,24 +47,27 @@ def factor_for(matrix: Triplets, signs: Array, equations: Array) -> IndefiniteFa
 
 
 @kernel
-def _assemble(
-    out: Array,
-    places: Array,
-    diagonals: Array,
-    matrix: tuple[Array, Array, Array],
-    signs: Array,
-    shift: Array,
-    least_shift: float,
-    free: Array,
-) -> None:
-    rows, columns, values = matrix
-    for k in range(len(out)):
+def _pack(
+    out: Array, ranks: Array, matrix: tuple[Array, ...], signs: Array, shift: Array, free: Array
+) -> tuple[int, int]:
+    """Write the free rows and columns alone. Return how many there are, and how many negative."""
+    (rows, columns, values), size, negatives = matrix, 0, 0
+    for j in range(len(free)):
+        ranks[j], size, negatives = (
+            size if free[j] else -1,
+            size + free[j],
+            negatives + (free[j] and signs[j] < 0),
+        )
+    for k in range(size * size):
         out[k] = 0.0
     for k in range(len(values)):
-        if free[rows[k]] and free[columns[k]]:
-            out[places[k]] += values[k]
-    for j in range(len(signs)):
-        out[diagonals[j]] += signs[j] * (shift[j] + least_shift if free[j] else 1.0)
+        i, j = ranks[np.uint64(rows[k])], ranks[np.uint64(columns[k])]
+        if min(i, j) >= 0:
+            out[np.uint64(max(i, j) + size * min(i, j))] += values[k]
+    for j in range(len(free)):
+        if free[j]:
+            out[ranks[j] * (size + 1)] += signs[j] * (shift[j] + DENSE_REGULARIZATION)
+    return size, negatives
 
 
 @kernel
@@ -85,72 +87,55 @@ class DenseFactor(IndefiniteFactor):
 
     def __init__(self, matrix: Triplets, signs: Array) -> None:
         super().__init__(matrix, signs)
-        size, rows, columns = len(signs), matrix.rows, matrix.columns
-        self.places = np.maximum(rows, columns) + size * np.minimum(rows, columns)
-        self.diagonals = np.arange(0, size * size, size + 1)
-        self.entries = np.empty(size * size)
-        self.matrix = self.entries.reshape(size, size).T
+        size = len(signs)
+        self.entries, self.ranks = np.empty(size * size), np.empty(size, np.int64)
         self.room = int(dsytrf_lwork(size, lower=1)[0]) if size > DENSE_SIZE else size
 
     def factor(self, values: Array, shift: Array, free: Array) -> bool:
-        given, places = (self.rows, self.columns, values), (self.places, self.diagonals)
-        _assemble(self.entries, *places, given, self.signs, shift, DENSE_REGULARIZATION, free)
+        given = self.rows, self.columns, values
+        size, negatives = _pack(self.entries, self.ranks, given, self.signs, shift, free)
+        self.matrix = self.entries[: size * size].reshape(size, size).T
+        self.free = None if size == len(free) else free.nonzero()[0]
+        if not size:
+            return True
         _, self.pivots, singular = dsytrf(self.matrix, 1, self.room, 1)
-        return not singular and _count_negatives(self.entries, self.pivots) == self.negatives
+        return not singular and _count_negatives(self.entries, self.pivots) == negatives
 
     def solve(self, vector: Array) -> Array:
-        return dsytrs(self.matrix, self.pivots, vector, 1)[0]
+        if self.free is None:
+            return dsytrs(self.matrix, self.pivots, vector, 1)[0]
+        found = np.zeros(len(vector))
+        if len(self.free):
+            found[self.free] = dsytrs(self.matrix, self.pivots, vector[self.free], 1)[0]
+        return found
 
 
 @kernel
-def _delay_equations(
-    ranks: Array, order: Array, equations: Array, starts: Array, others: Array, taken: Array
+def _assemble(
+    out: Array, places: Array, matrix: tuple[Array, ...], signs: Array, shift: Array, free: Array
 ) -> None:
-    """Put each equation after a variable of its own, which gives it a pivot that is not zero.
-
-    `ranks` are even, so that an odd one falls between them.
-    """
-    for row in order:
-        partner = -1
-        for other in others[starts[row] : starts[row + 1] if equations[row] else 0]:
-            if other != row and not taken[other] and (partner < 0 or ranks[other] < ranks[partner]):
-                partner = other
-        if partner >= 0:
-            taken[partner], ranks[row] = True, max(ranks[row], ranks[partner] + 1)
-
-
-def _elimination_order(matrix: Triplets, equations: Array) -> Array:
-    """Return QDLDL's approximate minimum degree order, with the equations delayed."""
-    size = len(equations)
-    places = np.arange(size)
-    rows = np.concatenate([matrix.rows, matrix.columns, places])
-    columns = np.concatenate([matrix.columns, matrix.rows, places])
-    pattern = scipy.sparse.csc_matrix((1.0 * (rows == columns), (rows, columns)), (size, size))
-    order = qdldl.Solver(pattern).factors()[2].astype(np.int64)
-    ranks = np.empty(size, np.int64)
-    ranks[order] = 2 * places
-    structure = pattern.indptr.astype(np.int64), pattern.indices.astype(np.int64)
-    _delay_equations(ranks, order, equations, *structure, np.zeros(size, bool))
-    return np.argsort(ranks, kind="stable")
+    """`places` are those of the entries, and then of the diagonal."""
+    rows, columns, values = matrix
+    for k in range(len(out)):
+        out[k] = 0.0
+    for k in range(len(values)):
+        if free[np.uint64(rows[k])] & free[np.uint64(columns[k])]:
+            out[np.uint64(places[k])] += values[k]
+    for j in range(len(signs)):
+        out[np.uint64(places[len(values) + j])] += signs[j] * (shift[j] if free[j] else 1.0)
 
 
 @kernel
-def _walk_tree(
-    starts: Array, rows: Array, parents: Array, marks: Array, cursors: Array, out: Array
-) -> None:
-    """Visit the entries of L row by row, along the elimination tree (Liu 1990).
-
-    Each advances its column's cursor, and is written there if `out` has room.
-    """
-    for k in range(len(parents)):
-        marks[k] = k
-        for i in rows[starts[k] : starts[k + 1]]:
-            while marks[i] != k:
-                if len(out):
-                    out[cursors[i]] = k
-                parents[i] = k if parents[i] < 0 else parents[i]
-                marks[i], cursors[i] = k, cursors[i] + 1
-                i = parents[i]
+def _by_rows(by_row: Pattern, by_column: Pattern) -> None:
+    (lefts, beside), (tops, below) = by_row, by_column
+    for row in below:
+        lefts[row + 2] += 1
+    for k in range(2, len(lefts)):
+        lefts[k] += lefts[k - 1]
+    for j in range(len(tops) - 1):
+        for row in below[tops[j] : tops[j + 1]]:
+            beside[lefts[row + 1]] = j
+            lefts[row + 1] += 1
 
 
 @kernel
@@ -159,30 +144,31 @@ def _factor(
     by_column: tuple[Array, Array, Array],
     by_row: tuple[Array, Array],
     signs: Array,
-    pivots: Array,
+    inverses: Array,
     work: Array,
     cursors: Array,
 ) -> int:
     """Find each row of L by a triangular solve (Davis 2005). Return the negative pivots' count."""
     (starts, rows, entries), (tops, below, factor), (lefts, beside) = upper, by_column, by_row
     negatives = 0
-    for k in range(len(pivots)):
-        for p in range(starts[k], starts[k + 1]):
+    for k in range(len(inverses)):
+        for p in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
             work[rows[p]] = entries[p]
         pivot, terms, cursors[k] = work[k], abs(work[k]), tops[k]
         work[k] = 0.0
-        for j in beside[lefts[k] : lefts[k + 1]]:
-            entry, end, work[j] = work[j], cursors[j], 0.0
+        for q in range(np.uint64(lefts[k]), np.uint64(lefts[k + 1])):
+            j = beside[q]
+            entry, end, work[j] = work[j], np.uint64(cursors[j]), 0.0
             if entry != 0:
-                for p in range(np.uint64(tops[j]), np.uint64(end)):
+                for p in range(np.uint64(tops[j]), end):
                     work[below[p]] -= factor[p] * entry
-            factor[end], cursors[j] = entry / pivots[j], end + 1
+            factor[end], cursors[j] = entry * inverses[j], cursors[j] + 1
             pivot, terms = pivot - factor[end] * entry, terms + abs(factor[end] * entry)
         least = max(LEAST_PIVOT, CANCELLED * terms)
         if not abs(pivot) < np.inf:
             return -1
-        pivots[k] = pivot if abs(pivot) > least else signs[k] * least
-        negatives += pivots[k] < 0
+        inverses[k] = 1 / (pivot if abs(pivot) > least else signs[k] * least)
+        negatives += inverses[k] < 0
     return negatives
 
 
@@ -192,7 +178,7 @@ def _solve(
     vector: Array,
     order: Array,
     by_column: tuple[Array, ...],
-    pivots: Array,
+    inverses: Array,
     work: Array,
 ) -> None:
     tops, below, factor = by_column
@@ -203,7 +189,7 @@ def _solve(
         for p in range(np.uint64(tops[j]), np.uint64(tops[j + 1])):
             work[below[p]] -= factor[p] * entry
     for j in range(len(order) - 1, -1, -1):
-        entry = work[j] / pivots[j]
+        entry = work[j] * inverses[j]
         for p in range(np.uint64(tops[j]), np.uint64(tops[j + 1])):
             entry -= factor[p] * work[below[p]]
         work[j] = out[order[j]] = entry
@@ -214,41 +200,28 @@ class SparseFactor(IndefiniteFactor):
 
     def __init__(self, matrix: Triplets, signs: Array, equations: Array) -> None:
         super().__init__(matrix, signs)
-        size = len(signs)
-        self.order = _elimination_order(matrix, equations)
-        ranks = np.empty(size, np.int64)
-        ranks[self.order] = np.arange(size)
-        first, second = ranks[matrix.rows], ranks[matrix.columns]
-        keys = np.maximum(first, second) * size + np.minimum(first, second)
-        keys, places = np.unique(np.append(keys, ranks * (size + 1)), return_inverse=True)
-        self.places, self.diagonals = places[:-size], places[-size:]
-        starts, rows = np.searchsorted(keys, np.arange(size + 1) * size), keys % size
-        self.upper = starts, rows, np.empty(len(keys))
-        self.ordered_signs, self.pivots = signs[self.order], np.empty(size)
-        self._analyse(starts, rows)
-
-    def _analyse(self, starts: Array, rows: Array) -> None:
-        size = len(self.signs)
-        tree, tops = (np.full(size, -1), np.full(size, -1)), np.zeros(size + 1, np.int64)
-        _walk_tree(starts, rows, *tree, tops[1:], np.empty(0, np.int32))
-        tops = np.cumsum(tops)
-        self.cursors, below = tops[:-1].copy(), np.empty(tops[-1], np.int32)
-        _walk_tree(starts, rows, *tree, self.cursors, below)
-        across = scipy.sparse.csc_array(
-            (np.ones(len(below), bool), below, tops), (size, size)
-        ).tocsr()
-        # Unsigned indices spare the inner loops a test for negative ones.
-        self.by_column = tops, below.view(np.uint32), np.empty(len(below))
-        self.by_row = across.indptr.astype(np.int64), across.indices.astype(np.uint32)
+        size, ranks = len(signs), np.empty(len(signs), np.int64)
+        order, (tops, below) = elimination(matrix.rows, matrix.columns, equations)
+        ranks[order] = np.arange(size)
+        first, second = (np.append(ranks[side], ranks) for side in matrix[:2])
+        (starts, rows), self.places = compressed(
+            np.minimum(first, second), np.maximum(first, second), size
+        )
+        self.upper = starts, rows.astype(np.uint32), np.empty(len(rows))
+        self.order, self.by_column = order.astype(np.uint32), (tops, below, np.empty(len(below)))
+        self.by_row = np.zeros(size + 2, np.int64), np.empty(len(below), np.uint32)
+        _by_rows(self.by_row, (tops, below))
+        self.ordered_signs, self.inverses = signs[order], np.empty(size)
+        self.cursors = np.empty(size, np.int64)
 
     def factor(self, values: Array, shift: Array, free: Array) -> bool:
         given = self.rows, self.columns, values
-        _assemble(self.upper[2], self.places, self.diagonals, given, self.signs, shift, 0.0, free)
-        work = self.pivots, np.zeros(len(shift)), self.cursors
+        _assemble(self.upper[2], self.places, given, self.signs, shift, free)
+        work = self.inverses, np.zeros(len(shift)), self.cursors
         negatives = _factor(self.upper, self.by_column, self.by_row, self.ordered_signs, *work)
         return negatives == self.negatives
 
     def solve(self, vector: Array) -> Array:
         out = np.empty(len(vector))
-        _solve(out, vector, self.order, self.by_column, self.pivots, np.empty(len(vector)))
+        _solve(out, vector, self.order, self.by_column, self.inverses, np.empty(len(vector)))
         return out

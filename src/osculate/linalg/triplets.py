@@ -16,13 +16,14 @@ FULL_PATTERN = 400  # Entries. A dense matrix up to this size keeps its zeros, a
 @kernel
 def _accumulate(out: Array, targets: Array, sources: Array, values: Array, vector: Array) -> None:
     for k in range(len(values)):
-        out[targets[k]] += values[k] * vector[sources[k]]
+        out[np.uint64(targets[k])] += values[k] * vector[np.uint64(sources[k])]
 
 
 @kernel
 def _row_peaks(out: Array, rows: Array, columns: Array, values: Array, scales: Array) -> None:
     for k in range(len(values)):
-        out[rows[k]] = max(out[rows[k]], abs(values[k]) * scales[columns[k]])
+        i = np.uint64(rows[k])
+        out[i] = max(out[i], abs(values[k]) * scales[np.uint64(columns[k])])
 
 
 class Triplets(NamedTuple):
@@ -58,8 +59,8 @@ class Triplets(NamedTuple):
     def selected(self, entries: Array) -> "Triplets":
         return Triplets(self.rows[entries], self.columns[entries], self.values[entries], self.shape)
 
-    def has_pattern(self, rows: Array, columns: Array) -> bool:
-        return _same(self.rows, rows) and _same(self.columns, columns)
+    def has_pattern(self, other: "Triplets") -> bool:
+        return _same(self.rows, other.rows) and _same(self.columns, other.columns)
 
     def dense(self) -> Array:
         height, width = self.shape
@@ -68,6 +69,12 @@ class Triplets(NamedTuple):
 
     def sparse(self) -> Any:
         return scipy.sparse.csr_array((self.values, (self.rows, self.columns)), self.shape)
+
+    def sparse_rows(self, wanted: Array) -> Any:
+        """Return the rows that a mask marks. The entries must be in the order of their rows."""
+        rows, columns, values, _ = self.selected(wanted[self.rows])
+        starts = np.append(np.searchsorted(rows, wanted.nonzero()[0]), len(rows))
+        return scipy.sparse.csr_array((values, columns, starts), (len(starts) - 1, self.shape[1]))
 
 
 def _same(one: Array, other: Array) -> bool:
@@ -133,5 +140,6 @@ class Reader:
         used = matrix != 0
         if self.seen is None or (used > self.seen).any():
             self.seen = used if self.seen is None else used | self.seen
-            self.pattern = tuple(map(np.ascontiguousarray, self.seen.nonzero()))
-        return Triplets(self.pattern[0], self.pattern[1], matrix[self.seen], matrix.shape)
+            self.places = np.flatnonzero(self.seen)
+            self.pattern = np.divmod(self.places, matrix.shape[1])
+        return Triplets(self.pattern[0], self.pattern[1], matrix.take(self.places), matrix.shape)

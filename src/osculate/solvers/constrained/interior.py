@@ -1,151 +1,198 @@
 """Mehrotra's interior-point method for a `Saddle`. It needs no guess, and finds the active set.
 
-Each bound has a gap and a force, whose product is driven to zero. Row 0 of these arrays is for the
-lower bounds and row 1 for the upper. An entry without bounds, or with equal ones, has no force.
+Each bound has a gap and a dual, whose product is driven to zero; `centring` has their layout.
 """
 
 import numpy as np
 
-from osculate.arrays.space import Array
-from osculate.compiled.kernels import kernel
+from osculate.arrays.space import NUMPY, Array, dot
+from osculate.compiled.kernels import kernel, vector_kernel
+from osculate.solvers.constrained.centring import centre, cold_start, warm_start
 from osculate.solvers.constrained.saddle import AT_LOWER, AT_UPPER, FREE, Saddle, Solution
 
 MOST_ITERATIONS = 80  # Ten or twenty are usual.
-FIRST_GAP = 0.1  # From a bound, unless the box is narrower.
-TO_BOUNDARY = 0.995  # The share of the way to a zero gap or force that a step may go.
-SOLVED_PRODUCT = 1e-22  # Of a gap and its force. An entry where both vanish is then good to 1e-11.
-LONG_STEP = 0.5  # After a shorter one, the active set cannot be told yet.
-SETTLED_SHARE = 0.01  # A guess is tried once so few of its states have changed.
-FINISHING_ROUNDS = 4
+TO_BOUNDARY = 0.995  # The share of the way to a zero gap or dual that a step may go.
+SOLVED_PRODUCT = 1e-22  # Of a gap and its dual. An entry where both vanish is then good to 1e-11.
+# The active set can be told after a long step, once little is left of the first lags. It is tried
+# for a few rounds when hardly any of its states have changed.
+LONG_STEP, LEFT_OF_LAG, SETTLED_SHARE, FINISHING_ROUNDS = 0.5, 1e-2, 3e-4, 3
+# A step of the outer loop that is this long will be followed by others. So in a program of some
+# size, it may miss the best value of the model by a share.
+LONG_MOVE, ROUGH_SIZE, ROUGH_SHARE = 0.05, 50, 1e-2
+# Two steps in a row this short show that the duals began far too small. They then grow.
+SHORT_STEP, DUAL_GROWTH, MOST_RESTARTS = 0.05, 100.0, 4
 
 
 @kernel
-def _enter(z: Array, gaps: Array, lower: Array, upper: Array) -> None:
-    for j in range(len(z)):
-        margin = min(FIRST_GAP, (upper[j] - lower[j]) / 4)
-        z[j] = min(max(0.0, lower[j] + margin), upper[j] - margin)
-        gaps[0, j], gaps[1, j] = z[j] - lower[j], upper[j] - z[j]
-
-
-@kernel
-def _first_forces(duals: Array, gaps: Array, forces: Array) -> None:
-    """Give each pair the same product, which is of the size that the forces call for."""
-    total, count = 0.0, 0
-    for j in range(len(forces)):
-        if 0 < gaps[0, j] < np.inf:
-            total, count = total + abs(forces[j]) * min(gaps[0, j], gaps[1, j], 1.0), count + 1
-    for j in range(len(forces)):
-        for side in range(2):
-            is_bounded = 0 < gaps[0, j] < np.inf
-            duals[side, j] = max(total / count, 1e-2) / gaps[side, j] if is_bounded else 0.0
-
-
-@kernel
-def _prepare(barrier: Array, aims: Array, gaps: Array, duals: Array) -> None:
-    for j in range(len(barrier)):
-        barrier[j] = aims[0, j] = aims[1, j] = 0.0
-        if duals[0, j] > 0:
-            barrier[j] = duals[0, j] / gaps[0, j] + duals[1, j] / gaps[1, j]
-
-
-@kernel
-def _right_side(out: Array, forces: Array, signs: Array, gaps: Array, aims: Array) -> None:
+def _right_side(
+    out: Array, barrier: Array, pairs: Array, aims: Array, saddle: tuple[Array, ...]
+) -> None:
+    """Write the right side of Newton's equations, and the diagonal that the bounds add."""
+    (gaps, duals, lags), (forces, signs) = (pairs[0], pairs[1], pairs[2]), saddle
     for j in range(len(out)):
-        out[j] = 0.0
-        if gaps[0, j] > 0:
-            out[j] = signs[j] * (aims[0, j] / gaps[0, j] - aims[1, j] / gaps[1, j] - forces[j])
+        below, above = 1 / gaps[0, j], 1 / gaps[1, j]
+        push = (aims[0, j] - duals[0, j] * lags[0, j]) * below
+        push -= (aims[1, j] - duals[1, j] * lags[1, j]) * above
+        out[j], barrier[j] = (
+            signs[j] * (push - forces[j]),
+            duals[0, j] * below + duals[1, j] * above,
+        )
 
 
-@kernel
-def _dual_steps(out: Array, step: Array, gaps: Array, duals: Array, aims: Array) -> float:
-    """Write the changes of the forces, and return the length at which a gap or a force vanishes."""
+@vector_kernel
+def _changes(out: Array, step: Array, pairs: Array, aims: Array) -> float:
+    """Write those of the gaps and duals, and return the length at which one of them vanishes."""
     steepest = 0.0
     for side in range(2):
+        gaps, duals, lags, moves, turns = (
+            pairs[0, side],
+            pairs[1, side],
+            pairs[2, side],
+            out[0, side],
+            out[1, side],
+        )
         for j in range(len(step)):
-            out[side, j] = 0.0
-            if duals[side, j] > 0:
-                gap, dual, move = gaps[side, j], duals[side, j], (1 - 2 * side) * step[j]
-                out[side, j] = (aims[side, j] - dual * move) / gap - dual
-                steepest = max(steepest, -move / gap, -out[side, j] / dual)
+            moves[j] = ((1 - 2 * side) * step[j] + lags[j]) * (duals[j] > 0)
+            turns[j] = (aims[side, j] - duals[j] * moves[j]) / gaps[j] - duals[j]
+        for j in range(len(step)):
+            if -moves[j] > steepest * gaps[j] or -turns[j] > steepest * duals[j]:
+                steepest = max(-moves[j] / gaps[j], -turns[j] / duals[j])
     return 1 / steepest
 
 
-@kernel
-def _aim(
-    aims: Array, length: float, step: Array, changes: Array, gaps: Array, duals: Array
-) -> float:
-    """From the predictor, set the products that the corrector aims for. Return their mean now."""
+@vector_kernel
+def _aim(aims: Array, length: float, changes: Array, pairs: Array) -> tuple[float, int]:
+    """From the predictor, set the products that the corrector aims for. Return their sum and count."""
     now, then, count = 0.0, 0.0, 0
     for side in range(2):
-        for j in range(len(step)):
-            if duals[side, j] > 0:
-                gap, dual, move = gaps[side, j], duals[side, j], (1 - 2 * side) * step[j]
-                then += (gap + length * move) * (dual + length * changes[side, j])
-                now, count = now + gap * dual, count + 1
+        gaps, duals, moves, turns = (
+            pairs[0, side],
+            pairs[1, side],
+            changes[0, side],
+            changes[1, side],
+        )
+        for j in range(len(gaps)):
+            then += (gaps[j] + length * moves[j]) * (duals[j] + length * turns[j])
+            now, count = now + gaps[j] * duals[j], count + (duals[j] > 0)
     centre = now / count * min(then / now, 1.0) ** 3
     for side in range(2):
-        for j in range(len(step)):
-            aims[side, j] = centre - length * (1 - 2 * side) * step[j] * changes[side, j]
-    return now / count
+        duals, moves, turns = pairs[1, side], changes[0, side], changes[1, side]
+        for j in range(len(duals)):
+            aims[side, j] = (centre - length * moves[j] * turns[j]) * (duals[j] > 0)
+    return now, count
 
 
 @kernel
 def _advance(
-    z: Array, states: Array, length: float, step: Array, changes: Array, gaps: Array, duals: Array
+    z: Array, states: Array, length: float, step: Array, changes: Array, pairs: Array
 ) -> int:
     """Take the step, guess the states, and return how many changed.
 
-    A bound is active if its gap shrinks faster than its force, in any units (Tapia's indicators).
+    A bound is active if its gap shrinks faster than its dual, in any units (Tapia's indicators).
     """
-    changed = 0
+    (gaps, duals, lags), changed = (pairs[0], pairs[1], pairs[2]), 0
     for j in range(len(z)):
-        z[j] += length * step[j]
-        state, near = FREE, 0 if gaps[0, j] <= gaps[1, j] else 1
-        if duals[0, j] > 0:
-            if (1 - 2 * near) * step[j] / gaps[near, j] < min(
-                changes[near, j] / duals[near, j], -0.2
-            ):
-                state = AT_UPPER if near else AT_LOWER
-            for side in range(2):
-                gaps[side, j] += length * (1 - 2 * side) * step[j]
-                duals[side, j] += length * changes[side, j]
-        changed, states[j] = changed + (state != states[j]), state
+        near = 0 if gaps[0, j] <= gaps[1, j] else 1
+        move, turn = changes[0, near, j] * duals[near, j], changes[1, near, j] * gaps[near, j]
+        is_active = move < min(turn, -0.2 * gaps[near, j] * duals[near, j])
+        state = (AT_UPPER if near else AT_LOWER) if is_active else FREE
+        changed, states[j], z[j] = changed + (state != states[j]), state, z[j] + length * step[j]
+    for side in range(2):
+        for j in range(len(z)):
+            gaps[side, j] += length * changes[0, side, j]
+            duals[side, j] += length * changes[1, side, j]
+            lags[side, j] *= 1 - length
     return changed
 
 
-def solve_inside(saddle: Saddle) -> Solution:
-    """Follow the central path until the active set shows, and finish exactly on that set."""
-    size, forces, right_side = len(saddle.offset), saddle.forces, saddle.right_side
-    z, barrier, states = np.empty(size), np.empty(size), np.zeros(size, np.int8)
-    gaps, duals, aims, changes = np.empty((4, 2, size))
-    _enter(z, gaps, saddle.lower, saddle.upper)
-    saddle.find_forces(z)
-    _first_forces(duals, gaps, forces)
-    movable, tried = gaps[0] > 0, b""
+def solve_inside(saddle: Saddle, guess: Array | None) -> Solution:
+    """Follow the central path until the active set shows, and finish exactly on that set.
 
-    def newton_step() -> tuple[Array, float]:
-        _right_side(right_side, forces, saddle.signs, gaps, aims)
-        step = saddle.factor.solve(right_side)
-        return step, _dual_steps(changes, step, gaps, duals, aims)
-
+    `guess` is a z with the last multipliers, if there are any.
+    """
+    path, tried, short_steps, restarts = CentralPath(saddle, guess), b"", 0, 0
     for _ in range(MOST_ITERATIONS):
-        _prepare(barrier, aims, gaps, duals)
-        saddle.free[:] = movable
-        if not saddle.convexify(barrier):
+        if not path.advance():
             break
-        saddle.find_forces(z)
-        step, longest = newton_step()
-        product = _aim(aims, min(longest, 1.0), step, changes, gaps, duals)
-        step, longest = newton_step()
-        if not (product > SOLVED_PRODUCT and abs(step.sum()) < np.inf):
-            break
-        length = min(TO_BOUNDARY * longest, 1.0)
-        changed = _advance(z, states, length, step, changes, gaps, duals)
-        if length > LONG_STEP and changed <= SETTLED_SHARE * size and states.tobytes() != tried:
-            if exact := saddle.exchange(z, states, False, FINISHING_ROUNDS):
+        short_steps = (short_steps + 1) * (path.length < SHORT_STEP)
+        if path.lag > LEFT_OF_LAG:
+            if short_steps > 1 and restarts < MOST_RESTARTS:
+                short_steps, restarts = 0, restarts + 1
+                path.restart()
+        elif rough := path.rough_solution():
+            return rough
+        elif path.is_settled() and tried != (tried := path.states.tobytes()):
+            if exact := saddle.exchange(path.z, path.states, False, FINISHING_ROUNDS):
                 return exact
-            tried = states.tobytes()
     # The last guess may be out of date, so only what has reached its bound is held there.
-    states[(gaps.min(axis=0) > SOLVED_PRODUCT**0.5)] = FREE
-    saddle.hold(z, states)
-    return Solution(z.clip(saddle.lower, saddle.upper), states, saddle.shift)
+    path.states[path.pairs[0].min(axis=0) > SOLVED_PRODUCT**0.5] = FREE
+    saddle.hold(path.z, path.states)
+    return Solution(path.z.clip(saddle.lower, saddle.upper), path.states, saddle.shift)
+
+
+class CentralPath:
+    lag = length = 1.0  # What is left of the first lags, and the share of the last step taken.
+    total, count, changed = 0.0, 1, 0  # The products' sum and number; the states that changed.
+
+    def __init__(self, saddle: Saddle, guess: Array | None) -> None:
+        self.saddle, size = saddle, len(saddle.offset)
+        self.pairs, self.changes = np.empty((3, 2, size)), np.empty((2, 2, size))
+        self.aims, self.barrier = np.empty((2, size)), np.empty(size)
+        self.states, self.movable = np.zeros(size, np.int8), saddle.lower < saddle.upper
+        self.given = saddle.forces, saddle.signs * self.movable
+        self.z = (
+            cold_start(saddle, self.pairs)
+            if guess is None
+            else warm_start(saddle, self.pairs, guess)
+        )
+
+    def _newton_step(self) -> tuple[Array, float]:
+        step = self.saddle.factor.solve(self.saddle.right_side)
+        return step, _changes(self.changes, step, self.pairs, self.aims)
+
+    def advance(self) -> bool:
+        """Take a predictor and a corrector step. Say whether there was anything left to gain."""
+        saddle, shift = self.saddle, self.saddle.shift
+        system = saddle.right_side, self.barrier, self.pairs, self.aims, self.given
+        self.aims[:], saddle.free[:] = 0.0, self.movable
+        saddle.find_forces(self.z)
+        _right_side(*system)
+        if not saddle.convexify(self.barrier):
+            return False
+        if saddle.shift > shift:  # It is now another program.
+            self.lag = 1.0
+            saddle.find_forces(self.z)
+            _right_side(*system)
+        predicted = min(self._newton_step()[1], 1.0)
+        self.total, self.count = _aim(self.aims, predicted, self.changes, self.pairs)
+        _right_side(*system)
+        step, longest = self._newton_step()
+        if not (self.total > SOLVED_PRODUCT * self.count and abs(NUMPY.total(step)) < np.inf):
+            return False
+        self.length = min(TO_BOUNDARY * longest, 1.0)
+        self.changed = _advance(self.z, self.states, self.length, step, self.changes, self.pairs)
+        self.lag *= 1 - self.length
+        return True
+
+    def restart(self) -> None:
+        self.z, self.lag = self.z.clip(self.saddle.lower, self.saddle.upper), 1.0
+        centre(self.pairs, self.z, self.saddle.box, DUAL_GROWTH * self.total / self.count)
+
+    def is_settled(self) -> bool:
+        return self.length > LONG_STEP and self.changed <= SETTLED_SHARE * len(self.z)
+
+    def rough_solution(self) -> Solution | None:
+        """The sum of the products bounds how far the model's value is from its best."""
+        saddle, size = self.saddle, self.saddle.variables
+        if (
+            len(self.z) < ROUGH_SIZE
+            or self.lag > LEFT_OF_LAG**1.5
+            or NUMPY.largest(self.z[:size]) < LONG_MOVE
+        ):
+            return None
+        if self.total * (1 - self.length) > ROUGH_SHARE * dot(abs(saddle.offset), abs(self.z)):
+            return None
+        z, is_held = self.z.clip(saddle.lower, saddle.upper), self.states[size:] != FREE
+        bounds = np.where(self.states == AT_LOWER, saddle.lower, saddle.upper)[size:]
+        z[size:][is_held] = 0.0
+        return None if bounds[is_held].any() else Solution(z, self.states, saddle.shift)

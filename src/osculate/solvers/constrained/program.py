@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import EMPTY, Array
+from osculate.arrays.space import EMPTY, NUMPY, Array
+from osculate.compiled.kernels import kernel
 from osculate.linalg.triplets import Reader, Triplets, added, no_entries, stacked
 from osculate.problems.losses import NEWTON, Loss
 from osculate.problems.sources import Source
@@ -44,6 +45,28 @@ class Iterate:
     output_jacobian: Triplets = None  # type: ignore[assignment]
 
 
+@kernel
+def _compare(
+    out: Array,
+    values: Array,
+    outputs: Array,
+    signs: Array,
+    targets: Array,
+    is_equation: Array,
+    is_kept: Array,
+) -> tuple[bool, bool]:
+    """Write c over the violations. Say whether all are finite, and whether the kept ones hold."""
+    is_finite = holds = True
+    for i in range(len(outputs)):
+        out[0, i] = excess = signs[i] * (values[outputs[i]] - targets[i])
+        out[1, i] = 0.0 if excess < 0 and not is_equation[i] else abs(excess)
+        is_finite, holds = (
+            is_finite and abs(excess) < np.inf,
+            holds and not (is_kept[i] and excess > 0),
+        )
+    return is_finite, holds
+
+
 class Program:
     def __init__(
         self,
@@ -60,7 +83,7 @@ class Program:
         self.loss = loss  # With one, the objective is its cost of the residuals.
         self.readers = [(Reader(), Reader()) for _ in sources]
         self.keeps = bool(limits.is_kept.any())
-        self.split_pattern: tuple[Array, ...] = ()
+        self.split_from: Triplets | None = None
         self.jacobians = self.hessians = 0
 
     @property
@@ -78,9 +101,6 @@ class Program:
     def sharpen(self) -> bool:
         return sum(source.sharpen() for source in self.sources) > 0
 
-    def violations(self, constraints: Array) -> Array:
-        return np.maximum(constraints, -constraints * self.limits.is_equation)
-
     def evaluate(self, x: Array) -> Iterate:
         """The objective comes last, so that it is not called where a kept constraint fails."""
         outputs = np.full(self.count, math.nan)
@@ -95,17 +115,13 @@ class Program:
         return point if abs(point.value) < math.inf and self.linearize(point) else None
 
     def assess(self, x: Array, outputs: Array) -> Iterate:
-        constraints, head = self._constraints(outputs), outputs[: self.head]
-        value = float(head[0]) if self.loss is None else self.loss.cost(head)
-        if not abs(constraints.sum()) < math.inf or (self.keeps and self._breaks_kept(outputs)):
-            value = math.nan
-        return Iterate(x, outputs, value, constraints, self.violations(constraints))
-
-    def _constraints(self, outputs: Array) -> Array:
-        return self.limits.signs * (outputs[self.limits.outputs] - self.limits.targets)
+        table = np.empty((2, len(self.limits.signs)))
+        is_finite, is_kept = _compare(table, outputs, *self.limits)
+        value = float(outputs[0]) if self.loss is None else self.loss.cost(outputs[: self.head])
+        return Iterate(x, outputs, value if is_finite and is_kept else math.nan, table[0], table[1])
 
     def _breaks_kept(self, outputs: Array) -> bool:
-        return bool((self._constraints(outputs)[self.limits.is_kept] > 0).any())
+        return not _compare(np.empty((2, len(self.limits.signs))), outputs, *self.limits)[1]
 
     def linearize(self, point: Iterate) -> bool:
         """Find the first derivatives, and say whether they are finite."""
@@ -119,35 +135,36 @@ class Program:
         whole = point.output_jacobian = stacked(blocks)
         point.gradient = whole.transposed_dot(self.weights(point, EMPTY))
         point.jacobian = self._constraint_rows(whole)
-        return bool(abs(point.gradient.sum() + point.jacobian.values.sum()) < math.inf)
+        return abs(NUMPY.total(whole.values)) < math.inf
 
     def _constraint_rows(self, whole: Triplets) -> Triplets:
         """An output with two limits gives two rows."""
         outputs, signs = self.limits[:2]
-        if not (self.split_pattern and whole.has_pattern(*self.split_pattern)):
+        if not (self.split_from and whole.has_pattern(self.split_from)):
             order = np.argsort(whole.rows, kind="stable")
             starts = np.searchsorted(whole.rows[order], np.arange(self.count + 1))
             counts = np.diff(starts)[outputs]
             rows = np.repeat(np.arange(len(outputs)), counts)
             firsts = starts[outputs] - (np.cumsum(counts) - counts)
             entries = order[firsts[rows] + np.arange(len(rows))]
-            self.split_pattern = whole[:2]
+            self.split_from = whole
             self.split = rows, whole.columns[entries], entries, signs[rows]
         rows, columns, entries, signs = self.split
         return Triplets(
             rows, columns, signs * whole.values[entries], (len(outputs), whole.shape[1])
         )
 
-    def weights(self, point: Iterate, multipliers: Array, objective: float = 1.0) -> Array:
+    def weights(self, point: Iterate, multipliers: Array) -> Array:
         """Return the derivative of the Lagrangian by each output."""
-        weights = np.zeros(self.count)
         if len(multipliers):
-            weights += np.bincount(self.limits.outputs, self.limits.signs * multipliers, self.count)
+            weights = np.bincount(self.limits.outputs, self.limits.signs * multipliers, self.count)
+        else:
+            weights = np.zeros(self.count)
         if self.loss is None:
-            weights[0] = objective
+            weights[0] = 1.0
         else:
             _, local, roots = self.loss.weigh(point.outputs[: self.head], NEWTON)
-            weights[: self.head] = objective * (local if roots is None else local * roots)
+            weights[: self.head] = local if roots is None else local * roots
         return weights
 
     def known_hessian(self, point: Iterate, weights: Array) -> Triplets:

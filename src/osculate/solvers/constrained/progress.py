@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
+from osculate.compiled.kernels import kernel
 from osculate.problems.bounds import is_free
+from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step, Subproblem
@@ -16,27 +18,61 @@ VANISHED = 1e-14  # A value that is this share of its range is heading for zero.
 HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
 SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
 FALL_SHARE = 1e-3  # Where all forces vanish, this share of the value's range stands for them.
-LEAST_SIZE = 1e-2  # Of a variable's length. Nearer to zero, a relative change means nothing.
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
 # The violation that is allowed, as a share of a constraint's terms. In them, a variable near zero
 # counts as a tiny share of its length; or as all of it, once the violation has ceased to fall.
 FEASIBLE, TINY_SHARE = 1e-10, 1e-5
+CLEARLY_VIOLATED = 1e4  # In those shares for each variable: no terms are so large.
+CONTRACTED = 0.9  # A step or a violation that keeps more of itself has ceased to shrink.
 LEAST_CURE = 1e-9  # Of the violation. Where a step promises less, that is at its least.
 RUNAWAY = 1e20  # In lengths.
 
 
+@kernel
+def _balance(out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]) -> None:
+    """Write the Lagrangian's gradient, and below it the sum of the magnitudes of its terms."""
+    (rows, columns, values), (gradient, multipliers) = jacobian, vectors
+    for j in range(len(gradient)):
+        out[0, j], out[1, j] = gradient[j], abs(gradient[j])
+    for k in range(len(values)):
+        j, term = np.uint64(columns[k]), values[k] * multipliers[np.uint64(rows[k])]
+        out[0, j], out[1, j] = out[0, j] + term, out[1, j] + abs(term)
+
+
+@kernel
+def _sizes(balance: Array, bounds: Array, vectors: tuple[Array, ...]) -> tuple[float, ...]:
+    """Clear what the bounds hold of the gradient. Return Σ|terms·x|, and the largest of the slopes,
+    the terms and the moves, each in its variable's unit.
+    """
+    x, direction, lengths, typical = vectors
+    terms = slope = strongest = move = 0.0
+    for j in range(len(x)):
+        balance[0, j] *= is_free(x[j], balance[0, j], bounds[0, j], bounds[1, j])
+        terms, slope = (
+            terms + balance[1, j] * abs(x[j]),
+            max(slope, abs(balance[0, j]) * lengths[j]),
+        )
+        strongest = max(strongest, balance[1, j] * lengths[j])
+        move = max(move, abs(direction[j]) / max(abs(x[j]), LEAST_SIZE * typical[j]))
+    return terms, slope, strongest, move
+
+
 class Progress:
-    gain = residual = noise = tolerance = move = blur = math.inf
+    """`measure` finds these at each point."""
+
+    gain = math.inf  # What the step promises.
+    noise = tolerance = math.inf  # A change of f that is chance, and one that does not matter.
+    move = math.inf  # The step, relative to the variables' sizes.
+    residual = blur = math.inf  # The share of the forces that is unbalanced; that noise can hide.
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
+    worst = math.inf  # The largest violation, in lengths.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
         self.program, self.lengths, self.start = program, lengths, start
         self.highest = self.lowest = start.value
-        self.measured_noise, self.last_size, self.last_violation = 0.0, math.inf, math.inf
-        self.idle_steps = (
-            0  # The last few in a row that gained next to nothing, yet did not shrink.
-        )
+        self.measured_noise, self.last_size, self.last_worst = 0.0, math.inf, math.inf
+        self.idle_steps = 0  # The last few that gained next to nothing, yet did not shrink.
 
     @property
     def fall(self) -> float:
@@ -44,53 +80,51 @@ class Progress:
         return self.highest - self.lowest
 
     def measure(self, point: Iterate, step: Step, subproblem: Subproblem) -> None:
-        """Find what the step promises, and the noise."""
-        self.point, self.rows = point, subproblem.scales.rows
-        x, jacobian, multipliers = point.x, point.jacobian, step.multipliers
-        self.magnitudes, places, prices = jacobian.magnitudes(), abs(x), abs(multipliers)
-        forces = abs(point.gradient) + self.magnitudes.transposed_dot(prices)
-        terms = abs(point.value) + dot(forces, places)
-        self.noise = max(ROUNDINGS * self.program.precision * terms, self.measured_noise)
-        worth = min(abs(point.value), self.fall)
-        self.tolerance = max(self.noise, LEFT_TO_GAIN * worth)
-        # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
-        self.gain = abs(dot(point.gradient, step.direction) - dot(multipliers, point.constraints))
-        self.gain += (slack := dot(prices, abs(point.constraints) - point.violations))
-        self.move = NUMPY.largest(step.direction / np.maximum(places, LEAST_SIZE * self.lengths))
-        lagrangian = point.gradient + jacobian.transposed_dot(multipliers)
-        self.lagrangian_gradient = lagrangian * is_free(x, lagrangian, *subproblem.bounds)
-        lengths = subproblem.scales.lengths
-        slope, strongest = (
-            NUMPY.largest(self.lagrangian_gradient * lengths),
-            NUMPY.largest(forces * lengths),
+        self.point, (lengths, self.rows, _), multipliers = (
+            point,
+            subproblem.scales,
+            step.multipliers,
         )
-        self.slope_error = self.program.error * max(strongest, abs(point.value))
+        balance, size = np.empty((2, len(lengths))), abs(point.value)
+        _balance(balance, point.jacobian[:3], (point.gradient, multipliers))
+        vectors = point.x, step.direction, lengths, self.lengths
+        terms, slope, strongest, self.move = _sizes(balance, subproblem.bounds, vectors)
+        self.lagrangian_gradient, self.worst = (
+            balance[0],
+            NUMPY.largest(point.violations / self.rows),
+        )
+        self.noise = max(ROUNDINGS * self.program.precision * (size + terms), self.measured_noise)
+        self.tolerance = max(self.noise, LEFT_TO_GAIN * min(size, self.fall))
+        # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
+        slack = dot(multipliers, abs(point.constraints) - point.violations)
+        self.gain = slack + abs(
+            dot(point.gradient, step.direction) - dot(multipliers, point.constraints)
+        )
+        self.slope_error = self.program.error * max(strongest, size)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
-        scale = max(strongest, worth, FALL_SHARE * self.fall, 1e-300)
-        self.blur = math.sqrt(self.noise / scale)  # The residual that the noise can hide.
-        self.residual = slope / scale
+        scale = max(strongest, min(size, self.fall), FALL_SHARE * self.fall, 1e-300)
+        self.residual, self.blur = slope / scale, math.sqrt(self.noise / scale)
 
     def record(self, point: Iterate, size: float) -> None:
         """Take note of a step of this size, in lengths."""
         self.highest, self.lowest = max(self.highest, point.value), min(self.lowest, point.value)
         is_idle = (
-            self.gain <= max(self.tolerance, VANISHED * self.fall) and size > 0.9 * self.last_size
+            self.gain <= max(self.tolerance, VANISHED * self.fall)
+            and size > CONTRACTED * self.last_size
         )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
-        self.last_violation = NUMPY.largest(self.point.violations / self.rows)
+        self.last_worst = self.worst
         if NUMPY.largest(point.x / self.lengths) > RUNAWAY and point.value < self.start.value:
             raise Halt(Reason.UNBOUNDED, f"The value fell to {point.value:.3g}, as x ran off.")
 
-    def allowances(self, is_lax: bool) -> Array:
-        """Return the violation that each constraint may have."""
-        share = max(FEASIBLE, ROUNDINGS * self.program.precision)
-        sizes = np.maximum(abs(self.point.x), self.lengths * (1.0 if is_lax else TINY_SHARE))
-        return share * (self.magnitudes.dot(sizes) + abs(self.program.limits.targets))
-
     def is_feasible(self, is_stuck: bool = False) -> bool:
-        violations = self.point.violations
-        is_lax = is_stuck or NUMPY.largest(violations / self.rows) > 0.9 * self.last_violation
-        return not (violations > self.allowances(is_lax)).any()
+        point, share = self.point, max(FEASIBLE, ROUNDINGS * self.program.precision)
+        if not self.worst or self.worst > CLEARLY_VIOLATED * share * len(point.x):
+            return not self.worst
+        is_lax = is_stuck or self.worst > CONTRACTED * self.last_worst
+        sizes = np.maximum(abs(point.x), self.lengths * (1.0 if is_lax else TINY_SHARE))
+        terms = point.jacobian.magnitudes().dot(sizes) + abs(self.program.limits.targets)
+        return not (point.violations > share * terms).any()
 
     def may_cure(self, step: Step) -> bool:
         """Say whether the step promises to lower the violation by more than rounding does."""

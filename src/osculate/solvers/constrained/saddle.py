@@ -21,9 +21,14 @@ from osculate.linalg.triplets import Triplets
 AT_LOWER, FREE, AT_UPPER = -1, 0, 1
 MOST_REFINEMENTS = 8  # Of a linear solve. Each gains several digits, if any does.
 # Shares of the terms of a row: a residual that needs no refinement, and one that is no solution.
-SOLVED, UNSOLVED = 1e-14, 1e-8
+SOLVED, UNSOLVED = 1e-12, 1e-8
+ROUGHLY = 1e-4  # Such a residual is enough to see that an active set is wrong.
+LEAST_TERMS = 1e-4  # A row's terms count as at least this share of the largest of its kind,
+ROUNDING = 1e-3  # and a constraint's as at least this: x itself is rounded.
 SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a force past zero.
 MOST_EXCHANGES = 12  # More cost as much as the interior-point method.
+SMALL = 200  # Up to this size a round costs so little that one setback is forgiven.
+FAINT_SHIFT = 1e-3  # A smaller δ hardly shortens a step, so it grows by two factors at a time.
 SHIFT_GROWTH, LARGEST_SHIFT = 6.0, 1e30
 
 
@@ -41,11 +46,15 @@ def find_forces(
     (rows, columns, values), (offset, signs, shifts) = matrix, data
     for j in range(len(z)):
         out[j], terms[j] = offset[j], abs(offset[j])
-    for k in range(len(values)):
-        i, j = rows[k], columns[k]
-        out[i], terms[i] = out[i] + values[k] * z[j], terms[i] + abs(values[k] * z[j])
-        if i != j:
-            out[j], terms[j] = out[j] + values[k] * z[i], terms[j] + abs(values[k] * z[i])
+    k = 0
+    while k < len(values):  # A run of entries in one row is summed in registers.
+        row, i, total, size = rows[k], np.uint64(rows[k]), 0.0, 0.0
+        while k < len(values) and rows[k] == row:
+            j, value, k = np.uint64(columns[k]), values[k], k + 1
+            total, size = total + value * z[j], size + abs(value * z[j])
+            if i != j:
+                out[j], terms[j] = out[j] + value * z[i], terms[j] + abs(value * z[i])
+        out[i], terms[i] = out[i] + total, terms[i] + size
     for j in range(len(z)):
         out[j] = signs[j] * out[j] + shifts[j] * z[j]
 
@@ -53,13 +62,15 @@ def find_forces(
 @kernel
 def _residual(out: Array, forces: Array, terms: Array, signs: Array, free: Array) -> float:
     """Write the right side of Newton's equations, and return its largest share of a row's terms."""
-    largest, error = 0.0, 0.0
+    primal, dual, error = 1e-300, 1e-300, 0.0
     for j in range(len(out)):
-        largest = max(largest, terms[j] * free[j])
+        size = LEAST_TERMS * terms[j] * free[j]
+        primal, dual = max(primal, size * (signs[j] > 0)), max(dual, size * (signs[j] < 0))
     for j in range(len(out)):
         out[j] = -signs[j] * forces[j] * free[j]
-        share = abs(out[j]) / (terms[j] + 1e-4 * largest + 1e-300)
-        error = share if not share <= error else error
+        size = terms[j] + (primal if signs[j] > 0 else max(dual, ROUNDING))
+        if not abs(out[j]) <= error * size:
+            error = abs(out[j]) / size if out[j] == out[j] else np.inf
     return error
 
 
@@ -69,7 +80,9 @@ def _hold(z: Array, free: Array, states: Array, lower: Array, upper: Array) -> N
         if states[j] == FREE and lower[j] == upper[j]:
             states[j] = AT_LOWER
         free[j] = states[j] == FREE
-        if not free[j]:
+        if free[j]:
+            z[j] = min(max(z[j], lower[j]), upper[j])
+        else:
             z[j] = lower[j] if states[j] == AT_LOWER else upper[j]
 
 
@@ -83,7 +96,6 @@ def _exchange(
         state = states[j]
         if state == FREE:
             states[j] = AT_LOWER * (z[j] < lower[j] - SLACK) + AT_UPPER * (z[j] > upper[j] + SLACK)
-            z[j] = min(max(z[j], lower[j]), upper[j])
         elif state * forces[j] > SLACK * terms[j] + 1e-3 * SLACK and lower[j] < upper[j]:
             states[j] = FREE
         changes += states[j] != state
@@ -98,13 +110,16 @@ class Saddle:
     ) -> None:
         """`matrix` is one triangle of K, and `box` has the lower bounds over the upper."""
         self.entries, self.factor, self.signs = matrix[:3], factor, factor.signs
-        self.offset, (self.lower, self.upper), self.variables = offset, box, variables
+        self.offset, self.box, self.variables = offset, box, variables
+        self.lower, self.upper = box[0], box[1]
         self.shift, self.least_shift = 0.0, 1.0
-        self.shifts, self.forces, self.terms, self.right_side = np.zeros((4, len(offset)))
+        self.shifts, self.forces = np.zeros(len(offset)), np.empty(len(offset))
+        self.terms, self.right_side = np.empty(len(offset)), np.empty(len(offset))
         self.free = np.empty(len(offset), bool)
 
     def set_shift(self, shift: float) -> None:
-        self.shift = self.shifts[: self.variables] = shift
+        if shift != self.shift:
+            self.shift = self.shifts[: self.variables] = shift
 
     def find_forces(self, z: Array) -> None:
         find_forces(
@@ -121,25 +136,34 @@ class Saddle:
         while not self.is_convex(barrier):
             if self.shift > LARGEST_SHIFT:
                 return False
-            self.set_shift(max(SHIFT_GROWTH * self.shift, self.least_shift))
+            growth = SHIFT_GROWTH ** (2 if self.shift < FAINT_SHIFT else 1)
+            self.set_shift(max(growth * self.shift, self.least_shift))
         return True
 
     def hold(self, z: Array, states: Array) -> None:
         _hold(z, self.free, states, self.lower, self.upper)
 
-    def settle(self, z: Array) -> float:
+    def _error(self, z: Array) -> float:
+        self.find_forces(z)
+        return _residual(self.right_side, self.forces, self.terms, self.signs, self.free)
+
+    def settle(self, z: Array, enough: float = SOLVED) -> float:
         """Move the free entries of z to where no force acts, and return the error that is left.
 
         Where that place is not unique, they move no more than they must.
         """
-        last = math.inf
-        for left in range(MOST_REFINEMENTS, -1, -1):
-            self.find_forces(z)
-            error = _residual(self.right_side, self.forces, self.terms, self.signs, self.free)
-            if not (left and SOLVED < error < last / 2):
+        self.find_forces(z)
+        z -= self.factor.solve(self.signs * self.forces * self.free)
+        return self._refine(z, self._error(z), enough)
+
+    def _refine(self, z: Array, error: float, enough: float) -> float:
+        for _ in range(MOST_REFINEMENTS):
+            if error <= enough:
                 break
             z += self.factor.solve(self.right_side)
-            last = error if left < MOST_REFINEMENTS else math.inf
+            last, error = error, self._error(z)
+            if not error < last / 2:
+                break
         return error
 
     def exchange(self, z: Array, states: Array, may_shift: bool, rounds: int) -> Solution | None:
@@ -152,11 +176,17 @@ class Saddle:
             self.hold(z, states)
             if not (self.convexify() if may_shift else self.is_convex()):
                 return None
-            error = self.settle(z)
-            changes = _exchange(states, z, self.forces, self.terms, self.lower, self.upper)
+            error, given = (
+                self.settle(z, ROUGHLY),
+                (self.forces, self.terms, self.lower, self.upper),
+            )
+            if not (changes := _exchange(states, z, *given)) and error > SOLVED:
+                error = self._refine(z, error, SOLVED)
+                changes = _exchange(states, z, *given)
             if not changes:
+                self.hold(z, states)
                 return Solution(z, states, self.shift) if error <= UNSOLVED else None
             fewest, setbacks = min(fewest, changes), setbacks + (changes >= fewest)
-            if setbacks > 1 or not error <= UNSOLVED:
+            if setbacks > (len(z) <= SMALL) or not error <= ROUGHLY:
                 break
         return None

@@ -94,7 +94,7 @@ class Curvature:
         if self.program.has_hessian or not (step := new.x - old.x).any():
             return
         before, after = old.output_jacobian, new.output_jacobian
-        if after.has_pattern(*before[:2]):
+        if after.has_pattern(before):
             change = after.with_values(after.values - before.values)
         else:
             change = added([after, before.with_values(-before.values)])

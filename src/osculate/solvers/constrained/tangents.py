@@ -7,8 +7,8 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.solvers.constrained.saddle import Saddle
+from osculate.solvers.constrained.scales import Scales
 from osculate.solvers.constrained.sqp import Sqp
-from osculate.solvers.constrained.subproblem import Scales
 
 LEAST_CURVATURE = 1e-11  # In the subproblem's units: less is lost in the rounding of its factor.
 FAINT_FORCE = 1e-8  # Likewise. A constraint or a bound that pushes less may as well be inactive.

@@ -1,0 +1,111 @@
+"""The radius and the penalty of the quadratic model, and the step that they give.
+
+With an l1 penalty on the violation, the model has a solution even where the linearized constraints
+have none. The penalty is then raised until the step does its share for feasibility (Byrd, Nocedal
+and Waltz 2008). So where the constraints cannot hold, a run ends at their least violation.
+"""
+
+from osculate.arrays.space import NUMPY, Array, dot
+from osculate.solvers.constrained.saddle import SHIFT_GROWTH
+from osculate.solvers.constrained.subproblem import Step, Subproblem
+
+# The radius, in lengths. It is only a guard, since the line search shortens a step more cheaply.
+FIRST_RADIUS, LARGEST_RADIUS, LEAST_RADIUS = 10.0, 1e6, 1e-4
+RADIUS_GROWTH = 3.0
+# The penalty, in units of the objective's scale. It stays a growth above the multipliers.
+PENALTY_GROWTH, LARGEST_PENALTY = 100.0, 1e14
+HARD = 1e4  # So much more than the usual penalty leaves the constraints as good as hard.
+FAIR_SHARE = 0.1  # Of the decrease in the linearized violation that is possible.
+FAINT_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
+CONSISTENT = 1e-9  # A linearized violation, in lengths, that is only the solver's error.
+MOST_SHIFTS = 10  # Each more than doubles the last, and one is nearly always enough.
+
+
+class Steering:
+    radius, penalty = FIRST_RADIUS, PENALTY_GROWTH
+    is_elastic = False  # Whether the last step left constraints violated, at the penalty's price.
+
+    def __init__(self, subproblem: Subproblem) -> None:
+        self.subproblem = subproblem
+
+    def outweigh(self, multiplier: float) -> None:
+        self.penalty = min(PENALTY_GROWTH * max(multiplier, 1.0), LARGEST_PENALTY)
+
+    def resize(self, size: float, length: float) -> None:
+        """The line search has taken this share of a step of this size."""
+        if length < 1:
+            self.radius = max(min(self.radius, RADIUS_GROWTH * length * size), LEAST_RADIUS)
+        else:
+            self.radius = min(max(self.radius, RADIUS_GROWTH * size), LARGEST_RADIUS)
+
+    def violation(self) -> float:
+        return dot(self.subproblem.point.violations, 1 / self.subproblem.scales.rows)
+
+    def solve(self, shift: float = 0.0, constraints: Array | None = None) -> Step:
+        saddle = self.subproblem.saddle(self.radius, self.penalty, constraints)
+        return self.subproblem.solve(saddle, shift)
+
+    def step(self, is_first: bool) -> Step:
+        """Mostly the linearized constraints can hold, and no penalty need be found."""
+        subproblem, hard = self.subproblem, None
+        if not self.is_elastic:
+            hard = subproblem.solve(subproblem.saddle(self.radius, HARD * self.penalty))
+        if hard is None or hard.is_elastic:
+            step = self._penalized(hard, is_first)
+        else:
+            step, largest = hard, NUMPY.largest(hard.solution.z[subproblem.rows])
+            self.penalty = max(self.penalty, PENALTY_GROWTH * largest)
+        step = self._descending(step)
+        self.is_elastic = step.is_elastic
+        return step
+
+    def _least_violation(self, radius: float, shift: float = 0.0) -> Step:
+        return self.subproblem.solve(self.subproblem.saddle(radius, 1.0, flat=True), shift)
+
+    def _penalized(self, hard: Step | None, is_first: bool) -> Step:
+        """Raise the penalty until the step is feasible if one can be, or else does a fair share."""
+        subproblem, now = self.subproblem, self.violation()
+        subproblem.states = hard.solution.states if hard else subproblem.states
+        step = self.solve()
+        if not step.is_elastic or step.violation <= CONSISTENT * min(now, 1.0):
+            return step
+        subproblem.states = step.solution.states
+        least = self._least_violation(self.radius)
+        # The first radius is only a guess, and the constraints may be further away.
+        is_far = is_first and least.is_elastic and least.size >= self.radius
+        if is_far and not (far := self._least_violation(LARGEST_RADIUS, FAINT_SHIFT)).is_elastic:
+            self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
+            step = self.solve()
+        wanted = now - FAIR_SHARE * (now - least.violation) if least.is_elastic else 0.0
+        wanted += CONSISTENT * now
+        while step.is_elastic and step.violation > wanted and self.penalty < LARGEST_PENALTY:
+            self.penalty *= PENALTY_GROWTH
+            subproblem.states = step.solution.states
+            step = self.solve()
+        return step
+
+    def _descending(self, step: Step) -> Step:
+        """A model that curves down can have its solution uphill. Shift it until that is not so."""
+        point, hessian, scales = (
+            self.subproblem.point,
+            self.subproblem.hessian,
+            self.subproblem.scales,
+        )
+        for _ in range(MOST_SHIFTS):
+            if (slope := dot(point.gradient, step.direction)) <= 0:
+                break
+            if step.is_elastic:
+                cure = self.penalty * (self.violation() - step.violation) * scales.value
+            else:
+                cure = 2 * dot(abs(step.multipliers), point.violations)
+            if slope <= cure:
+                break
+            squared, shift = (
+                dot(moves := step.direction / scales.lengths, moves),
+                step.solution.shift,
+            )
+            bend = dot(step.direction, hessian.dot(step.direction)) / scales.value
+            if not bend + shift * squared < 0:
+                break
+            step = self.solve(max(-2 * bend / squared, SHIFT_GROWTH * shift))
+        return step
