@@ -44,14 +44,12 @@ def likelihood_race(events: int) -> Race:
         peak = np.exp(-0.5 * ((masses - mass) / width) ** 2) / (width * np.sqrt(2 * np.pi))
         return -np.sum(np.log(share * peak + (1 - share) * np.exp(-masses / slope) / slope))
 
-    by_name = lambda share, mass, width, slope: nll(share, mass, width, slope)
-
     def ours() -> Any:
-        fit = osculate.fit_likelihood(by_name, start, bounds)
+        fit = osculate.fit_likelihood(nll, start, bounds)
         return np.transpose([(fit.params[name], *fit.interval(name)) for name in start])
 
     def by_minuit(tolerance: float) -> Any:
-        peer = iminuit.Minuit(by_name, **start)
+        peer = iminuit.Minuit(nll, **start)
         peer.errordef, peer.tol = peer.LIKELIHOOD, 1e3 * tolerance
         for name, limits in bounds.items():
             peer.limits[name] = limits
@@ -59,7 +57,7 @@ def likelihood_race(events: int) -> Race:
         sides = [(0.0, one.lower, one.upper) for one in peer.merrors.values()]
         return np.transpose(sides) + peer.values
 
-    errors = np.sqrt(osculate.fit_likelihood(by_name, start, bounds).covariance.diagonal())
+    errors = np.sqrt(osculate.fit_likelihood(nll, start, bounds).covariance.diagonal())
     name = f"fit_likelihood with 4 intervals: {events:,} events"
     return Race(name, ours, {"MIGRAD and MINOS": ladder(by_minuit)}, within(ours(), errors))
 

@@ -1,5 +1,6 @@
 """What follows a fit: derived quantities, intervals, profiles and contours."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -107,8 +108,11 @@ def _coordinate(fit: Any, given: Any) -> Coordinate:
         example = layout.name_in(name, layout.groups[0])
         raise ValueError(f"{name} has a value in each group. Name one, as in {example}.")
     support = np.array([layout.positions[name] for name in quantity.names], int)
+    position = int(support[0]) if quantity.is_parameter else None
 
     def value(x: Array) -> float:
+        if position is not None:
+            return x.item(position)
         try:
             return float(quantity.function(*x[support]))
         except (ValueError, ArithmeticError):  # Beyond the edge of its domain.
@@ -121,15 +125,12 @@ def _coordinate(fit: Any, given: Any) -> Coordinate:
         )
         return found
 
-    if quantity.is_parameter:
-        j = int(support[0])
-        return Coordinate(
-            quantity.text, value, gradient, j, support, float(fit.x[j]), float(errors[j])
-        )
-    best, error, _ = _propagated(fit, quantity)
-    if not np.isfinite(best):
+    best, error = (
+        _propagated(fit, quantity)[:2] if position is None else (fit.x[position], errors[position])
+    )
+    if not math.isfinite(best):
         raise ValueError(f"{quantity.text} is {best} at the fit, so it has no profile.")
-    return Coordinate(quantity.text, value, gradient, None, support, float(best), float(error))
+    return Coordinate(quantity.text, value, gradient, position, support, float(best), float(error))
 
 
 def _region(fit: Any, reach: float) -> Region:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +24,7 @@ class LikelihoodSurface:
     def __init__(self, fit: Fit, problem: Likelihood, constraints: Constraints) -> None:
         self.fit, self.fitted, self.parameters = fit, problem, problem.parameters
         self.constraints, self.is_constrained = constraints, bool(fit.active)
+        self.free = self.parameters.movable
         # On a bound, or where the data leave a parameter open, the Hessian is no guide.
         self.is_regular = bool(np.isfinite(fit.covariance).all())
 
@@ -43,7 +43,7 @@ class LikelihoodSurface:
     @cached_property
     def axes(self) -> Array:
         """Steps of one standard error, along which the Hessian is the identity, as rows."""
-        free = self.parameters.movable
+        free = self.free
         axes = np.zeros((np.count_nonzero(free), len(free)))
         axes[:, free] = np.linalg.cholesky(self.fit.covariance[np.ix_(free, free)]).T
         return axes
@@ -66,14 +66,16 @@ class LikelihoodSurface:
         if not self.is_regular:
             return None
         if self.tape is not None:
-            with suppress(Untraceable):
+            try:
                 cost, gradient = self.tape.on_branch(Branch.value_and_gradient, x)
-                return Local(cost, np.where(self.parameters.movable, gradient, 0.0), None)
+                return Local(cost, gradient * self.free, None)
+            except Untraceable:
+                self.tape = None
         cost, nearby = self.problem.cost(x), x + STEP * self.axes
         if not (self.parameters.clip(nearby) == nearby).all():
             return None
         slopes = (np.array([self.problem.cost(one) for one in nearby]) - cost) / STEP - 0.5 * STEP
-        gradient, free = np.zeros(len(x)), self.parameters.movable
+        gradient, free = np.zeros(len(x)), self.free
         gradient[free] = np.linalg.solve(self.axes[:, free], slopes)
         return Local(cost, gradient, None)
 

@@ -1,6 +1,7 @@
 """A model's parameters: their names, starts, bounds, and which are held still."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -116,8 +117,11 @@ class NamedParameters:
 
     def _by_name(self, given: Mapping[str, Any], default: float, what: str) -> Array:
         _known(given, self.names, what)
-        values = (given.get(name) for name in self.names)
-        columns = [real_array(default if value is None else value, what) for value in values]
+        values = [default if given.get(name) is None else given[name] for name in self.names]
+        is_plain = all(type(value) in (int, float) for value in values)
+        if is_plain and (what == "bounds" or not any(map(math.isinf, values))):
+            return np.array(values, float)
+        columns = [real_array(value, what) for value in values]
         for name, column in zip(self.names, columns, strict=True):
             if what != "bounds" and not column.ndim and np.isinf(column):
                 raise ValueError(f"`{what}` must be finite, but {name} is {column}.")

@@ -15,7 +15,7 @@ from osculate.sensitivity.surfaces import Coordinate, Region
 MOST_STEPS = 12
 # A step's squared length, over that of the first: one that ends the search, since the error that it
 # leaves is smaller still; and one that may end it if noise keeps steps from shrinking.
-SETTLED, NOISY = 1e-7, 1e-5
+SETTLED, NOISY = 1e-6, 1e-5
 LONGEST = 2.0  # Likewise. A longer step shows that the quadratic model is no guide.
 # Every step must lead to a value between these multiples of the linear interval's half-width.
 NEAREST, FARTHEST = 0.3, 3.0
@@ -27,9 +27,10 @@ def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array
     if region.on_plateau or surface.is_constrained or not 0 < one.error < math.inf:
         return None
     cost, gradient, inverse = region.floor, np.zeros(len(x)), region.spread
-    matrix, last, reach = None, math.inf, math.nan
+    matrix, normal, last, reach = None, one.gradient(x), math.inf, math.nan
+    _, lower, upper, _ = surface.parameters
     for count in range(MOST_STEPS):
-        normal = one.gradient(x)
+        normal = one.gradient(x) if count and one.position is None else normal
         downhill, outward = inverse(gradient), inverse(normal)
         room, variance = 2 * (level - cost) + gradient.dot(downhill), normal.dot(outward)
         if not (room > 0 and variance > 0):
@@ -39,11 +40,12 @@ def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array
         length = step.dot(multiplier * normal - gradient) / (2 * region.rise)
         reach, x = reach if count else multiplier * variance, x + step
         value = one.value(x)
-        inside = (surface.parameters.clip(x) == x).all() and surface.allows(x)
+        inside = not np.count_nonzero((x < lower) | (x > upper))
         if not (inside and length < LONGEST and NEAREST < (value - one.best) / reach < FARTHEST):
             return None
         if length < SETTLED or last < length < NOISY:
-            return (value, x) if _is_connected(region, one, value, x) else None
+            is_sound = surface.allows(x) and _is_connected(region, one, value, x)
+            return (value, x) if is_sound else None
         if (local := surface.local(x)) is None:
             return None
         if local.inverse is None:

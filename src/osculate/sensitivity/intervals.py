@@ -36,8 +36,7 @@ def end_of(region: Region, one: Coordinate, side: int) -> tuple[float, Array]:
 
 
 def is_constant(region: Region, one: Coordinate) -> bool:
-    movable = region.surface.parameters.movable
-    return not movable[one.support].any()
+    return not np.count_nonzero(region.surface.parameters.movable[one.support])
 
 
 def limits_of(region: Region, one: Coordinate) -> tuple[float, float]:
