@@ -78,6 +78,13 @@ def test_a_quantity_stops_at_the_limit_of_its_range():
     assert flat.interval("b^2") == pytest.approx((0, max(low**2, high**2)), rel=1e-4, abs=1e-8)
 
 
+def test_an_overflow_is_no_end():
+    x = np.linspace(0.2, 6, 8)
+    y = np.array([0.95, 1.1, 0.9, 1.05, 1.0, 1.1, 0.95, 1.05])  # The curve may be level: k = 0.
+    assert curve_fit("v*x/(k + x)", x, y, [1, 0.1]).interval("v/k")[1] == np.inf
+    assert curve_fit("slope*k*x/(k + x)", x, y, [10, 0.1]).interval("slope")[1] == np.inf
+
+
 def test_a_step_does_not_jump_a_pole():
     fit = curve_fit("1/p^2 + 0*x", X, np.ones(30), [1], sigma=12, absolute_sigma=True)
     assert fit.interval("p") == pytest.approx(((1 + 1.959964 * 12 / 30**0.5) ** -0.5, np.inf))

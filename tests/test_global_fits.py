@@ -123,6 +123,17 @@ def test_a_plateau_is_no_success():
         curve_fit("a + exp(-k*x)", T + 1, GROUP - 1 / (T + 1) ** 9, [1, 1], by=BY, shared="k")
 
 
+def test_one_group_that_runs_away_is_put_right_or_named():
+    group, t = np.repeat(np.arange(40), 10), np.tile(np.linspace(0, 6, 10), 40)
+    y = decay(t, 3, 2, 1) + np.random.default_rng(3).normal(0, 0.05, 400)
+    y[group == 7] = 3 - 0.05 * t[:10] ** 2  # Its best decay has a negative lifetime.
+    fit = curve_fit(decay, t, y, [1, 1, 0], by=group)
+    alone = curve_fit(decay, t[:10], y[group == 7], [1, 1, 0])
+    assert fit.params["tau[7]"] == pytest.approx(alone.params["tau"], rel=1e-4)
+    with pytest.raises(FitError, match="the group '7'"):
+        curve_fit(decay, t, y, [1, 1, 0], by=group, bounds={"tau": (0, None)})
+
+
 def many_lines(count):
     group, x = np.repeat(np.arange(count), 5), np.tile(np.arange(5.0), count)
     y = group + 0.5 * x + np.random.default_rng(2).normal(0, 0.1, len(x))

@@ -59,10 +59,10 @@ def _for_each_group(formulas: dict[str, str], layout: Layout) -> dict[str, Any]:
 
 
 def interval_text(ends: list[float]) -> str:
-    """Show two digits of the width, and some more."""
+    """Keep some digits of the width, however far from zero the ends are."""
     (low, high), size = ends, max((abs(end) for end in ends if math.isfinite(end)), default=0.0)
     digits = 4 + max(round(math.log10(size / (high - low))), 0) if 0 < high - low < size else 4
-    return "" if math.isnan(low) else f"{low:.{digits}g} to {high:.{digits}g}"
+    return "" if math.isnan(low) else f"{low:#.{digits}g} to {high:#.{digits}g}"
 
 
 def report_rows(fields: dict[str, Any]) -> list[tuple[str, str, str]]:

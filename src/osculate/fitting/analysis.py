@@ -156,8 +156,7 @@ def _region(fit: Any, reach: float) -> Region:
 def interval(fit: Any, given: Any, level: float) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         one, region = _coordinate(fit, given), _region(fit, quality.quantile(fit, level))
-        low, high = (float(intervals.end_of(region, one, side)[0]) for side in (-1, 1))
-    return low, high
+        return intervals.ends_of(region, one)
 
 
 def profile(fit: Any, given: Any, values: Any, level: float) -> ProfileCurve:
@@ -187,7 +186,7 @@ def _require_variation(region: Region, one: Coordinate) -> None:
 
 def _grid(region: Region, one: Coordinate) -> Array:
     """Return values that span the interval, half of them on each side of the fit."""
-    low, high = (intervals.end_of(region, one, side)[0] for side in (-1, 1))
+    low, high = intervals.ends_of(region, one)
     spans = [abs(end - one.best) for end in (low, high) if np.isfinite(end)]
     far = OPEN_SIDE * max([intervals.first_step(region, one), *spans])
     low, high = np.nan_to_num([low, high], neginf=one.best - far, posinf=one.best + far)

@@ -16,6 +16,8 @@ from osculate.problems.inputs import require_memory
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
+from osculate.sensitivity.arrow import inverse_along
+from osculate.sensitivity.constrained import tangent_basis
 from osculate.sensitivity.factored import FactoredCovariance
 from osculate.sensitivity.surfaces import Minimum
 from osculate.solvers.squares.certified import run_certified
@@ -85,7 +87,6 @@ def solve_within(
     problem: SquaresProblem, parameters: Parameters, options: Options, constraints: Constraints
 ) -> Result:
     data, given = problem.residuals, problem.jacobian
-    given_constraints: dict[str, Any] = {"constraints": constraints.for_solver()}
     result = least_squares(
         data,
         parameters.start,
@@ -95,7 +96,7 @@ def solve_within(
         jac_sparsity=problem.pattern,
         max_nfev=int(options.evaluation_limit) if options.evaluation_limit else None,
         progress=False,
-        **given_constraints,
+        constraints=constraints.for_solver(),
     )
     if result.reason == Reason.INTERRUPTED:
         raise KeyboardInterrupt
@@ -165,9 +166,6 @@ def constrained_inverse(
     outcome: Outcome, weights: Array | None, normals: Any, movable: Array
 ) -> tuple[FactoredCovariance, int, int]:
     """Return Z(ZᵀJᵀJZ)⁻¹Zᵀ, where Z spans the moves along the constraints; JZ's rank; and Z's."""
-    from osculate.sensitivity.arrow import inverse_along
-    from osculate.sensitivity.constrained import tangent_basis
-
     if outcome.is_dense:
         factor = outcome.r_factor
     else:

@@ -7,6 +7,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.fitting import groups
+from osculate.fitting.group_review import review
 from osculate.fitting.group_starts import first_start, repaired
 from osculate.fitting.single import (
     solved,
@@ -19,7 +20,8 @@ from osculate.solvers.squares.run import run
 from osculate.starts.recovery import RECOVERABLE, beside
 
 POLISHED = Tolerances(ftol=TOLERANCES["forward"], xtol=0.0, gtol=0.0, scaled=True)
-POLISHING_RUN = 8  # Evaluations.
+FIRST_RUN, POLISHING_RUN = 60, 8  # Evaluations.
+MOST_REVIEWS = 8  # Each moves the shared parameters less than the last.
 
 
 def prepare_groups(problem: SquaresProblem, jac: Any) -> None:
@@ -36,8 +38,19 @@ def solve_groups(
     if unknown is not None:
         start = first_start(problem, options.auxiliary(), unknown, jac)
         problem.parameters = given.starting_at(start)
-    outcome = solved(problem, options, None)
-    if outcome.reason in RECOVERABLE and options.evaluation_limit is None and curve.is_local.any():
+    is_free = options.evaluation_limit is None and curve.is_local.any()
+    outcome, failures = (
+        _reviewed(problem, options, jac) if is_free else (solved(problem, options, None), {})
+    )
+    if failures:
+        group, reason = next(iter(failures.items()))
+        others = f", and for {len(failures) - 1:,} more" if len(failures) > 1 else ""
+        outcome.reason, outcome.passed = reason, 0
+        outcome.message = (
+            f"No minimum was found for the group {curve.layout.groups[group]!r} ({reason}){others}. "
+            "Leave it out, or bound, fix or share a parameter."
+        )
+    elif outcome.reason in RECOVERABLE and is_free:
         start = repaired(problem, options.auxiliary(), outcome.x, given.movable, jac)
         if not np.array_equal(start, outcome.x):
             problem.parameters, first = given.starting_at(start), outcome
@@ -52,6 +65,33 @@ def solve_groups(
         groups.choose_group_derivatives(problem, jac)
         return solve_groups(problem, options, unknown, jac)
     return _polished(problem, options, outcome)
+
+
+def _reviewed(
+    problem: SquaresProblem, options: Options, jac: Any
+) -> tuple[Outcome, dict[int, Reason]]:
+    """Run, and settle the doubtful groups by themselves, where each would slow down all the rest.
+
+    Return also the groups that have no minimum.
+    """
+    given, outcome = problem.parameters, solved(problem, options.limited(FIRST_RUN), None)
+    failures: dict[int, Reason] = {}
+    for count in range(MOST_REVIEWS):
+        if outcome.reason == Reason.STOPPED or not outcome.cost < math.inf:
+            return outcome, {}
+        found = review(problem, given, options.auxiliary(), outcome, jac)
+        is_cut_short = outcome.reason == Reason.BUDGET and not found.failures.keys() & failures
+        failures = found.failures
+        if not (found.has_gained or is_cut_short) or count == MOST_REVIEWS - 1:
+            break
+        # With nothing to blame on a group, the run simply needs longer.
+        limited = options.limited(FIRST_RUN) if failures or found.has_gained else options
+        problem.parameters, earlier = given.starting_at(found.x), outcome
+        outcome = solved(problem, limited, None)
+        outcome.add_work(earlier)
+        if limited is options and outcome.reason == Reason.BUDGET:
+            break
+    return outcome, failures
 
 
 def _polished(problem: SquaresProblem, options: Options, outcome: Outcome) -> Outcome:

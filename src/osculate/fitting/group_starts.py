@@ -26,7 +26,7 @@ def first_start(problem: SquaresProblem, options: Options, unknown: Array, jac: 
     index, best = curve.layout.index, None
     tried: list[int | None] = [*_most_telling(problem)[:MOST_TRIED]]
     for group in tried or [None]:
-        alone = _alone(problem, group, parameters, jac)
+        alone = fit_of_group(problem, group, parameters, jac)
         outcome = solved(alone, options, unknown[index[group or 0]])
         is_sound = outcome.reason == Reason.CONVERGED and outcome.full_rank
         best = outcome if best is None or is_sound else best
@@ -58,7 +58,7 @@ def repaired(
     unknown = unknown & held.movable
     for group in np.argsort(-np.nan_to_num(misfits, nan=np.inf)).tolist():
         if unknown[index[group]].any():
-            alone = _alone(problem, group, held, jac)
+            alone = fit_of_group(problem, group, held, jac)
             before, outcome = (
                 alone.cost(x[index[group]]),
                 solved(alone, options, unknown[index[group]]),
@@ -81,7 +81,7 @@ def _most_telling(problem: SquaresProblem) -> list[int]:
     return order[(counts > needed)[order]].tolist()
 
 
-def _alone(
+def fit_of_group(
     problem: SquaresProblem, group: int | None, parameters: Parameters, jac: Any
 ) -> SquaresProblem:
     """Return the plain fit of one group, or for None, of all the data as one."""

@@ -13,6 +13,7 @@ from osculate.reports import plots
 from osculate.reports.plots import ACCENT, INK, Style, literal, pyplot
 
 SECOND = "#d55e00"
+FEW_DECADES = 100
 PANEL = (3.2, 2.6)  # Inches.
 
 
@@ -151,11 +152,18 @@ def title(panel: Any, label: str) -> None:
 
 def tidy_grid(axes: Array) -> None:
     """Keep one legend, and the names of the axes only at the grid's edges."""
+    from matplotlib.ticker import LogLocator
+
     columns = _grid_shape(len(axes))[1]
     for k, (top, bottom) in enumerate(axes):
         if not top.get_xlabel():  # Both run along x.
             bottom.set_xlim(top.get_xlim())
             top.tick_params(labelbottom=False, which="both")
+        low, high = top.get_ylim()
+        if top.get_yscale() == "log" and high < FEW_DECADES * low:  # The usual labels collide.
+            top.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+            top.yaxis.set_minor_formatter("{x:g}")
+            top.yaxis.set_major_formatter("{x:g}")
         if k % columns:
             top.set_ylabel("")
             bottom.set_ylabel("")

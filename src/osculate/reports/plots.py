@@ -230,7 +230,7 @@ def _draw_curve(ax: Any, fit: Any, problem: SquaresProblem, seen: Seen, style: S
             label = f"{100 * style.level:g}% {name}"
             ax.fill_between(grid[order], *(end.ravel()[order] for end in band), label=label, **look)
     # A wide band must not flatten the data.
-    margin = (0.05 if style.logy else 0.5) * (high - low)
+    margin = (0.15 if style.logy else 0.5) * (high - low)
     ax.set_ylim(np.clip(ax.get_ylim(), *scale.inverted().transform([low - margin, high + margin])))
 
 

@@ -80,6 +80,8 @@ def _estimate(fit: Any, name: str, status: str) -> tuple[str, str]:
         return rounded(value, error), f"= {fit.tied[name]}" if name in fit.tied else ""
     if status != "free":
         return rounded(value, 0.0 if status == "on a bound" else error), status
+    if fit.active and error <= 1e-13 * abs(value):
+        return rounded(value, 0.0), "set by a constraint"
     share = 100 * error / abs(value) if value else math.inf
     return rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
 

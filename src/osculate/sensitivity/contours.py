@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from osculate.arrays.space import Array
-from osculate.sensitivity.intervals import along, end_of
+from osculate.sensitivity.intervals import along, ends_of
 from osculate.sensitivity.surfaces import Coordinate, Refit, Region
 
 Pair = tuple[Coordinate, Coordinate]
@@ -40,7 +40,7 @@ def contour(region: Region, pair: Pair, count: int) -> Array:
 
 
 def _closed_interval(region: Region, one: Coordinate) -> tuple[float, float]:
-    low, high = (end_of(region, one, side)[0] for side in (-1, 1))
+    low, high = ends_of(region, one)
     if math.isinf(high - low):
         raise ValueError(
             f"The data set no {'upper' if math.isinf(high) else 'lower'} limit on {one.name} at "

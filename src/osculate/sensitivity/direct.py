@@ -21,8 +21,13 @@ LONGEST = 2.0  # Likewise. A longer step shows that the quadratic model is no gu
 NEAREST, FARTHEST = 0.3, 3.0
 
 
-def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array] | None:
-    """Return the end on one side and the parameters there, or None if this cannot be sure."""
+def direct_end(
+    region: Region, one: Coordinate, side: int, opposite: Array | None
+) -> tuple[float, Array] | None:
+    """Return the end on one side and the parameters there, or None if this cannot be sure.
+
+    `opposite` are the parameters at the other end, if this method has found them.
+    """
     surface, level, x = region.surface, region.floor + region.rise, region.best
     if region.on_plateau or surface.is_constrained or not 0 < one.error < math.inf:
         return None
@@ -38,6 +43,8 @@ def direct_end(region: Region, one: Coordinate, side: int) -> tuple[float, Array
         multiplier = side * math.sqrt(room / variance)
         step = multiplier * outward - downhill
         length = step.dot(multiplier * normal - gradient) / (2 * region.rise)
+        if count == 0 and opposite is not None:  # The valley bends alike on both sides.
+            step = 2 * step + (opposite - x)
         reach, x = reach if count else multiplier * variance, x + step
         value = one.value(x)
         inside = not np.count_nonzero((x < lower) | (x > upper))

@@ -16,6 +16,7 @@ OFF_CONSTRAINT = 1e-2  # Of the value: the least first stride where a constraint
 TOWARD_ZERO = 4.0  # A stride toward zero divides the value by this: about two to a decade.
 NOISE_GROWTH = 3  # Two measurements of the same noise may differ by up to this factor.
 LARGEST, SMALLEST = 1e300, 1e-300  # The magnitudes between which a profile is followed.
+OVERFLOWING = 1e140  # From about here on, the squares in a refit overflow.
 # These are shares of the rise in cost that marks an end.
 LEVEL = 1e-3  # A stride that changes the cost by less is level.
 JUMP = 1e-2  # A bracket that closes on a larger excess holds a jump, not a root.
@@ -23,16 +24,18 @@ WIDEST_RATIO = 16.0  # A bracket with ends further apart is halved on a logarith
 ACCURACY = 1e-8  # Of an end, relative to its bracket.
 
 
-def end_of(region: Region, one: Coordinate, side: int) -> tuple[float, Array]:
-    """Return the interval's end on one side, and the parameters there."""
+def ends_of(region: Region, one: Coordinate) -> tuple[float, float]:
     if region.rise == 0 or is_constant(region, one):
-        return one.best, region.best
+        return one.best, one.best
     if region.rise == math.inf:
-        return limits_of(region, one)[side > 0], region.best
-    if (found := direct_end(region, one, side)) is not None:
-        return found
-    profile = Profile(region, one)
-    return profile.end(side * first_step(region, one)), profile.inside.x
+        return limits_of(region, one)
+    low = direct_end(region, one, -1, None)
+    high = direct_end(region, one, 1, low[1] if low else None)
+    first, second = (
+        found[0] if found else Profile(region, one).end(side * first_step(region, one))
+        for side, found in ((-1, low), (1, high))
+    )
+    return float(first), float(second)
 
 
 def is_constant(region: Region, one: Coordinate) -> bool:
@@ -132,6 +135,8 @@ class Profile:
         return None
 
     def _end_at(self, outside: Refit, bound: float) -> float:
+        if abs(outside.value) > OVERFLOWING > np.square(self.coordinate.best):
+            return bound
         if not self.inside.is_reached:
             return self.coordinate.value(self.inside.x)
         if abs(outside.value) <= SMALLEST:
