@@ -25,11 +25,7 @@ def watch(
     display = display_for(progress)
     if callback is None and not keep:
         # A small taped fit is over long before a live line would show, unless it is watched.
-        small = (
-            problem.tape is not None
-            and problem.is_compilable
-            and problem.tape.branch.points <= CHUNK
-        )
+        small = problem.tape is not None and problem.tape.branch.points <= CHUNK
         if display is None or (
             small and type(display) is LiveLine and runs_compiled(problem, options)
         ):

@@ -43,6 +43,7 @@ class Usage(NamedTuple):
     assigns: bool
     watches: bool  # Whether it may index a plain array by a stand-in, or assign to its copy.
     sets_globals: bool
+    has_effects: bool  # Whether it imports, or sets a global or an attribute.
 
 
 @lru_cache(maxsize=4096)
@@ -63,6 +64,7 @@ def usage_of(code: CodeType) -> Usage:
         assigns,
         ("COMPARE_OP" in uses and "BINARY_SUBSCR" in uses) or (assigns and "copy" in attributes),
         "STORE_GLOBAL" in uses,
+        not uses.keys().isdisjoint(("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")),
     )
 
 
@@ -337,7 +339,7 @@ class Adapter:
                 old.cell_contents = new.cell_contents
 
 
-NO_USAGE = Usage((), (), False, False, False, False)
+NO_USAGE = Usage((), (), False, False, False, False, False)
 SPECIAL_NAMES = ("__name__", "__builtins__", "__package__", "__spec__")
 SOLVERS = ("minimize", "least_squares", "curve_fit", "root", "fit_many", "fit_likelihood")
 

@@ -17,8 +17,8 @@ from osculate.tape.trace import INTEGER, Tape
 
 # The usual number of nodes, for each of the tape's, with a first and with a second derivative.
 FIRST_GROWTH, SECOND_GROWTH = 3, 10
-# Sparse entries may take this share of the work that the dense matrix would, or this much in all.
-SPARSE_SHARE, ANY_SPARSE = 0.05, 2e5
+# Finding a sparse entry takes this much work. All may take that of one dense matrix, or be so many.
+ENTRY_WORK, ANY_ENTRIES = 300, 1e5
 MOST_ENTRIES = MOST_NUMBERS / 4  # Each takes some indices too.
 MOST_HOISTED = 2**14  # Points. With more, what is constant is computed again, and not kept.
 MOST_SYMBOLIC_NODES = 2 * 10**6  # A larger dense Hessian is found a product at a time.
@@ -44,6 +44,12 @@ class Branch:
         self.tape, self.size, self.points = tape, tape.size, tape.points
         self.rest = 1 + tape.points  # A program's results after the guard and the value.
         self.width = 1 if tape.scalars else tape.size  # Of a node of variables.
+
+    def copy(self) -> "Branch":
+        """Return a branch with the same `sweeps`. It shares no program, since those have memory."""
+        other = Branch(self.tape)
+        other.sweeps = self.sweeps
+        return other
 
     def _built(self, order: int, growth: int, build: Callable[[Graph], Program]) -> Program:
         return with_room(self.tape, order, growth, build)
@@ -136,7 +142,7 @@ class Branch:
         from osculate.tape.sparsity import Entries, TooDense
 
         dense_work = min(height, self.size) * self.for_values.layout.point_work + height * self.size
-        budget = min(max(SPARSE_SHARE * dense_work, ANY_SPARSE), MOST_ENTRIES)
+        budget = min(max(dense_work / ENTRY_WORK, ANY_ENTRIES), MOST_ENTRIES)
 
         def build(graph: Graph) -> tuple[Program, Any]:
             target = graph.output if order == 1 else self._gradient_in(graph)[0]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.elementwise import select, tape_of
+from osculate.arrays.space import FLOAT
+from osculate.tape.elementwise import broadcast_shape, select, tape_of
 from osculate.tape.functions import MOST_MULTIPLIED, smooth
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.standin import (
@@ -26,8 +27,31 @@ from osculate.tape.traced import Traced, as_traced
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 
 
+def _quick(name: str, general: Any, is_reflected: bool = False) -> Any:
+    """Arithmetic with the usual operands takes a short way to its rule."""
+
+    def method(self: "Complex", other: Any) -> Any:
+        tape, kind = self.tape, type(other)
+        is_usual = (
+            other.tape is tape if kind in (Complex, Traced) else kind in (float, int, complex)
+        )
+        if not (is_usual and tape.is_open):
+            return general(self, other)
+        return COMPLEX_RULES[name](*((other, self) if is_reflected else (self, other)))
+
+    return method
+
+
 class Complex(StandIn):
     dtype = np.dtype(complex)
+    __add__ = __radd__ = _quick("add", StandIn.__add__)
+    __mul__ = __rmul__ = _quick("multiply", StandIn.__mul__)
+    __sub__, __truediv__ = (
+        _quick("subtract", StandIn.__sub__),
+        _quick("divide", StandIn.__truediv__),
+    )
+    __rsub__ = _quick("subtract", StandIn.__rsub__, True)
+    __rtruediv__ = _quick("divide", StandIn.__rtruediv__, True)
 
     def __init__(self, real: Any, imag: Any) -> None:
         """The parts become its own, so neither may be an array that the function can reach."""
@@ -35,7 +59,7 @@ class Complex(StandIn):
         self.pair = real, imag  # Until `parts` is called, one may be smaller, or a constant.
         self.shape = getattr(real, "shape", ())
         if getattr(imag, "shape", ()) != self.shape:
-            self.shape = np.broadcast_shapes(self.shape, np.shape(imag))
+            self.shape = broadcast_shape(self.shape, np.shape(imag))
 
     def parts(self) -> tuple[Any, Any]:
         """Return both as stand-ins of the full shape."""
@@ -53,7 +77,7 @@ class Complex(StandIn):
         return self.parts()[1]
 
     def _in_full(self, part: Any) -> Any:
-        part = as_traced(self.tape, part)
+        part = part if type(part) is Traced else as_traced(self.tape, part)
         return part if part.shape == self.shape else np.broadcast_to(part, self.shape).copy()
 
     def value(self) -> Any:
@@ -99,7 +123,7 @@ def _paired(real: Any, imag: Any) -> Any:
 def is_complex(item: Any) -> bool:
     if type(item) in SEQUENCES:
         return any(map(is_complex, item))
-    return isinstance(item, complex) or getattr(item, "dtype", Traced.dtype).kind == "c"
+    return isinstance(item, complex) or getattr(item, "dtype", FLOAT).kind == "c"
 
 
 def _part(item: Any, which: int) -> Any:
@@ -147,9 +171,9 @@ def _pair(z: Any) -> tuple[Any, Any]:
     """Return the parts, with a plain zero for one that is absent, so that it costs nothing."""
     if isinstance(z, Complex):
         return z.pair
-    if not is_complex(z):
+    if type(z) is Traced or not is_complex(z):
         return z, 0.0
-    return z.real if np.any(z.real) else 0.0, z.imag
+    return z.real if np.count_nonzero(z.real) else 0.0, z.imag
 
 
 def _is_zero(x: Any) -> bool:
@@ -161,9 +185,11 @@ def _product(a: Any, b: Any) -> Any:
 
 
 def _sum(a: Any, b: Any, sign: float = 1.0) -> Any:
+    if _is_zero(a) and sign > 0:
+        a, b = b, a
     if _is_zero(b):
-        return a if _is_zero(a) else 1.0 * a
-    return sign * b if _is_zero(a) else a + b if sign > 0 else a - b
+        return a.copy() if hasattr(a, "copy") else a
+    return a + b if sign > 0 else a - b
 
 
 @follows_complex("add")

@@ -5,7 +5,9 @@ is recorded as one row for each place along the short axes. Slices and sums alon
 nothing, and the whole computation stays one loop over the long axis.
 """
 
+import itertools
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,9 +28,12 @@ def apply(
     operation: int, *operands: Any, kind: type[Traced] = Traced, function: int | None = None
 ) -> Any:
     """At least one operand is a stand-in. `function` is the number for a CALL."""
-    tape = tape_of(*operands)
-    shapes = {getattr(one, "shape", ()) for one in operands} - {()}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes) if shapes else ()
+    if function is None and (result := _on_rows(operation, operands, kind)) is not None:
+        return result
+    tape, shape = tape_of(*operands), ()
+    for one in operands:
+        if (own := getattr(one, "shape", ())) and own != shape:
+            shape = broadcast_shape(shape, own) if shape else own
     if 0 in shape:
         return np.empty(shape, kind.dtype)
 
@@ -40,9 +45,27 @@ def apply(
     counts = part_counts(tape, shape, operands) if shape else None
     if counts is None:
         return traced(tape, emit(*[row_for(tape, one, shape) for one in operands]), shape, kind)
-    parts = np.broadcast_arrays(*(parts_for(tape, one, shape, counts) for one in operands))
-    rows = list(map(emit, *(one.ravel().tolist() for one in parts)))
-    return from_parts(tape, np.reshape(rows, counts), shape, kind)
+    blank = np.zeros(counts, np.int64)
+    parts = [(blank + parts_for(tape, one, shape, counts)).ravel().tolist() for one in operands]
+    blank.flat = list(map(emit, *parts))
+    return from_parts(tape, blank, shape, kind)
+
+
+def _on_rows(operation: int, operands: Any, kind: type[Traced]) -> Traced | None:
+    """Take a short way if each operand is a number, or one row of the same shape."""
+    tape, shape, rows = tape_of(*operands), (), []
+    for one in operands:
+        if type(one) is float:
+            rows.append(tape.constant(one))
+        elif isinstance(one, Traced) and one.row >= 0 and shape in ((), one.shape or shape):
+            rows.append(one.row)
+            shape = one.shape or shape
+        else:
+            return None
+    return traced(tape, tape.emit(operation, *rows), shape, kind)
+
+
+broadcast_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
 def tape_of(*items: Any) -> Recorder:
@@ -69,14 +92,18 @@ def is_in_parts(item: Any) -> bool:
 
 def part_counts(tape: Recorder, shape: Shape, operands: Any) -> Shape | None:
     """Return the number of parts along each axis, which is its length or 1; or None for one row."""
-    size, is_parted = math.prod(shape), any(map(is_in_parts, operands))
-    if is_parted and size <= tape.most_parts:
+    is_parted = any(map(is_in_parts, operands))
+    return _counts(shape, is_parted, tape.most_parts) if is_parted or len(shape) > 1 else None
+
+
+@lru_cache(maxsize=256)
+def _counts(shape: Shape, is_parted: bool, most: int) -> Shape | None:
+    size = math.prod(shape)
+    if is_parted and size <= most:
         return shape
-    if len(shape) < 2:
-        return None
     counts, count = [1] * len(shape), 1
     for axis in sorted(range(len(shape)), key=shape.__getitem__)[:-1]:
-        if count * shape[axis] <= tape.most_parts:
+        if count * shape[axis] <= most:
             counts[axis], count = shape[axis], count * shape[axis]
     pays = size // count >= (LONG if is_parted else LONG * count)
     return tuple(counts) if count > 1 and pays else None
@@ -87,47 +114,56 @@ def row_for(tape: Recorder, item: Any, shape: Shape) -> int:
     if isinstance(item, Traced):
         if item.shape == shape or item.size in (1, math.prod(shape)):
             return item.whole()
-        return row_of_cells(tape, np.broadcast_to(item.cells(), shape))
+        return _spread(tape, item.cells(), shape)
     if isinstance(item, StandIn):
         raise Untraceable
     if not isinstance(item, np.ndarray):
         return tape.constant(item)
     if item.size == 1:
         return tape.constant(item.item())
-    return tape.array(item if item.shape == shape else np.broadcast_to(item, shape))
+    return tape.array(item if item.size == math.prod(shape) else np.broadcast_to(item, shape))
 
 
-def parts_for(tape: Recorder, item: Any, shape: Shape, counts: Shape) -> Array:
+def parts_for(tape: Recorder, item: Any, shape: Shape, counts: Shape) -> Any:
     """Return rows that broadcast to `counts`. Each holds one number, or spans the long axes."""
-    own = (1,) * (len(shape) - np.ndim(item)) + np.shape(item)
-    own_counts = tuple(map(min, own, counts))
-    long = tuple(whole // count for whole, count in zip(shape, counts, strict=True))
-    if math.prod(own_counts) == 1:
-        return np.full(own_counts, row_for(tape, item, long))
+    own, own_counts, long, is_reusable = _partition(getattr(item, "shape", ()), shape, counts)
+    if max(own_counts) == 1:
+        return row_for(tape, item, long)
     if not isinstance(item, Traced):
-        entries = np.reshape(item, own)
-        return _by_part(lambda part: row_for(tape, part, long), entries, own_counts)
-    is_whole = math.prod(own) == math.prod(own_counts) * math.prod(long)
-    is_numbers = own == own_counts
-    is_reusable = is_whole or is_numbers
+        return _by_part(lambda part: row_for(tape, part, long), item.reshape(own), own_counts)
     if is_reusable and item.parts is not None and item.parts.shape == own_counts[-item.ndim :]:
-        return item.parts.reshape(own_counts)
+        return item.parts
     cells = item.cells().reshape(own)
-    if is_numbers:
-        parts = np.reshape([row_of_run(tape, cell) for cell in cells.ravel().tolist()], own)
+    if own == own_counts:
+        parts = np.array([row_of_run(tape, cell) for cell in cells.ravel().tolist()]).reshape(own)
     else:
-        parts = _by_part(
-            lambda part: row_of_cells(tape, np.broadcast_to(part, long)), cells, own_counts
-        )
+        parts = _by_part(lambda part: _spread(tape, part, long), cells, own_counts)
     if is_reusable:
         item.parts = parts.reshape(own_counts[-item.ndim :])
         tape.cached.append(item)
     return parts
 
 
+@lru_cache(maxsize=256)
+def _partition(own: Shape, shape: Shape, counts: Shape) -> tuple[Shape, Shape, Shape, bool]:
+    """Return an operand's shape and parts on all the axes, and the shape of the result's parts.
+
+    Say too whether the operand's parts need no broadcasting, so that it can keep them.
+    """
+    own = (1,) * (len(shape) - len(own)) + own
+    own_counts = tuple(map(min, own, counts))
+    long = tuple(whole // count for whole, count in zip(shape, counts, strict=True))
+    return own, own_counts, long, math.prod(own) // math.prod(own_counts) in (1, math.prod(long))
+
+
+def _spread(tape: Recorder, cells: Array, shape: Shape) -> int:
+    is_whole = cells.size == math.prod(shape)
+    return row_of_cells(tape, cells if is_whole else np.broadcast_to(cells, shape))
+
+
 def _by_part(row_of: Any, array: Array, counts: Shape) -> Array:
     parts = np.empty(counts, np.int64)
-    for place in np.ndindex(counts):
+    for place in itertools.product(*map(range, counts)):
         where = (
             slice(k, k + 1) if n > 1 else slice(None) for k, n in zip(place, counts, strict=True)
         )
@@ -138,12 +174,11 @@ def _by_part(row_of: Any, array: Array, counts: Shape) -> Array:
 def select(condition: Any, yes: Any, no: Any) -> Any:
     """Like `np.where`, for any mixture of real stand-ins and numbers."""
     if not isinstance(condition, StandIn):
-        is_full = getattr(yes, "shape", ()) == np.broadcast_shapes(
-            *map(np.shape, (condition, yes, no))
-        )
         if not (isinstance(yes, StandIn) or isinstance(no, StandIn)):
             return np.where(condition, yes, no)
-        if is_full and isinstance(yes, Traced) and np.all(condition):
+        shapes = [getattr(one, "shape", ()) for one in (yes, no, condition)]
+        is_whole = isinstance(yes, Traced) and yes.shape == broadcast_shape(*shapes)
+        if is_whole and np.count_nonzero(condition) == math.prod(shapes[2]):
             return yes.copy()
     kind = Mask if is_boolean(yes) and is_boolean(no) else Traced
     return apply(op.SELECT, yes, no, condition, kind=kind)

@@ -10,6 +10,7 @@ import numpy as np
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.tape.branch import Branch, LeftBranch
 from osculate.tape.obstacles import Untraceable
+from osculate.tape.reuse import first_branch
 from osculate.tape.trace import Call, trace
 
 __all__ = ["TracedFunction", "Untraceable", "trace_function"]
@@ -46,7 +47,7 @@ class TracedFunction:
         self.call, self.scalars, self.order = call, scalars, order
         self.others: list[Branch] = []
         try:
-            self.branch = Branch(trace(call, x, scalars, order))
+            self.branch = first_branch(call, x, scalars, order)
         except Untraceable as error:
             self.obstacle = str(error)
 

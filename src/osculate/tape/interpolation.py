@@ -18,15 +18,20 @@ from osculate.tape.traced import as_traced, traced
 MOST_KNOTS = 2000  # Of a spline through traced values, which takes their number squared.
 
 
-def _lookup(grid: Any, x: Any) -> Callable[[Any], Any]:
-    """Return the function that takes from a table the entry of the interval that holds x."""
+def _lookup(grid: Any, x: Any) -> Callable[..., list[Any]]:
+    """Return the function that takes entries from a table, from the interval that holds x on."""
     if not (isinstance(grid, StandIn) or isinstance(x, StandIn)):
         places = np.searchsorted(grid[1:-1], x, "right")
-        return lambda table: table[places]
+        return lambda table, count=1: [table[places + k] for k in range(count)]
     tape = tape_of(grid, x)
-    grid, x = as_traced(tape, grid), as_traced(tape, x)
-    index = traced(tape, tape.emit_array(op.SEARCH, x.size, grid.whole(), c=x.whole()), x.shape)
-    return lambda table: taken(as_traced(tape, table), index)
+    own, x = as_traced(tape, grid), as_traced(tape, x)
+    index = traced(tape, tape.emit_array(op.SEARCH, x.size, own.whole(), c=x.whole()), x.shape)
+
+    def entries(table: Any, count: int = 1) -> list[Any]:
+        table = own if table is grid else as_traced(tape, table)
+        return [taken(table, index + k if k else index) for k in range(count)]
+
+    return entries
 
 
 @follows("numpy.interp")
@@ -35,9 +40,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     if np.ndim(xp) != 1 or np.shape(xp) != np.shape(fp) or len(xp) < 2:
         raise Untraceable
     entry = _lookup(xp, x)
-    start, height = entry(xp), entry(fp)
-    width, rise = entry(xp[1:]) - start, entry(fp[1:]) - height
-    inside = height + times(x - start, rise / width)
+    (start, end), (height, last) = entry(xp, 2), entry(fp, 2)
+    inside = height + times(x - start, (last - height) / (end - start))
     inside = select(x < xp[0], fp[0] if left is None else left, inside)
     return select(x > xp[-1], fp[-1] if right is None else right, inside)
 
@@ -48,9 +52,9 @@ def _piecewise(x: Any, breaks: Any, coefficients: Any, outside: Any) -> Any:
     if outside == "periodic":
         x = breaks[0] + (x - breaks[0]) % (breaks[-1] - breaks[0])
     entry = _lookup(breaks, x)
-    offset, value = x - entry(breaks), entry(coefficients[0])
+    offset, value = x - entry(breaks)[0], entry(coefficients[0])[0]
     for row in coefficients[1:]:
-        value = value * offset + entry(row)
+        value = value * offset + entry(row)[0]
     return value if outside else select((x < breaks[0]) | (x > breaks[-1]), math.nan, value)
 
 

@@ -1,5 +1,6 @@
 """Rearranging, joining and making arrays: NumPy's own function does each, on the cells."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -52,8 +53,6 @@ def moved(move: Callable[..., Any], x: Traced, *args: Any, **options: Any) -> An
     args = numbers(args, "a shape or an index that depends on the variables")
     if not x.tape.is_open:
         raise Untraceable
-    if x.held is None and x.row >= 0 and not x.shape and move is np.ravel:
-        return traced(x.tape, x.row, (1,), type(x))
     return _wrapped(x.tape, move(x.cells(), *args, **options), type(x))
 
 
@@ -80,13 +79,7 @@ def _moved_all(move: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     return _joined(lambda cells: move(*cells, **options), resolved(arrays))
 
 
-@follows("numpy.copy", "linear")
-def _copy(x: Traced, order: str = "K", subok: bool = False) -> Traced:
-    if x.row < 0 and x.parts is None:
-        return from_cells(x.tape, x.cells().copy(), type(x))
-    result = traced(x.tape, x.row, x.shape, type(x))
-    result.parts = x.parts
-    return result
+follows("numpy.copy", "linear")(lambda a, order="K": a.copy())
 
 
 @follows("numpy.concatenate", "joining")
@@ -201,16 +194,14 @@ def writable(tape: Recorder, array: Any) -> Any:
 
 
 def _filled(number: Any, tape: Recorder, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
-    dtype = np.dtype(dtype)
-    if not isinstance(number, StandIn):
-        array = np.full(shape, number, dtype, order)
-        if dtype not in (float, complex) or not (array.ndim and array.size):
-            return array
+    dtype, cells = np.dtype(dtype), np.zeros(shape, np.int64, order)
+    if dtype not in (float, complex) or not (cells.ndim and cells.size):
+        raise Untraceable  # Then NumPy makes it.
     if dtype == complex or is_complex(number):
         return Complex(*(_filled(part(number), tape, shape) for part in (np.real, np.imag)))
-    if dtype != float:
-        raise Untraceable
-    return from_cells(tape, np.full(shape, cells_for(tape, 1.0 * number), np.int64, order))
+    if isinstance(number, StandIn) or np.ndim(number) or number:
+        cells[...] = cells_for(tape, 1.0 * number)
+    return from_cells(tape, cells)
 
 
 def _filled_like(number: Any, tape: Recorder, a: Any, dtype: Any = None, shape: Any = None) -> Any:
@@ -262,7 +253,7 @@ for _name, _number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0}.items():
 for _name in ("numpy.eye", "numpy.identity"):
     follows(_name, "creating")(partial(_made, _name))
 for _name in ("shape", "ndim"):
-    follows(f"numpy.{_name}", "general")(partial(lambda name, x: getattr(x, name), _name))
+    follows(f"numpy.{_name}", "general")(operator.attrgetter(_name))
 follows("numpy.size", "general")(lambda x, axis=None: x.size if axis is None else x.shape[axis])
 follows("numpy.isscalar", "general")(lambda x: x.ndim == 0)
 follows("numpy.result_type", "general")(

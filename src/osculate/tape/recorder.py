@@ -38,7 +38,7 @@ def _opening(size: int, scalars: bool) -> tuple[int, ...]:
 class Recorder:
     """Its code is a flat list, four numbers to a row. A row's number stands for its result."""
 
-    limit = MOST_ROWS  # Below zero once it is closed.
+    is_open, limit = True, MOST_ROWS  # Once it is closed, its limit is below zero.
     obstacle: str | None = None
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
@@ -58,14 +58,7 @@ class Recorder:
         self.equalities: list[int] = []  # Rows that test two numbers for being the same.
         self.calls: list[str] = []  # Names in scipy.special.
         self.hosts: list[HostFunction] = []
-
-    @property
-    def is_open(self) -> bool:
-        return self.limit >= 0
-
-    @cached_property
-    def values(self) -> Values:
-        return Values(self.code, self.data, self.inputs, self.calls, self.hosts)
+        self.values = Values(self.code, self.data, inputs, self.calls, self.hosts)
 
     @cached_property
     def converted(self) -> dict[int, Array]:
@@ -73,7 +66,7 @@ class Recorder:
         return {}
 
     def close(self) -> None:
-        self.limit = -1
+        self.is_open, self.limit = False, -1
         self.cached.clear()
 
     def give_up(self, what: str, cause: str = "") -> None:
@@ -119,7 +112,7 @@ class Recorder:
                 raise Untraceable
             array = np.ascontiguousarray(array, FLOAT).reshape(-1)
         size, data, content = len(array), self.data, array.data
-        alike = self.arrays.setdefault(content[:: size // SAMPLED + 1].tobytes(), [])
+        alike = self.arrays.setdefault(array[:: size // SAMPLED + 1].tobytes(), [])
         for row in alike[-SAMPLED:]:
             offset, length = self.code[4 * row + 1 : 4 * row + 3]
             if length == size and data.startswith(content, 8 * offset):
@@ -156,7 +149,8 @@ class Recorder:
 
     def require(self, row: int, values: Array) -> None:
         """Let the tape hold only where this row has these values."""
-        if any(self.values[one].any() and self.varies({one}) for one in self.equalities):
+        tests = self.equalities
+        if tests and any(self.values[one].any() and self.varies({one}) for one in tests):
             raise Untraceable(
                 "The function takes this branch only while two numbers are equal, so it has no "
                 "slope there. Start where they differ, or clear the function's cache."

@@ -61,7 +61,8 @@ def total(
         return traced(tape, _sum_of_row(tape, x.whole(), x.shape, axes), shape)
     parts, kept = parts_for(tape, x, x.shape, counts), _shape_after(counts, axes)
     long = tuple(whole // count for whole, count in zip(x.shape, counts, strict=True))
-    terms = np.moveaxis(parts, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
+    order = sorted(range(x.ndim), key=axes.__contains__)
+    terms = np.reshape(parts, counts).transpose(order).reshape(math.prod(kept), -1)
     sums = [reduce(partial(tape.emit, op.ADD), rows) for rows in terms.tolist()]
     rows = [_sum_of_row(tape, row, long, axes) for row in sums]
     return from_parts(tape, np.reshape(rows, _shape_after(counts, axes, keepdims)), shape)
@@ -103,14 +104,26 @@ def _folded(combine: Callable[..., Any], x: Any) -> Any:
         half = x.shape[-1] // 2
         pairs = combine(x[..., :half], x[..., half : 2 * half])
         x = np.concatenate([pairs, x[..., 2 * half :]], -1) if x.shape[-1] % 2 else pairs
-    return reduce(combine, (x[..., k] for k in range(x.shape[-1]))).copy()
+    return reduce(combine, _columns(x)).copy()
+
+
+def _columns(x: Any) -> list[Any]:
+    """Return the entries along the last axis, to be read and not changed."""
+    is_parted = isinstance(x, Traced) and x.parts is not None
+    if is_parted and x.parts.size == x.parts.shape[-1] == x.shape[-1]:
+        return [traced(x.tape, row, x.shape[:-1], type(x)) for row in x.parts.ravel().tolist()]
+    return [x[..., k] for k in range(x.shape[-1])]
 
 
 def _reduction(reduce_last: Callable[[Any], Any]) -> Callable[..., Any]:
     def record(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         axes = _axes(a, axis)
         result = reduce_last(_along_last(a, axes))
-        return result.reshape(_shape_after(a.shape, axes)) if keepdims else result
+        if not keepdims:
+            return result
+        shape = _shape_after(a.shape, axes)
+        is_row = isinstance(result, Traced) and result.row >= 0
+        return traced(a.tape, result.row, shape) if is_row else np.reshape(result, shape)
 
     return record
 
@@ -129,9 +142,9 @@ def _places_of_largest(x: Traced) -> Traced:
     )
 
 
-def _largest(x: Traced) -> Any:
+def _largest(x: Traced, larger: Callable[..., Any] = np.maximum) -> Any:
     if x.shape[-1] <= x.tape.most_parts and (x.ndim > 1 or is_in_parts(x)):
-        return _folded(np.maximum, x)
+        return _folded(larger, x)
     return taken(x, _places_of_largest(x))
 
 
@@ -215,8 +228,9 @@ def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
 @smooth
 def _shift(a: Any, axis: Any) -> Any:
     """Return what to subtract before exp, so that it does not overflow. It cancels in the end."""
-    top = frozen(largest(a, axis, keepdims=True))
-    return select(np.isfinite(top), top, 0.0)
+    roughly_largest = partial(_largest, larger=lambda x, y: select(x < y, y, x))  # NaN may be lost.
+    top = frozen(_reduction(roughly_largest)(a, axis, keepdims=True))
+    return select(top - top, 0.0, top)  # That is NaN unless it is finite.
 
 
 @follows("scipy.special.logsumexp")

@@ -23,19 +23,49 @@ from osculate.tape.standin import (
     numbers,
     operand,
 )
-from osculate.tape.traced import Mask, Traced, cells_for, from_cells
+from osculate.tape.traced import NUMBERS, UNARY, Mask, Traced, cells_for, from_cells
 
 DEPENDENT_INDEX = "an index that depends on the variables"
 
 
+def _on_full(name: str) -> Any:
+    """Arithmetic with a number, or under the very same mask, takes a short way."""
+    general, quick = getattr(StandIn, name), getattr(Traced, name)
+
+    def method(self: "Selection", other: Any) -> Any:
+        is_alike = type(other) is Selection and other.resolved is None
+        is_alike = is_alike and other.mask.row == self.mask.row >= 0 and other.tape is self.tape
+        is_number = type(other) in NUMBERS or (type(other) is Traced and not other.shape)
+        if self.resolved is not None or not (is_alike or is_number) or self.dtype == bool:
+            return general(self, other)
+        return _selected(quick(self.full, other.full if is_alike else other), self.mask)
+
+    return method
+
+
+def _selected(full: Any, mask: Mask) -> Any:
+    return Selection(full, mask) if isinstance(full, Traced) else full[mask.fixed()]
+
+
 class Selection(StandIn):
     """The entries of `full` where `mask` holds."""
+
+    __add__, __radd__, __sub__, __rsub__ = map(
+        _on_full, ("__add__", "__radd__", "__sub__", "__rsub__")
+    )
+    __mul__, __rmul__, __pow__ = map(_on_full, ("__mul__", "__rmul__", "__pow__"))
+    __truediv__, __rtruediv__ = map(_on_full, ("__truediv__", "__rtruediv__"))
 
     ndim = 1
     resolved: Any = None
 
     def __init__(self, full: Traced, mask: Mask) -> None:
         self.tape, self.full, self.mask, self.dtype = full.tape, full, mask, full.dtype
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc in UNARY and method == "__call__" and not options and self.resolved is None:
+            return _selected(ufunc(self.full), self.mask)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def entries(self) -> Any:
         if self.resolved is None:
@@ -108,9 +138,7 @@ def _extend(function: Any, rule: Rule, args: Any, options: Options) -> Any:
     result = follow(
         function, given[: len(args)], dict(zip(options, given[len(args) :], strict=True)), rule
     )
-    if not is_pointwise:
-        return result
-    return Selection(result, mask) if isinstance(result, Traced) else result[mask.fixed()]
+    return _selected(result, mask) if is_pointwise else result
 
 
 EXTENSIONS.insert(0, _extend)

@@ -20,6 +20,7 @@ from osculate.tape.sweeps.operations import FIRST_VARIABLE, ONE, OP, SIDES, SIZE
 from osculate.tape.values import stacked_factors
 
 MOST_TERMS = 32  # Of one adjoint. More are merged, lest they double at each level of a stencil.
+ELEMENTWISE_SHARE = 0.02  # Of an entry's cost, where it needs no index of its own.
 _partial, _add_product = kernel(rules.partial), kernel(rules.add_product)
 
 
@@ -118,6 +119,7 @@ class Entries:
                 picked, local = outs, self._counting(len(outs))
             else:
                 picked, local = self._joined(places, outs)
+            self._spend(len(picked))
             if len(picked):
                 term = Term(
                     self._taken(weight, picked), self._at(rows, picked), self._at(ins, local)
@@ -181,7 +183,7 @@ class Entries:
         return self._unique(picked), self._unique(local)
 
     def _add(self, k: int, term: Term, factor: int = ONE) -> None:
-        self._spend(len(term.rows))
+        self._spend(ELEMENTWISE_SHARE * len(term.rows))
         terms, key = self.adjoints.setdefault(k, {}), (id(term.rows), id(term.places))
         total = terms[key].weight if key in terms else ZERO
         terms[key] = Term(
@@ -211,7 +213,7 @@ class Entries:
         merged[0, slots], merged[1, slots] = rows, places
         return Term(chain, *merged)
 
-    def _spend(self, entries: int) -> None:
+    def _spend(self, entries: float) -> None:
         self.budget -= entries
         if self.budget < 0:
             raise TooDense

@@ -12,6 +12,8 @@ from osculate.tape.complexes import Complex, follows_complex
 from osculate.tape.elementwise import frozen, select, times
 from osculate.tape.functions import Slope, called, smooth
 from osculate.tape.standin import StandIn, follows
+from osculate.tape.sweeps import operations as op
+from osculate.tape.traced import Traced, traced
 
 ROOT_PI, ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 LARGE_BETA = 100  # Above this sum, the gamma functions in a beta function may overflow.
@@ -172,6 +174,16 @@ def _weideman_coefficients() -> list[float]:
     return (waves @ (np.exp(-squares) * (WEIDEMAN_REACH**2 + squares)) / (4 * terms)).tolist()
 
 
+def _remainder(linear: Traced, constant: Traced) -> list[Traced]:
+    """Divide p by Z² - linear·Z - constant. There are many terms, so this works on bare rows."""
+    tape, first, second = linear.tape, linear.whole(), constant.whole()
+    slope, offset, *rest = map(tape.constant, _weideman_coefficients())
+    for coefficient in rest:
+        new_slope = tape.emit(op.TIMES_ADD, first, slope, offset)
+        slope, offset = new_slope, tape.emit(op.TIMES_ADD, second, slope, coefficient)
+    return [traced(tape, row, linear.shape) for row in (slope, offset)]
+
+
 def _scaled_faddeeva(x: Any, y: Any, scale: Any) -> tuple[Any, Any]:
     """Return the parts of w(z)/s at z = (x + iy)/s, for y ≥ 0. The scale s may be zero.
 
@@ -184,10 +196,7 @@ def _scaled_faddeeva(x: Any, y: Any, scale: Any) -> tuple[Any, Any]:
     reach = 2 * WEIDEMAN_REACH * scale
     u, v = reach * real - 1, reach * imaginary  # Z
     # Dividing p by the real quadratic with the root Z leaves p(Z) = slope·Z + offset.
-    trace, determinant = 2 * u, u * u + v * v
-    slope, offset, *rest = _weideman_coefficients()
-    for coefficient in rest:
-        slope, offset = offset + trace * slope, coefficient - determinant * slope
+    slope, offset = _remainder(2 * u, -(u * u + v * v))
     p, q = (slope * u + offset) * (2 * scale), slope * v * (2 * scale)
     p, q = p * real - q * imaginary + 1 / ROOT_PI, p * imaginary + q * real
     return p * real - q * imaginary, p * imaginary + q * real

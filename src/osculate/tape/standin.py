@@ -34,6 +34,8 @@ RULES: dict[str, Rule] = {}  # By a ufunc's name, or by the full name of any oth
 SEQUENCES = (list, tuple)
 MASKS_AND_UNITS = ("filled", "unit", "units")  # What marks an array that is more than its numbers.
 NO_OPTIONS: Options = {}
+PLAIN = frozenset((float, int, bool, str, type(None), np.float64, np.int64, slice))
+MEASURES = {np.shape: "shape", np.ndim: "ndim"}
 
 
 def follows(names: str, kind: Kind = "real") -> Callable[[Any], Any]:
@@ -61,7 +63,7 @@ def follow(
 ) -> Any:
     """Record a call if there is a rule for it. Otherwise make it with numbers."""
     rule, cause = rule or RULES.get(name_of(function)), ""
-    tape = open_tape(args) or open_tape(options.values())
+    tape = open_tape(args) or (open_tape(options.values()) if options else None)
     if rule is not None and rule.kind == "creating":
         tape = tape or CURRENT.get()
     if rule is not None and tape is not None and tape.is_open:
@@ -77,10 +79,11 @@ def follow(
 def _record(tape: Recorder, function: Any, rule: Rule, args: Any, options: Options) -> Any:
     if rule.kind == "creating":
         return rule.record(tape, *args, **options)
+    if _are_real(tape, args) and (not options or _are_real(tape, options.values())):
+        return rule.record(*args, **options)
     if rule.kind != "joining":
         args = [operand(tape, one) if _holds_numbers(one) else one for one in args]
-    if options:
-        options = {k: operand(tape, v) if open_tape((v,)) else v for k, v in options.items()}
+    options = {k: operand(tape, v) if open_tape((v,)) else v for k, v in options.items()}
     if rule.kind != "general":
         for extension in EXTENSIONS:
             if (result := extension(function, rule, args, options)) is not NotImplemented:
@@ -88,6 +91,22 @@ def _record(tape: Recorder, function: Any, rule: Rule, args: Any, options: Optio
     return rule.record(*args, **options)
 
 
+def _are_real(tape: Recorder, items: Iterable[Any]) -> bool:
+    """Say whether a rule can take these just as they are."""
+    for item in items:
+        kind = type(item)
+        if kind in REAL_STAND_INS:
+            if item.tape is not tape:
+                return False
+        elif kind is np.ndarray:
+            if item.dtype.kind not in "fib" or not item.ndim:
+                return False
+        elif kind not in PLAIN and not (kind is tuple and PLAIN.issuperset(map(type, item))):
+            return False
+    return True
+
+
+REAL_STAND_INS: set[type] = set()
 # Each takes a call whose arguments a rule cannot, and makes calls that it can.
 EXTENSIONS: list[Callable[[Any, Rule, Any, Options], Any]] = []
 
@@ -102,7 +121,7 @@ def _holds_numbers(item: Any) -> bool:
 def open_tape(items: Iterable[Any]) -> Recorder | None:
     for item in items:
         if isinstance(item, StandIn):
-            if item.tape.limit >= 0:
+            if item.tape.is_open:
                 return item.tape
         elif type(item) in SEQUENCES and (tape := open_tape(item)):
             return tape
@@ -215,6 +234,8 @@ class StandIn:
         return written_to(out, result if where is True else np.where(where, result, out))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Options) -> Any:
+        if function in MEASURES and args:
+            return getattr(self, MEASURES[function])
         out = options.pop("out", None)
         result = follow(function, args, options)
         return result if out is None else written_to(out, result)
@@ -292,7 +313,7 @@ class StandIn:
         return map(self.__getitem__, range(len(self)))
 
     def reshape(self, *shape: Any, order: Any = "C") -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape, order=order)
+        return follow(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order))
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
@@ -330,7 +351,9 @@ def _borrow(name: str) -> Any:
     """Return NumPy's function of this name as a method, or else the value's own attribute."""
     function = getattr(np, name, None)
     if callable(function) and callable(getattr(np.ndarray, name, None)):
-        return lambda self, *args, **options: function(self, *args, **options)
+        return lambda self, *args, **options: self.__array_function__(
+            function, (), (self, *args), options
+        )
     return property(lambda self: getattr(self.numbers(f"`.{name}`"), name))
 
 

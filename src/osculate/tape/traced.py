@@ -11,7 +11,7 @@ from osculate.tape import cells as cell_arrays
 from osculate.tape.cells import ROW_SHIFT
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
-from osculate.tape.standin import RULES, StandIn, follow, operand
+from osculate.tape.standin import REAL_STAND_INS, RULES, StandIn, follow, operand
 from osculate.tape.sweeps import operations as op
 
 NO_ROW = -1
@@ -40,6 +40,18 @@ def _arithmetic(operation: int, ufunc: np.ufunc, is_reflected: bool = False) -> 
         result = _new(Traced)
         result.tape, result.row, result.shape = tape, len(code) >> 2, shape
         code += (operation, row, self.row, 0) if is_reflected else (operation, self.row, row, 0)
+        return result
+
+    return method
+
+
+def _comparison(operation: int, ufunc: np.ufunc, is_reflected: bool) -> Any:
+    arithmetic = _arithmetic(operation, ufunc, is_reflected)
+
+    def method(self: "Traced", other: Any) -> Any:
+        result = arithmetic(self, other)
+        if type(result) is Traced:
+            result.__class__, self.tape.has_kinks = Mask, True
         return result
 
     return method
@@ -83,10 +95,22 @@ class Traced(StandIn):
     __iadd__, __isub__ = _in_place(__add__), _in_place(__sub__)
     __imul__, __itruediv__ = _in_place(__mul__), _in_place(__truediv__)
 
+    __lt__, __gt__ = (_comparison(op.LESS, np.less, turned) for turned in (False, True))
+    __le__, __ge__ = (_comparison(op.LESS_EQUAL, np.less_equal, turned) for turned in (False, True))
+
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) in NUMBERS and exponent == 2:
             return self * self
-        return follow(np.power, (self, exponent))
+        return follow(np.power, (self, exponent), rule=RULES["power"])
+
+    def copy(self, order: str = "C") -> Any:
+        if not self.tape.is_open:
+            return self.value().copy(order)
+        if self.row < 0 and self.parts is None:
+            return from_cells(self.tape, self.cells().copy(), type(self))
+        result = traced(self.tape, self.row, self.shape, type(self))
+        result.parts = self.parts
+        return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__" or (quick := QUICK.get(ufunc)) is None:
@@ -151,7 +175,8 @@ class Traced(StandIn):
         return value
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) in SIMPLE_INDEXES and len(self.tape.code) >> 2 <= self.tape.limit:
+        kinds = map(type, index) if type(index) is tuple else (type(index),)
+        if SIMPLE_INDEXES.issuperset(kinds) and len(self.tape.code) >> 2 <= self.tape.limit:
             return from_cells(self.tape, self.cells()[index], type(self))
         return follow(operator.getitem, (self, as_tuple(index)), rule=RULES["indexing"])
 
@@ -170,8 +195,11 @@ class Traced(StandIn):
 
     def updated(self, result: Any) -> Any:
         is_alike = type(result) is type(self) and result.shape == self.shape
-        if not (is_alike and self.shape and self.held is None and result.held is None):
+        if not (is_alike and self.shape and result.held is None):
             return super().updated(result)
+        if self.held is not None:
+            self.write(..., result.cells())
+            self.tape.cached.append(self)
         self.row, self.parts = result.row, result.parts
         return self
 
@@ -219,7 +247,7 @@ def as_traced(tape: Recorder, item: Any) -> Traced:
 def cells_for(tape: Recorder, item: Any) -> Array:
     """Return the cells of a stand-in, or of a constant."""
     item = operand(tape, item)
-    if not isinstance(item, StandIn) and not np.any(item):
+    if not isinstance(item, StandIn) and not np.count_nonzero(item):
         return np.zeros(np.shape(item), np.int64)
     return as_traced(tape, item).cells()
 
@@ -239,12 +267,17 @@ def as_tuple(index: Any) -> tuple[Any, ...]:
     return index if type(index) is tuple else (index,)
 
 
-SIMPLE_INDEXES = frozenset((int, np.int64, slice))
+REAL_STAND_INS.update((Traced, Mask))
+SIMPLE_INDEXES = frozenset((int, np.int64, slice, np.ndarray, type(None), type(...)))
 UNARY = {np.sqrt: op.SQRT, np.exp: op.EXP, np.log: op.LOG, np.sin: op.SIN, np.cos: op.COS}
 QUICK: dict[np.ufunc, tuple[Any, ...]] = {
     np.add: (Traced.__add__, Traced.__radd__),
     np.subtract: (Traced.__sub__, Traced.__rsub__),
     np.multiply: (Traced.__mul__, Traced.__rmul__),
+    np.less: (Traced.__lt__, Traced.__gt__),
+    np.greater: (Traced.__gt__, Traced.__lt__),
+    np.less_equal: (Traced.__le__, Traced.__ge__),
+    np.greater_equal: (Traced.__ge__, Traced.__le__),
     np.divide: (Traced.__truediv__, Traced.__rtruediv__),
     **{ufunc: (_unary(operation, ufunc),) for ufunc, operation in UNARY.items()},
 }

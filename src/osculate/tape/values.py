@@ -60,8 +60,13 @@ def convolution(a: Array, b: Array, offset: int, size: int, by_fft: bool) -> Arr
     return np.pad(full, margins)[max(offset, 0) :][:size]
 
 
+@np.errstate(all="ignore")
+def _quietly(function: Callable[..., Array], *args: Any) -> Array:
+    return function(*args)
+
+
 class Values:
-    """It shares the recorder's lists, and catches up with them on demand."""
+    """It shares the recorder's lists, and so sees what is recorded later."""
 
     def __init__(
         self,
@@ -72,22 +77,29 @@ class Values:
         hosts: list[HostFunction],
     ) -> None:
         self.code, self.data, self.inputs, self.calls, self.hosts = code, data, inputs, calls, hosts
-        self.rows: list[Any] = []
+        self.rows: dict[int, Array] = {}
 
-    def __getitem__(self, row: int) -> Array:
-        rows, code = self.rows, self.code
-        with np.errstate(all="ignore"):
-            while len(rows) <= row:
-                operation, a, b, c, *details = code[4 * len(rows) : 4 * len(rows) + 8]
-                if operation == op.INPUT:
-                    rows.append(self.inputs[a : a + b])
-                elif operation == op.DATA:
-                    rows.append(np.frombuffer(self.data, float, b, 8 * a).copy())
-                elif operation < op.CALL:
-                    rows.append(ELEMENTWISE[operation](rows[a], rows[b], rows[c]))
-                else:
-                    rows += self._with_details(operation, rows[a], rows[b], rows[c], details), None
-        return rows[row]
+    def __getitem__(self, wanted: int) -> Array:
+        rows, code, pending = self.rows, self.code, [wanted]
+        while wanted not in rows:
+            row = pending[-1]
+            operation, a, b, c = code[4 * row : 4 * row + 4]
+            if row in rows:
+                pending.pop()
+            elif operation == op.INPUT:
+                rows[row] = self.inputs[a : a + b]
+            elif operation == op.DATA:
+                rows[row] = np.frombuffer(self.data[8 * a : 8 * (a + b)])
+            elif missing := [one for one in (a, b, c) if one not in rows]:
+                pending += missing
+            elif operation < op.CALL:
+                rows[row] = _quietly(ELEMENTWISE[operation], rows[a], rows[b], rows[c])
+            else:
+                details = code[4 * row + 4 : 4 * row + 8]
+                rows[row] = _quietly(
+                    self._with_details, operation, rows[a], rows[b], rows[c], details
+                )
+        return rows[wanted]
 
     def _with_details(
         self, operation: int, a: Array, b: Array, c: Array, details: Sequence[int]
@@ -109,7 +121,7 @@ class Values:
             case op.SLICE:
                 return a[p : p + size]
             case op.SUM:
-                b += a.sum()
+                return b + a.sum()
             case op.PLACE:
                 b[p : p + len(a)] += a
             case op.SCATTER:

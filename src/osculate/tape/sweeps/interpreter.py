@@ -179,6 +179,10 @@ def _run_numbers(
         step = steps[np.uint64(row)]
         operation = step[OP]
         if step[st.FOR_VALUE] or not skips:
+            if operation == op.PLACE:
+                heap[(step[st.OUT] >> 2) + step[P]] += heap[step[A] >> 2]
+                row += 1
+                continue
             if operation > op.TIMES_ADD:
                 break
             a, b = heap[step[A] >> 2], heap[step[B] >> 2]
