@@ -12,6 +12,7 @@ import scipy.sparse
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 from osculate.linalg.krylov import solve_definite
+from osculate.linalg.separable import SeparableFactor
 from osculate.linalg.sparse import SparseSymmetric
 from osculate.solvers.squares.products import ProductSolver
 from osculate.solvers.squares.vectors import FREE, GRADIENT, NORMS, PINNED, SCALE, STEP, release
@@ -87,6 +88,7 @@ class SparseFactor(NormalEquations):
     """Factors JᵀJ, and keeps its symbolic analysis for as long as the pattern holds."""
 
     pattern: Any = None
+    matrix: SeparableFactor | SparseSymmetric
     formed = False  # Whether `gram` is that of the Jacobian at hand.
 
     def take_up(self, jacobian: Any, residuals: Array, weights: Array | None, cost: float) -> float:
@@ -94,28 +96,39 @@ class SparseFactor(NormalEquations):
         return super().take_up(jacobian, residuals, weights, cost)
 
     def prepare(self, shifts: Array) -> bool:
+        jacobian, structure = self.weighted, _parts(self.weighted)[:2]
+        if self.pattern is None or not all(map(_is_same, structure, self.pattern)):
+            self.pattern, self.matrix = structure, SeparableFactor(jacobian)
+            if not self.matrix.pays:
+                self._analyse_gram()
+        movable = None if self.movable.all() else self.movable
+        if isinstance(self.matrix, SeparableFactor):
+            values = jacobian.data
+            if movable is not None:
+                values = values * np.repeat(movable, np.diff(jacobian.indptr))
+            return self.matrix.factor(values, shifts)
         if not self.formed:
-            self._form_gram()
-        self.matrix.load(self.gram, None if self.movable.all() else self.movable)
+            self.by_row.data, work = jacobian.data[self.row_order], np.zeros(jacobian.shape[1])
+            _gram(_parts(self.gram), _parts(jacobian), _parts(self.by_row), work)
+            self.formed = True
+        self.matrix.load(self.gram, movable)
         return self.matrix.factor(shifts)
 
-    def _form_gram(self) -> None:
-        jacobian = self.weighted
-        structure = _parts(jacobian)[:2]
-        if self.pattern is None or not all(map(np.array_equal, structure, self.pattern)):
-            self.pattern, self.matrix = structure, SparseSymmetric(semidefinite=True)
-            places = np.arange(1.0, jacobian.nnz + 1)
-            numbered = type(jacobian)((places, *structure[::-1]), jacobian.shape)
-            self.by_row = numbered.tocsr()
-            self.row_order = self.by_row.data.astype(np.int64) - 1
-            self.gram = (numbered.T @ self.by_row).T
-            self.gram.sort_indices()
-        self.by_row.data = jacobian.data[self.row_order]
-        _gram(_parts(self.gram), _parts(jacobian), _parts(self.by_row), np.zeros(jacobian.shape[1]))
-        self.formed = True
+    def _analyse_gram(self) -> None:
+        jacobian, self.matrix = self.weighted, SparseSymmetric(semidefinite=True)
+        places = np.arange(1.0, jacobian.nnz + 1)
+        numbered = type(jacobian)((places, *self.pattern[::-1]), jacobian.shape)
+        self.by_row = numbered.tocsr()
+        self.row_order = self.by_row.data.astype(np.int64) - 1
+        self.gram = (numbered.T @ self.by_row).T
+        self.gram.sort_indices()
 
     def inverse(self, vector: Array) -> Array:
         return self.matrix.solve(vector)
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    return first is second or np.array_equal(first, second)
 
 
 class ConjugateGradients(NormalEquations):

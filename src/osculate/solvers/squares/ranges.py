@@ -1,6 +1,7 @@
 """Refuse a problem whose squares float64 cannot hold, which would end in a wrong verdict."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,17 +26,24 @@ def require_range(problem: SquaresProblem, outcome: Outcome) -> None:
     if (outcome.full_rank or outcome.passed) and LEAST_SQUARE < outcome.cost < MOST_SQUARE:
         return
     start, data = problem.parameters.start, problem.residuals
+    if not outcome.is_dense and _are_inside(outcome.cost**0.5, outcome.column_norms):
+        return
     first = data(start.copy())
     size = _largest(data.whiten(data.target)) or _largest(first)
     if _is_outside(size):
         raise _refusal("The residuals at the start are", size)
-    for j in np.flatnonzero(start):
+    ratios = size / abs(start)
+    for j in np.flatnonzero((start != 0) & ((ratios < SMALLEST) | (ratios > LARGEST))):
         if _is_outside(size / abs(start[j])):
             moved = problem.parameters.clip(start * (1 - STEP * (np.arange(len(start)) == j)))
             change = _largest(data(moved.copy()) - first)
             slope = max(change / abs(moved[j] - start[j]), math.ulp(0.0))
             if FELT * size < change < size and _is_outside(slope):
                 raise _refusal(f"The derivative by parameter {j} is", slope)
+
+
+def _are_inside(*sizes: Any) -> bool:
+    return all(np.min(one) > SMALLEST and np.max(one) < LARGEST for one in sizes)
 
 
 def _largest(values: Array) -> float:
