@@ -11,12 +11,15 @@ import numpy as np
 from scipy.linalg import lapack
 
 from osculate.arrays.space import Array
-from osculate.compiled.intrinsics import shifted
-from osculate.compiled.kernels import kernel, vector_kernel
+from osculate.compiled.intrinsics import Pointer, shifted
+from osculate.compiled.kernels import fused_jitable, kernel, vector_kernel
 from osculate.linalg.schur import LARGEST_REST
 
 WIDEST_BLOCK = 16
 NONE = -1
+TILE = 3  # Rows and vectors that are taken together.
+# The dense factor may take this many times the operations of the blocks, as it runs so much faster.
+DENSE_SPEED = 100
 
 
 @kernel
@@ -63,7 +66,64 @@ def _list_columns(
     starts[len(widths)] = at
 
 
-@vector_kernel
+@fused_jitable
+def _add_outer(rest: Array, places: Array, count: int, vectors: Array, sign: float) -> None:
+    """Add Σ vvᵀ over three vectors to rest + restᵀ, at these places.
+
+    Three rows of `rest` are done in one pass, since each entry is reached by an index. After
+    `count`, the vectors must have two zeros, and `places` two more entries.
+    """
+    u, v, w = shifted(vectors[0], 0), shifted(vectors[1], 0), shifted(vectors[2], 0)
+    for p in range(0, count, TILE):
+        top, middle = shifted(rest[places[p]], 0), shifted(rest[places[p + 1]], 0)
+        bottom = shifted(rest[places[p + 2]], 0)
+        for first, end, weight in ((p, p + TILE, 0.5 * sign), (p + TILE, count, sign)):
+            u0, u1, u2 = weight * u[p], weight * u[p + 1], weight * u[p + 2]
+            v0, v1, v2 = weight * v[p], weight * v[p + 1], weight * v[p + 2]
+            w0, w1, w2 = weight * w[p], weight * w[p + 1], weight * w[p + 2]
+            for q in range(first, end):
+                place, a, b, c = np.int64(places[np.uint64(q)]), u[q], v[q], w[q]
+                top[place] += u0 * a + v0 * b + w0 * c
+                middle[place] += u1 * a + v1 * b + w1 * c
+                bottom[place] += u2 * a + v2 * b + w2 * c
+
+
+@fused_jitable
+def _copy_rows(
+    rows: tuple[Array, ...], row: int, end: int, values: Array, work: Array
+) -> tuple[int, int]:
+    """Copy to `work` up to three rows that have the same columns. Return their length and count."""
+    _, pointers, positions, sources = rows
+    first, length, count = pointers[row], pointers[row + 1] - pointers[row], 0
+    for k in range(TILE):
+        start = pointers[min(row + k, end - 1)]
+        is_alike = count == k and row + k < end and pointers[row + k + 1] - start == length
+        for p in range(np.uint64(length if is_alike and k else 0)):
+            is_alike &= positions[np.uint64(first) + p] == positions[np.uint64(start) + p]
+        for p in range(np.uint64(length)):
+            work[k, p] = values[sources[np.uint64(start) + p]] if is_alike else 0.0
+        count += is_alike
+    return length, count
+
+
+@fused_jitable
+def _factor_panel(panel: Pointer, width: int, length: int) -> bool:
+    """Turn a block's rows of the matrix into its rows of the Cholesky factor."""
+    for i in range(width):
+        pivot_row = shifted(panel, i * length)
+        if not pivot_row[i] > 0:
+            return False
+        inverse = 1 / np.sqrt(pivot_row[i])
+        for q in range(length):
+            pivot_row[q] *= inverse
+        for k in range(i + 1, width):
+            later, factor = shifted(panel, k * length), pivot_row[k]
+            for q in range(length):
+                later[q] -= factor * pivot_row[q]
+    return True
+
+
+@kernel
 def _eliminate(
     rows: tuple[Array, ...],
     blocks: tuple[Array, ...],
@@ -72,55 +132,42 @@ def _eliminate(
     panels: Array,
     rest: Array,
     work: Array,
+    shared: Array,
 ) -> bool:
-    """Give each block its rows of the Cholesky factor, and add the complement to `rest`.
-
-    Each pair of columns goes to one triangle of `rest` or to the other.
-    """
-    first_rows, pointers, positions, sources = rows
-    widths, starts, columns, places = blocks
-    panel = shifted(panels, 0)
+    """Give each block its rows of the Cholesky factor, and add the complement to rest + restᵀ."""
+    (widths, starts, columns, places), panel = blocks, shifted(panels, 0)
     for block in range(len(widths)):
-        width, length = widths[block], starts[block + 1] - starts[block]
+        width, length, row = widths[block], starts[block + 1] - starts[block], rows[0][block]
         own = places[starts[block] :]
         for i in range(width * length):
             panel[i] = 0.0
-        for row in range(first_rows[block], first_rows[block + 1]):
-            first, count = pointers[row], np.uint64(pointers[row + 1] - pointers[row])
-            at = positions[first:]
-            for p in range(count):
-                work[p] = values[sources[first + np.int64(p)]]
-            for p in range(count):
-                if at[p] < width:
-                    target, value = shifted(panel, np.int64(at[p]) * length), work[p]
-                    for q in range(count):
-                        target[np.int64(at[q])] += value * work[q]
-                    continue
-                target, value = shifted(rest[own[at[p]]], 0), work[p]
-                for q in range(p, count):  # The block's own columns go to the spare last one.
-                    target[np.int64(own[at[q]])] += value * work[q]
+        while row < rows[0][block + 1]:
+            at, kept = rows[2][rows[1][row] :], 0
+            count, taken = _copy_rows(rows, row, rows[0][block + 1], values, work)
+            for p in range(np.uint64(count)):
+                a, b, c = work[0, p], work[1, p], work[2, p]
+                target = shifted(panel, np.int64(at[p]) * length)
+                for q in range(np.uint64(count if at[p] < width else 0)):
+                    target[np.int64(at[q])] += a * work[0, q] + b * work[1, q] + c * work[2, q]
+                work[3, kept], work[4, kept], work[5, kept], shared[kept] = a, b, c, own[at[p]]
+                kept += at[p] >= width
+            for k in range(TILE):
+                work[TILE + k, kept] = work[TILE + k, kept + 1] = 0.0
+            _add_outer(rest, shared, kept, work[TILE:], 1.0)
+            row += taken
         for i in range(width):
-            pivot_row = shifted(panel, i * length)
-            pivot_row[i] += shifts[columns[starts[block] + i]]
-            if not pivot_row[i] > 0:
-                return False
-            inverse = 1 / np.sqrt(pivot_row[i])
-            for q in range(length):
-                pivot_row[q] *= inverse
-            for k in range(i + 1, width):
-                later, factor = shifted(panel, k * length), pivot_row[k]
-                for q in range(length):
-                    later[q] -= factor * pivot_row[q]
-        for p in range(width, length if width else 0):
-            target = shifted(rest[own[p]], 0)
-            for i in range(0, width, 3):  # Three at a time, since `rest` is reached by an index.
-                first_row, last = shifted(panel, i * length), width - 1
-                second_row = shifted(panel, min(i + 1, last) * length)
-                third_row = shifted(panel, min(i + 2, last) * length)
-                a, b, c = first_row[p], second_row[p] * (i < last), third_row[p] * (i + 1 < last)
-                for q in range(p, length):
-                    product = a * first_row[q] + b * second_row[q] + c * third_row[q]
-                    target[np.int64(own[np.uint64(q)])] -= product
+            panel[i * length + i] += shifts[columns[starts[block] + i]]
+        if not _factor_panel(panel, width, length):
+            return False
+        for first in range(0, width, TILE):
+            for k in range(TILE):
+                source, target = shifted(panel, (first + k) * length + width), shifted(work[k], 0)
+                filled = length - width if first + k < width else 0
+                for q in range(filled):
+                    target[q] = source[q]
+                for q in range(filled, length - width + 2):
+                    target[q] = 0.0
+            _add_outer(rest, own[width:], length - width, work, -1.0)
         panel = shifted(panel, width * length)
     return True
 
@@ -155,8 +202,13 @@ class SeparableFactor:
         self.kept = np.flatnonzero(blocks == NONE)
         self.pays = 0 < len(self.kept) <= min(LARGEST_REST, size / 2)
         if self.pays:
-            owners[owners == NONE] = count  # A last block, with no columns of its own.
-            self._arrange(jacobian, owners, blocks, widths[: count + 1])
+            # In the order of their columns, blocks read J's entries nearly in sequence.
+            last = np.zeros(count, int)
+            last[blocks[blocks != NONE]] = np.flatnonzero(blocks != NONE)
+            order = np.append(np.argsort(last), count)  # At the end, the rows of no block.
+            numbers = np.argsort(order)
+            blocks = np.where(blocks == NONE, NONE, numbers[blocks])
+            self._arrange(jacobian, numbers[owners], blocks, widths[order])
 
     def _arrange(self, jacobian: Any, owners: Array, blocks: Array, widths: Array) -> None:
         rest, size = len(self.kept), len(blocks)
@@ -169,21 +221,21 @@ class SeparableFactor:
         starts, columns = np.empty(len(widths) + 1, int), np.empty(jacobian.nnz + size, np.uint32)
         own, marks = np.argsort(blocks, kind="stable")[rest:], np.full(size, NONE)
         _list_columns(pointers[first_rows], positions, own, widths, marks, (starts, columns))
-        places, columns = np.full(size, rest, np.uint32), columns[: starts[-1]]
+        places, columns = np.zeros(size, np.uint32), columns[: starts[-1]]
         places[self.kept] = np.arange(rest)
         self.rows = first_rows, pointers, positions, by_row.data
-        self.blocks = widths, starts, columns, places[columns]
+        self.blocks = widths, starts, columns, np.pad(places[columns], (0, TILE))
         lengths = np.diff(starts)
-        self.panels, self.work = np.empty(widths @ lengths), np.empty(lengths.max())
-        self.pays = widths @ lengths**2 >= rest * rest  # Then any order would fill the rest in.
+        self.panels, self.work = np.empty(widths @ lengths), np.empty((2 * TILE, lengths.max() + TILE))
+        self.pays = rest**3 <= DENSE_SPEED * (widths @ lengths**2)
 
     def factor(self, values: Array, shifts: Array) -> bool:
         """Factor with these entries of J, and say whether the matrix is positive definite."""
-        rest = np.zeros((len(self.kept), len(self.kept) + 1))
-        if not _eliminate(self.rows, self.blocks, values, shifts, self.panels, rest, self.work):
+        rest, shared = np.zeros((len(self.kept),) * 2), np.zeros(self.work.shape[1], np.uint32)
+        memory = self.panels, rest, self.work, shared
+        if not _eliminate(self.rows, self.blocks, values, shifts, *memory):
             return False
-        complement = rest[:, :-1] + rest[:, :-1].T
-        np.fill_diagonal(complement, rest.diagonal() + shifts[self.kept])
+        complement = rest + rest.T + np.diag(shifts[self.kept])
         self.complement, failure = lapack.dpotrf(complement.T, clean=False, overwrite_a=True)
         return not failure
 

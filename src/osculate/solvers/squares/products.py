@@ -51,12 +51,15 @@ class ProductSolver(LinearSolver):
         return movable / np.where(movable, self.vectors[NORMS], 1.0)
 
 
+def squared_entries(matrix: Any) -> Any:
+    if isinstance(matrix, np.ndarray):
+        return matrix * matrix
+    return type(matrix)((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
+
+
 def _column_norms(jacobian: Any) -> Array:
-    if scipy.sparse.issparse(jacobian):
-        parts = jacobian.data**2, jacobian.indices, jacobian.indptr
-        return np.sqrt(type(jacobian)(parts, jacobian.shape).sum(axis=0))
-    if isinstance(jacobian, np.ndarray):
-        return np.sqrt((jacobian * jacobian).T @ np.ones(len(jacobian)))
+    if not hasattr(jacobian, "matvec"):
+        return np.sqrt(squared_entries(jacobian).T @ np.ones(jacobian.shape[0]))
     # Random signs estimate them (Hutchinson 1989).
     probes = (NUMPY.random(jacobian.shape[0], seed) for seed in range(PROBES))
     return np.sqrt(sum((jacobian.T @ probe) ** 2 for probe in probes) / (PROBES * PROBE_VARIANCE))
