@@ -32,6 +32,7 @@ class Problem(Metric, ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
+    thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
     noise_measured_at: Vector = None
     revisions_left = MOST_REVISIONS

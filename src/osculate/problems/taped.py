@@ -24,6 +24,7 @@ class TapedObjective(Objective):
     """Any method may raise `Untraceable`. The function must then be taken as a black box."""
 
     derivatives = "tape"
+    thrift = 0.1  # The tape's evaluations are cheap, and the estimate of what is left is rough.
 
     def __init__(
         self,

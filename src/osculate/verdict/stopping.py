@@ -32,7 +32,7 @@ class Stopping:
         """If the caller's own tolerances replace the rule, only noise ends a run."""
         self.problem, self.first, self.is_replaced = problem, start.value, is_replaced
         self.is_large = len(start.x) > MANY_VARIABLES
-        self.share = COARSE_TOLERANCE if self.is_large else VALUE_TOLERANCE
+        self.share = COARSE_TOLERANCE * problem.thrift if self.is_large else VALUE_TOLERANCE
         self.values: list[float] = []  # Of the iterates so far.
 
     def negligible(self, value: float) -> float:

@@ -17,7 +17,7 @@ from osculate.solvers.squares.augmented import (
 from osculate.solvers.squares.called import CalledSource
 from osculate.solvers.squares.normal import LEAST_SHIFT, NormalEquations
 from osculate.solvers.squares.paired import PairedDescent
-from osculate.solvers.squares.products import ProductSolver, squared_entries
+from osculate.solvers.squares.products import ProductSolver, column_norms
 from osculate.solvers.squares.slopes import PROBE, measured_slopes
 from osculate.solvers.squares.vectors import CUTOFF, FREE, GRADIENT, LOWER, NORMS, STEP, UPPER
 
@@ -91,7 +91,7 @@ class HiddenDescent:
         if solver.entries is None:
             terms = v[NORMS] * math.sqrt(np.mean(solver.local**2))
         else:
-            terms = np.sqrt(squared_entries(solver.entries).T @ solver.local**2)
+            terms = column_norms(solver.entries, solver.local)
         refinement = Refinement(solver.weighted, solver.inverse, solver.units(solver.movable))
         hidden = refinement.hidden_part(self._gradient_after_step(), LEAST_SINGULAR_VALUE * terms)
         if hidden is None:

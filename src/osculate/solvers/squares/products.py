@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from osculate.arrays.space import EMPTY, NUMPY, Array, dot
+from osculate.compiled.kernels import vector_kernel
 from osculate.solvers.squares.called import weighted_rows
 from osculate.solvers.squares.paired import LinearSolver
 from osculate.solvers.squares.vectors import GRADIENT, NORMS
@@ -34,7 +35,7 @@ class ProductSolver(LinearSolver):
             weighted.data *= weights[jacobian.indices]
         else:
             weighted = jacobian if weights is None else weighted_rows(jacobian, weights)
-        norms, gradient = _column_norms(weighted), weighted.T @ residuals
+        norms, gradient = column_norms(weighted), weighted.T @ residuals
         if not math.isfinite(cost + norms.sum() + gradient.sum()):
             return math.nan
         self.weighted, self.vectors[NORMS], self.vectors[GRADIENT] = weighted, norms, gradient
@@ -51,15 +52,24 @@ class ProductSolver(LinearSolver):
         return movable / np.where(movable, self.vectors[NORMS], 1.0)
 
 
-def squared_entries(matrix: Any) -> Any:
-    if isinstance(matrix, np.ndarray):
-        return matrix * matrix
-    return type(matrix)((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
+@vector_kernel
+def _sparse_norms(pointers: Array, rows: Array, entries: Array, weights: Array, out: Array) -> None:
+    for j in range(len(out)):
+        total = 0.0
+        for p in range(np.uint64(pointers[j]), np.uint64(pointers[j + 1])):
+            total += (entries[p] * (weights[rows[p]] if len(weights) else 1.0)) ** 2
+        out[j] = np.sqrt(total)
 
 
-def _column_norms(jacobian: Any) -> Array:
-    if not hasattr(jacobian, "matvec"):
-        return np.sqrt(squared_entries(jacobian).T @ np.ones(jacobian.shape[0]))
+def column_norms(jacobian: Any, weights: Array = EMPTY) -> Array:
+    """Return those of an array or a CSC matrix with weights on its rows, or of an operator."""
+    if scipy.sparse.issparse(jacobian):
+        norms = np.empty(jacobian.shape[1])
+        _sparse_norms(jacobian.indptr, jacobian.indices, jacobian.data, weights, norms)
+        return norms
+    if isinstance(jacobian, np.ndarray):
+        squares = weights**2 if len(weights) else np.ones(len(jacobian))
+        return np.sqrt((jacobian * jacobian).T @ squares)
     # Random signs estimate them (Hutchinson 1989).
     probes = (NUMPY.random(jacobian.shape[0], seed) for seed in range(PROBES))
     return np.sqrt(sum((jacobian.T @ probe) ** 2 for probe in probes) / (PROBES * PROBE_VARIANCE))
