@@ -10,6 +10,7 @@ import scipy.linalg as sl
 import scipy.sparse as sp
 import scipy.sparse.linalg
 from scipy import integrate, interpolate, ndimage, signal, special, stats
+from scipy.spatial import distance
 
 from osculate.tape.distributions import FAMILIES
 from osculate.tape.function import TracedFunction
@@ -29,6 +30,7 @@ SPLINES = [
     interpolate.interp1d(GRID, np.cos(GRID), "cubic", bounds_error=False, fill_value=(1, 2)),
 ]
 TCK = interpolate.splrep(GRID, np.cos(GRID))
+BRANCHING = np.vectorize(lambda u, v: math.sin(u * v) if u > 1 else u * u)
 FROZEN = stats.gamma(2.5, scale=0.7)
 
 
@@ -175,6 +177,16 @@ CASES = {
             sl.det(square(x)[1:, 1:]),
         ],
         lambda x: sl.solve_banded((1, 2), m(x) + np.array([[0], [0], [4], [0]]), x[:6]),
+        lambda x: np.linalg.eigvalsh(square(x)) + np.linalg.eigvalsh(np.cov(m(x))),
+        lambda x: np.append(*np.linalg.lstsq(m(x).T, x[:6] ** 2)[:2]) + sl.lstsq(W.T, x * x)[0][:5],
+        *(
+            lambda x, n=n: (
+                np.linalg.inv(np.linalg.cholesky(a := definite(x)[:n, :n]))
+                * np.linalg.slogdet(a)[1]
+            )
+            for n in (1, 2, 3)
+        ),
+        lambda x: np.linalg.solve(np.stack([square(x), definite(x)]), x[:4]),
         lambda x: sl.expm(square(x) - 3),
         lambda x: scipy.sparse.linalg.spsolve(sp.csc_array(W[:, :20]), x[:20] ** 2),
         lambda x: np.linalg.solve(z(x)[:9].reshape(3, 3) + 2 * np.eye(3), z(x)[9:]),
@@ -254,6 +266,12 @@ CASES = {
         lambda x: np.select([x < 0.6, V > 0], [x * x, np.sin(x)], x[0]) + x.clip(0.5, x[1]),
         lambda x: np.sinc(x) + np.nan_to_num(np.log(x - 1)) + (x - np.round(x)) ** 2 + np.i0(x),
         lambda x: [math.hypot(*x[:3]), math.log(x[0], x[1]), math.lgamma(x[2]), math.atan2(*x[:2])],
+        lambda x: (
+            distance.squareform(distance.pdist(m(x))) + distance.cdist(m(x), m(V), "cityblock")
+        ),
+        lambda x: np.choose(INDEX[:4] % 2, [x[0], x[:4] ** 2]) + np.vander(x[:4], 3).sum(1),
+        lambda x: BRANCHING(x, x[3]) + W.T.dot(W.dot(x * x)),
+        lambda x: np.fft.irfft2(np.fft.rfft2(m(x)) ** 2),
         lambda x: FROZEN.logpdf(x) + stats.norm(x[0], x[1]).cdf(V),
         lambda x: stats.multivariate_normal.logpdf(TALL, x[:3], definite(x)[1:, 1:]),
     ],

@@ -126,6 +126,7 @@ TRACED = {
     "normalized": lambda x, a, b: a * (y := np.exp(-b * x)) / y.sum(),
     "hidden maximum": lambda x, a, b: a * (y := np.asarray(np.exp(-b * x))) / y.max(),
     "total of a list": lambda x, a, b: np.sum([b * x, b * x]) + a * x,
+    "vectorize": np.vectorize(lambda x, a, b: a * x + b),
     "cumsum": lambda x, a, b: np.cumsum(decay(x, a, b)),
     "convolve": lambda x, a, b: np.convolve(decay(x, a, b), [1, 2, 1], "same"),
     "stats": lambda x, a, b: scipy.stats.norm.pdf(x, a, b),
@@ -133,7 +134,6 @@ TRACED = {
 }
 CALLED = {
     "out": written_to_a_buffer,
-    "vectorize": np.vectorize(lambda x, a, b: a * x + b),
     "aligned by pandas": lambda x, a, b: a * pd.Series(x) + b * pd.Series(x**2, range(39, -1, -1)),
     "exact type": lambda x, a, b: decay(x, a, b) * (1 if type(a) is np.float64 else 2),
 }

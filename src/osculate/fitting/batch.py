@@ -28,6 +28,11 @@ from osculate.tape.function import DISAGREES, TracedFunction
 from osculate.tape.trace import Call, OwnData
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
+ONE_BY_ONE = (
+    "Each fit is traced by itself, on one core, because of complex data, a function as the loss, "
+    "or a matrix factorization or an FFT in the model. For complex data, join the real and the "
+    "imaginary parts with `np.concatenate`, in the model and in `ys`."
+)
 FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
 # A row of results holds these, then the parameters, their errors, and their covariances.
 REASON, CHI_SQUARED, FIRST = range(3)
@@ -79,7 +84,7 @@ class Batch:
         call = curve.as_call()
         problem.trace(call._replace(extras=(OwnData(curve.x),)) if self.inputs.predictors else call)
         if problem.tape is not None and (curve.is_complex or not problem.is_compilable):
-            problem.tape = None  # Each fit traces it again, by itself.
+            problem.drop_tape(ONE_BY_ONE)
 
     def _x_from(self, own: Any) -> Any:
         return self.plan.x if not len(own) else own if self.plan.x else own[0]

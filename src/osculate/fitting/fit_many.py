@@ -16,6 +16,7 @@ from osculate.fitting.chunks import Inputs
 from osculate.fitting.fits import Fits, fill_in_ties
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.single import as_the_loss_needs, require_enough_points
+from osculate.fitting.stacks import Values, as_traces
 from osculate.formula.layout import TiedModel
 from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite
@@ -39,6 +40,7 @@ def fit_many(
     trials: Any = None,
     nan_policy: str | None = None,
     jac: Any = None,
+    axis: int | tuple[int, ...] | None = None,
     workers: int | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -53,6 +55,9 @@ def fit_many(
     ----------
     ys : array, memory map or Dask array
         For a Dask array the results are lazy.
+    axis : int or tuple, optional
+        The axes of `ys` that one fit spans. By default it is the last; or the last two, if the
+        model gives an image; or the first, if only that has the length of the model's values.
     workers : int, optional
         The number of threads. It does not change the answers.
     progress : bool, optional
@@ -79,23 +84,45 @@ def fit_many(
         raise ValueError(f"`workers` must be a number of threads, or -1 for all, not {workers!r}.")
     given = NamedParameters(model, p0, bounds, fixed, tied=tied)
     model = _with_ties(model, given, tied) if tied else model
-    x, predictors = _split_predictors(model, x, ys, given)
     sigma = np.empty(0) if sigma is None else np.atleast_1d(sigma) if np.isscalar(sigma) else sigma
     sigma = _array(sigma, "sigma", ys.dtype.kind == "c")
+    values = partial(_values_or_none, model, len(given.names))
+    x, ys, sigma = as_traces(values, x, ys, sigma, axis)
+    x, predictors = _split_predictors(values, x, ys)
     inputs = Inputs(ys, sigma, given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
     plan = Plan(model, data.protected(x), given.names, absolute_sigma, nan_policy, jac, options)
     if data.is_lazy(ys):
-        rows = _lazily(plan, inputs)
+        rows, untraced = _lazily(plan, inputs), _obstacle_for_lazy(plan, inputs)
     else:
         threads = core_count() if workers in (None, -1) else workers
-        rows = _with_progress(Batch(plan, inputs), int(threads or 1), progress)
+        rows = _with_progress(batch := Batch(plan, inputs), int(threads or 1), progress)
+        untraced = batch.problem.untraced
     found, errors, covariances = _parts(rows, len(given.names))
     reasons, ties = (
         rows[..., REASON].astype(np.int8),
         {name: str(tie) for name, tie in (tied or {}).items()},
     )
-    return Fits(given.names, found, errors, rows[..., CHI_SQUARED], reasons, covariances, ties)
+    chi_squared = rows[..., CHI_SQUARED]
+    return Fits(given.names, found, errors, chi_squared, reasons, covariances, ties, untraced)
+
+
+def _values_or_none(model: Any, size: int, x: Any) -> Any:
+    """Call the model, only to see what it makes of this x."""
+    with np.errstate(all="ignore"), suppress(Exception):
+        return np.asarray(model(data.protected(x), *np.ones(size)))
+    return None
+
+
+def _obstacle_for_lazy(plan: Plan, inputs: Inputs) -> str | None:
+    """Trace the model on blank data, so that no block is computed for it."""
+    ones = np.ones(inputs.ys.shape[-1], inputs.ys.dtype)
+    known = (np.ones(len(plan.names)) if data.is_lazy(one) else one for one in inputs[2:5])
+    start, lower, upper = (one.reshape(-1, one.shape[-1])[0] for one in known)
+    blank = Inputs(
+        ones[None], np.empty(0), start, lower, upper, (ones.real,) * len(inputs.predictors)
+    )
+    return Batch(plan, blank).problem.untraced
 
 
 def _parts(rows: Any, size: int) -> tuple[Any, Any, Any]:
@@ -133,9 +160,7 @@ def _array(values: Any, name: str, may_be_complex: bool = False) -> Any:
     return values
 
 
-def _split_predictors(
-    model: Any, x: Any, ys: Any, given: NamedParameters
-) -> tuple[Any, tuple[Any, ...]]:
+def _split_predictors(values: Values, x: Any, ys: Any) -> tuple[Any, tuple[Any, ...]]:
     """Return `Plan.x`, and the predictors that differ from fit to fit."""
     if isinstance(x, tuple) and any(getattr(part, "ndim", 0) == ys.ndim > 1 for part in x):
         parts = tuple(_array(part if np.ndim(part) else [part], "x") for part in x)
@@ -153,9 +178,8 @@ def _split_predictors(
     if x.ndim == 2 and (len(x) <= MOST_PREDICTORS or x.shape[1] == 1):
         # A row for each fit, or for each predictor? The model knows.
         shared = data.protected(data.predictors(np.asarray(x)))
-        with np.errstate(all="ignore"), suppress(Exception):
-            if np.shape(model(shared, *np.ones(len(given.names)))) == ys.shape[-1:]:
-                return shared, ()
+        if np.shape(values(shared)) == ys.shape[-1:]:
+            return shared, ()
     return bool(extra), tuple(_array(x, "x")) if extra else (_array(x, "x"),)
 
 

@@ -90,6 +90,7 @@ class Fits:
     reason: Any  # Integers that compare equal to members of `Reason`.
     covariances: Any = None  # Of the `kept_pairs`, along a last axis.
     tied: dict[str, str] = field(default_factory=dict)
+    untraced: str | None = None  # Why the fits did not run on a compiled tape, if one was tried.
 
     def __post_init__(self) -> None:
         vars(self)["stderr"] = _named(self.stderr, self.names)

@@ -39,6 +39,10 @@ class Residuals:
     def whiten(self, rows: Array) -> Array:
         if self.weight.ndim == 2:
             return solve_triangular(self.weight, rows, lower=True, check_finite=False)
+        if self.weight.size and not isinstance(rows, np.ndarray):  # A sparse Jacobian stays CSC.
+            weighted: Any = rows.tocsc(copy=True)
+            weighted.data *= self.weight[weighted.indices]
+            return weighted
         return (rows.T * self.weight).T if self.weight.size else rows
 
     def unwhiten(self, residuals: Array) -> Array:

@@ -10,6 +10,7 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import repeat
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Usage(NamedTuple):
     attributes: tuple[str, ...]
     builds_lists: bool
     assigns: bool
-    watches: bool  # Whether it may index a plain array by a stand-in, or assign to its copy.
+    watches: bool  # Whether it may use one of the methods that `Watched` has.
     sets_globals: bool
     has_effects: bool  # Whether it imports, or sets a global or an attribute.
 
@@ -57,12 +58,13 @@ def usage_of(code: CodeType) -> Usage:
             names[step.argval if isinstance(step.argval, str) else ""] = None
     attributes = (*uses.get("LOAD_ATTR", ()), *uses.get("LOAD_METHOD", ()))
     assigns = "STORE_SUBSCR" in uses or "STORE_SLICE" in uses or "at" in attributes
+    has_masks = "COMPARE_OP" in uses and "BINARY_SUBSCR" in uses
     return Usage(
         (*uses.get("LOAD_GLOBAL", ()), *uses.get("STORE_GLOBAL", ())),
         attributes,
         "BUILD_LIST" in uses,
         assigns,
-        ("COMPARE_OP" in uses and "BINARY_SUBSCR" in uses) or (assigns and "copy" in attributes),
+        has_masks or "dot" in attributes or (assigns and "copy" in attributes),
         "STORE_GLOBAL" in uses,
         not uses.keys().isdisjoint(("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")),
     )
@@ -78,8 +80,8 @@ class Wrapper:
         if "out" in options or (type(self.function) is np.ufunc and list not in map(type, args)):
             return self.function(*args, **options)
         result = follow(self.function, args, options)
-        is_stripped = args and type(args[0]) is Watched and type(result) is np.ndarray
-        return result.view(Watched) if is_stripped and result.dtype is FLOAT else result
+        is_watched = type(result) is np.ndarray and (tape := CURRENT.get()) and tape.watches
+        return result.view(Watched) if is_watched and result.dtype.kind in "fc" else result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.function, name)
@@ -104,7 +106,10 @@ class Joiner:
 
 
 class Watched(np.ndarray):
-    """A view of a plain array that a traced mask can index, and whose copies take stand-ins."""
+    """A view of a plain array, whose methods take stand-ins."""
+
+    def dot(self, other: Any, out: Any = None) -> Any:
+        return follow(np.dot, (self, other)) if out is None else np.dot(self, other, out)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, StandIn) and index.tape.is_open and self.dtype is FLOAT:
@@ -176,6 +181,7 @@ class Adapter:
         self.tape = tape
         self.functions: dict[int, Any] = {}  # A function that calls itself finds the original.
         self.scopes: dict[int, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {}
+        self.copies: dict[int, tuple[Any, ...]] = {}  # Of lists and dicts, with their items.
         self.cells: list[tuple[CellType, CellType, Any]] = []
         self.visited: set[tuple[int, Usage]] = set()
 
@@ -183,7 +189,7 @@ class Adapter:
         """Return what takes the place of an item, in code that uses it so."""
         kind = type(item)
         if kind is np.ndarray:
-            return item.view(Watched) if usage.watches and item.dtype is FLOAT else item
+            return item.view(Watched) if usage.watches and item.dtype.kind in "fci" else item
         if kind in PLAIN:
             return item
         if kind is np.ufunc:
@@ -194,6 +200,8 @@ class Adapter:
             return found
         if kind is MethodType:
             return self._method(item)
+        if kind is np.vectorize:
+            return partial(_entry_by_entry, item, self.adapt(item.pyfunc, usage))
         if kind is partial:
             return self._partial(item)
         if kind in (list, tuple, dict):
@@ -261,17 +269,20 @@ class Adapter:
         return partial(new[0], *new[1:count], **dict(zip(item.keywords, new[count:], strict=True)))
 
     def _container(self, items: Any, usage: Usage) -> Any:
-        """Only one that holds functions is copied, as the function is unlikely to change it."""
-        old = tuple(items.values() if type(items) is dict else items)
-        if len(old) > MOST_ITEMS or (id(items), usage) in self.visited:
+        if len(items) > MOST_ITEMS or (id(items), usage) in self.visited:
             return items
+        if known := self.copies.get(id(items)):
+            return known[1]
         self.visited.add((id(items), usage))
-        is_fixed = type(items) is tuple
-        new = [self.adapt(one, usage) if is_fixed or _holds_code(one) else one for one in old]
+        old = [*(items.values() if type(items) is dict else items)]
+        new = [self.adapt(one, usage) for one in old]
         self.visited.remove((id(items), usage))
         if _are_same(old, new):
             return items
-        return dict(zip(items, new, strict=True)) if type(items) is dict else type(items)(new)
+        copy = dict(zip(items, new, strict=True)) if type(items) is dict else type(items)(new)
+        if type(items) is not tuple:
+            self.copies[id(items)] = items, copy, new, old
+        return copy
 
     def _function(self, function: FunctionType) -> Any:
         if id(function) in self.functions:
@@ -281,6 +292,7 @@ class Adapter:
             return function
         usage, scope = usage_of(function.__code__), function.__globals__
         self.tape.assigns |= usage.assigns
+        self.tape.watches |= usage.watches
         names, is_changed = {}, usage.sets_globals
         for name in usage.globals:
             item = scope.get(name, MISSING)
@@ -334,6 +346,15 @@ class Adapter:
     def finish(self) -> None:
         for scope, copy, given in self.scopes.values():
             scope.update({k: v for k, v in copy.items() if v is not given.get(k, MISSING)})
+        for items, copy, given, old in self.copies.values():
+            originals = dict(zip(map(id, given), old, strict=True))
+            now = [*(copy.values() if type(copy) is dict else copy)]
+            if len(now) != len(given) or not _are_same(now, given):
+                now = [originals.get(id(one), one) for one in now]
+                items.clear()
+                items.update(zip(copy, now, strict=True)) if type(copy) is dict else items.extend(
+                    now
+                )
         for old, new, adapted in self.cells:
             if new.cell_contents is not adapted:
                 old.cell_contents = new.cell_contents
@@ -344,8 +365,13 @@ SPECIAL_NAMES = ("__name__", "__builtins__", "__package__", "__spec__")
 SOLVERS = ("minimize", "least_squares", "curve_fit", "root", "fit_many", "fit_likelihood")
 
 
-def _holds_code(item: Any) -> bool:
-    return type(item) not in PLAIN and not isinstance(item, np.ndarray | StandIn)
+def _entry_by_entry(real: Any, function: Any, *args: Any, **options: Any) -> Any:
+    """Do what `np.vectorize` does."""
+    if options or real.excluded or real.signature or not open_tape(args):
+        return real(*args, **options)
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    columns = [np.broadcast_to(one, shape).ravel() if np.ndim(one) else repeat(one) for one in args]
+    return follow(np.reshape, (list(map(function, *columns)), shape)) if shape else function(*args)
 
 
 def _are_same(old: Any, new: Any) -> bool:

@@ -33,6 +33,16 @@ class Sweeps(NamedTuple):
     layout: Layout
 
 
+def _sweeps_of(tape: Tape) -> Sweeps:
+    def build(graph: Graph) -> Sweeps:
+        outputs = np.empty(2 + tape.variables, INTEGER)
+        outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
+        steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
+        return Sweeps(steps, outputs, tape.data, layout)
+
+    return with_room(tape, 1, FIRST_GROWTH, build)
+
+
 class LeftBranch(Exception):
     """A guard has failed: at this point, the function does not do what the tape holds."""
 
@@ -98,19 +108,18 @@ class Branch:
     @cached_property
     def sweeps(self) -> Sweeps | None:
         """None if Python has to do some of the steps, or they take too much memory."""
-        tape = self.tape
-
-        def build(graph: Graph) -> Sweeps:
-            outputs = np.empty(2 + tape.variables, INTEGER)
-            outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
-            steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
-            return Sweeps(steps, outputs, tape.data, layout)
-
         try:
-            is_compiled = tape.scalars and not tape.needs_python
-            return with_room(tape, 1, FIRST_GROWTH, build) if is_compiled else None
+            is_compiled = self.tape.scalars and not self.tape.needs_python
+            return _sweeps_of(self.tape) if is_compiled else None
         except Untraceable:
             return None
+
+    @cached_property
+    def pieces(self) -> list[tuple[slice, Sweeps]]:
+        """The sweeps of each stretch of a concatenated output. Those of the whole would keep it."""
+        assert self.sweeps is not None
+        pieces = [(span, _sweeps_of(piece)) for span, piece in self.tape.pieces()]
+        return pieces or [(slice(0, self.points), self.sweeps)]
 
     @cached_property
     def for_small_hessian(self) -> Program | None:

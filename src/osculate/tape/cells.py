@@ -23,6 +23,8 @@ def cells_of_rows(tape: Recorder, rows: int | Array, shape: tuple[int, ...]) -> 
     if isinstance(rows, int):
         size = tape.sizes[rows] = math.prod(shape)
         return np.arange(rows << ROW_SHIFT, (rows << ROW_SHIFT) + size).reshape(shape)
+    if rows.shape == shape:
+        return rows << ROW_SHIFT
     spanned = [whole // part for whole, part in zip(shape, rows.shape, strict=True)]
     size = math.prod(spanned)
     tape.sizes.update(dict.fromkeys(rows.ravel().tolist(), size))
@@ -54,11 +56,11 @@ def row_of_cells(tape: Recorder, cells: Array) -> int:
     )
 
 
-def placed(tape: Recorder, size: int, pieces: list[tuple[int, int]]) -> int:
-    """Return a row of zeros with other rows in it. Each piece is a row and where it starts."""
+def placed(tape: Recorder, size: int, pieces: list[tuple[int, int, int]]) -> int:
+    """Return a row of zeros with other rows in it. Each piece is a row, its start and length."""
     chain = tape.emit_array(op.ZEROS, size)
-    for row, start in pieces:
-        chain = tape.emit_array(op.PLACE, size, row, chain, details=(start, 0, 0))
+    for row, start, length in pieces:
+        chain = tape.emit_array(op.PLACE, size, row, chain, details=(start, length, 0))
     return chain
 
 
@@ -66,7 +68,7 @@ def scattered(tape: Recorder, chain: int, size: int, row: int, places: Array) ->
     """Extend a chain of this size, by adding the entries of `row` at these places."""
     run, rise = find_runs(places)
     if run == len(places) and (rise or run == 1):
-        return tape.emit_array(op.PLACE, size, row, chain, details=(int(places[0]), 0, 0))
+        return tape.emit_array(op.PLACE, size, row, chain, details=(int(places[0]), run, 0))
     return tape.emit_array(op.SCATTER, size, row, chain, tape.array(places), details=(run, rise, 0))
 
 
@@ -79,7 +81,9 @@ def _assembled(tape: Recorder, flat: Array) -> int:
     sources = np.unique(flat[starts] >> ROW_SHIFT)
     if len(starts) <= RUNS_PER_SOURCE * len(sources):
         runs = zip(flat[starts].tolist(), lengths.tolist(), starts.tolist(), strict=True)
-        return placed(tape, len(flat), [(row_of_run(tape, *run), start) for *run, start in runs])
+        return placed(
+            tape, len(flat), [(row_of_run(tape, cell, n), start, n) for cell, n, start in runs]
+        )
     order = np.argsort(flat >> ROW_SHIFT, kind="stable")
     chain = tape.emit_array(op.ZEROS, len(flat))
     for places in np.split(order, np.searchsorted(flat[order] >> ROW_SHIFT, sources))[1:]:

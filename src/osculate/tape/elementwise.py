@@ -7,7 +7,7 @@ nothing, and the whole computation stays one loop over the long axis.
 
 import itertools
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
 from osculate.tape.standin import StandIn, open_tape
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import NO_ROW, Mask, Traced, traced
+from osculate.tape.traced import NO_ROW, NUMBERS, Mask, Traced, traced
 
 Shape = tuple[int, ...]
 LONG = 16  # Points that repay a row of their own. Whole arrays need so many for each part.
@@ -32,6 +32,8 @@ def apply(
         return result
     tape, shape = tape_of(*operands), ()
     for one in operands:
+        if isinstance(one, StandIn) and not isinstance(one, Traced):
+            raise Untraceable
         if (own := getattr(one, "shape", ())) and own != shape:
             shape = broadcast_shape(shape, own) if shape else own
     if 0 in shape:
@@ -45,6 +47,9 @@ def apply(
     counts = part_counts(tape, shape, operands) if shape else None
     if counts is None:
         return traced(tape, emit(*[row_for(tape, one, shape) for one in operands]), shape, kind)
+    if counts == shape and function is None:
+        rows = [number_rows(tape, one, shape) for one in operands]
+        return from_numbers(tape, list(map(partial(tape.emit, operation), *rows)), shape, kind)
     blank = np.zeros(counts, np.int64)
     parts = [(blank + parts_for(tape, one, shape, counts)).ravel().tolist() for one in operands]
     blank.flat = list(map(emit, *parts))
@@ -55,7 +60,7 @@ def _on_rows(operation: int, operands: Any, kind: type[Traced]) -> Traced | None
     """Take a short way if each operand is a number, or one row of the same shape."""
     tape, shape, rows = tape_of(*operands), (), []
     for one in operands:
-        if type(one) is float:
+        if type(one) in NUMBERS:
             rows.append(tape.constant(one))
         elif isinstance(one, Traced) and one.row >= 0 and shape in ((), one.shape or shape):
             rows.append(one.row)
@@ -83,11 +88,39 @@ def from_parts(tape: Recorder, parts: Array, shape: Shape, kind: type[Traced] = 
     return result
 
 
+def from_numbers(
+    tape: Recorder, rows: list[int], shape: Shape, kind: type[Traced] = Traced
+) -> Traced:
+    """Return a small array, each of whose entries has a row."""
+    result = traced(tape, rows[0] if len(rows) == 1 else NO_ROW, shape, kind)
+    result.parts = np.array(rows).reshape(shape)
+    return result
+
+
+def number_rows(tape: Recorder, item: Any, shape: Shape) -> list[int]:
+    """Return a row for each entry of a small array, broadcast to this shape."""
+    own = getattr(item, "shape", ())
+    if not own:
+        return [row_for(tape, item, ())] * math.prod(shape)
+    if not isinstance(item, Traced):
+        rows = list(map(tape.constant, item.ravel().tolist()))
+    elif item.parts is not None and item.parts.shape == own:
+        rows = item.parts.ravel().tolist()
+    else:
+        rows = [row_of_run(tape, cell) for cell in item.cells().ravel().tolist()]
+    return rows if own == shape else [rows[k] for k in _sources(own, shape)]
+
+
+@lru_cache(maxsize=256)
+def _sources(own: Shape, shape: Shape) -> list[int]:
+    return np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape).ravel().tolist()
+
+
 def is_in_parts(item: Any) -> bool:
     """Say whether it is in parts already, or is a few numbers that may lie in as many rows."""
-    if not isinstance(item, Traced) or item.row >= 0:
+    if not isinstance(item, Traced):
         return False
-    return item.parts is not None or item.size <= item.tape.most_parts
+    return item.parts is not None or (item.row < 0 and item.size <= item.tape.most_parts)
 
 
 def part_counts(tape: Recorder, shape: Shape, operands: Any) -> Shape | None:
@@ -115,8 +148,6 @@ def row_for(tape: Recorder, item: Any, shape: Shape) -> int:
         if item.shape == shape or item.size in (1, math.prod(shape)):
             return item.whole()
         return _spread(tape, item.cells(), shape)
-    if isinstance(item, StandIn):
-        raise Untraceable
     if not isinstance(item, np.ndarray):
         return tape.constant(item)
     if item.size == 1:

@@ -113,11 +113,13 @@ def _is_nan(x: Any) -> Any:
     return negated(apply(op.EQUAL, x, x)) if isinstance(x, StandIn) else np.isnan(x)
 
 
-def _extreme(sign: int, keeps_nan: bool, a: Any, b: Any) -> Any:
-    """If neither is NaN, a tie goes to `a`."""
-    is_first = a >= b if sign > 0 else a <= b
-    nan = _is_nan(a if keeps_nan else b)
-    return select(is_first | nan if isinstance(nan, StandIn) or nan.any() else is_first, a, b)
+def _extreme(operation: int, a: Any, b: Any) -> Any:
+    tape_of(a, b).has_kinks = True
+    return apply(operation, a, b, kind=Mask if is_boolean(a) and is_boolean(b) else Traced)
+
+
+def _extreme_but_for_nan(operation: int, a: Any, b: Any) -> Any:
+    return select(_is_nan(a), b, select(_is_nan(b), a, _extreme(operation, a, b)))
 
 
 def _rounded(name: str, x: Any) -> Any:
@@ -140,8 +142,7 @@ def _log1p(x: Any) -> Any:
 
 @smooth
 def _log_add_exp(a: Any, b: Any) -> Any:
-    is_first = a >= b
-    larger, smaller = select(is_first, a, b), select(is_first, b, a)
+    larger, smaller = apply(op.MAXIMUM, a, b), apply(op.MINIMUM, b, a)  # A tie gives both a share.
     total = larger + _log1p(np.exp(smaller - larger))
     return select(apply(op.EQUAL, larger, -math.inf), larger, total)
 
@@ -221,7 +222,7 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "numpy.sinc": _sinc,
     "numpy.angle": lambda x, deg=False: select(x < 0, 180.0 if deg else math.pi, 0.0),
     # Those with kinks and steps.
-    "absolute fabs": lambda x: select(x < 0, -x, x),
+    "absolute fabs": lambda x: _extreme(op.MAXIMUM, x, -x),
     "sign": lambda x: select(_is_nan(x), x, 1.0 * (x > 0) - (x < 0)),
     "heaviside": lambda x, middle: select(negated(x), middle, 0.5 + 0.5 * np.sign(x)),
     "copysign": lambda x, sign: select(sign < 0, -abs(x), abs(x)),
@@ -233,10 +234,10 @@ SPELLED: dict[str, Callable[..., Any]] = {
     "floor_divide": lambda x, period: np.floor(x / period),
     "remainder": lambda x, period: x - period * np.floor(x / period),
     "fmod": lambda x, period: x - period * np.trunc(x / period),
-    "maximum": partial(_extreme, 1, True),
-    "minimum": partial(_extreme, -1, True),
-    "fmax": partial(_extreme, 1, False),
-    "fmin": partial(_extreme, -1, False),
+    "maximum": partial(_extreme, op.MAXIMUM),
+    "minimum": partial(_extreme, op.MINIMUM),
+    "fmax": partial(_extreme_but_for_nan, op.MAXIMUM),
+    "fmin": partial(_extreme_but_for_nan, op.MINIMUM),
     "clip numpy.clip": _clip,
     "numpy.where": lambda mask, *sides: select(mask, *sides) if sides else np.nonzero(mask),
     "numpy.nan_to_num": smooth(_nan_to_num),

@@ -10,7 +10,7 @@ import numpy as np
 
 from osculate.tape.cells import placed, scattered
 from osculate.tape.complexes import Complex, is_complex
-from osculate.tape.elementwise import is_boolean, tape_of
+from osculate.tape.elementwise import from_numbers, is_boolean, tape_of
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
 from osculate.tape.selection import resolved
@@ -90,7 +90,7 @@ def _concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
         return _joined(np.concatenate, arrays, axis, **options)
     pieces, size = [], 0
     for one in arrays:
-        pieces.append((one.row, size))
+        pieces.append((one.row, size, len(one)))
         size += len(one)
     return traced(tape, placed(tape, size, pieces), (size,))
 
@@ -102,9 +102,7 @@ def _stack(arrays: Any, axis: int = 0, stacks_all: bool = False, **options: Any)
     if axis == 0 and all(
         type(one) is Traced and one.tape is tape and not one.shape for one in arrays
     ):
-        result = traced(tape, -1, (len(arrays),))
-        result.parts = np.array([one.row for one in arrays])
-        return result
+        return from_numbers(tape, [one.row for one in arrays], (len(arrays),))
     return follow(np.stack, (arrays,)) if stacks_all else _joined(np.stack, arrays, axis, **options)
 
 
@@ -138,6 +136,19 @@ def _fill_diagonal(a: Traced, val: Any) -> None:
 @follows("numpy.copyto", "general")
 def _copy_to(dst: Traced, src: Any, where: Any = True) -> None:
     dst[...] = src if where is True else np.where(where, src, dst)
+
+
+@follows("numpy.choose", "joining")
+def _choose(a: Any, choices: Any) -> Any:
+    return _joined(
+        partial(np.choose, numbers(a, "an index that depends on the variables")), choices
+    )
+
+
+@follows("numpy.vander")
+def _vandermonde(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    powers = range(len(x) if N is None else N)
+    return np.stack([x**k for k in (powers if increasing else powers[::-1])], 1)
 
 
 @follows("numpy.bincount")
@@ -247,6 +258,7 @@ for _name in MOVING_ALL.split():
     follows(f"numpy.{_name}", "general")(partial(_moved_all, getattr(np, _name)))
 for _name in ("toeplitz", "hankel", "circulant", "block_diag"):
     follows(f"scipy.linalg.{_name}")(partial(_by_name, _moved_all, f"scipy.linalg.{_name}"))
+follows("scipy.spatial.squareform")(partial(_by_name, moved, "scipy.spatial.distance.squareform"))
 for _name, _number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0}.items():
     follows(f"numpy.{_name}", "creating")(partial(_filled, _number))
     follows(f"numpy.{_name}_like", "creating")(partial(_filled_like, _number))

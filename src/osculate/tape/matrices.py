@@ -4,10 +4,12 @@ LAPACK gives each value, which has no derivative by itself. The derivatives are 
 series in the change δ of the matrix, written in operations that the tape can differentiate.
 """
 
+import itertools
 import math
+import operator
 from collections import namedtuple
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from scipy.linalg import lapack
 
 from osculate.arrays.space import Array
 from osculate.tape.complexes import follows_complex
-from osculate.tape.elementwise import chained, frozen, second_order, tape_of
+from osculate.tape.elementwise import chained, frozen, second_order, select, tape_of, times
+from osculate.tape.functions import smooth
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.standin import StandIn, follows
 from osculate.tape.sweeps import operations as op
@@ -24,7 +27,7 @@ from osculate.tape.values import HostFunction
 
 Shape = tuple[int, ...]
 SignAndLogarithm = namedtuple("SignAndLogarithm", ["sign", "logabsdet"])
-SMALL_DETERMINANT = 3  # Up to this order it is written out, and so holds at singular matrices.
+SMALL_ORDER = 3  # Up to this, formulas are written out, so that they need no call of Python.
 # Taylor's series for exp has every digit with this many terms, once the norm is below 1.
 EXPM_TERMS, EXPM_NORM_STEP = 18, 16
 
@@ -133,6 +136,8 @@ def solution(a: Any, b: Any, inverse: Callable[[Any], Any], multiply: Any = np.m
 
 @follows("numpy.linalg.solve")
 def solve(a: Any, b: Any) -> Any:
+    if _square(a) <= SMALL_ORDER:
+        return np.linalg.inv(a) @ b
     if a.ndim > 2 or b.ndim > 2:
         right = b[:, None] if b.ndim == 1 else b
         stack = np.broadcast_shapes(a.shape[:-2], right.shape[:-2])
@@ -158,7 +163,38 @@ def _complex_solve(a: Any, b: Any) -> Any:
 @follows_complex("numpy.linalg.inv scipy.linalg.inv")
 @follows("numpy.linalg.inv scipy.linalg.inv")
 def _inverse(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return np.linalg.solve(a, np.eye(_square(a)))
+    if (order := _square(a)) > SMALL_ORDER:
+        return np.linalg.solve(a, np.eye(order))
+    entries = _entries(a)
+    adjugate = [[_cofactor(entries, j, i) for j in range(order)] for i in range(order)]
+    inverse = 1 / sum(entries[0][k] * adjugate[k][0] for k in range(order))
+    return _matrix([[one * inverse for one in row] for row in adjugate])
+
+
+def _entries(a: Any) -> list[list[Any]]:
+    return [
+        [a[(..., i, j) if a.ndim > 2 else (i, j)] for j in range(a.shape[-1])]
+        for i in range(a.shape[-1])
+    ]
+
+
+def _matrix(entries: list[list[Any]]) -> Any:
+    flat = np.stack([one for row in entries for one in row], -1 if np.ndim(entries[0][0]) else 0)
+    return flat.reshape(*flat.shape[:-1], len(entries), -1)
+
+
+def _cofactor(entries: list[list[Any]], i: int, j: int) -> Any:
+    minor = [row[:j] + row[j + 1 :] for row in entries[:i] + entries[i + 1 :]]
+    determinant = _small_determinant(minor) if minor else 1.0
+    return -determinant if (i + j) % 2 else determinant
+
+
+def _small_determinant(entries: list[list[Any]]) -> Any:
+    if len(entries) == 1:
+        return entries[0][0]
+    return reduce(
+        operator.add, (one * _cofactor(entries, 0, j) for j, one in enumerate(entries[0]))
+    )
 
 
 def _mirrored(a: Any, lower: bool) -> Any:
@@ -194,6 +230,8 @@ def _lower_factor(a: Traced, upper: bool = False) -> Any:
     """
     if upper:
         return _lower_factor(a.mT).mT
+    if _square(a) <= SMALL_ORDER:
+        return _small_factor(_entries(a))
     factor = on_host(partial(_cholesky, a.shape), a.shape, a)
     inverse = on_host(partial(_triangular_inverse, a.shape), a.shape, factor)
     halving = np.tri(_square(a)) - 0.5 * np.eye(a.shape[-1])
@@ -201,6 +239,13 @@ def _lower_factor(a: Traced, upper: bool = False) -> Any:
     if a.tape.order > 1:
         change = change - second_order(halving * (change @ change.mT))
     return chained(factor, factor @ change)
+
+
+def _small_factor(a: list[list[Any]]) -> Any:
+    for i, j in itertools.product(range(len(a)), repeat=2):
+        rest = a[i][j] - sum(a[i][k] * a[j][k] for k in range(min(i, j)))
+        a[i][j] = rest / a[j][j] if j < i else np.sqrt(rest) if j == i else times(rest, 0.0)
+    return _matrix(a)
 
 
 @follows("scipy.linalg.cholesky")
@@ -244,6 +289,9 @@ def _banded_solve(below: int, above: int, is_transposed: bool, right: Array, ban
 def _log_determinant(a: Traced) -> Any:
     """With E = A⁻¹δ, log|A| changes by tr(E) - tr(E²)/2 + ..."""
     order = _square(a)
+    if order <= SMALL_ORDER:
+        determinant = _small_determinant(_entries(a))
+        return SignAndLogarithm(smooth(np.sign)(determinant), np.log(smooth(abs)(determinant)))
     if a.ndim > 2:
         signs, logarithms = zip(*map(_log_determinant, a), strict=True)
         return SignAndLogarithm(np.stack(signs), np.stack(logarithms))
@@ -260,14 +308,55 @@ def _log_determinant(a: Traced) -> Any:
 @follows_complex("numpy.linalg.det scipy.linalg.det")
 @follows("numpy.linalg.det scipy.linalg.det")
 def _determinant(a: Any, **rest: Any) -> Any:
+    if _square(a) <= SMALL_ORDER:
+        return 1.0 * _small_determinant(_entries(a))
+    sign, logarithm = _log_determinant(as_traced(a.tape, a))
+    return sign * np.exp(logarithm)
+
+
+def _eigensystem(order: int, matrix: Array, _: Array) -> Array:
+    values, vectors = np.linalg.eigh(matrix.reshape(order, order))
+    return np.vstack([values, vectors])
+
+
+@follows("numpy.linalg.eigvalsh scipy.linalg.eigvalsh")
+def _eigenvalues(a: Traced) -> Any:
+    """With E = VᵀδV, λᵢ changes by Eᵢᵢ + ΣEᵢⱼ²/(λᵢ - λⱼ) + ... Equal ones are left out of it."""
     order = _square(a)
-    if order > SMALL_DETERMINANT:
-        sign, logarithm = _log_determinant(as_traced(a.tape, a))
-        return sign * np.exp(logarithm)
-    if order == 1:
-        return a[..., 0, 0] * 1.0
-    minors = (_determinant(np.delete(a[..., 1:, :], k, -1)) for k in range(order))
-    return sum((-1) ** k * a[..., 0, k] * minor for k, minor in enumerate(minors))
+    both = on_host(partial(_eigensystem, order), (order + 1, order), a.reshape(order, order))
+    values, vectors = both[0], both[1:]
+    image = _mirrored(a - frozen(a), True) @ vectors
+    change = np.sum(vectors * image, 0)
+    if a.tape.order > 1:
+        gaps = values[:, None] - values
+        change = change + second_order(
+            np.sum((vectors.T @ image) ** 2 * select(gaps, 1 / gaps, 0.0), 1)
+        )
+    return chained(values, change)
+
+
+def _pseudoinverse(shape: Shape, matrix: Array, _: Array) -> Array:
+    tall = matrix.reshape(shape)
+    if np.linalg.matrix_rank(tall) < shape[1]:
+        raise np.linalg.LinAlgError
+    return np.linalg.pinv(tall)
+
+
+@follows("numpy.linalg.lstsq scipy.linalg.lstsq")
+def _least_squares(a: Any, b: Any, rcond: Any = None) -> Any:
+    """For full rank. The solution is that of the normal equations, (AᵀA)y = Aᵀb."""
+    tape, (rows, columns) = tape_of(a, b), a.shape
+    inverse = on_host(partial(_pseudoinverse, a.shape), (columns, rows), as_traced(tape, a))
+    y, gram_inverse = frozen(inverse @ b), inverse @ inverse.T
+    step = gram_inverse @ (a.T @ (b - a @ y))
+    if tape.order > 1:
+        step = step + second_order(step - gram_inverse @ (a.T @ (a @ step)))
+    y = chained(y, step)
+    return y, np.atleast_1d(np.sum((b - a @ y) ** 2, 0)), columns, _singular_values(a)
+
+
+def _singular_values(a: Any) -> Any:
+    return np.sqrt(np.linalg.eigvalsh(a.T @ a))[::-1]
 
 
 @follows_complex("scipy.linalg.expm")

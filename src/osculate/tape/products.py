@@ -1,5 +1,6 @@
 """Products of arrays. All come down to `matmul`, and that to BLAS or to a few multiplications."""
 
+import itertools
 import math
 import operator
 from functools import reduce
@@ -9,11 +10,12 @@ import numpy as np
 
 from osculate.tape.cells import scattered
 from osculate.tape.complexes import follows_complex, is_complex
-from osculate.tape.elementwise import LONG, is_in_parts, tape_of
+from osculate.tape.elementwise import LONG, from_numbers, is_in_parts, number_rows, tape_of
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
 from osculate.tape.standin import EXTENSIONS, Options, Rule, follows
 from osculate.tape.sweeps import operations as op
+from osculate.tape.sweeps.operations import ONE, ZERO
 from osculate.tape.traced import Traced, as_traced, traced
 
 FEW_TERMS = 4  # A product with so few terms in each entry is written out.
@@ -28,6 +30,8 @@ def matmul(a: Any, b: Any) -> Any:
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise Untraceable
     tape, inner = tape_of(a, b), a.shape[-1]
+    if max(a.ndim, b.ndim) <= 2 and max(a.size, b.size) <= tape.most_parts and inner:
+        return _of_numbers(tape, a, b)
     if a.ndim == b.ndim == 1:
         return np.sum(a * b)
     is_small = max(a.ndim, b.ndim) > 2 or is_in_parts(a) or is_in_parts(b)
@@ -42,6 +46,21 @@ def matmul(a: Any, b: Any) -> Any:
     if min(a.ndim, b.ndim) > 1:
         return product
     return traced(tape, product.whole(), (*product.shape[:-2], rows * columns))
+
+
+def _of_numbers(tape: Recorder, a: Any, b: Any) -> Traced:
+    """Multiply small matrices entry by entry. Their constant zeros and ones cost nothing."""
+    left, right, inner = number_rows(tape, a, a.shape), number_rows(tape, b, b.shape), a.shape[-1]
+    width, entries = len(right) // inner, []
+    for start, column in itertools.product(range(0, len(left), inner), range(width)):
+        total = ZERO
+        for x, y in zip(left[start : start + inner], right[column::width], strict=True):
+            if ZERO not in (x, y):
+                term = max(x, y) if min(x, y) == ONE else tape.emit(op.MULTIPLY, x, y)
+                total = tape.emit(op.ADD, total, term) if total else term
+        entries.append(total)
+    shape = a.shape[:-1] + b.shape[1:]
+    return from_numbers(tape, entries, shape) if shape else traced(tape, entries[0], ())
 
 
 def _outer_term(a: Any, b: Any, k: int) -> Any:

@@ -43,7 +43,7 @@ class Recorder:
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
     has_kinks = needs_python = False
-    assigns = False  # Whether the function's code assigns to entries of anything.
+    assigns = watches = False  # What the code may do to plain arrays; see `adapter.Usage`.
     overwritten: Any = None  # A weak reference to a plain array that took a stand-in's values.
 
     def __init__(self, inputs: Array, size: int, scalars: bool, order: int) -> None:

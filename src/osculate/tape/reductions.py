@@ -10,9 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from osculate.tape.cells import scattered
 from osculate.tape.elementwise import (
+    apply,
     from_parts,
     frozen,
     is_in_parts,
+    number_rows,
     part_counts,
     parts_for,
     select,
@@ -55,6 +57,10 @@ def total(
     x = a if where is True else select(where, a, 0.0)
     tape, axes = x.tape, _axes(x, axis)
     shape = _shape_after(x.shape, axes, keepdims)
+    if x.size <= tape.most_parts and len(axes) == x.ndim and is_in_parts(x):
+        return traced(
+            tape, reduce(partial(tape.emit, op.ADD), number_rows(tape, x, x.shape)), shape
+        )
     is_one_sum = x.row >= 0 and len(axes) == x.ndim
     counts = None if is_one_sum else part_counts(tape, x.shape, (x,))
     if counts is None:
@@ -142,9 +148,10 @@ def _places_of_largest(x: Traced) -> Traced:
     )
 
 
-def _largest(x: Traced, larger: Callable[..., Any] = np.maximum) -> Any:
+def _largest(x: Traced) -> Any:
+    x.tape.has_kinks = True
     if x.shape[-1] <= x.tape.most_parts and (x.ndim > 1 or is_in_parts(x)):
-        return _folded(larger, x)
+        return _folded(partial(apply, op.MAXIMUM), x)
     return taken(x, _places_of_largest(x))
 
 
@@ -228,8 +235,7 @@ def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
 @smooth
 def _shift(a: Any, axis: Any) -> Any:
     """Return what to subtract before exp, so that it does not overflow. It cancels in the end."""
-    roughly_largest = partial(_largest, larger=lambda x, y: select(x < y, y, x))  # NaN may be lost.
-    top = frozen(_reduction(roughly_largest)(a, axis, keepdims=True))
+    top = frozen(largest(a, axis, keepdims=True))
     return select(top - top, 0.0, top)  # That is NaN unless it is finite.
 
 
@@ -263,3 +269,30 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if abs(ord) == math.inf:
         return (np.max if ord > 0 else np.min)(abs(x), axis, keepdims=keepdims)
     return np.sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+@follows("numpy.cov")
+def _covariance(m: Any, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    rows = np.atleast_2d(m) if rowvar or m.ndim == 1 else m.T
+    centred = rows - mean(rows, 1, keepdims=True)
+    return np.squeeze(
+        centred @ centred.T / (rows.shape[1] - ((not bias) if ddof is None else ddof))
+    )
+
+
+def _distances(offsets: Any, metric: str) -> Any:
+    if metric == "cityblock":
+        return np.sum(abs(offsets), -1)
+    squares = np.sum(offsets * offsets, -1)
+    return {"euclidean": np.sqrt, "sqeuclidean": np.positive}[metric](squares)
+
+
+@follows("scipy.spatial.cdist")
+def _cross_distances(XA: Any, XB: Any, metric: str = "euclidean") -> Any:
+    return _distances(XA[:, None] - XB, metric)
+
+
+@follows("scipy.spatial.pdist")
+def _pair_distances(X: Any, metric: str = "euclidean") -> Any:
+    first, second = np.triu_indices(len(X), 1)
+    return _distances(X[first] - X[second], metric)

@@ -8,7 +8,9 @@ import numpy as np
 from scipy import special
 
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.standin import StandIn, follows, open_tape
+from osculate.tape.recorder import Recorder
+from osculate.tape.standin import RULES, StandIn, follows, open_tape
+from osculate.tape.traced import NUMBERS, Traced
 
 # Each has the name of NumPy's function, but for those with a second name here.
 SAME = "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh"
@@ -45,13 +47,22 @@ for _name in (*SAME.split(), "log"):
 follows("cmath.phase", "general")(np.angle)
 
 
-def _extreme(builtin: Any, ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
+def _extreme(builtin: Any, name: str, *args: Any, **options: Any) -> Any:
     """As a choice on the tape, and not a branch, it holds when the winner changes."""
     if options or not args:
         return builtin(*args, **options)
     items = list(args[0] if len(args) == 1 else args)
-    is_numbers = all(isinstance(one, float | int) or getattr(one, "ndim", 1) == 0 for one in items)
-    return reduce(ufunc, items) if is_numbers and open_tape(items) else builtin(items)
+    tape = open_tape(items)
+    if tape is None or not all(_is_number(tape, one) for one in items):
+        return builtin(items)
+    record = RULES[name].record
+    return reduce(
+        lambda a, b: record(a, b) if Traced in (type(a), type(b)) else builtin(a, b), items
+    )
+
+
+def _is_number(tape: Recorder, item: Any) -> bool:
+    return type(item) in NUMBERS or (type(item) is Traced and item.tape is tape and not item.shape)
 
 
 class _Converter(type):
@@ -97,6 +108,6 @@ def _converter(real: type) -> type:
 REPLACED: dict[int, Any] = {
     **{id(kind): _converter(kind) for kind in (float, complex, np.float64)},
     id(builtins.isinstance): is_instance,
-    id(builtins.max): partial(_extreme, max, np.maximum),
-    id(builtins.min): partial(_extreme, min, np.minimum),
+    id(builtins.max): partial(_extreme, max, "maximum"),
+    id(builtins.min): partial(_extreme, min, "minimum"),
 }

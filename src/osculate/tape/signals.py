@@ -296,6 +296,8 @@ TRANSFORMS = {
     "irfft": _real_inverse,
     "fft2": partial(_fourier_of_image, -1),
     "ifft2": partial(_fourier_of_image, 1),
+    "rfft2": lambda a: _fourier(-1, _real_fourier(a), axis=-2),
+    "irfft2": lambda a, s=(None, None): _real_inverse(_fourier(1, a, s[0], -2), s[1]),
 }
 for _name, _transform in TRANSFORMS.items():
     follows(f"numpy.fft.{_name} scipy.fft.{_name}", "general")(_transform)

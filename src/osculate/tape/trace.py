@@ -20,6 +20,7 @@ from osculate.tape.traced import NO_ROW, Traced, as_traced, traced
 from osculate.tape.values import HostFunction
 
 INTEGER = np.dtype(np.int64)
+MOST_PIECES = 32
 INDEPENDENT = "The function's result does not depend on its variables by any operation on them."
 OVERWRITTEN = (
     "The function adds a stand-in to a plain array in place, and keeps that array. Make it in the "
@@ -59,6 +60,19 @@ class Tape(NamedTuple):
             if operation > op.DATA and not reached.isdisjoint(operands):
                 reached.add(row)
         return not reached.isdisjoint(self.code[-1, :2].tolist())
+
+    def pieces(self) -> list[tuple[slice, "Tape"]]:
+        """Return a tape for each of a few arrays that the output joins end to end, or else none."""
+        row, end, pieces = int(self.code[-1, 0]), self.points, []
+        while self.code[row, 0] == op.PLACE and len(pieces) < MOST_PIECES:
+            start, length = self.code[row + 1, 1:3].tolist()
+            if start + length != end:
+                return []
+            code = self.code.copy()
+            code[-1, 0], row = self.code[row, 1], int(self.code[row, 2])
+            pieces.append((slice(start, end), self._replace(code=code, points=length)))
+            end = start
+        return pieces[::-1] if end == 0 else []
 
     def on_points(self, kept: Array) -> "Tape":
         """Return the tape of some of the outputs. Unless it is pointwise, it computes them all."""

@@ -175,6 +175,9 @@ class Traced(StandIn):
         return value
 
     def __getitem__(self, index: Any) -> Any:
+        parts = self.parts if type(index) is int and self.tape.is_open else None
+        if parts is not None and parts.shape == self.shape == (len(parts),):
+            return traced(self.tape, parts.item(index), (), type(self))
         kinds = map(type, index) if type(index) is tuple else (type(index),)
         if SIMPLE_INDEXES.issuperset(kinds) and len(self.tape.code) >> 2 <= self.tape.limit:
             return from_cells(self.tape, self.cells()[index], type(self))

@@ -23,6 +23,8 @@ ELEMENTWISE: dict[int, Callable[[Array, Array, Array], Array]] = {
     op.DIVIDE: lambda a, b, c: a / b,
     op.TIMES: lambda a, b, c: _times(a, b),
     op.TIMES_ADD: lambda a, b, c: _times(a, b) + c,
+    op.MAXIMUM: lambda a, b, c: np.maximum(a, b),
+    op.MINIMUM: lambda a, b, c: np.minimum(a, b),
     op.SELECT: lambda a, b, c: np.where(c != 0, a, b),
     op.POWER: lambda a, b, c: a**b,
     op.SQRT: lambda a, b, c: np.sqrt(a),

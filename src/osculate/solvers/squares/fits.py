@@ -110,7 +110,7 @@ def fit_rows(
 
 
 def _fit_rows_in_python(
-    sweeps: Sweeps,
+    branch: Branch,
     shared: tuple[Any, ...],
     owns: Array,
     targets: Array,
@@ -124,7 +124,7 @@ def _fit_rows_in_python(
         own, target, weight, setup = (one[k % len(one)] for one in (owns, targets, weights, setups))
         sample = Sample._make((*shared[:6], own, target, weight, *shared[6:]))
         # The caller owns the cores.
-        descent = tall_descent(sweeps, sample, settings, threads=1)
+        descent = tall_descent(branch, sample, settings, threads=1)
         verdict = RUNNING if descent.start(setup) else NOT_FINITE
         try:
             while verdict == RUNNING:
@@ -192,7 +192,7 @@ def run_fits(
     most_sweeps = WORK_PER_CALL // work_per_sweep(sweeps, points + STEP_POINTS * size)
     try:
         if most_sweeps == 0 or JIT_DISABLED:
-            _fit_rows_in_python(sweeps, shared, owns, targets, weights, setups, settings, out)
+            _fit_rows_in_python(branch, shared, owns, targets, weights, setups, settings, out)
             return out
         layout, row = (sweeps.layout.heap, points, size), 0
         memory = _spare.pop(layout, None) or _new_memory(sweeps, points, size)

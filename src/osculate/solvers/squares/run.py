@@ -107,7 +107,7 @@ def _run_tall(problem: SquaresProblem, parameters: Parameters, options: Options)
     sample = Sample(
         *shared_part(sweeps, points), *data, loss.number, loss.scale, loss.is_likelihood
     )
-    descent = tall_descent(sweeps, sample, settings_for(options, "exact", size))
+    descent = tall_descent(problem.tape.branch, sample, settings_for(options, "exact", size))
     return _outcome(descent, *_drive(descent, options, descent.start(setups_of(parameters)[0])))
 
 

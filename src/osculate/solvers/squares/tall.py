@@ -1,5 +1,8 @@
 """A tape swept from Python: to divide a long sweep into jobs, or to let a run be watched."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from osculate.arrays.space import EMPTY, Array
@@ -24,7 +27,7 @@ from osculate.solvers.squares.taped import (
     workspace,
 )
 from osculate.solvers.squares.vectors import ROWS
-from osculate.tape.branch import Sweeps
+from osculate.tape.branch import Branch, Sweeps
 from osculate.tape.sweeps.steps import BLOCK
 
 CHUNK = 2**16  # The most points in one job.
@@ -39,43 +42,56 @@ def _chunk_length(sweeps: Sweeps, points: int, size: int) -> int:
     return min(BLOCK * (max(affordable, LEAST_POINTS_PER_PARAMETER * size) // BLOCK + 1), CHUNK)
 
 
+class Piece:
+    """A stretch of the points, with its own sweeps."""
+
+    def __init__(self, sweeps: Sweeps, span: slice, whole: Sample, threads: int) -> None:
+        points, layout = span.stop - span.start, sweeps.layout
+        data = whole.own, whole.target[span], whole.weight[span]
+        self.sweeps, self.sample = sweeps, Sample(*shared_part(sweeps, points), *data, *whole[-3:])
+        self.chunk = _chunk_length(sweeps, points, len(sweeps.outputs) - 2)
+        self.starts = range(0, points, self.chunk)
+        is_streamed = layout.last_work >= STREAMED_SHARE * layout.point_work and not whole.own.size
+        self.threads = min(threads, len(self.starts)) if is_streamed else 1
+        # Without threads, the steps before the stream are run once for all the jobs.
+        self.shared = None if self.threads > 1 else Workspace(*workspace(sweeps, points))
+
+    def sweep(self, vectors: Array, job: int, floor: float, begin: int) -> tuple[float, Array]:
+        sample, size = self.sample, vectors.shape[1]
+        work = self.shared or Workspace(*workspace(self.sweeps, sample.points))
+        out, end = np.zeros((size, size + 1)), min(begin + self.chunk, sample.points)
+        first = sample.stream if begin and self.shared else 0
+        return sweep(sample, work, vectors, job, floor, out, begin, end, first), out
+
+
 class TallSource(TapedSource):
-    def __init__(self, sweeps: Sweeps, sample: Sample, solver: DenseQR, threads: int) -> None:
+    def __init__(self, branch: Branch, sample: Sample, solver: DenseQR, threads: int) -> None:
         self.vectors, self.fresh = solver.vectors, solver.fresh
         self.configure(sample)
-        self.tape, self.chunk = sweeps, _chunk_length(sweeps, sample.points, len(self.fresh))
-        layout = sweeps.layout
-        is_streamed = layout.last_work >= STREAMED_SHARE * layout.point_work and not sample.own.size
-        self.threads = threads if is_streamed else 1
-        # Without threads, the steps before the stream are run once for all the jobs.
-        self.shared = None if self.threads > 1 else Workspace(*workspace(sweeps, sample.points))
+        is_whole = sample.own.size or sample.points <= CHUNK
+        pieces: Any = [(slice(0, sample.points), branch.sweeps)] if is_whole else branch.pieces
+        self.pieces = [Piece(sweeps, span, sample, threads) for span, sweeps in pieces]
 
     def sweep(self, job: int) -> float:
-        sample, total = self.sample, 0.0
-
-        def sweep_chunk(begin: int) -> tuple[float, Array]:
-            work = self.shared or Workspace(*workspace(self.tape, sample.points))
-            out, end = np.zeros_like(self.fresh), min(begin + self.chunk, sample.points)
-            first, floor = sample.stream if begin and self.shared else 0, self.curvature_floor
-            return sweep(sample, work, self.vectors, job, floor, out, begin, end, first), out
-
+        total = 0.0
         self.fresh.fill(0.0)
-        starts = range(0, sample.points, self.chunk)
-        for cost, part in map_in_threads(sweep_chunk, starts, min(self.threads, len(starts))):
-            total += cost
-            self.has_left |= cost == LEFT_BRANCH
-            if job == FACTOR:
-                absorb(self.fresh, part.T.copy(), len(part))
-            elif job == PULL_BACK:
-                self.fresh += part
+        for piece in self.pieces:
+            sweep_chunk = partial(piece.sweep, self.vectors, job, self.curvature_floor)
+            for cost, part in map_in_threads(sweep_chunk, piece.starts, piece.threads):
+                total += cost
+                self.has_left |= cost == LEFT_BRANCH
+                if job == FACTOR:
+                    absorb(self.fresh, part.T.copy(), len(part))
+                elif job == PULL_BACK:
+                    self.fresh += part
         return np.nan if self.has_left else total
 
 
 def tall_descent(
-    sweeps: Sweeps, sample: Sample, settings: Settings, threads: int | None = None
+    branch: Branch, sample: Sample, settings: Settings, threads: int | None = None
 ) -> PairedDescent:
-    solver = DenseQR(np.zeros((ROWS, len(sweeps.outputs) - 2)))
-    source = TallSource(sweeps, sample, solver, threads or core_count())
+    solver = DenseQR(np.zeros((ROWS, branch.size)))
+    source = TallSource(branch, sample, solver, threads or core_count())
     return PairedDescent(source, solver, settings)
 
 

@@ -83,8 +83,14 @@ def gather(
 def scatter(
     out: Pointer, source: Pointer, index: Pointer, run: int, rise: int, start: int, count: int
 ) -> None:
-    for i in range(count if run == 1 else 0):
-        out[int(index[i])] += source[i]
+    if run == 1:  # Sorted places repeat, and a sum in memory would wait on itself.
+        place, term = index[0], 0.0
+        for i in range(count):
+            if index[i] != place:
+                out[int(place)] += term
+                place, term = index[i], 0.0
+            term += source[i]
+        out[int(place)] += term
     done, left = count if run == 1 else 0, run - start % run
     while done < count:
         length, first = min(left, count - done), shifted(out, int(index[done]))

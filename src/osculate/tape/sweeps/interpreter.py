@@ -69,6 +69,11 @@ def _elementwise(
     elif operation == op.DIVIDE:
         for i in range(count):
             out[i] = a[i] / b[i]
+    elif operation <= op.MINIMUM:
+        sign = 1.0 if operation == op.MAXIMUM else -1.0
+        for i in range(count):
+            first, second = a[i], b[i]
+            out[i] = first if (sign * first >= sign * second) | (first != first) else second
     elif operation == op.SELECT:
         for i in range(count):
             yes, no = a[i], b[i]
@@ -106,7 +111,7 @@ def _operand(
 @jitable
 def _run_elementwise(heap: Pointer, data: Pointer, step: Array, start: int, count: int) -> None:
     operation, out = step[OP], locate(heap, data, step[st.OUT], start)
-    is_ternary = op.TIMES_ADD <= operation <= op.POWER
+    is_ternary = operation in (op.TIMES_ADD, op.SELECT, op.POWER)
     arity = 3 if is_ternary else 1 if op.SQRT <= operation <= op.COS else 2
     arity = step[Q] if operation == op.CALL else arity
     a = b = c = _operand(heap, data, step, 0, start, count)

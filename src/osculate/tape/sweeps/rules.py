@@ -49,6 +49,8 @@ def partial(nodes: Array, k: int, side: int) -> int:
     if operation == op.DIVIDE:
         inverse = elementwise(nodes, op.DIVIDE, ONE, b, ZERO)
         return product(nodes, k, product(nodes, inverse, MINUS_ONE)) if side else inverse
+    if operation in (op.MAXIMUM, op.MINIMUM):
+        return _is_chosen(nodes, k, side)
     if operation == op.SELECT:
         return elementwise(nodes, op.SELECT, ZERO if side else ONE, ONE if side else ZERO, c)
     if operation == op.POWER and side == 0:
@@ -67,6 +69,12 @@ def partial(nodes: Array, k: int, side: int) -> int:
     if operation == op.COS:
         return product(nodes, elementwise(nodes, op.SIN, a, ZERO, ZERO), MINUS_ONE)
     return c if operation == op.CHAIN and side == 0 else ONE
+
+
+@jitable
+def _is_chosen(nodes: Array, k: int, side: int) -> int:
+    is_first = elementwise(nodes, op.EQUAL, k, nodes[k, A], ZERO)
+    return elementwise(nodes, op.SUBTRACT, ONE, is_first, ZERO) if side else is_first
 
 
 @jitable
