@@ -8,7 +8,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints
-from osculate.fitting.likelihood import LikelihoodSurface
+from osculate.fitting.likelihood_surface import LikelihoodSurface
 from osculate.fitting.surface import SquaresSurface
 from osculate.formula.quantities import Quantity
 from osculate.problems.inputs import real_array, require_finite
@@ -142,9 +142,11 @@ def _region(fit: Any, reach: float) -> Region:
     movable, factors = surface.parameters.movable, fit.factors
     determined = movable & ~factors.lost
 
-    def spread(vector: Array) -> Array:
+    def by_factors(vector: Array) -> Array:
         return (factors @ (vector * movable)) * determined / variance
 
+    root = factors.shared * determined[:, None]
+    spread = by_factors if fit.groups else (root @ (root.T / variance)).dot
     return Region(
         surface, fit.x, fit.cost, 0.5 * reach**2 * variance, reach, spread, not fit.success
     )
@@ -199,6 +201,11 @@ def contour(fit: Any, first: Any, second: Any, level: float, points: int) -> Con
         region = _region(fit, quality.joint_quantile(fit, level))
         for one in pair:
             _require_variation(region, one)
+        if len({*pair[0].support, *pair[1].support}) == 1:
+            raise ValueError(
+                f"{pair[0].name} and {pair[1].name} follow from one parameter, so they "
+                "enclose no region."
+            )
         found = contours.contour(region, pair, points).view(Contour)
     found.names, found.best = (pair[0].name, pair[1].name), (pair[0].best, pair[1].best)
     found.level = level
