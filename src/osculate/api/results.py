@@ -61,6 +61,7 @@ class Result(OptimizeResult):
             return str(super().__repr__())
         shown = ("cost" if "cost" in self else "fun", "x", "stderr", "nit", "nfev", "derivatives")
         lines = [f"{name:>13}: {_brief(self[name])}" for name in shown if name in self]
+        lines += [f"{'untraced':>13}: {self.untraced}"] if self.get("untraced") else []
         return "\n".join([f"{self.method}: {self.reason}. {self.message}", *lines])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

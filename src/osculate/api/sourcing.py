@@ -193,15 +193,14 @@ class Sources:
 
     def _traced(self, functions: list[Constraint], has_kept: bool) -> Taped | None:
         variables, is_objective = self.variables, functions[0] is self.objective
-        traced = trace_function(
-            _joined([one.fun for one in functions]), variables.x, (), variables.shape
-        )
+        joined, bounds = _joined([one.fun for one in functions]), variables.bounds
+        traced = trace_function(joined, variables.x, variables.shape, lambda x: x.clip(*bounds))
         if traced.obstacle:
             self.obstacle = traced.obstacle
             return None
         # Next to the answer, a kept constraint may forbid the objective.
-        bounds = None if has_kept and is_objective else variables.bounds
-        return Taped(traced, self.budget if is_objective else None, bounds)
+        may_move = not (has_kept and is_objective)
+        return Taped(traced, self.budget if is_objective else None, may_move)
 
     def untraced(self) -> str | None:
         """Say why some function has no tape, or has lost it."""

@@ -49,7 +49,8 @@ class TracedAttempt:
         if (options.get("maxfev") or options.get("maxfun") or FEWEST_CALLS) < FEWEST_CALLS:
             return None
         with np.errstate(all="ignore"):
-            tape = TracedFunction(self.call, x, len(x) <= FEW_VARIABLES, 2)
+            inside = self.box.clip if self.box else None
+            tape = TracedFunction(self.call, x, len(x) <= FEW_VARIABLES, 2, inside)
         self.evaluations, self.obstacle = 1, tape.obstacle
         if tape.obstacle or tape.branch.points != 1:
             return None

@@ -44,7 +44,7 @@ def easy_fit(
     x, target, weight = real_array(x, "xdata"), data.flat(y), data.weights_from(sigma, y)
     curve, sigma_x = data.Curve(f, x, y), np.full(y.shape, sigma_x)
     call = curve.as_call()._replace(extras=(OwnData(x, is_variable=True),))
-    traced = TracedFunction(call, parameters.start, True, 1)
+    traced = TracedFunction(call, parameters.start, True, 1, parameters.clip)
     if traced.obstacle or weight.ndim == 2 or not traced.branch.tape.is_pointwise:
         return None
     outer = OrthogonalCurve(curve, target, weight, sigma_x[None])

@@ -175,7 +175,8 @@ class Fits:
         if data.is_lazy(self.reason):
             return f"{head}: lazy; call .compute()"
         counts = zip(*np.unique(self.reason, return_counts=True), strict=True)
-        return f"{head}: " + ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+        tally = ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+        return f"{head}: {tally}" + (f"\nUntraced: {self.untraced}" if self.untraced else "")
 
 
 Fits.__module__ = "osculate"  # Pickles hold this name.

@@ -37,7 +37,8 @@ class LikelihoodSurface:
         """The fit has checked this function's tape. It is kept for the thread's next profile."""
         kept, fit = self.fitted.tapes, self.fit
         if fit.derivatives == "tape" and not hasattr(kept, "tape"):
-            kept.tape = trace_function(self.fitted.of_vector, fit.x)
+            inside = self.fitted.parameters.clip
+            kept.tape = trace_function(self.fitted.of_vector, fit.x, inside=inside)
         return kept.tape if fit.derivatives == "tape" and kept.tape.obstacle is None else None
 
     @cached_property

@@ -203,9 +203,9 @@ class Linear(Source):
 class Taped(Source):
     name, has_hessian = "tape", True
 
-    def __init__(self, traced: TracedFunction, budget: Budget | None, bounds: Array | None) -> None:
-        """The tape is also checked beside the answer, within `bounds`, if those are given."""
-        self.traced, self.budget, self.bounds = traced, budget or Budget(), bounds
+    def __init__(self, traced: TracedFunction, budget: Budget | None, may_move: bool) -> None:
+        """The tape is also checked beside the answer, if x `may_move`."""
+        self.traced, self.budget, self.may_move = traced, budget or Budget(), may_move
 
     def values(self, x: Array) -> Array:
         self.budget.spend()
@@ -218,9 +218,7 @@ class Taped(Source):
         return self.traced.hessian(x, weights)
 
     def is_borne_out(self, x: Array) -> bool:
-        if (bounds := self.bounds) is None:
-            return self.traced.agrees_at(x)
-        return self.traced.agrees(x, lambda near: np.clip(near, *bounds))
+        return self.traced.agrees(x) if self.may_move else self.traced.agrees_at(x)
 
 
 class Automatic(Source):

@@ -73,7 +73,7 @@ class SquaresProblem:
 
     def trace(self, call: Call, scalars: bool = True) -> None:
         """Record the model at the start. `scalars` gives each parameter a node of its own."""
-        tape = TracedFunction(call, self.parameters.start, scalars, 1)
+        tape = TracedFunction(call, self.parameters.start, scalars, 1, self.parameters.clip)
         self.tape, self.untraced = None if tape.obstacle else tape, tape.obstacle
 
     def drop_tape(self, cause: str) -> None:

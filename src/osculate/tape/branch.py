@@ -50,6 +50,8 @@ class LeftBranch(Exception):
 class Branch:
     """The weights are those of the outputs. A single output needs none."""
 
+    may_be_thin = False  # Whether it ended on both sides of the point where it was recorded.
+
     def __init__(self, tape: Tape) -> None:
         self.tape, self.size, self.points = tape, tape.size, tape.points
         self.rest = 1 + tape.points  # A program's results after the guard and the value.

@@ -58,7 +58,8 @@ def apply(
 
 def _on_rows(operation: int, operands: Any, kind: type[Traced]) -> Traced | None:
     """Take a short way if each operand is a number, or one row of the same shape."""
-    tape, shape, rows = tape_of(*operands), (), []
+    shape: Shape = ()
+    tape, rows = tape_of(*operands), []
     for one in operands:
         if type(one) in NUMBERS:
             rows.append(tape.constant(one))

@@ -15,6 +15,8 @@ from osculate.tape.trace import Call, trace
 
 __all__ = ["TracedFunction", "Untraceable", "trace_function"]
 
+Clip = Callable[[Array], Array]
+
 # Up to this many variables, each has a node, so a Hessian is one program with no wasted terms.
 FEW_VARIABLES = 16
 KEPT_BRANCHES = 4
@@ -22,6 +24,7 @@ KEPT_BRANCHES = 4
 # differences would have.
 RECORDING_CALLS, FREE_RECORDINGS = 20, 10
 NEARBY = 1e-3  # Relative to a variable: how far it is moved to check the slope.
+NUDGE = 1e-7  # The same, to leave a branch that holds at little more than one point.
 # An output of the tape may differ from the function's by a share of itself, a share of the largest
 # output, and some roundings of its terms: their operations come in another order.
 SAME_VALUE, SAME_PEAK, ROUNDINGS = 1e-10, 1e-13, 1e3
@@ -43,11 +46,17 @@ class TracedFunction:
     version = 0  # It rises whenever another branch is taken.
     recordings = runs = 0
 
-    def __init__(self, call: Call, x: Array, scalars: bool, order: int) -> None:
-        self.call, self.scalars, self.order = call, scalars, order
+    def __init__(
+        self, call: Call, x: Array, scalars: bool, order: int, inside: Clip | None = None
+    ) -> None:
+        """`inside` clips a point to the bounds, beyond which the function is never called."""
+        self.call, self.scalars, self.order, self.inside = call, scalars, order, inside
         self.others: list[Branch] = []
         try:
             self.branch = first_branch(call, x, scalars, order)
+            if self.branch.tape.has_guards and self._is_thin(x):
+                self.branch.may_be_thin = True
+                self._change_branch(nearby(x, inside, share=NUDGE))
         except Untraceable as error:
             self.obstacle = str(error)
 
@@ -68,20 +77,35 @@ class TracedFunction:
         """Call a method of the branch that the function takes at x."""
         self.runs += 1
         try:
-            try:
-                return method(self.branch, x, *args)
-            except LeftBranch:
-                self._change_branch(x)
-            return method(self.branch, x, *args)
+            result = self._followed(method, x, args)
+            if self.branch.may_be_thin and method is not Branch.values and self._is_thin(x):
+                beside = self._followed(method, nearby(x, self.inside, share=NUDGE), args)
+                return (result[0], beside[1]) if method is Branch.value_and_gradient else beside
+            return result
         except LeftBranch:  # Rounding puts the tape and NumPy on two sides of a comparison.
             self.obstacle = BRANCHES_OFTEN
         except Untraceable as error:
             self.obstacle = str(error)
         raise Untraceable(self.obstacle)
 
+    def _followed(self, method: Callable[..., Any], x: Array, args: Any) -> Any:
+        try:
+            return method(self.branch, x, *args)
+        except LeftBranch:
+            self._change_branch(x)
+        return method(self.branch, x, *args)
+
+    def _is_thin(self, x: Array) -> bool:
+        """Say whether the branch ends on both sides of x, as that of `if angle == 0` does.
+
+        Its slope then says nothing of the function's, so that is taken from beside x.
+        """
+        return all(self.branch.leaves(nearby(x, self.inside, share=way)) for way in (NUDGE, -NUDGE))
+
     def _change_branch(self, x: Array) -> None:
         self.version += 1
         found = next((one for one in self.others if not one.leaves(x)), None)
+        is_new = found is None
         if found is None:
             self.recordings += 1
             if (self.recordings - FREE_RECORDINGS) * RECORDING_CALLS > self.runs * len(x):
@@ -94,6 +118,8 @@ class TracedFunction:
             :KEPT_BRANCHES
         ]
         self.branch = found
+        if is_new:
+            found.may_be_thin = self._is_thin(x)
 
     def values(self, x: Array) -> Array:
         return self.on_branch(Branch.values, x)
@@ -116,13 +142,12 @@ class TracedFunction:
         """Return Σ weightsᵢ·∇²Fᵢ, in the same forms."""
         return self.on_branch(Branch.hessian, x, weights)
 
-    def agrees(self, x: Array, inside: Callable[[Array], Array] | None = None) -> bool:
+    def agrees(self, x: Array) -> bool:
         """Check the tape against two real calls: at x, and where every variable has moved.
 
-        A term that the tape lacks may vanish at one point, but not at both. `inside` clips a point
-        to the bounds.
+        A term that the tape lacks may vanish at one point, but not at both.
         """
-        return self.agrees_at(nearby(x, inside)) and self.agrees_at(x)
+        return self.agrees_at(nearby(x, self.inside)) and self.agrees_at(x)
 
     def agrees_at(self, x: Array, real: Array | None = None) -> bool:
         """`real` is the function's own result at x, if that is known."""
@@ -157,10 +182,12 @@ class TracedFunction:
         return np.fmax.reduce(changes)
 
 
-def nearby(x: Array, inside: Callable[[Array], Array] | None, sizes: Array | None = None) -> Array:
+def nearby(
+    x: Array, inside: Clip | None, sizes: Array | None = None, share: float = NEARBY
+) -> Array:
     """Return a point near x, where every variable has moved that has room to."""
     sizes = abs(x) if sizes is None else sizes
-    step = NEARBY * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
+    step = share * np.where(sizes > 0, sizes, 1.0) * NUMPY.random(len(x), 8)
     if inside is None:
         return x + step
     ahead, behind = inside(x + step), inside(x - step)
@@ -168,8 +195,8 @@ def nearby(x: Array, inside: Callable[[Array], Array] | None, sizes: Array | Non
 
 
 def trace_function(
-    function: Callable[..., Any], x: Array, args: tuple[Any, ...] = (), shape: Any = None
+    function: Callable[..., Any], x: Array, shape: Any = None, inside: Clip | None = None
 ) -> TracedFunction:
-    """Trace `function(x, *args)` for first and second derivatives. Its result is made flat."""
+    """Trace a function of x, in this shape, for two derivatives. Its result is made flat."""
     with np.errstate(all="ignore"):
-        return TracedFunction(Call(function, args, shape=shape), x, len(x) <= FEW_VARIABLES, 2)
+        return TracedFunction(Call(function, shape=shape), x, len(x) <= FEW_VARIABLES, 2, inside)

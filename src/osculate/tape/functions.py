@@ -26,10 +26,9 @@ def smooth(record: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(record)
     def call(*args: Any, **options: Any) -> Any:
         tape = open_tape(args) or tape_of(*options.values())
-        had_kinks, equalities = tape.has_kinks, len(tape.equalities)
+        had_kinks = tape.has_kinks
         result = record(*args, **options)
         tape.has_kinks = had_kinks
-        del tape.equalities[equalities:]
         return result
 
     return call
@@ -92,15 +91,8 @@ def negated(x: Any) -> Any:
     return apply(op.EQUAL, x, 0.0, kind=Mask)
 
 
-def noted_as_equality(mask: Any) -> Any:
-    rows = [mask.row] if mask.parts is None else mask.parts.ravel().tolist()
-    mask.tape.equalities += rows
-    return mask
-
-
 def _equal(a: Any, b: Any) -> Any:
-    mask = _compare(op.EQUAL, a, b)
-    return mask if is_boolean(a) or is_boolean(b) else noted_as_equality(mask)
+    return _compare(op.EQUAL, a, b)
 
 
 def truth(x: Any) -> Any:
@@ -178,7 +170,7 @@ def _nan_to_num(
 
 
 def _is_close(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
-    return noted_as_equality(abs(a - b) <= atol + rtol * abs(b))
+    return abs(a - b) <= atol + rtol * abs(b)
 
 
 # The derivative of each function that is not an operation, from its argument x and its value y.

@@ -55,7 +55,6 @@ class Recorder:
         self.arrays: dict[bytes, list[int]] = {}  # Rows of data, by a sample of their entries.
         self.sizes: dict[int, int] = {}  # Of the arrays that have cells.
         self.cached: list[Any] = []  # Stand-ins whose rows an assignment to cells may outdate.
-        self.equalities: list[int] = []  # Rows that test two numbers for being the same.
         self.calls: list[str] = []  # Names in scipy.special.
         self.hosts: list[HostFunction] = []
         self.values = Values(self.code, self.data, inputs, self.calls, self.hosts)
@@ -149,13 +148,6 @@ class Recorder:
 
     def require(self, row: int, values: Array) -> None:
         """Let the tape hold only where this row has these values."""
-        tests = self.equalities
-        if tests and any(self.values[one].any() and self.varies({one}) for one in tests):
-            raise Untraceable(
-                "The function takes this branch only while two numbers are equal, so it has no "
-                "slope there. Start where they differ, or clear the function's cache."
-            )
-        self.equalities.clear()
         expected = self.constant(float(values[0])) if len(values) == 1 else self.array(values)
         changes = self.emit(op.EQUAL, self.emit(op.EQUAL, row, expected))
         if len(values) > 1:

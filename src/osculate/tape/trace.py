@@ -63,7 +63,8 @@ class Tape(NamedTuple):
 
     def pieces(self) -> list[tuple[slice, "Tape"]]:
         """Return a tape for each of a few arrays that the output joins end to end, or else none."""
-        row, end, pieces = int(self.code[-1, 0]), self.points, []
+        pieces: list[tuple[slice, Tape]] = []
+        row, end = int(self.code[-1, 0]), self.points
         while self.code[row, 0] == op.PLACE and len(pieces) < MOST_PIECES:
             start, length = self.code[row + 1, 1:3].tolist()
             if start + length != end:
