@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from black_box import black_box
 
 from osculate import Fit, FitError, curve_fit, load_pickle
 from osculate.cli.main import main
@@ -74,8 +75,9 @@ def test_the_json_of_the_first_release_says_enough(kind):
 
 
 def test_a_function_must_be_given_again():
-    model = lambda t, a, tau: a * np.exp(-t / tau)
+    model = black_box(lambda t, a, tau: a * np.exp(-t / tau))
     fit = curve_fit(model, T, Y)
+    assert fit.untraced in str(fit)
     with pytest.raises(ValueError, match="pass it"):
         Fit.from_json(fit.to_json()).predict(T)
     assert_alike(Fit.from_json(fit.to_json(), model), fit)

@@ -24,7 +24,7 @@ LISTS = ("fixed", "on_bound", "undetermined")
 STATISTICS = ("chi_squared", "reduced_chi_squared", "r_squared", "aic", "bic")
 # Entries that are written only if a fit has them, and their keys. `--by` has "groups" of its own.
 OPTIONAL = {name: name for name in ("absolute_sigma", "tied", "constraints", "active", "shared")}
-OPTIONAL |= {"errors_in_x": "errors_in_x", "groups": "labels"}
+OPTIONAL |= {"errors_in_x": "errors_in_x", "untraced": "untraced", "groups": "labels"}
 VARIES = "varies"
 
 

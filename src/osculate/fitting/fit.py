@@ -244,6 +244,8 @@ class Fit(Result):
             residuals = copy.copy(self.problem.residuals)
             residuals.model, residuals.target = copy.copy(residuals.model), residuals.target.copy()
             curve: Any = residuals.model
+            if self.errors_in_x:
+                curve.y = residuals.target
             if isinstance(curve.x, np.ndarray):
                 curve.x = protected(curve.x.copy())
             other.__dict__["problem"] = replace(self.problem, residuals=residuals)
@@ -291,6 +293,7 @@ DERIVED: dict[str, Any] = {
     "free_parameters": lambda fit: fit.points - fit.dof,
     "model_parameters": lambda fit: fit.names,
     "errors_in_x": lambda fit: "x_fitted" in fit,
+    "untraced": lambda fit: None,
     "tied": lambda fit: {},
     **{name: lambda fit: [] for name in ("constraints", "active", "groups", "shared")},
 }

@@ -47,8 +47,8 @@ def solve_groups(
         others = f", and for {len(failures) - 1:,} more" if len(failures) > 1 else ""
         outcome.reason, outcome.passed = reason, 0
         outcome.message = (
-            f"No minimum was found for the group {curve.layout.groups[group]!r} ({reason}){others}. "
-            "Leave it out, or bound, fix or share a parameter."
+            f"No minimum was found for the group {curve.layout.groups[group]!r} ({reason})"
+            f"{others}. Leave it out, or bound, fix or share a parameter."
         )
     elif outcome.reason in RECOVERABLE and is_free:
         start = repaired(problem, options.auxiliary(), outcome.x, given.movable, jac)

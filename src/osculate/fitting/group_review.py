@@ -37,7 +37,8 @@ def review(
     curve, x = grouped_curve(problem), outcome.x.copy()
     index, shared = curve.layout.index, curve.layout.index[0, ~curve.is_local]
     starts = [given.starting_at(start).holding(shared, x[shared]) for start in (given.start, x)]
-    has_gained, failures, sound = False, {}, 0
+    failures: dict[int, Reason] = {}
+    has_gained, sound = False, 0
     for group in _doubtful(problem, outcome).tolist():
         for start in starts:  # The second serves if the first finds a worse minimum.
             alone = fit_of_group(problem, group, start, jac)

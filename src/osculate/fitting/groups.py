@@ -165,7 +165,7 @@ def choose_group_derivatives(problem: SquaresProblem, jac: Any) -> None:
         problem.scheme = choice(jac, SCHEMES, "`jac`")
     elif not curve.broadcasts:
         problem.drop_tape(GROUP_BY_GROUP)
-    elif problem.relative_step is None and not problem.residuals.weight.size:
+    elif problem.relative_step is None:
         problem.trace(curve.as_call(), scalars=False)
 
 

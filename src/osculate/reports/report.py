@@ -167,6 +167,8 @@ def notes(fit: Any) -> list[str]:
         for text in fit.active
         if " == " not in text
     ]
+    if fit.untraced:
+        said.append(f"Derivatives are by differences, as the model was not traced. {fit.untraced}")
     if len(fit.groups) > MOST_GROUPS:
         said.append(f"These are the first {MOST_GROUPS} groups; `to_frame()` and `--csv` give all.")
     if fit.dof == 0 and not fit.absolute_sigma:
