@@ -8,7 +8,7 @@ import builtins
 import dis
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from itertools import repeat
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -23,7 +23,7 @@ from osculate.tape.layout import writable
 from osculate.tape.obstacles import LIBRARIES
 from osculate.tape.recorder import CURRENT, Recorder
 from osculate.tape.scalars import REPLACED
-from osculate.tape.standin import RULES, StandIn, follow, name_of, open_tape
+from osculate.tape.standin import StandIn, follow, open_tape, rule_for
 from osculate.tape.traced import as_traced, as_tuple
 
 # Their code is never copied. What a stand-in can do in them, it does by itself.
@@ -163,11 +163,8 @@ def _is_foreign(module: str | None) -> bool:
     return module.partition(".")[0] in FOREIGN and not module.startswith(SEEN_THROUGH)
 
 
-@lru_cache(maxsize=4096)
-def _wrapped(function: Any, builds_lists: bool) -> Any:
-    """A ufunc finds stand-ins by itself, except in lists."""
-    is_needed = builds_lists or not isinstance(function, np.ufunc)
-    return Wrapper(function) if is_needed and name_of(function) in RULES else function
+def _wrapped(function: Any) -> Any:
+    return Wrapper(function) if isinstance(function, Hashable) and rule_for(function) else function
 
 
 JOINERS = {id(np.r_): Joiner(np.r_, np.hstack), id(np.c_): Joiner(np.c_, np.column_stack)}
@@ -192,8 +189,8 @@ class Adapter:
             return item.view(Watched) if usage.watches and item.dtype.kind in "fci" else item
         if kind in PLAIN:
             return item
-        if kind is np.ufunc:
-            return _wrapped(item, usage.builds_lists)
+        if kind is np.ufunc:  # It finds stand-ins by itself, except in lists.
+            return _wrapped(item) if usage.builds_lists else item
         if kind is ModuleType:
             return self._module(item, usage)
         if found := REPLACED.get(id(item)) or JOINERS.get(id(item)):
@@ -213,7 +210,7 @@ class Adapter:
             return as_distribution(item)
         if is_spline(item):
             return PlainSpline(item)
-        return _wrapped(item, False) if callable(item) and hasattr(item, "__name__") else item
+        return _wrapped(item) if callable(item) and hasattr(item, "__name__") else item
 
     def arguments(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return the arguments as `function`, which is not yet adapted, should get them."""

@@ -4,7 +4,6 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}  # By a ufunc's name, or by the full name of any other function.
+_found: dict[Any, Rule] = {}
 SEQUENCES = (list, tuple)
 MASKS_AND_UNITS = ("filled", "unit", "units")  # What marks an array that is more than its numbers.
 NO_OPTIONS: Options = {}
@@ -48,21 +48,27 @@ def follows(names: str, kind: Kind = "real") -> Callable[[Any], Any]:
     return register
 
 
-@lru_cache(maxsize=1024)
+def rule_for(function: Any) -> Rule | None:
+    """Only a function that has a rule is remembered: any other may be part of a user's object."""
+    if (rule := _found.get(function)) is None and (rule := RULES.get(name_of(function))):
+        _found[function] = rule
+    return rule
+
+
 def name_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
         return f"{owner.__name__}.{function.__name__}"
     if isinstance(function, np.ufunc):
         return function.__name__
-    return f"{public_part(function.__module__ or '')}.{function.__name__}"
+    return f"{public_part(getattr(function, '__module__', None) or '')}.{function.__name__}"
 
 
 def follow(
     function: Any, args: Any, options: Options = NO_OPTIONS, rule: Rule | None = None
 ) -> Any:
     """Record a call if there is a rule for it. Otherwise make it with numbers."""
-    rule, cause = rule or RULES.get(name_of(function)), ""
+    rule, cause = rule or rule_for(function), ""
     tape = open_tape(args) or (open_tape(options.values()) if options else None)
     if rule is not None and rule.kind == "creating":
         tape = tape or CURRENT.get()
