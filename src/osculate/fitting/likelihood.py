@@ -233,7 +233,8 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
         covariance[unknown] = covariance[:, unknown] = math.nan
     active, normals = constraints.active_in(result)
     count = int(free.sum()) - (np.linalg.matrix_rank(normals.toarray()[:, free]) if active else 0)
-    fit = Fit({name: result[name] for name in VERDICT if name in result} | tie_entries(layout))
+    name = getattr(problem.nll, "__name__", type(problem.nll).__name__)
+    fit = Fit({key: result[key] for key in VERDICT if key in result} | tie_entries(layout))
     fit.update(
         x=x,
         covariance=covariance,
@@ -247,8 +248,7 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
         aic=2 * result.fun + 2 * count,
         bic=2 * result.fun + math.log(points or math.nan) * count,
         **dict.fromkeys(("chi_squared", "reduced_chi_squared", "r_squared"), math.nan),
-        model_name=getattr(problem.nll, "__name__", "").strip("<>").replace("lambda", "")
-        or "a likelihood",
+        model_name="a likelihood" if name == "<lambda>" else name,
         constraints=constraints.texts,
         active=active,
     )

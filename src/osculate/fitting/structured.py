@@ -129,8 +129,9 @@ def _fit(
     absolute: bool,
     full: bool,
 ) -> Fit:
-    absolute, free = absolute or problem.loss.is_absolute, int(np.sum(problem.parameters.movable))
-    movable = problem.parameters.movable
+    """Find the covariance, fill in the tied parameters, and make the result."""
+    absolute, movable = absolute or problem.loss.is_absolute, problem.parameters.movable
+    free = int(np.sum(movable))
     spread: Any
     if not outcome.cost < math.inf or not (active.texts or layout.groups):
         spread, uncertainty = estimate(problem, outcome, free, absolute)

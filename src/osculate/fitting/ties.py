@@ -1,5 +1,6 @@
 """Tied parameters: held still during a fit, and given their values and errors after it."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -21,18 +22,13 @@ def without_tied(
         return parameters, []
     for name in layout.ties.keys() & set(fixed):
         raise ValueError(f"{name} is both fixed and tied: choose one.")
-    limits = []
+    limits: list[str] = []
     for name in layout.ties:
-        for side, symbol in ((parameters.lower, ">="), (parameters.upper, "<=")):
-            at = np.atleast_1d(layout.positions[name])
-            named = (
-                [(name, at[0])]
-                if np.ptp(np.nan_to_num(side[at])) == 0
-                else [(layout.names[j], j) for j in at]
-            )
-            limits += [
-                f"`{one}` {symbol} {float(side[j])!r}" for one, j in named if np.isfinite(side[j])
-            ]
+        at = np.atleast_1d(layout.positions[name])
+        for side, symbol in ((parameters.lower[at], ">="), (parameters.upper[at], "<=")):
+            names = [name] if (side == side[0]).all() else [layout.names[j] for j in at]
+            pairs = zip(names, side.tolist(), strict=False)
+            limits += [f"`{one}` {symbol} {end!r}" for one, end in pairs if math.isfinite(end)]
     return parameters.holding(layout.is_tied, 1.0), limits
 
 
