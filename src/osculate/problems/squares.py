@@ -39,6 +39,10 @@ class Residuals:
     def whiten(self, rows: Array) -> Array:
         if self.weight.ndim == 2:
             return solve_triangular(self.weight, rows, lower=True, check_finite=False)
+        if self.weight.size and not isinstance(rows, np.ndarray):  # A sparse Jacobian stays CSC.
+            weighted: Any = rows.tocsc(copy=True)
+            weighted.data *= self.weight[weighted.indices]
+            return weighted
         return (rows.T * self.weight).T if self.weight.size else rows
 
     def unwhiten(self, residuals: Array) -> Array:
@@ -69,7 +73,7 @@ class SquaresProblem:
 
     def trace(self, call: Call, scalars: bool = True) -> None:
         """Record the model at the start. `scalars` gives each parameter a node of its own."""
-        tape = TracedFunction(call, self.parameters.start, scalars, 1)
+        tape = TracedFunction(call, self.parameters.start, scalars, 1, self.parameters.clip)
         self.tape, self.untraced = None if tape.obstacle else tape, tape.obstacle
 
     def drop_tape(self, cause: str) -> None:

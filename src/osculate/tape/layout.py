@@ -1,5 +1,6 @@
 """Rearranging, joining and making arrays: NumPy's own function does each, on the cells."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -9,7 +10,7 @@ import numpy as np
 
 from osculate.tape.cells import placed, scattered
 from osculate.tape.complexes import Complex, is_complex
-from osculate.tape.elementwise import is_boolean, tape_of
+from osculate.tape.elementwise import from_numbers, is_boolean, tape_of
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import Recorder
 from osculate.tape.selection import resolved
@@ -52,8 +53,6 @@ def moved(move: Callable[..., Any], x: Traced, *args: Any, **options: Any) -> An
     args = numbers(args, "a shape or an index that depends on the variables")
     if not x.tape.is_open:
         raise Untraceable
-    if x.held is None and x.row >= 0 and not x.shape and move is np.ravel:
-        return traced(x.tape, x.row, (1,), type(x))
     return _wrapped(x.tape, move(x.cells(), *args, **options), type(x))
 
 
@@ -80,13 +79,7 @@ def _moved_all(move: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     return _joined(lambda cells: move(*cells, **options), resolved(arrays))
 
 
-@follows("numpy.copy", "linear")
-def _copy(x: Traced, order: str = "K", subok: bool = False) -> Traced:
-    if x.row < 0 and x.parts is None:
-        return from_cells(x.tape, x.cells().copy(), type(x))
-    result = traced(x.tape, x.row, x.shape, type(x))
-    result.parts = x.parts
-    return result
+follows("numpy.copy", "linear")(lambda a, order="K": a.copy())
 
 
 @follows("numpy.concatenate", "joining")
@@ -97,7 +90,7 @@ def _concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
         return _joined(np.concatenate, arrays, axis, **options)
     pieces, size = [], 0
     for one in arrays:
-        pieces.append((one.row, size))
+        pieces.append((one.row, size, len(one)))
         size += len(one)
     return traced(tape, placed(tape, size, pieces), (size,))
 
@@ -109,9 +102,7 @@ def _stack(arrays: Any, axis: int = 0, stacks_all: bool = False, **options: Any)
     if axis == 0 and all(
         type(one) is Traced and one.tape is tape and not one.shape for one in arrays
     ):
-        result = traced(tape, -1, (len(arrays),))
-        result.parts = np.array([one.row for one in arrays])
-        return result
+        return from_numbers(tape, [one.row for one in arrays], (len(arrays),))
     return follow(np.stack, (arrays,)) if stacks_all else _joined(np.stack, arrays, axis, **options)
 
 
@@ -145,6 +136,19 @@ def _fill_diagonal(a: Traced, val: Any) -> None:
 @follows("numpy.copyto", "general")
 def _copy_to(dst: Traced, src: Any, where: Any = True) -> None:
     dst[...] = src if where is True else np.where(where, src, dst)
+
+
+@follows("numpy.choose", "joining")
+def _choose(a: Any, choices: Any) -> Any:
+    return _joined(
+        partial(np.choose, numbers(a, "an index that depends on the variables")), choices
+    )
+
+
+@follows("numpy.vander")
+def _vandermonde(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    powers = range(len(x) if N is None else N)
+    return np.stack([x**k for k in (powers if increasing else powers[::-1])], 1)
 
 
 @follows("numpy.bincount")
@@ -201,16 +205,14 @@ def writable(tape: Recorder, array: Any) -> Any:
 
 
 def _filled(number: Any, tape: Recorder, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
-    dtype = np.dtype(dtype)
-    if not isinstance(number, StandIn):
-        array = np.full(shape, number, dtype, order)
-        if dtype not in (float, complex) or not (array.ndim and array.size):
-            return array
+    dtype, cells = np.dtype(dtype), np.zeros(shape, np.int64, order)
+    if dtype not in (float, complex) or not (cells.ndim and cells.size):
+        raise Untraceable  # Then NumPy makes it.
     if dtype == complex or is_complex(number):
         return Complex(*(_filled(part(number), tape, shape) for part in (np.real, np.imag)))
-    if dtype != float:
-        raise Untraceable
-    return from_cells(tape, np.full(shape, cells_for(tape, 1.0 * number), np.int64, order))
+    if isinstance(number, StandIn) or np.ndim(number) or number:
+        cells[...] = cells_for(tape, 1.0 * number)
+    return from_cells(tape, cells)
 
 
 def _filled_like(number: Any, tape: Recorder, a: Any, dtype: Any = None, shape: Any = None) -> Any:
@@ -256,13 +258,14 @@ for _name in MOVING_ALL.split():
     follows(f"numpy.{_name}", "general")(partial(_moved_all, getattr(np, _name)))
 for _name in ("toeplitz", "hankel", "circulant", "block_diag"):
     follows(f"scipy.linalg.{_name}")(partial(_by_name, _moved_all, f"scipy.linalg.{_name}"))
+follows("scipy.spatial.squareform")(partial(_by_name, moved, "scipy.spatial.distance.squareform"))
 for _name, _number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0}.items():
     follows(f"numpy.{_name}", "creating")(partial(_filled, _number))
     follows(f"numpy.{_name}_like", "creating")(partial(_filled_like, _number))
 for _name in ("numpy.eye", "numpy.identity"):
     follows(_name, "creating")(partial(_made, _name))
 for _name in ("shape", "ndim"):
-    follows(f"numpy.{_name}", "general")(partial(lambda name, x: getattr(x, name), _name))
+    follows(f"numpy.{_name}", "general")(operator.attrgetter(_name))
 follows("numpy.size", "general")(lambda x, axis=None: x.size if axis is None else x.shape[axis])
 follows("numpy.isscalar", "general")(lambda x: x.ndim == 0)
 follows("numpy.result_type", "general")(
