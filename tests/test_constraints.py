@@ -60,6 +60,7 @@ def test_multipliers_are_ordered_and_signed_as_in_slsqp():
     result = minimize(fun, np.ones(4), method="trust-constr", constraints=constraints)
     assert np.concatenate(result.v) == pytest.approx([-4, 4, 8], abs=1e-7)
     assert result.status in (1, 2)
+    assert minimize(fun, np.ones(4), method="trust-constr").status in (1, 2)
     assert pickle.loads(pickle.dumps(result)).x == pytest.approx([2, 3, -4, 1])
 
 
@@ -75,6 +76,34 @@ def test_start_where_nothing_has_a_gradient(jac):
     result = minimize(lambda x: x[0] ** 2 + 2 * x[1] ** 2, [0, 0], jac=jac, constraints=CIRCLE)
     assert result.success
     assert abs(result.x) == pytest.approx([1, 0], abs=1e-6)
+
+
+@NAMED
+def test_inflection_is_no_minimum(jac):
+    same = {"type": "eq", "fun": lambda x: x[1] - x[0]}
+    result = minimize(lambda x: x[0] ** 3, [0, 0], jac=jac, bounds=(-1, 1), constraints=same)
+    assert result.x == pytest.approx([-1, -1])
+
+
+@NAMED
+def test_steep_constraint_is_not_met_by_being_steep(jac):
+    hyperbola = {"type": "eq", "fun": lambda x: x[0] * x[1] - 1}
+    result = minimize(lambda x: x[0], [1, 1], jac=jac, bounds=(0, None), constraints=hyperbola)
+    assert not result.success
+
+
+def test_control_whose_matrix_is_too_ill_conditioned_to_square():
+    """With -u'' = q ≤ 8, the largest u is the parabola 4t(1 - t)."""
+    size = 9999
+    poisson = lambda v: np.diff(np.pad(v[:size], 1), 2) * (size + 1) ** 2 + v[size:]
+    result = minimize(
+        lambda v: np.mean((v[:size] - 9) ** 2) + 1e-4 * np.mean(v[size:] ** 2),
+        np.zeros(2 * size),
+        bounds=[(None, None)] * size + [(0, 8)] * size,
+        constraints={"type": "eq", "fun": poisson},
+    )
+    assert result.success
+    assert result.x[:size].max() == pytest.approx(1, abs=1e-5)
 
 
 @NAMED

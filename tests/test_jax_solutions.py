@@ -55,15 +55,15 @@ def test_jit_vmap_and_grad(name):
     assert np.array(found) == pytest.approx(np.array(expected), rel=1e-5, abs=1e-9)
 
 
-def test_second_derivative_without_jit():
+def test_second_derivative():
     solve = lambda a: root(lambda x: x**3 - a, jnp.ones(1)).x[0]
-    assert jax.hessian(solve)(8.0) == pytest.approx(-2 / 9 / 32)
+    assert jax.jit(jax.hessian(solve))(8.0) == pytest.approx(-2 / 9 / 32)
 
 
 def test_many_variables_need_no_matrix():
     goal = jnp.linspace(1, 2, 3000)
     solve = lambda a: minimize(lambda x: jnp.sum((x - goal) ** 2 + a * x**2), 0 * goal).x.sum()
-    assert jax.grad(solve)(3.0) == pytest.approx(-4500 / 16, rel=1e-5)
+    assert jax.jit(jax.grad(solve))(3.0) == pytest.approx(-4500 / 16, rel=1e-5)
 
 
 def test_failure_is_reported_and_has_no_derivative():

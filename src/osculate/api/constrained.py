@@ -18,21 +18,17 @@ from osculate.api.foreign_inputs import flat_side, with_arguments
 from osculate.api.observers import observer_for
 from osculate.api.options import Options, given_tolerances
 from osculate.api.programs import Solve
-from osculate.api.results import Result
+from osculate.api.results import Result, minimize_status
 from osculate.api.selection import constrained_method
 from osculate.api.sourcing import Variables
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.problems.inputs import checked_scale, choice
 from osculate.problems.problem import Point
-from osculate.problems.reasons import Reason
 from osculate.problems.sources import Budget
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.verdict.tolerances import Tolerances
 
-# Programs written for SciPy's trust-constr read 0 as a spent budget, and 1 or 2 as a success.
-TRUST_CONSTR_STATUS = {Reason.BUDGET: 0, Reason.STOPPED: 3, Reason.INFEASIBLE: 4}
-TRUST_CONSTR_GTOL = 1e-8  # Its status 1 says that the optimality is below this.
 WITHOUT_EFFECT = (*METHOD_OPTIONS, "eps", "workers")
 
 
@@ -69,7 +65,7 @@ def minimize_constrained(
         test=tolerances and partial(_passed, tolerances),
     )
     result = solve.finish(partial(_trust_constr_state, monotonic()) if is_trust_constr else _state)
-    result["status"] = _status(result, is_trust_constr)
+    result["status"] = minimize_status(result, is_trust_constr)
     if solve.observer and options.get("history"):
         result["history"] = solve.observer.history
     if solve.observer and options.get("return_all"):
@@ -145,11 +141,3 @@ def _trust_constr_state(began: float, solve: Solve) -> Result:
         execution_time=monotonic() - began,
     )
     return state
-
-
-def _status(result: Result, is_trust_constr: bool) -> int:
-    if not is_trust_constr:
-        return 99 if result.reason == Reason.STOPPED else int(result.reason)
-    if result.success:
-        return 1 if result.optimality < TRUST_CONSTR_GTOL else 2
-    return TRUST_CONSTR_STATUS.get(result.reason, -int(result.reason))

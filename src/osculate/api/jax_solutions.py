@@ -21,6 +21,7 @@ LARGEST_DENSE = 1000  # Unknowns. Beyond, the derivative is found iteratively.
 GMRES_RESTART = 50
 COUNTS = ("success", "status", "reason", "nit", "nfev")  # What comes back as JAX integers.
 UNTRACEABLE = ("callback", "history", "return_all", "stderr", "preconditioner")
+_balanced_inverse = jax.jit(partial(balanced_inverse, jnp))
 
 
 def differentiable(door: Door, given: dict[str, Any]) -> Result:
@@ -127,7 +128,7 @@ def _solve_linear(product: Callable[[Any], Any], vector: Any, is_definite: bool)
     """An iterative solve that fails gives NaN."""
     if len(vector) <= LARGEST_DENSE:
         matrix = jax.vmap(product, out_axes=1)(jnp.eye(len(vector), dtype=vector.dtype))
-        return balanced_inverse(jnp, matrix) @ vector
+        return _balanced_inverse(matrix) @ vector
     precision = float(jnp.finfo(vector.dtype).eps)
     method = cg if is_definite else partial(gmres, restart=GMRES_RESTART, maxiter=len(vector) // 5)
 

@@ -9,6 +9,9 @@ from osculate.api.inverses import DenseInverse, InverseHessian, inverse_from
 from osculate.problems.reasons import Reason
 
 PICKLE_VERSION = 1  # Of `Result`, `Fit` and `Fits`, which pickle as plain data.
+# Programs written for SciPy's trust-constr read 0 as a spent budget, and 1 or 2 as a success.
+TRUST_CONSTR_STATUS = {Reason.BUDGET: 0, Reason.STOPPED: 3, Reason.INFEASIBLE: 4}
+TRUST_CONSTR_GTOL = 1e-8  # Its status 1 says that the optimality is below this.
 ADVICE = {
     Reason.BUDGET: "Raise the limit, or start again from the returned x.",
     Reason.STALLED: "The function may be noisy or have a kink here.",
@@ -25,6 +28,15 @@ def with_advice(reason: Reason, message: str) -> str:
     return (
         f"{message} {ADVICE[reason]}" if reason in ADVICE and "`gtol`" not in message else message
     )
+
+
+def minimize_status(result: "Result", is_trust_constr: bool) -> int:
+    """Return the reason's number, or under trust-constr's name that method's own."""
+    if not is_trust_constr:
+        return 99 if result.reason == Reason.STOPPED else int(result.reason)
+    if result.success:
+        return 1 if result.optimality < TRUST_CONSTR_GTOL else 2
+    return TRUST_CONSTR_STATUS.get(result.reason, -int(result.reason))
 
 
 def require_known_version(state: dict[str, Any]) -> None:

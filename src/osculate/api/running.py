@@ -13,7 +13,7 @@ from osculate.api.assembly import METHODS
 from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
-from osculate.api.results import Result, with_advice
+from osculate.api.results import Result, minimize_status, with_advice
 from osculate.arrays.space import EPSILON, NUMPY
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs
@@ -48,7 +48,8 @@ def solve(
     """
     problem.evaluation_limit = options.get("maxfev") or options.get("maxfun") or math.inf
     keep = bool(options.get("history") or options.get("return_all"))
-    observer = observer_for(callback, keep, options.get("progress"), scipy_method == "trust-constr")
+    is_trust_constr, began = scipy_method == "trust-constr", monotonic()
+    observer = observer_for(callback, keep, options.get("progress"), is_trust_constr)
     run: Run | None = None
     with np.errstate(all="ignore"):
         try:
@@ -74,13 +75,15 @@ def solve(
     result = _state(problem, point, run.iterations if run else 0)
     result.update(
         success=halt.reason == Reason.CONVERGED,
-        status=99 if halt.reason == Reason.STOPPED else int(halt.reason),
         reason=halt.reason,
         message=with_advice(halt.reason, halt.message),
         method=economy.method if economy else method,
         derivatives=problem.derivatives,
         untraced=problem.untraced,
     )
+    if run and is_trust_constr:
+        result.update(_trust_constr_fields(problem, run, result, began))
+    result["status"] = minimize_status(result, is_trust_constr)
     if run:
         _add_extras(result, run, observer, options)
     if run and economy and "hess_inv" not in result:  # As after the default of a black box.
@@ -143,15 +146,7 @@ def _iterate(
     def describe() -> Result:
         state = _state(problem, run.point, run.iterations)
         if observer.is_trust_constr:
-            state.update(
-                grad=state.jac,
-                lagrangian_grad=problem.export(run.gradient),
-                optimality=slope(),
-                constr_violation=0.0,
-                niter=state.nit,
-                tr_radius=getattr(run.control, "radius", math.nan),
-                execution_time=monotonic() - began,
-            )
+            state.update(_trust_constr_fields(problem, run, state, began))
         return state
 
     def notify() -> None:
@@ -161,6 +156,18 @@ def _iterate(
 
     observer.record(describe, slope)
     return run.finish(limit, notify)
+
+
+def _trust_constr_fields(problem: Objective, run: Run, state: Result, began: float) -> Result:
+    return Result(
+        grad=state.jac,
+        lagrangian_grad=problem.export(run.gradient),
+        optimality=problem.space.largest(run.gradient),
+        constr_violation=0.0,
+        niter=state.nit,
+        tr_radius=getattr(run.control, "radius", math.nan),
+        execution_time=monotonic() - began,
+    )
 
 
 def _state(problem: Objective, point: Point, iterations: int) -> Result:

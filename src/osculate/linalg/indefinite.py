@@ -6,9 +6,12 @@ are left out, and a solve takes and gives zeros there.
 """
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 from scipy.linalg.lapack import dsytrf, dsytrf_lwork, dsytrs
+from scipy.sparse.linalg import splu
 
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
@@ -22,6 +25,7 @@ DENSE_REGULARIZATION = 1e-13
 # A sparse factor cannot pivot. It raises a smaller pivot to this, since the rounding that a pivot
 # causes grows as its inverse. Refinement then makes up for the change.
 LEAST_PIVOT = 1e-9
+PIVOTED_REGULARIZATION = 1e-22  # Below the square of the least singular value that J can show.
 CANCELLED = 1e-14  # A pivot that is this share of the terms it was summed from is only rounding.
 
 
@@ -36,6 +40,10 @@ class IndefiniteFactor(ABC):
 
     @abstractmethod
     def solve(self, vector: Array) -> Array: ...
+
+    def sharpen(self) -> bool:
+        """Solve more accurately from now on, and say whether that was possible."""
+        return False
 
 
 def factor_for(matrix: Triplets, signs: Array, equations: Array) -> IndefiniteFactor:
@@ -198,6 +206,9 @@ def _solve(
 class SparseFactor(IndefiniteFactor):
     """In one order, chosen from the pattern. Unlike QDLDL's, it survives a pivot of zero."""
 
+    is_sharp = False
+    pivoted: Any = None
+
     def __init__(self, matrix: Triplets, signs: Array, equations: Array) -> None:
         super().__init__(matrix, signs)
         size, ranks = len(signs), np.empty(len(signs), np.int64)
@@ -219,9 +230,33 @@ class SparseFactor(IndefiniteFactor):
         _assemble(self.upper[2], self.places, given, self.signs, shift, free)
         work = self.inverses, np.zeros(len(shift)), self.cursors
         negatives = _factor(self.upper, self.by_column, self.by_row, self.ordered_signs, *work)
+        self.pivoted = None
         return negatives == self.negatives
+
+    def sharpen(self) -> bool:
+        """Without pivoting, errors grow as the condition of JJᵀ. SuperLU's grow as that of J."""
+        was_sharp, self.is_sharp = self.is_sharp, True
+        return not was_sharp
+
+    def _pivoted(self) -> Any:
+        starts, rows, entries = self.upper
+        upper = scipy.sparse.csc_array(
+            (entries, rows.astype(np.int64), starts), (len(self.order),) * 2
+        )
+        diagonal = PIVOTED_REGULARIZATION * self.ordered_signs - upper.diagonal()
+        try:
+            return splu(
+                scipy.sparse.csc_array(upper + upper.T + scipy.sparse.diags_array(diagonal))
+            )
+        except RuntimeError:  # It is singular, which only the factor without pivoting survives.
+            return False
 
     def solve(self, vector: Array) -> Array:
         out = np.empty(len(vector))
+        if self.is_sharp and self.pivoted is None:
+            self.pivoted = self._pivoted()
+        if self.pivoted:
+            out[self.order] = self.pivoted.solve(vector[self.order])
+            return out
         _solve(out, vector, self.order, self.by_column, self.inverses, np.empty(len(vector)))
         return out

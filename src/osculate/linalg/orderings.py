@@ -19,7 +19,7 @@ SLIGHT_FILL = 3.0
 
 @kernel
 def _compress(pattern: Pattern, places: Array, rows: Array, columns: Array, work: Array) -> int:
-    """Sort entries by column and merge equal ones. Write where each went; return how many are left."""
+    """Sort entries by column, and merge equal ones. Write their places, and return their count."""
     (starts, kept), by_column, last = pattern, work[: len(rows)], work[len(rows) :]
     for column in columns:
         starts[column + 1] += 1

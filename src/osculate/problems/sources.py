@@ -60,6 +60,10 @@ class Source(ABC):
         """Make the Jacobian more accurate from now on, and say whether that was possible."""
         return False
 
+    def forget(self) -> None:
+        """Drop what was fitted to places far from the next one."""
+        return
+
     def is_borne_out(self, x: Array) -> bool:
         """Say whether the caller's own function agrees, if a stand-in was used."""
         return True
@@ -178,6 +182,9 @@ class Differenced(Called):
     def error(self) -> float:
         return self.differences.error if self.differences else math.sqrt(self.precision)
 
+    def forget(self) -> None:
+        self.reach = -1.0
+
     def sharpen(self) -> bool:
         if self.name != "2-point":
             return False
@@ -215,6 +222,9 @@ class Taped(Source):
         return self.traced.jacobian(x)
 
     def hessian(self, x: Array, weights: Array) -> Any:
+        if len(x) > LARGEST_DENSE_HESSIAN and self.traced.branch.for_sparse_hessian is None:
+            self.has_hessian = False
+            return None
         return self.traced.hessian(x, weights)
 
     def is_borne_out(self, x: Array) -> bool:

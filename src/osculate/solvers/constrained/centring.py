@@ -1,8 +1,8 @@
 """Starts for the interior-point method, at which every gap and its dual have the same product.
 
 The array `pairs` holds the gaps, the duals and the lags, each with a row for the lower bounds and
-one for the upper. A lag is by how much the distance to a bound exceeds its gap: a start need not lie
-in the box. An entry without bounds, or with equal ones, has duals of zero.
+one for the upper. A lag is by how much the distance to a bound exceeds its gap: a start need not
+lie in the box. An entry without bounds, or with equal ones, has duals of zero.
 """
 
 import numpy as np

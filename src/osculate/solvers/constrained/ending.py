@@ -19,6 +19,8 @@ ESCAPES = (1e-2, 0.3, -1.0)  # In lengths: moves off a point where the violation
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanced.
+MOST_RESTS = 10  # At one point. Fewer remedies than this leave the run where it is.
+NO_PROGRESS = "No step makes progress, though the derivatives say one should."
 MOST_NAMED = 5  # Constraints in one message.
 CONFLICTING = 1e-3  # Of the penalty. A constraint with a larger multiplier is part of a conflict.
 
@@ -30,12 +32,13 @@ class Ending:
         """`names` tells whose an output is."""
         self.run, self.program, self.names = run, run.program, names
         self.escapes, self.idle_limit, self.has_restarted = list(ESCAPES), IDLE_STEPS, False
+        self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
 
     def finish(self, limit: float, observe: Callable[[], Halt | None]) -> Halt:
         """`observe` sees each point once its step is planned, and may end the run."""
-        run, seen = self.run, -1
+        run, seen, rests, rested_at = self.run, -1, 0, -1
         while True:
             run.plan()
             if self.best is None or run.point.value < self.best[0].value:
@@ -47,6 +50,9 @@ class Ending:
             is_idle = run.progress.idle_steps >= self.idle_limit
             if not is_idle and (status := run.advance()) is Status.MOVED:
                 continue
+            rests, rested_at = rests + 1 if rested_at == run.iterations else 0, run.iterations
+            if rests > MOST_RESTS:
+                return Halt(Reason.STALLED, NO_PROGRESS)
             if self.program.sharpen():
                 run.relinearize()
             elif halt := self._when_idle() if is_idle else self._when_ended(status):
@@ -66,7 +72,8 @@ class Ending:
             return self._judge(True)
         if not progress.is_feasible(True):
             return self._restart() if progress.may_cure(run.step) else self._escape()
-        if progress.gain > LOST_IN_NOISE * progress.tolerance and not progress.measured_noise:
+        if progress.gain > LOST_IN_NOISE * progress.tolerance and not self.has_measured:
+            self.has_measured = True
             progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
             return None
         is_lost = progress.gain <= LOST_IN_NOISE * max(progress.tolerance, VANISHED * progress.fall)
@@ -85,6 +92,8 @@ class Ending:
     def _judge(self, is_settled: bool) -> Halt | None:
         run = self.run
         finding = certify(ConstrainedSite(run, is_settled))
+        for source in self.program.sources:
+            source.forget()
         if finding.point.x is not run.point.x:
             if point := self.program.visit(finding.point.x):
                 run.jump_to(point)
@@ -105,9 +114,7 @@ class Ending:
             return Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinity.")
         if not run.progress.is_feasible(True) and run.step.is_elastic:
             return self._escape()
-        return Halt(
-            Reason.STALLED, "No step makes progress, though the derivatives say one should."
-        )
+        return Halt(Reason.STALLED, NO_PROGRESS)
 
     def _escape(self) -> Halt | None:
         """No step lowers the violation. Start again nearby, a few times, before giving up."""

@@ -62,7 +62,7 @@ def _changes(out: Array, step: Array, pairs: Array, aims: Array) -> float:
 
 @vector_kernel
 def _aim(aims: Array, length: float, changes: Array, pairs: Array) -> tuple[float, int]:
-    """From the predictor, set the products that the corrector aims for. Return their sum and count."""
+    """Set the products that the corrector aims for. Return the present ones' sum and count."""
     now, then, count = 0.0, 0.0, 0
     for side in range(2):
         gaps, duals, moves, turns = (
@@ -121,7 +121,8 @@ def solve_inside(saddle: Saddle, guess: Array | None) -> Solution:
                 path.restart()
         elif rough := path.rough_solution():
             return rough
-        elif path.is_settled() and tried != (tried := path.states.tobytes()):
+        elif path.is_settled() and tried != path.states.tobytes():
+            tried = path.states.tobytes()
             if exact := saddle.exchange(path.z, path.states, False, FINISHING_ROUNDS):
                 return exact
     # The last guess may be out of date, so only what has reached its bound is held there.

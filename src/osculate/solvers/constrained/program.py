@@ -156,6 +156,7 @@ class Program:
 
     def weights(self, point: Iterate, multipliers: Array) -> Array:
         """Return the derivative of the Lagrangian by each output."""
+        weights: Array
         if len(multipliers):
             weights = np.bincount(self.limits.outputs, self.limits.signs * multipliers, self.count)
         else:

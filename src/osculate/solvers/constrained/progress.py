@@ -24,8 +24,10 @@ STATIONARY = 1e-5  # The share of the forces on a variable that may be left unba
 # counts as a tiny share of its length; or as all of it, once the violation has ceased to fall.
 FEASIBLE, TINY_SHARE = 1e-10, 1e-5
 CLEARLY_VIOLATED = 1e4  # In those shares for each variable: no terms are so large.
+FIRST_TERMS = 100.0  # Nor do the terms count as more than this many times those at the start.
 CONTRACTED = 0.9  # A step or a violation that keeps more of itself has ceased to shrink.
 LEAST_CURE = 1e-9  # Of the violation. Where a step promises less, that is at its least.
+TINY = 1e-300  # What is divided by is at least this.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -33,8 +35,8 @@ RUNAWAY = 1e20  # In lengths.
 def _balance(out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]) -> None:
     """Write the Lagrangian's gradient, and below it the sum of the magnitudes of its terms."""
     (rows, columns, values), (gradient, multipliers) = jacobian, vectors
-    for j in range(len(gradient)):
-        out[0, j], out[1, j] = gradient[j], abs(gradient[j])
+    for p in range(len(gradient)):
+        out[0, p], out[1, p] = gradient[p], abs(gradient[p])
     for k in range(len(values)):
         j, term = np.uint64(columns[k]), values[k] * multipliers[np.uint64(rows[k])]
         out[0, j], out[1, j] = out[0, j] + term, out[1, j] + abs(term)
@@ -93,7 +95,8 @@ class Progress:
             balance[0],
             NUMPY.largest(point.violations / self.rows),
         )
-        self.noise = max(ROUNDINGS * self.program.precision * (size + terms), self.measured_noise)
+        rounding = ROUNDINGS * self.program.precision * (size + terms)
+        self.noise = max(rounding, self.measured_noise, TINY)
         self.tolerance = max(self.noise, LEFT_TO_GAIN * min(size, self.fall))
         # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
         slack = dot(multipliers, abs(point.constraints) - point.violations)
@@ -102,7 +105,7 @@ class Progress:
         )
         self.slope_error = self.program.error * max(strongest, size)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
-        scale = max(strongest, min(size, self.fall), FALL_SHARE * self.fall, 1e-300)
+        scale = max(strongest, min(size, self.fall), FALL_SHARE * self.fall, TINY)
         self.residual, self.blur = slope / scale, math.sqrt(self.noise / scale)
 
     def record(self, point: Iterate, size: float) -> None:
@@ -123,8 +126,15 @@ class Progress:
             return not self.worst
         is_lax = is_stuck or self.worst > CONTRACTED * self.last_worst
         sizes = np.maximum(abs(point.x), self.lengths * (1.0 if is_lax else TINY_SHARE))
-        terms = point.jacobian.magnitudes().dot(sizes) + abs(self.program.limits.targets)
-        return not (point.violations > share * terms).any()
+        magnitudes, targets = point.jacobian.magnitudes(), abs(self.program.limits.targets)
+        if (point.violations > share * (magnitudes.dot(sizes) + targets)).any():
+            return False
+        # A slope that has grown without end, as that of xy - 1 in x, excuses nothing by itself.
+        first = self.start.jacobian.magnitudes().dot(self.lengths) + abs(self.start.constraints)
+        return not (
+            point.violations
+            > share * (magnitudes.dot(abs(point.x)) + targets + FIRST_TERMS * first)
+        ).any()
 
     def may_cure(self, step: Step) -> bool:
         """Say whether the step promises to lower the violation by more than rounding does."""
@@ -135,7 +145,7 @@ class Progress:
         """Say whether the step is not worth taking: for the value, and for the constraints."""
         if step.is_elastic and not self.is_feasible():
             return not self.may_cure(step) and self.move <= SMALL_STEP
-        if self.move <= self.program.precision:
+        if self.move <= self.program.precision and self.program.has_hessian:
             return True
         if self.is_level:  # Where the ground is level, a step follows only the derivatives' errors.
             return self.is_feasible()

@@ -44,8 +44,8 @@ def find_forces(
 ) -> None:
     """Write signs·(Kz + r) + shifts·z, and the sum of the magnitudes of its terms."""
     (rows, columns, values), (offset, signs, shifts) = matrix, data
-    for j in range(len(z)):
-        out[j], terms[j] = offset[j], abs(offset[j])
+    for p in range(len(z)):
+        out[p], terms[p] = offset[p], abs(offset[p])
     k = 0
     while k < len(values):  # A run of entries in one row is summed in registers.
         row, i, total, size = rows[k], np.uint64(rows[k]), 0.0, 0.0
@@ -55,8 +55,8 @@ def find_forces(
             if i != j:
                 out[j], terms[j] = out[j] + value * z[i], terms[j] + abs(value * z[i])
         out[i], terms[i] = out[i] + total, terms[i] + size
-    for j in range(len(z)):
-        out[j] = signs[j] * out[j] + shifts[j] * z[j]
+    for p in range(len(z)):
+        out[p] = signs[p] * out[p] + shifts[p] * z[p]
 
 
 @kernel
@@ -182,6 +182,8 @@ class Saddle:
             )
             if not (changes := _exchange(states, z, *given)) and error > SOLVED:
                 error = self._refine(z, error, SOLVED)
+                if error > UNSOLVED and self.factor.sharpen():
+                    error = self.settle(z)
                 changes = _exchange(states, z, *given)
             if not changes:
                 self.hold(z, states)

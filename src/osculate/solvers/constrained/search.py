@@ -45,7 +45,8 @@ class Search:
         After a correction the path is an arc: x + length·d + length²·bend.
         """
         self._aim(step)
-        point, end, length, bend = self.point, step.end, 1.0, 0.0
+        point, end, length = self.point, step.end, 1.0
+        bend: Array | float = 0.0
         may_correct, self.met_nan = self.program.keeps or not step.is_elastic, False
         while trials > 0 and (length == 1 or length * step.size > SHORTEST):
             if length < 1:
@@ -123,7 +124,7 @@ class Search:
     def _hits_wall(self, trial: Iterate) -> bool:
         """Say whether bounds that the step has reached push it back, against the model.
 
-        So it is with p·log(p) near zero, from where Newton's method would take many steps to return.
+        So it is with p·log(p) near zero, from where Newton's method is slow to return.
         """
         step = self.step
         if step.size < SHORT or step.is_elastic or not step.solution.states[: len(trial.x)].any():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import Array, dot
+from osculate.arrays.space import NUMPY, Array, dot
 from osculate.compiled.kernels import kernel
 from osculate.linalg.triplets import Reader, Triplets, added, diagonal
 from osculate.solvers.constrained.program import Iterate, Program
@@ -122,6 +122,9 @@ class Curvature:
         for k, pair in enumerate(self.pairs):
             steps[k], changes[k] = pair.step, pair.change.transposed_dot(weights)
         steps, changes = steps / lengths, changes * lengths
+        if len(steps):  # The rounding of x alone changes a slope by a share of the curvature.
+            stiffest = np.max(abs(changes).max(axis=1) / abs(steps).max(axis=1))
+            error = max(error, program.precision * stiffest * NUMPY.largest(point.x / lengths))
         first = self._first_diagonal(point, lengths, steps, changes, error)
         if self.is_dense or is_frank or len(known.values):
             _symmetric_rank_one(

@@ -74,8 +74,11 @@ class ConstrainedSite(Site):
         return None
 
     def doubts(self) -> Iterator[Doubt]:
-        if self.run.progress.move > LONG_MOVE:
-            yield along(self, self.run.step.direction)
+        run, travel = self.run, self.point.x - self.start
+        if run.progress.move > LONG_MOVE:
+            yield along(self, run.step.direction)
+        if self.is_settled and travel.any() and not run.progress.is_negligible(run.step):
+            yield along(self, travel)  # The model has failed, so it cannot name the doubts.
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
             yield along(

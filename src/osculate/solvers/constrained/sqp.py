@@ -14,6 +14,7 @@ from osculate.solvers.constrained.secants import Curvature, Hessian
 from osculate.solvers.constrained.steering import PENALTY_GROWTH, Steering
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
+MOST_CRAWLS = 10  # Steps in a row that are cut to next to nothing, as they are at a kink.
 POLISHED = 1e-9  # Of each variable's size. A shorter step is not worth a call.
 
 
@@ -38,7 +39,7 @@ class Sqp:
         self.multipliers: Array | None = None
         self.scales = Scales(curvature.lengths, np.ones(len(start.constraints)), 1.0)
         self.previous: Iterate | None = None
-        self.iterations, self.has_polished = 0, False
+        self.iterations, self.crawls, self.has_polished = 0, 0, False
         self.was_whole = False  # Whether the last step was neither cut nor held by the radius.
 
     def branch(self, start: Iterate, bounds: Array) -> "Sqp":
@@ -110,7 +111,12 @@ class Sqp:
         self.previous, self.point = self.point, point
         self.iterations += 1
         self.progress.record(point, length * step.size)
-        return Status.MOVED
+        self.crawls = (self.crawls + 1) * (length < 1 and length * step.size < POLISHED)
+        if self.crawls <= MOST_CRAWLS:
+            return Status.MOVED
+        self.crawls = 0
+        self.plan()
+        return Status.STUCK
 
     def projection(self, binding: Array) -> Array:
         """Return the nearest x that meets the linearized constraints, `binding` as equations."""

@@ -18,6 +18,7 @@ HARD = 1e4  # So much more than the usual penalty leaves the constraints as good
 FAIR_SHARE = 0.1  # Of the decrease in the linearized violation that is possible.
 FAINT_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
 CONSISTENT = 1e-9  # A linearized violation, in lengths, that is only the solver's error.
+BLURRED, BLUR_ERRORS = 1e-12, 10.0  # A Jacobian's error that is more than rounding; a margin on it.
 MOST_SHIFTS = 10  # Each more than doubles the last, and one is nearly always enough.
 
 
@@ -29,7 +30,19 @@ class Steering:
         self.subproblem = subproblem
 
     def outweigh(self, multiplier: float) -> None:
-        self.penalty = min(PENALTY_GROWTH * max(multiplier, 1.0), LARGEST_PENALTY)
+        wanted = min(PENALTY_GROWTH * max(multiplier, 1.0), LARGEST_PENALTY)
+        self.penalty = min(self.penalty, wanted) if self._is_blurred() else wanted
+
+    def _is_blurred(self) -> bool:
+        """Errors in the Jacobian make redundant constraints look independent, at vast multipliers.
+
+        The penalty then rises only for a gain in feasibility that the errors cannot explain.
+        """
+        return self.subproblem.program.error > BLURRED
+
+    def _blur(self, size: float) -> float:
+        """Return the linearized violation that those errors can cause in a step of this size."""
+        return BLUR_ERRORS * self.subproblem.program.error * size * self.subproblem.count
 
     def resize(self, size: float, length: float) -> None:
         """The line search has taken this share of a step of this size."""
@@ -48,7 +61,7 @@ class Steering:
     def step(self, is_first: bool) -> Step:
         """Mostly the linearized constraints can hold, and no penalty need be found."""
         subproblem, hard = self.subproblem, None
-        if not self.is_elastic:
+        if not (self.is_elastic or self._is_blurred()):
             hard = subproblem.solve(subproblem.saddle(self.radius, HARD * self.penalty))
         if hard is None or hard.is_elastic:
             step = self._penalized(hard, is_first)
@@ -56,6 +69,8 @@ class Steering:
             step, largest = hard, NUMPY.largest(hard.solution.z[subproblem.rows])
             self.penalty = max(self.penalty, PENALTY_GROWTH * largest)
         step = self._descending(step)
+        if step.is_elastic and step.violation <= self._blur(step.size):
+            step = step._replace(is_elastic=False)
         self.is_elastic = step.is_elastic
         return step
 
@@ -67,7 +82,9 @@ class Steering:
         subproblem, now = self.subproblem, self.violation()
         subproblem.states = hard.solution.states if hard else subproblem.states
         step = self.solve()
-        if not step.is_elastic or step.violation <= CONSISTENT * min(now, 1.0):
+        if not step.is_elastic or step.violation <= CONSISTENT * min(now, 1.0) + self._blur(
+            step.size
+        ):
             return step
         subproblem.states = step.solution.states
         least = self._least_violation(self.radius)
@@ -77,7 +94,7 @@ class Steering:
             self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
             step = self.solve()
         wanted = now - FAIR_SHARE * (now - least.violation) if least.is_elastic else 0.0
-        wanted += CONSISTENT * now
+        wanted += CONSISTENT * now + self._blur(max(least.size, step.size))
         while step.is_elastic and step.violation > wanted and self.penalty < LARGEST_PENALTY:
             self.penalty *= PENALTY_GROWTH
             subproblem.states = step.solution.states

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
+from osculate.solvers.constrained.progress import SLOPE_ERRORS
 from osculate.solvers.constrained.saddle import Saddle
 from osculate.solvers.constrained.scales import Scales
 from osculate.solvers.constrained.sqp import Sqp
 
 LEAST_CURVATURE = 1e-11  # In the subproblem's units: less is lost in the rounding of its factor.
-FAINT_FORCE = 1e-8  # Likewise. A constraint or a bound that pushes less may as well be inactive.
+FAINT_FORCE = 1e-8  # A constraint or bound with a smaller share of the forces may as well be idle.
 INVERSE_ITERATIONS = 8
 MOST_PROBES = 4  # Each is along the image of the last, as in Lanczos's method.
 NEARBY = 0.3  # In lengths. A step from further off says little of the curvature here.
@@ -28,19 +29,19 @@ class Tangents:
 
     def __init__(self, run: Sqp, weak: float) -> None:
         """`weak` is the curvature over a length that proves nothing."""
-        self.run, self.weak, subproblem = run, weak, run.subproblem
+        self.run, subproblem = run, run.subproblem
+        self.weak = max(weak, LEAST_CURVATURE * subproblem.scales.value)
         self.size = subproblem.variables
         z = run.step.solution.z
         saddle = subproblem.saddle(math.inf, math.inf)
         saddle.find_forces(z)
-        faint = max(FAINT_FORCE, 10 * run.program.error, weak / self.scales.value)
-        lower, upper = saddle.lower[: self.size], saddle.upper[: self.size]
-        on_bound = (z[: self.size] <= lower) | (z[: self.size] >= upper)
-        self.free = np.ones(subproblem.rows.stop, bool)
-        self.free[: self.size] = ~(on_bound & (abs(saddle.forces[: self.size]) > faint)) & (
-            lower < upper
-        )
-        self.binding = run.program.limits.is_equation | (z[subproblem.rows] > faint)
+        size, rows, (lower, upper) = self.size, subproblem.rows, saddle.box[:, : self.size]
+        error = SLOPE_ERRORS * run.progress.slope_error / self.scales.value
+        is_pressed = abs(saddle.forces[:size]) > FAINT_FORCE * saddle.terms[:size] + error
+        on_bound = (z[:size] <= lower) | (z[:size] >= upper)
+        self.free = np.ones(rows.stop, bool)
+        self.free[:size] = ~(on_bound & is_pressed) & (lower < upper)
+        self.binding = run.program.limits.is_equation | (z[rows] > FAINT_FORCE + error)
         self.free[subproblem.rows] = self.binding
 
     @property
