@@ -9,6 +9,9 @@ import numpy as np
 DEVIATIONS = 4.0  # What chance can explain.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
+SINGLE = 1e-6  # A spacing that shows the rounding of single precision, which is less than this.
+WIDE = 1e-4  # Over a longer spacing, a smooth function too departs from a cubic.
+ZOOM = 4  # Over so much shorter a spacing noise stays, and a smooth misfit falls by the 4th power.
 # Uneven, so that steps do not keep time with the function's rounding.
 OFFSETS = np.array([0.0, 1.0, 2.17, 2.93, 4.21, 5.08, 5.87])
 # Rows that are orthogonal to every cubic at those offsets: what they see is noise.
@@ -28,14 +31,17 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
             break
     else:
         return 0.0
-    noise = _deviation(along, centre, second, spacing)
-    if thorough and np.linalg.norm(second - centre) > STEEP * np.linalg.norm(centre):
-        # On so steep a wall, the rounding of x itself looks like noise.
-        return min(noise, _deviation(along, centre, along(STEEP * spacing), STEEP * spacing))
-    if thorough and spacing < 1e-6:
-        wide = _deviation(along, centre, along(1e-6), 1e-6)
-        if wide <= 1e-6 * np.linalg.norm(centre):
-            return max(noise, wide)
+    noise, size = _deviation(along, centre, second, spacing), np.linalg.norm(centre)
+
+    def over(other: float) -> float:
+        return _deviation(along, centre, along(other), other)
+
+    if thorough and np.linalg.norm(second - centre) > STEEP * size:
+        return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
+    if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
+        return narrow  # It was curvature.
+    if thorough and spacing < SINGLE and (wide := over(SINGLE)) <= SINGLE * size:
+        return max(noise, wide)
     return noise
 
 

@@ -5,17 +5,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from osculate.arrays.space import Vector
-from osculate.verdict.site import Doubt, Site, leading
+from osculate.verdict.site import Doubt, Site
 
+LEADING = 0.3  # Of the largest move of any variable.
+TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
 MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
 
 
 def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
     """Return a doubt whose profile sets one variable: of those that move much, the one that has
-    outgrown its first length most. A valley may turn back in any other.
+    grown most. A valley may turn back in any other.
     """
-    moves = abs(direction / site.lengths) * leading(site, direction)
-    return Doubt(direction, moves == moves.max(), **kind)
+    moves = abs(direction / site.scales)
+    moves /= moves.max()
+    growths = ((abs(site.point.x) - abs(site.start)) / site.scales).clip(0, None)
+    growths /= growths.max() or 1.0
+    merits = (growths + TIE_BREAK * moves) * moves * (moves >= LEADING)
+    return Doubt(direction, merits == merits.max(), **kind)
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

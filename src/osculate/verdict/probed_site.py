@@ -19,8 +19,10 @@ from osculate.verdict.probes import (
     cancellation,
     contradicts_slopes,
 )
-from osculate.verdict.profile import MARGIN, NEAR, Profile
+from osculate.verdict.profile import Profile
 from osculate.verdict.site import (
+    MARGIN,
+    NEAR,
     OUTSIDE_DOMAIN,
     SWAMPED,
     Doubt,

@@ -17,7 +17,9 @@ LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the fall.
 SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
 SWAMPED_FIRST = 1e-6  # Of the first value. Less rounding may be all that an exact fit has.
 OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
-LEADING = 0.3  # Of the largest move of any variable.
+MARGIN = 3.0  # In noises or tolerances: a change that counts.
+NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
+LEAST_SCALE = 1e-2  # Of a span. Beside less, the error of a direction would pass for a move.
 
 
 @jitable
@@ -78,6 +80,11 @@ class Site(ABC):
         """A move that is large for each variable."""
 
     @property
+    def scales(self) -> Vector:
+        """Moves of the variables that count alike along a valley."""
+        return self.space.xp.maximum(self.lengths, LEAST_SCALE * self.spans)
+
+    @property
     @abstractmethod
     def noise(self) -> float:
         """The change in value that chance could explain."""
@@ -115,9 +122,3 @@ class Site(ABC):
     @abstractmethod
     def conclude(self) -> Finding:
         """Return the verdict on a point that no direction leads down from."""
-
-
-def leading(site: Site, direction: Vector) -> Vector:
-    """Mark the variables that move much along a direction, for their spans."""
-    shares = abs(direction / site.spans)
-    return shares >= LEADING * shares.max()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.compiled.kernels import kernel
-from osculate.derivatives.noise import roughness
+from osculate.derivatives.noise import ZOOM, roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CLEAR_OF_NOISE, CONVERGED, RUNNING, SLOW, STALLED
@@ -22,7 +22,6 @@ CLOSE = 0.3  # Standard errors. A rough function counts as converged this near t
 LEAST_PROGRESS, SOME_TRIES, MANY_TRIES = 1e-3, 2, 3
 JAGGED_REACHES = (1e-5, 1e-2)  # The least and the most that a look for jumps spans, relative to x.
 JAGGED = 1e-3  # Jumps matter if they could change the cost by this share of what a step promises.
-ZOOM = 4  # Over so much shorter a span a jump stays, and a smooth misfit falls by the 4th power.
 SURPRISE = 4  # The last step changes the cost by at most this many times what was expected.
 BORNE_OUT = 0.5  # The share by which a step's gain may miss its prediction.
 # With differences, the last step should leave this relative error in x. That test applies from this

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import EPSILON, Array, dot
+from osculate.arrays.space import EPSILON, NUMPY, Array, dot
 from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.problems.parameters import Parameters
@@ -15,7 +15,7 @@ from osculate.problems.reasons import Halt, Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
-from osculate.solvers.squares.descent import CONVERGED, NOT_FINITE, RUNNING, STALLED
+from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
 from osculate.solvers.squares.fits import NO_OWN_DATA, run_fits
 from osculate.solvers.squares.frugal import FrugalDescent
 from osculate.solvers.squares.options import Options, settings_for
@@ -34,7 +34,7 @@ from osculate.solvers.squares.outcome import (
 from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.tall import CHUNK, tall_descent, taped_jacobian
 from osculate.solvers.squares.taped import Sample
-from osculate.solvers.squares.vectors import GRADIENT, NORMS, SCALE, setups_of
+from osculate.solvers.squares.vectors import GRADIENT, NORMS, SCALE, START, WORK, X, setups_of
 
 Ending = tuple[int, str]  # A verdict, and a message if its cause is known.
 
@@ -46,6 +46,7 @@ MOST_SHARPENINGS = 4  # Each measures the noise anew, which costs several Jacobi
 # Sharper differences have shown nothing new if no column's norm changed by this share, and the
 # noise did not grow by this factor.
 SAME_COLUMNS, SAME_NOISE = 0.5, 2
+INVERSE_ITERATIONS = 2  # Each costs a solve, and shrinks the stiff part by the condition number.
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
@@ -209,12 +210,15 @@ def _drive_differenced(
 
 def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
     vectors, size, solver = descent.vectors, descent.vectors.shape[1], descent.solver
+    flattest, is_dense = None, isinstance(solver, DenseQR)
     try:
+        if verdict in (CONVERGED, STALLED, BUDGET) and not (is_dense or descent.passed):
+            flattest = _flattest_part(descent)
         if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
             descent.source.prepare_errors(descent)
     except KeyboardInterrupt:
         verdict = Reason.INTERRUPTED
-    report = np.empty(report_width(size, isinstance(solver, DenseQR)))
+    report = np.empty(report_width(size, is_dense))
     descent.report(int(verdict), report)
     outcome = Outcome(report, size)
     outcome.message, outcome.cutoff, outcome.matrix_free = (
@@ -224,7 +228,25 @@ def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
     )
     if not outcome.is_dense:
         outcome.gradient, outcome.column_norms = vectors[GRADIENT], vectors[NORMS]
+        outcome.flattest = flattest
     return outcome
+
+
+def _flattest_part(descent: PairedDescent) -> tuple[Array, float] | None:
+    """Return the flattest direction v of the run's travel, by inverse iteration, and ‖Jv‖/‖Dv‖.
+
+    D holds the columns' norms. With no travel, a random direction stands in.
+    """
+    v, solver = descent.vectors, descent.solver
+    travel = v[X] - v[START]
+    v[WORK] = travel if travel.any() else NUMPY.random(len(travel), 9)
+    for _ in range(INVERSE_ITERATIONS):
+        if not 0 < (peak := abs(v[WORK] * v[NORMS]).max()) < math.inf:
+            return None
+        v[WORK] *= v[NORMS] * (v[NORMS] / peak)
+        solver.apply_inverse(WORK)
+    size = float(np.linalg.norm(v[WORK] * v[NORMS]))
+    return (v[WORK] / size, math.sqrt(solver.curvature(WORK)) / size) if 0 < size < math.inf else None
 
 
 def _not_finite(x: Array, residuals: Array) -> Outcome:

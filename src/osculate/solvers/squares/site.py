@@ -15,18 +15,21 @@ from osculate.problems.reasons import Reason
 from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.trials import Trials
+from osculate.solvers.squares.trials import GAUGE, Trials
 from osculate.verdict.doubts import along, idle_variables
-from osculate.verdict.profile import MARGIN
-from osculate.verdict.site import WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
+from osculate.verdict.site import MARGIN, WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
 
 # Shares of the cost that do not matter: with a dense Jacobian, and with a differenced one.
 DENSE_SHARE, DIFFERENCED_SHARE = 1e-12, 1e-11
+COARSE_BOUND = 1e-7  # Of the cost. A bound on the rounding that is larger would hide real gains.
 STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this much left.
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
 IDLE_SHARE = 1e-6  # Of the first cost. With more effect a variable is not idle, for all the noise.
 RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
+SPARSE_WEAK = 1e4  # In tolerances: the most curvature that a tail has where a sparse run stops.
+LEAST_TRAVEL = 0.4  # In spans. A curved gauge freedom takes up less of a run by itself.
+DENSE_FLOOR, SPARSE_FLOOR = 100, 20  # Evaluations. A floor that takes more counts as unsettled.
 NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
 CLEAR_GAIN = 100.0  # In tolerances. Another run's end is no better for less.
 # At a corner the cost rises at this share of a span, along each variable and so many random ways.
@@ -38,6 +41,9 @@ SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the mod
 
 class FactoredSite(Site):
     """`origin` is the caller's start. With none, outward is taken to be away from zero."""
+
+    least_floor = math.inf  # The lowest value that any profile has found.
+    weak_directions = 0
 
     def __init__(self, trials: Trials, outcome: Outcome, origin: Array | None) -> None:
         self.trials, self.outcome = trials, outcome
@@ -58,11 +64,19 @@ class FactoredSite(Site):
         # Among very many variables, some are near zero by chance.
         return spans if self.outcome.is_dense else np.maximum(spans, abs(self.point.x).mean())
 
-    @property
+    @cached_property
+    def scales(self) -> Array:
+        """They change the residuals alike, whatever size a variable has by chance."""
+        norms = np.fmax(self.outcome.column_norms, self.trials.first_norms)
+        return np.where(norms > 0, 1 / norms, self.spans)
+
+    @cached_property
     def noise(self) -> float:
-        """Where the cost is nothing but rounding, the guess at that needs its full margin."""
+        """The loop only bounds the rounding. Where that bound would matter, it is measured."""
         outcome = self.outcome
         noise = outcome.slack / MARGIN if outcome.is_exact else outcome.noise
+        if noise > COARSE_BOUND * outcome.cost and not outcome.is_exact:
+            noise = min(noise, self.noise_near(self.point) or noise)
         return max(noise, EPSILON**2 * self.first)
 
     @property
@@ -94,7 +108,8 @@ class FactoredSite(Site):
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
         has_grown = (abs(outcome.x) > RUNAWAY * self.lengths).any()
-        if has_grown and is_swamped(outcome.noise, outcome.cost, self.first):
+        is_futile = self.fall < IDLE_SHARE * self.first
+        if has_grown and (is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
             return Finding(Reason.PLATEAU, self.point)
         if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
@@ -159,8 +174,21 @@ class FactoredSite(Site):
         return self._if_lower(self.floor(nudged, np.zeros_like(still), outcome.cost).point)
 
     def doubts(self) -> Iterator[Doubt]:
-        if not self.outcome.is_dense:
+        return self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()
+
+    def _doubt_by_travel(self) -> Iterator[Doubt]:
+        """Yield the flattest direction; as weak if the run came along it, and it is no gauge."""
+        if self.outcome.flattest is None:
             return
+        direction, singular = self.outcome.flattest
+        reach, cutoff = NUMPY.largest(direction / self.spans), self.outcome.cutoff
+        weak = max(weak_curvature(self.noise, self.first), SPARSE_WEAK * self.tolerance)
+        if singular <= max(math.sqrt(weak) * reach, cutoff, GAUGE):
+            travel = NUMPY.dot(direction * self.outcome.column_norms**2, self.point.x - self.start)
+            is_weak = abs(travel) * reach > LEAST_TRAVEL and not self.trials.starts_singular()
+            yield along(self, direction, is_weak=is_weak, dips=(1, -1))
+
+    def _doubts_by_factor(self) -> Iterator[Doubt]:
         yield from idle_variables(self, self._effects, self._idle)
         active = self.free & ~self._idle
         if not active.any():
@@ -171,6 +199,7 @@ class FactoredSite(Site):
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
         weak = singular**2 <= np.maximum(weak_curvature(self.noise, self.first), errors)
+        self.weak_directions = int(np.count_nonzero(weak))
         if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():
@@ -203,7 +232,10 @@ class FactoredSite(Site):
         return self.visit(self.point.x + step).value - self.point.value
 
     def floor(self, x: Array, held: Array, level: float) -> Floor:
-        return self.trials.floor(self.parameters.clip(x), held)
+        evaluations = DENSE_FLOOR if self.outcome.is_dense else SPARSE_FLOOR
+        floor = self.trials.floor(self.parameters.clip(x), held, evaluations)
+        self.least_floor = min(self.least_floor, floor.point.value)
+        return floor
 
     def noise_near(self, point: Point) -> float:
         direction = NUMPY.random(len(point.x), 2) * abs(point.x)
@@ -213,6 +245,10 @@ class FactoredSite(Site):
     def conclude(self) -> Finding:
         if not self.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
             return Finding(Reason.PLATEAU, self.point)
+        # Under noise a floor cannot minimize along a second weak direction, and its rise is no proof.
+        is_level = self.least_floor <= self.point.value + MARGIN * self.tolerance
+        if self.outcome.is_noisy and self.weak_directions > 1 and not (is_level or self.is_exact):
+            return Finding(Reason.STALLED, self.point)
         return Finding(Reason.CONVERGED, self.point)
 
     def _suspects(self) -> list[int]:

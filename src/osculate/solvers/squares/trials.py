@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from osculate.solvers.squares.rank import covariance_root
 from osculate.solvers.squares.run import linearized, run
 from osculate.verdict.site import OUTSIDE_DOMAIN, Floor
 
-FLOOR_RUN = 100  # Evaluations. A floor that takes more is crawling, and counts as unsettled.
+GAUGE = 1e-7  # A singular value that the normal equations cannot tell from zero.
 RANK_LOOKS, EFFECT_LOOKS = 4, 24  # Random points. A model may be flat or undefined at most.
 
 
@@ -36,6 +37,15 @@ class Trials:
         cost = 0.0 if given is self.parameters.start else self.cost(given)
         return cost if cost < math.inf else 0.0
 
+    @cached_property
+    def _at_start(self) -> Outcome | None:
+        return self._glance(self.problem.parameters.start)
+
+    @property
+    def first_norms(self) -> Array | float:
+        """The norms of the Jacobian's columns at the caller's start."""
+        return self._at_start.column_norms if self._at_start else math.nan
+
     def cost(self, x: Array) -> float:
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)
@@ -51,23 +61,27 @@ class Trials:
         glance = self._glance(x)
         return x * math.nan if glance is None else glance.column_norms
 
-    def floor(self, x: Array, held: Array) -> Floor:
+    def floor(self, x: Array, held: Array, evaluations: int) -> Floor:
         """Minimize from x with some variables held."""
         parameters = self.parameters.starting_at(x).holding(held, x[held])
         if not parameters.movable.any():
             return Floor(Point(x, self.cost(x), None), True)
         with suppress(*OUTSIDE_DOMAIN):
-            end = run(self.problem, parameters, self.options.auxiliary(FLOOR_RUN))
+            end = run(self.problem, parameters, self.options.auxiliary(evaluations))
             is_settled = end.reason in (Reason.CONVERGED, Reason.STALLED)
             return Floor(Point(end.x, end.cost, None), is_settled)
         return Floor(Point(x, math.inf, None), False)
 
     def ranks_elsewhere(self, columns: Array) -> Iterator[int]:
         """Yield the rank of some columns of the Jacobian, at the start and at random points."""
-        given = self.problem.parameters
-        for x in (given.start, *elsewhere(given, RANK_LOOKS)):
-            if glance := self._glance(x):
-                yield covariance_root(glance.r_factor, glance.cutoff, columns)[1].shape[1]
+        others = map(self._glance, elsewhere(self.problem.parameters, RANK_LOOKS))
+        for glance in filter(None, chain([self._at_start], others)):
+            yield covariance_root(glance.r_factor, glance.cutoff, columns)[1].shape[1]
+
+    def starts_singular(self) -> bool:
+        """Say whether a sparse Jacobian lacks a direction at the start already."""
+        glance = self._at_start
+        return bool(glance and glance.flattest and glance.flattest[1] <= max(glance.cutoff, GAUGE))
 
     def has_effect(self, j: int) -> bool:
         """Say whether the model uses parameter j at all."""

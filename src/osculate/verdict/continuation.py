@@ -1,0 +1,159 @@
+"""The least value along a valley, by predictor-corrector continuation (Allgower and Georg 1990).
+
+A stride extends the line through the nearest floors, holds a variable there, and minimizes over the
+rest. A floor that comes out high may only have lost a winding valley, so it is believed only once
+shorter strides have shown the rise to begin gradually.
+"""
+
+import math
+from functools import cached_property
+
+from osculate.arrays.space import Vector
+from osculate.problems.problem import Point
+from osculate.verdict.site import MARGIN, Doubt, Floor, Site
+
+FAINT_CHANGE = 1e-4  # Relative. Noise that nobody has measured can fake this much.
+CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
+SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
+# The error of a floor that did not settle: relative to the fall, and in noises.
+UNSETTLED_SHARE, UNSETTLED_NOISES = 1e-9, 100.0
+LEAST_ROOM = 1e-3  # In spans. A bound that is closer ends the valley.
+
+# A stride is cut by these after a high floor. The first cut makes a quartic's rise faint at once.
+FIRST_CUT, CUT = 16.0, 2.0
+GROWTH = 4.0  # Of a stride over level ground, unless the last was cut.
+SHORTEST_STRIDE = 1e-5  # In spans. Over it even the rise from a kink is faint.
+MOST_STRIDES = 40  # A valley that needs more winds too tightly to be followed.
+LEAST_CHORD = 0.1  # In spans. A shorter stride may show only a bend, not where the valley leads.
+LEAST_SHARE = 0.03  # Of a stride. A variable that moves less cannot carry the valley round a turn.
+TURN_RISE = 1e-2  # Of the first rise. Another way of holding changes a true one by less.
+ADVANCE = 0.5  # Of a stride. A floor that slides further back has only returned into a bowl.
+
+
+class Continuation:
+    """The floors at distances t from a point, in spans, along a doubtful direction."""
+
+    def __init__(self, site: Site, doubt: Doubt) -> None:
+        self.site, self.doubt = site, doubt
+        measured = doubt.direction * doubt.held if doubt.is_weak else doubt.direction
+        self.course = doubt.direction / site.space.largest(measured / site.spans)
+        self.floors = {0.0: Floor(site.point, True)}
+        self.noises: dict[float, float] = {}  # By the place where they were measured.
+        self.tolerance = site.tolerance
+        self.is_lost = False  # Whether some goal was not reached, though the ground stayed level.
+        self.has_passed_start = False  # Whether level ground led back, and then away again.
+
+    @cached_property
+    def start(self) -> float:
+        """The place at which the held variables are nearest to where the run began."""
+        site, space = self.site, self.site.space
+        course = self.course * self.doubt.held / site.lengths
+        weights = course / space.largest(course)
+        back = space.dot(weights, (site.start - site.point.x) / site.lengths)
+        return back / space.dot(weights, course)
+
+    def rise(self, t: float) -> float:
+        """Return the floor less the point's value; infinity where the function ends."""
+        if t not in self.floors:
+            self.floors[t] = self._floor_at(t)
+        rise = self.floors[t].point.value - self.site.point.value
+        return rise if rise == rise else math.inf
+
+    def follow(self, near: float, goal: float, stride: float = math.inf) -> float:
+        """Go from level ground at `near` to `goal`, or to the first place that is not level."""
+        if self.doubt.is_idle:  # Its variables are held whatever the others do, so it cannot wind.
+            return goal
+        was_cut = False
+        for _ in range(MOST_STRIDES):
+            t = goal if stride >= abs(goal - near) else near + math.copysign(stride, goal)
+            stride = abs(t - near)
+            if self.is_lower(t):
+                return t
+            if self.is_level(t):
+                self.has_passed_start |= stride >= LEAST_CHORD and self._recedes(near, t)
+                if t == goal or self.doubt.is_redundant or self.has_passed_start:
+                    return t
+                near, stride, was_cut = t, stride * (1 if was_cut and near else GROWTH), False
+            elif not self._is_gradual(t, stride):
+                del self.floors[t]
+                stride, was_cut = stride / (CUT if near else FIRST_CUT), True
+            elif self._is_turn(near, t):
+                break
+            else:
+                return t
+        self.is_lost = True
+        return near
+
+    def _recedes(self, near: float, t: float) -> bool:
+        """Say whether a stride toward the start in the held variable leads away from it in all."""
+        site, first, second = self.site, self.floors[near].point.x, self.floors[t].point.x
+        move, back = (second - first) / site.scales, (site.start - (first + second) / 2) / site.scales
+        return t * self.start > 0 and site.space.dot(move / site.space.largest(move), back) < 0
+
+    def _is_gradual(self, t: float, stride: float) -> bool:
+        """Say whether a shorter stride would tell no more of a rise."""
+        if self.rise(t) == math.inf:  # A bound, or else the end of the function's domain.
+            return self.floors[t].is_settled or stride <= max(abs(t), 1.0) / FIRST_CUT**2
+        return self._is_faint(t) or stride <= SHORTEST_STRIDE
+
+    def _is_turn(self, near: float, t: float) -> bool:
+        """Say whether the valley only turns back in the held variable, and goes on in another."""
+        site, base, x = self.site, self.floors[near].point, self.floors[t].point.x
+        moves = abs((x - base.x) / site.scales)
+        others = moves * ~self.doubt.held
+        if not (self._is_faint(t) and others.max() > LEAST_SHARE * moves.max()):
+            return False
+        floor = site.floor(x, others == others.max(), base.value).point
+        has_advanced = abs((floor.x - base.x) / site.scales).max() > ADVANCE * moves.max()
+        return bool(has_advanced) and floor.value - site.point.value < TURN_RISE * self.rise(t)
+
+    def _is_faint(self, t: float) -> bool:
+        return self.rise(t) <= max(FAINT_CHANGE * self.site.fall, CLEAR_RISE * self.tolerance)
+
+    def predict(self, t: float) -> Vector:
+        """Extend the line through the two nearest low floors."""
+        first, *others = sorted(filter(self._is_faint, self.floors), key=lambda one: abs(one - t))
+        x, slope = self.floors[first].point.x, self.course
+        if others and self.site.space.largest(x - self.floors[others[0]].point.x):
+            slope = (x - self.floors[others[0]].point.x) / (first - others[0])
+        return x + (t - first) * slope
+
+    def _floor_at(self, t: float) -> Floor:
+        """Beyond a bound, only a lower point on it counts."""
+        site, x, held = self.site, self.site.point.x, self.doubt.held
+        room = math.inf if site.box is None else site.box.room(x, t * self.course * held)
+        if room * abs(t) >= LEAST_ROOM or room >= 1:
+            values = (floor.point.value for floor in self.floors.values())
+            lowest = min(value for value in values if value < math.inf)
+            floor = site.floor(self.predict(t * min(room, 1.0)), held, lowest)
+            if room >= 1 or floor.point.value < site.point.value - MARGIN * self.tolerance:
+                return floor
+        return Floor(Point(x, math.inf, None), True)
+
+    def rounding(self, t: float) -> float:
+        """Return what chance can do to a value. Terms that cancel grow with the distance."""
+        return MARGIN * self.site.noise * (1 + abs(t))
+
+    def matters(self, change: float, t: float) -> bool:
+        """A faint change counts only once the noise has been measured where it was seen."""
+        if not change > max(MARGIN * self.tolerance, self.rounding(t)):
+            return False
+        if change > FAINT_CHANGE * abs(self.site.point.value):
+            return True
+        near = (noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE)
+        if (noise := max(near, default=None)) is None:
+            noise = self.noises[t] = self.site.noise_near(self.floors[t].point)
+        return change > MARGIN * noise
+
+    def is_lower(self, t: float) -> bool:
+        return self.matters(-self.rise(t), t)
+
+    def is_level(self, t: float) -> bool:
+        """A rise that proves to be noise raises the tolerance for the looks that follow."""
+        rise = self.rise(t)
+        error = max(UNSETTLED_SHARE * self.site.fall, UNSETTLED_NOISES * self.site.noise)
+        is_unresolved = not self.floors[t].is_settled and rise <= error
+        if not is_unresolved and self.matters(rise / max(1.0, t * t), t):
+            return False
+        self.tolerance = max(self.tolerance, rise / MARGIN)
+        return True
