@@ -12,11 +12,11 @@ from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
 
 MOST_REVISIONS = 20  # Of the variables' lengths. They take no step, so no other limit counts them.
-VANISHED = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
+NEAR_ZERO = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
 
 
-def has_vanished(value: float, first: float) -> bool:
-    return abs(value) <= VANISHED * (first - value)
+def is_near_zero(value: float, first: float) -> bool:
+    return abs(value) <= NEAR_ZERO * (first - value)
 
 
 class Point:

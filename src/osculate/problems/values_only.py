@@ -12,7 +12,7 @@ from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
 from osculate.problems.diagnosis import inward_direction, slope_conflict, update_noise
 from osculate.problems.objective import Objective
-from osculate.problems.problem import Point, has_vanished
+from osculate.problems.problem import Point, is_near_zero
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
 # autograd is checked at a point, and this far from it relative to the variables, to this accuracy.
@@ -153,7 +153,7 @@ class ValuesOnly(Objective):
     def _is_blurred(self, point: Point) -> bool:
         """Say whether the gradient's error could hide a slope that matters."""
         x, size = point.x, abs(point.value)
-        if not 1 < len(x) <= MOST_ROTATED or has_vanished(point.value, self.first):
+        if not 1 < len(x) <= MOST_ROTATED or is_near_zero(point.value, self.first):
             return False
         shares = self.differences.steps / self.sizes(x)
         blurred = self.differences.adaptive and self.noise(size) > 1e-6 * size * shares.min()

@@ -1,7 +1,7 @@
 """Pick out the directions in which a point's curvature proves nothing."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from osculate.arrays.space import Vector
@@ -35,22 +35,3 @@ def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]
     ranks = space.xp.where(moved, effects, math.inf).argsort().argsort()
     for rank in range(min(int(moved.sum()), MOST_SINGLED_OUT) if count > 1 else 0):
         yield Doubt(direction * (ranks == rank), ranks == rank, is_idle=True)
-
-
-def flattest(
-    site: Site, moves: Iterable[tuple[Vector, float]], weak: float, accuracy: float, effects: Vector
-) -> Vector | None:
-    """Of some moves, each with the rise that it causes, return the flattest if it is doubtful.
-
-    That is so if its curvature over a span is `weak`. It is also so if the variables' own
-    curvatures, their `effects`, cancel along it to within the `accuracy` of the derivatives.
-    """
-    space, found, least = site.space, None, 1.0
-    for move, rise in moves:
-        shares = move / site.spans
-        limit = weak * min(space.largest(shares), 1.0) ** 2
-        if effects is not None:
-            limit = max(limit, accuracy * space.dot(effects, shares.clip(-1, 1) ** 2))
-        if 2 * rise < least * limit:
-            found, least = move, 2 * rise / limit
-    return found

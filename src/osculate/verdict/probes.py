@@ -100,8 +100,12 @@ class Probes:
         """Probe at random, until every direction has shown curvature."""
         solver = self._solver(self.random(), precondition)
         enough = RANDOM_LEFT * self._squared(solver.residual) / max(self.count, 1)
+        calls = limit * (1 if self.problem.exact_gradient else math.inf)  # A corner takes two each.
+        last_call = self.problem.evaluations + calls
         for _ in range(min(self.count, limit)):
             if not self._advance(solver) or self._squared(solver.residual) < enough:
+                break
+            if self.problem.evaluations >= last_call:
                 break
 
     def _squared(self, gradient: Vector) -> float:
@@ -120,23 +124,20 @@ class Probes:
         effects = abs(self.masked(self.problem.differenced_product(self.point, move))) * self.sizes
         return effects if self.space.largest(effects) < math.inf else None
 
-    def shorten_lengths(self, first: float) -> bool:
-        """Cut the lengths that were guessed far too long, and say whether there were any.
+    def shorter_lengths(self, first: float) -> Vector | None:
+        """Return new lengths, if some were guessed far too long.
 
         Steps would seem negligible beside such sizes, and probes would not stay near the point.
         """
         problem, value = self.problem, self.point.value
         most = max(abs(first), abs(value)) * OVERLONG / math.sqrt(problem.precision)
         if not (self.stiffness > most and value < first and problem.revisions_left):
-            return False
+            return None
         guessed = self.sizes > SHORTENING * abs(self.point.x)
         effects = self._random_effects() if self.effects is None and guessed.any() else self.effects
         if effects is None or not (marked := guessed & (effects > most)).any():
-            return False
-        problem.revisions_left -= 1
-        lengths = self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
-        problem.set_lengths(lengths, problem.origin)
-        return True
+            return None
+        return self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
 
     @cached_property
     def is_at_kink(self) -> bool:

@@ -179,13 +179,15 @@ class Profile(Continuation):
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
-        offset, growth = min(abs(t) / NEAR, 1.0), 1.0
+        offset, growth, gains = min(abs(t) / NEAR, 1.0), 1.0, [-self.rise(t)]
         while abs(t) < FARTHEST and growth >= LEAST_GROWTH:
             ahead = t + math.copysign(growth * (offset + abs(t)), t)
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                if is_far and self._has_tail(self._behind(t), t):
+                gains += [gain] * (gain > MARGIN * self.tolerance)  # A hinge leaves none at all.
+                has_faded = len(gains) > 3 and gains[-3] > gains[-2] > gains[-1]
+                if is_far and (has_faded or self._has_tail(self._behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:
                     break
@@ -195,6 +197,7 @@ class Profile(Continuation):
                 continue
             elif gain < 0:
                 break
+            gains.append(gain)
             t, growth = ahead, min(2 * growth, MOST_GROWTH)
         return Finding(None, self.floors[t].point, restart=abs(t) > FAR)
 

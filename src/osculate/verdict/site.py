@@ -42,6 +42,7 @@ class Finding(NamedTuple):
     restart: bool = False  # Whether the solver's model of the curvature has proved misleading.
     # Whether a straight step got little or nowhere. A profile may, since it follows a curve.
     is_obstructed: bool = False
+    lengths: Vector = None  # Better typical sizes of the variables, for a restart.
 
 
 class Doubt(NamedTuple):

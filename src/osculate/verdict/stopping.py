@@ -3,7 +3,7 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.problems.problem import Point, Problem, has_vanished
+from osculate.problems.problem import Point, Problem, is_near_zero
 
 # The decrease that may be left, relative to the value or to the fall so far if that is less.
 VALUE_TOLERANCE = 1e-11
@@ -14,9 +14,8 @@ MANY_VARIABLES, COARSE_TOLERANCE = 300, 1e-9
 # shrink at least at this rate.
 WINDOW_SHARE, SLOWEST_RATE = 0.1, 0.7
 EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this share of it.
-# Toward a singular minimum of zero the steps shrink slowly. It is reached once the value is this
-# share of the fall, and the step this share of each variable.
-SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 1e-2
+START_SHARE = 0.1  # Where the value has all its digits, no variable counts as less of its start.
+SINGULAR_STEP = 1e-2  # The move that may be left at a singular zero, where steps shrink slowly.
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
@@ -33,6 +32,7 @@ class Stopping:
         self.problem, self.first, self.is_replaced = problem, start.value, is_replaced
         self.is_large = len(start.x) > MANY_VARIABLES
         self.share = COARSE_TOLERANCE if self.is_large else VALUE_TOLERANCE
+        self.start = start.x
         self.values: list[float] = []  # Of the iterates so far.
 
     def negligible(self, value: float) -> float:
@@ -41,7 +41,7 @@ class Stopping:
 
     def is_vanishing(self, value: float, decrease: float) -> bool:
         """Say whether the minimum is zero, where no relative decrease is ever small."""
-        return has_vanished(value, self.first) and decrease >= EXPLAINED * abs(value)
+        return is_near_zero(value, self.first) and decrease >= EXPLAINED * abs(value)
 
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""
@@ -53,17 +53,21 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
-        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value) and self.is_slow(
-            value
-        ):
-            return self.reach(point, step) <= SINGULAR_STEP
+        if self.is_singular(max(abs(value), decrease)):
+            return self._coarse_reach(point, step) <= SINGULAR_STEP
         if self.is_vanishing(value, decrease):
             return self.reach(point, step) <= step_tolerance and self._has_digits(point, step)
         if not decrease <= self.negligible(value):
             return False
         if self.is_large:
             return self._extrapolated_decrease(value) <= self.negligible(value)
-        return self.reach(point, step) <= step_tolerance
+        return self._coarse_reach(point, step) <= step_tolerance
+
+    def _coarse_reach(self, point: Point, step: Vector) -> float:
+        """Like `reach`, where a variable that heads for zero is compared with its start."""
+        problem, xp = self.problem, self.problem.space.xp
+        least = START_SHARE * xp.minimum(abs(self.start), problem.lengths)
+        return problem.space.largest(step / xp.maximum(problem.sizes(point.x), least))
 
     def _has_digits(self, point: Point, step: Vector) -> bool:
         """A variable that settles far below its size, but not at zero, needs digits of its own."""
@@ -72,10 +76,10 @@ class Stopping:
         shares = abs(step / point.x)
         return not ((shares > OWN_TOLERANCE) & (shares < SETTLING)).any()
 
-    def is_slow(self, value: float) -> bool:
-        return len(self.values) >= SLOW_STEPS and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(
-            value
-        )
+    def is_singular(self, value: float) -> bool:
+        """Say whether the value nears zero only linearly, as where the Hessian is singular."""
+        is_near = is_near_zero(value, self.first) and len(self.values) >= SLOW_STEPS
+        return is_near and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(value)
 
     def _extrapolated_decrease(self, value: float) -> float:
         """Continue the gains of the last two stretches of the run as a geometric series."""

@@ -14,7 +14,7 @@ from osculate.problems.problem import Point, Problem
 LENGTH = 32  # Iterates that are kept, where their memory is no matter.
 MOST_KEPT = 200  # Variables. Among more, only two milestones are kept.
 MOST_SPANNED = 12  # Variables. Among more, the last steps seldom span every direction.
-NEARBY = 0.03  # In spans. Steps from further away say little of the curvature here.
+NEARBY = 0.1  # In spans. Steps from further away say little of the curvature here.
 # Steps are independent if their cosines, in the Hessian's metric, have no eigenvalue below this, or
 # below this many times their asymmetry, which shows how far the function is from a quadratic.
 INDEPENDENT, ASYMMETRIES = 1e-3, 3.0

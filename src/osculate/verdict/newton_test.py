@@ -1,0 +1,197 @@
+"""The first test of a point of `minimize`: Newton's step must be negligible, and must contract."""
+
+import math
+
+from osculate.arrays.space import Vector
+from osculate.linalg.krylov import Operator
+from osculate.problems.diagnosis import update_noise
+from osculate.problems.problem import Point
+from osculate.verdict import stalls
+from osculate.verdict.probes import MOST_PROBES, NewtonStep, cancellation, contradicts_slopes
+from osculate.verdict.site import MARGIN, SWAMPED, Finding
+from osculate.verdict.stopping import STEP_TOLERANCE
+from osculate.verdict.survey import Survey
+from osculate.verdict.valleys import descend
+
+# A slope can hide nothing that matters if its leverage is under this many negligible decreases,
+# times √n up to a limit. Nor can one that a solve has cut to the last share.
+NEGLIGIBLE_LEVERAGE, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
+# With this many tolerances to gain, a solve need only cut the slope to this share. One that leaves
+# more, and this many negligible leverages, and more than noise can hide, is blocked.
+CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
+# Nothing hides behind a step that explains this share of a value near zero; among many variables.
+EXPLAINED, EXPLAINED_AMONG_MANY = 0.99, 0.5
+MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
+PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
+
+CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
+SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
+LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend in the valley.
+UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
+NEEDLESS_STEP = 1e-6  # Relative to x. So short a step has contracted, and adds no digit that counts.
+WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
+EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
+
+
+class NewtonTest:
+    """It takes the curvature from the run's last steps if they suffice, and else from probes."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.problem, self.model = survey, survey.problem, survey.model
+        self.stopping, self.probes = survey.stopping, survey.probes
+
+    def run(self) -> Finding | None:
+        """Return None if the step is negligible; else where it leads, or why it fails."""
+        return None if self._passes_by_secants() else self._by_probes()
+
+    def _passes_by_secants(self) -> bool:
+        survey, stopping, old = self.survey, self.stopping, self.survey.point
+        secants = survey.trail.secants(old, survey.free)
+        if secants is None or not stopping.is_settled(old, secants.step, secants.decrease):
+            return False
+        survey.decrease, survey.effects = secants.decrease, secants.effects
+        stiffness = survey.space.total(secants.effects)
+        if (
+            secants.softness <= max(survey.weak, self.problem.precision * stiffness)
+            or self.model.negative_curvature(old, survey.free) is not None
+            or contradicts_slopes(self.problem, survey.trail.points[-1], old, stiffness)
+        ):
+            return False
+        contracts = self._take_last(secants.step) is None and survey.shelf is None
+        if contracts and survey.point is not old:
+            left = survey.point.gradient @ secants.root
+            contracts = 0.5 * left @ left <= CONTRACTED * secants.decrease
+        if contracts:
+            survey.is_spanned, survey.softest = True, secants.flattest
+        else:
+            survey.point, survey.shelf = old, None
+        return contracts
+
+    def _by_probes(self) -> Finding | None:
+        survey, problem, probes, point = self.survey, self.problem, self.probes, self.survey.point
+        failures, newton = problem.failures, self._solve(self.model.precondition)
+        if not self._is_negligible(newton) and (lower := self._descend(newton.step, 0.0)):
+            if point.value - lower.value < LEAST_GAIN_RATIO * newton.decrease:
+                survey.bend = newton.step
+            return Finding(None, lower, is_obstructed=survey.bend is not None)
+        is_misled = not (probes.is_curved or probes.is_undefined or probes.downward is not None)
+        if is_misled and self._is_blocked(newton) and problem.revisions_left:
+            return Finding(None, point, restart=True)  # The model has no way down at all.
+        if not self._is_sound(newton):
+            plain = self._solve(probes.by_metric)
+            step = plain.step if probes.is_curved else probes.downward
+            if not self._is_sound(plain) and (lower := self._descend(step, survey.tolerance)):
+                return Finding(None, lower, restart=True)
+            newton = min(plain, newton, key=lambda one: one.leverage)
+        survey.decrease = newton.decrease
+        if self.model.negative_curvature(point, survey.free) is None:
+            most = PROBES_AT_ZERO if survey.is_near_zero else MOST_RANDOM_PROBES
+            probes.explore(self.model.precondition, int(min(survey.allowance, most)))
+        if probes.effects is not None:
+            survey.effects = probes.effects * (survey.spans / probes.sizes) ** 2
+        if (lengths := probes.shorter_lengths(self.stopping.first)) is not None:
+            return Finding(None, point, restart=True, lengths=lengths)
+        # Slopes that have led to a value of zero are right, whatever rounding makes of the probes.
+        is_trusted = self.stopping.is_vanishing(point.value, newton.decrease)
+        is_trusted = is_trusted or not probes.is_suspect
+        if self._is_sound(newton) and is_trusted and not probes.is_undefined:
+            return self._take_last(newton.step)
+        return self._explain(newton, problem.failures > failures)
+
+    def _solve(self, precondition: Operator) -> NewtonStep:
+        survey, probes = self.survey, self.probes
+        share = EXPLAINED_AMONG_MANY if survey.trail.is_short else EXPLAINED
+        explained = share * abs(survey.point.value) if survey.is_near_zero else math.inf
+        negligible, clear = self._negligible_leverage(), CLEAR_GAIN * survey.tolerance
+
+        def is_enough(found: NewtonStep) -> bool:
+            if found.decrease > explained:
+                return True
+            if found.decrease > clear and found.leverage < ROUGHLY_SOLVED * probes.whole:
+                return True
+            return found.leverage <= max(negligible, self.problem.precision * probes.stiffness)
+
+        return probes.newton_step(precondition, is_enough, MOST_PROBES)
+
+    def _negligible_leverage(self) -> float:
+        # Among many variables, a move gains only about 1/√n of the leverage.
+        survey, dilution = self.survey, min(math.sqrt(self.probes.count), MOST_DILUTION)
+        small = NEGLIGIBLE_LEVERAGE * dilution * self.stopping.negligible(survey.point.value)
+        return max(small, survey.noise, 0.0 if survey.is_near_zero else SOLVED * self.probes.whole)
+
+    def _hidden_leverage(self) -> float:
+        """Even against the stiffest curvature, a larger one would gain more than the noise."""
+        return math.sqrt(self.survey.noise) * math.sqrt(self.probes.stiffness)
+
+    def _is_negligible(self, newton: NewtonStep) -> bool:
+        stopping, point = self.stopping, self.survey.point
+        settled = stopping.is_settled(point, newton.step, newton.decrease)
+        return settled or stopping.is_pinned(point, newton.step)
+
+    def _is_blocked(self, newton: NewtonStep) -> bool:
+        """Say whether a solve left a slope that matters, and that noise cannot explain."""
+        probes, value = self.probes, self.survey.point.value
+        rounding = cancellation(self.problem, value, probes.stiffness)
+        if rounding > SWAMPED * max(abs(value), self.survey.fall):
+            return True
+        if self.stopping.is_vanishing(value, newton.decrease):
+            return False
+        least = max(BLOCKED * self._negligible_leverage(), ROUGHLY_SOLVED * probes.whole)
+        hidden = MARGIN * self._hidden_leverage()
+        return newton.leverage > least and (newton.leverage > hidden or probes.is_at_kink)
+
+    def _is_sound(self, newton: NewtonStep) -> bool:
+        return self._is_negligible(newton) and not self._is_blocked(newton)
+
+    def _descend(self, step: Vector | None, least: float) -> Point | None:
+        point = self.survey.point
+        lower, least = descend(self.problem, point, step), max(least, self.problem.noise(point.value))
+        return lower if lower and lower.value < point.value - least else None
+
+    def _take_last(self, step: Vector) -> Finding | None:
+        """Take the last Newton step, which often doubles the digits. Go on if it gains far more."""
+        survey, old, dot = self.survey, self.survey.point, self.survey.space.dot
+        reach, tolerance = self.stopping.reach(old, step), survey.tolerance
+        if self.stopping.is_pinned(old, step) or (reach <= NEEDLESS_STEP and not survey.is_near_zero):
+            return None
+        new = survey.visit(old.x + step)
+        if not (new.value <= old.value + survey.noise and survey.is_usable(new)):
+            survey.shelf = step
+            return None
+        is_far = survey.is_near_zero and reach > STEP_TOLERANCE
+        is_regular = is_far and 0 < new.value < SINGULAR_CUT * old.value
+        if is_regular or new.value < old.value - UNEXPECTED * tolerance:
+            return Finding(None, new)
+        survey.point = new
+        if dot(new.gradient, step) < CONTRACTED * dot(old.gradient, step) < 0:
+            survey.shelf = step
+        return None
+
+    def _explain(self, newton: NewtonStep, met_failures: bool) -> Finding | None:
+        """No step leads down. Return None if noise or rounding explains that."""
+        survey, problem, probes, point = self.survey, self.problem, self.probes, self.survey.point
+        if (x := stalls.landing(problem, point.x, probes.gradient)) is not None:
+            landed = survey.visit(x)
+            if landed.value <= point.value + survey.noise and survey.is_usable(landed):
+                return Finding(None, landed)
+        assumed = survey.noise
+        if update_noise(problem, point, self.stopping.first) and survey.noise > 2 * assumed:
+            return Finding(None, point)
+        is_zero = abs(point.value) <= problem.precision * survey.fall
+        is_blocked = self._is_blocked(newton) and not is_zero
+        is_slight = is_zero or newton.decrease <= WITHIN_NOISE * survey.tolerance
+        # Under real noise, differences cannot tell a smaller slope from none. A kink is no noise.
+        if not problem.exact_gradient and problem.noise(point.value) > NOISY * abs(point.value):
+            is_slight |= probes.whole <= self._hidden_leverage()
+        is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
+        if problem.exact_gradient and (probes.is_suspect or not is_excused):
+            downhill = -probes.gradient * probes.sizes**2
+            least = EDGE_SLOPE * (survey.fall if is_zero else min(survey.fall, abs(point.value)))
+            if wrong := stalls.check_slopes(problem, point, downhill, least):
+                return wrong
+        if is_excused and not probes.is_undefined:
+            survey.shelf = newton.step if survey.space.largest(newton.step) > 0 else None
+            return None
+        promise = None if is_blocked else newton.decrease
+        return stalls.stalled(point, promise, survey.noise, met_failures or probes.is_undefined)

@@ -1,0 +1,116 @@
+"""The directions at a point of `minimize` whose curvature, as surveyed, proves nothing."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from osculate.arrays.space import Vector
+from osculate.verdict.doubts import LEADING, along, idle_variables
+from osculate.verdict.site import NEAR, Doubt, Site
+from osculate.verdict.survey import Survey
+
+SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
+SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
+HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
+DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
+# The accuracy of a curvature, as a power of the precision: by exact slopes, and by differences.
+CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)
+
+
+def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
+    if survey.bend is not None:
+        yield further_along(site, survey.bend)
+        return
+    if survey.shelf is not None and not survey.stopping.is_large:
+        yield along(site, survey.shelf, is_weak=False, dips=(1,))
+    weak, downward = survey.weak, None
+    if not survey.is_spanned:
+        downward = survey.model.negative_curvature(survey.point, survey.free)
+        downward = survey.probes.downward if downward is None else downward
+        if downward is not None:
+            yield along(site, downward, is_weak=False, dips=(1, -1))
+        if not survey.trail.is_short:  # Among very many variables, a few may well be idle.
+            effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
+            survey.idle = survey.probes.masked(effects <= weak)
+            yield from idle_variables(site, effects, survey.idle)
+    # The run's own moves come first: they follow a narrow valley better than any probe.
+    for valley in (_flattest_chord(survey, weak), _flattest_probe(survey, weak), downward):
+        if valley is not None:
+            if survey.idle is None or not _is_one_of(survey.idle, valley / survey.spans):
+                survey.probes.measure_stiffness()
+                yield along(site, valley)
+            return
+    yield from _inflections(site, survey)
+
+
+def further_along(site: Site, move: Vector) -> Doubt:
+    """Return the doubt that a curved valley is lower about one such move ahead."""
+    lead = min(site.space.largest(move / site.spans), NEAR)
+    return along(site, move, is_weak=False, lead=lead)
+
+
+def _is_one_of(variables: Vector, shares: Vector) -> bool:
+    """Say whether a direction moves only one variable much, and that one is marked."""
+    leading = abs(shares) >= LEADING**2 * abs(shares).max()
+    return int(leading.sum()) == 1 and bool((leading & variables).any())
+
+
+def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
+    """Look a little onward where the curvature is slight, and doubt it if it has not held."""
+    probes, space, point, way = survey.probes, survey.space, survey.point, survey.softest
+    if survey.is_near_zero or survey.trail.is_short:
+        return
+    if 0 < probes.softness < math.inf:
+        reach = space.largest(probes.flattest / probes.sizes)
+        way = probes.flattest / (reach * math.sqrt(probes.softness))
+    if way is None:
+        return
+    # Toward an inflection, the curvature falls only as the cube root of the gain left.
+    reach, height = space.largest(way / survey.spans), min(survey.fall, abs(point.value))
+    if not SHELF * math.cbrt(survey.tolerance) * (math.cbrt(height) * reach) ** 2 > 1:
+        return
+    is_onward = space.dot(way / survey.spans**2, point.x - site.start) >= 0
+    lead = SHELF_LEAD if is_onward else -SHELF_LEAD
+    rise = site.visit(point.x + lead / reach * way).value - point.value
+    if not 1 / HELD_CURVATURE < 2 * rise * (reach / lead) ** 2 < HELD_CURVATURE:
+        yield along(site, way, is_weak=False, lead=lead)
+
+
+def _flattest_chord(survey: Survey, weak: float) -> Vector | None:
+    accuracy, effects, tolerance = survey.accuracy(CHORD_POWERS), survey.effects, survey.tolerance
+    most = weak if effects is None else max(weak, accuracy * survey.space.total(effects))
+    x = survey.point.x
+    moves = (
+        (survey.probes.masked(chord), max(gain, tolerance))
+        for chord, gain in survey.trail.chords(survey.point, most)
+        # Among many variables some are always slow, but few of those grow.
+        if not survey.trail.is_short
+        or ((abs(x) - abs(x - chord)) / survey.spans).max() > DRIFT_REACH
+    )
+    return _flattest(survey, moves, weak, accuracy)
+
+
+def _flattest_probe(survey: Survey, weak: float) -> Vector | None:
+    probes = survey.probes
+    if probes.flattest is None or survey.trail.is_short:
+        return None
+    whole = probes.flattest / survey.space.largest(probes.flattest / probes.sizes)
+    return _flattest(survey, [(whole, 0.5 * probes.softness)], weak, survey.accuracy(PROBE_POWERS))
+
+
+def _flattest(
+    survey: Survey, moves: Iterable[tuple[Vector, float]], weak: float, accuracy: float
+) -> Vector | None:
+    """Of some moves, each with the rise that it causes, return the flattest if it is doubtful.
+
+    That is so if its curvature over a span is `weak`. It is also so if the variables' own
+    curvatures cancel along it to within the `accuracy` of the derivatives.
+    """
+    space, found, least = survey.space, None, 1.0
+    for move, rise in moves:
+        shares = move / survey.spans
+        limit = weak * min(space.largest(shares), 1.0) ** 2
+        if survey.effects is not None:
+            limit = max(limit, accuracy * space.dot(survey.effects, shares.clip(-1, 1) ** 2))
+        if 2 * rise < least * limit:
+            found, least = move, 2 * rise / limit
+    return found

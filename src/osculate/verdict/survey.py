@@ -1,0 +1,87 @@
+"""What is known around a point of `minimize`: the curvature seen, and the changes that matter."""
+
+import math
+
+from osculate.arrays.space import Vector
+from osculate.problems.problem import NEAR_ZERO, Point, is_near_zero
+from osculate.steps.model import Model
+from osculate.verdict.probes import Probes, cancellation
+from osculate.verdict.site import weak_curvature
+from osculate.verdict.stopping import STEP_TOLERANCE, VALUE_TOLERANCE, Stopping
+from osculate.verdict.trail import Trail
+
+VANISHING_SHARE = 0.03  # Of a value that is heading for zero: a change that does not matter.
+UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
+FEWEST_PROBES, CALLS_PER_PROBE = 3, 12  # A rationed look gets these, or one for so many calls.
+# The accuracy of a minimum's place, as a power of the precision: by exact slopes, by differences.
+PLACE_POWERS = (0.87, 0.55)
+
+
+class Survey:
+    """The test of Newton's step fills it in, and the doubts are drawn from it."""
+
+    decrease = 0.0  # What Newton's step promises.
+    effects: Vector = None  # The curvature of each variable alone, over its span.
+    idle: Vector = None  # Marks the variables that have next to none.
+    is_spanned = False  # Whether the run's last steps have measured every direction.
+    is_midway = False  # Whether the run still sees steps, so that a look is optional.
+    shelf: Vector = None  # A Newton step that does not contract.
+    bend: Vector = None  # One that gains little of its promise.
+    softest: Vector = None  # A move of curvature 1 along the flattest of the last steps.
+
+    def __init__(
+        self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
+    ) -> None:
+        self.model, self.stopping, self.trail, self.free = model, stopping, trail, free
+        self.problem, self.space, self.point = model.problem, model.space, point
+        self.spans = self.problem.spans(point.x)
+        self.fall = stopping.first - point.value
+        self.is_near_zero = is_near_zero(point.value, stopping.first)
+        self.probes = Probes(self.problem, point, free, model.learn)
+
+    @property
+    def noise(self) -> float:
+        problem, value = self.problem, self.point.value
+        rounding = cancellation(problem, value, self.probes.stiffness)
+        return max(problem.noise(value), rounding, self._rise_for(2 * problem.precision))
+
+    @property
+    def tolerance(self) -> float:
+        value = self.point.value
+        least = max(self.noise, self.stopping.negligible(value))
+        if not self.is_near_zero:
+            return least
+        is_zero = self.stopping.is_vanishing(value, self.decrease) or (
+            self.stopping.is_singular(value) and abs(value) <= STEP_TOLERANCE**2 * self.probes.stiffness
+        )
+        share = VANISHING_SHARE * is_zero
+        return max(least, self._rise_for(self.accuracy(PLACE_POWERS)), share * abs(value))
+
+    @property
+    def weak(self) -> float:
+        """The curvature that proves nothing. Noisy differences hide a slope even where it is fair."""
+        tolerance = self.tolerance * VALUE_TOLERANCE / self.stopping.share
+        return weak_curvature(tolerance, self.fall if self.problem.exact_gradient else math.inf)
+
+    @property
+    def allowance(self) -> float:
+        """The calls that one look may take. Unless they are few, they follow the run's."""
+        if not (self.trail.is_short or self.is_midway):
+            return math.inf
+        return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_PROBES)
+
+    def accuracy(self, powers: tuple[float, float]) -> float:
+        return self.problem.precision ** powers[not self.problem.exact_gradient]
+
+    def _rise_for(self, error: float) -> float:
+        """Return the rise that a relative error in x causes. It matters at a minimum of zero."""
+        seen = self.probes.stiffness  # Probes may have missed the stiffest direction.
+        stiffness = max(seen, min(self.fall, UNSEEN_STIFFNESS * seen or math.inf))
+        return min(stiffness * error * error, NEAR_ZERO * self.fall)
+
+    def visit(self, x: Vector) -> Point:
+        """Evaluate within the bounds; with the gradient, unless the value is clearly higher."""
+        return self.problem.evaluate(self.problem.inside(x), self.point.value + 2 * self.noise)
+
+    def is_usable(self, point: Point) -> bool:
+        return point.gradient is not None and self.space.largest(point.gradient) < math.inf
