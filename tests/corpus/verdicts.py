@@ -67,6 +67,9 @@ SCALAR_DOORS = {
     "lbfgs, gradient": partial(by_minimize, method="lbfgs", gradient=True),
     "newton": partial(by_minimize, method="newton"),
     "newton, gradient": partial(by_minimize, method="newton", gradient=True),
+    "minimize, black box": partial(by_minimize, jac="2-point"),
+    "lbfgs, black box": partial(by_minimize, method="lbfgs", jac="2-point"),
+    "newton, black box": partial(by_minimize, method="newton", jac="2-point"),
 }
 DOORS = SCALAR_DOORS | {
     "least_squares": by_least_squares,

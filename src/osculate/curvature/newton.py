@@ -102,6 +102,10 @@ class Newton(QuadraticModel):
             self.make_definite(0.0)
         return self.matrix.solve(vector)
 
+    def dense_hessian(self, point: Point, free: Vector | None) -> Array | None:
+        self.prepare(point, free)
+        return self.hessian if isinstance(self.hessian, np.ndarray) else None
+
     def negative_curvature(self, point: Point, free: Vector | None) -> Vector | None:
         self.prepare(point, free)
         if self.make_definite(0.0) <= LEAST_SHIFT:

@@ -7,6 +7,7 @@ from osculate.linalg.krylov import Operator
 from osculate.problems.diagnosis import update_noise
 from osculate.problems.problem import Point
 from osculate.verdict import stalls
+from osculate.verdict.known_curvature import Curvature, from_hessian
 from osculate.verdict.probes import MOST_PROBES, NewtonStep, cancellation, contradicts_slopes
 from osculate.verdict.site import MARGIN, SWAMPED, Finding
 from osculate.verdict.stopping import STEP_TOLERANCE
@@ -23,6 +24,9 @@ CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
 EXPLAINED, EXPLAINED_AMONG_MANY = 0.99, 0.5
 MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
 PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
+SECANT_ERROR = 0.3  # The share by which the last step's curvature may differ from the Hessian's.
+# The accuracy of a known curvature, as a power of the precision: by exact slopes, by differences.
+SECANT_POWERS = (0.85, 0.4)
 
 CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step may leave.
 SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
@@ -35,7 +39,7 @@ EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this m
 
 
 class NewtonTest:
-    """It takes the curvature from the run's last steps if they suffice, and else from probes."""
+    """It takes the curvature that the run knows if that suffices, and else probes for it."""
 
     def __init__(self, survey: Survey) -> None:
         self.survey, self.problem, self.model = survey, survey.problem, survey.model
@@ -43,27 +47,40 @@ class NewtonTest:
 
     def run(self) -> Finding | None:
         """Return None if the step is negligible; else where it leads, or why it fails."""
-        return None if self._passes_by_secants() else self._by_probes()
+        known = self._known_curvature()
+        return None if known and self._passes_by(known) else self._by_probes()
 
-    def _passes_by_secants(self) -> bool:
-        survey, stopping, old = self.survey, self.stopping, self.survey.point
-        secants = survey.trail.secants(old, survey.free)
-        if secants is None or not stopping.is_settled(old, secants.step, secants.decrease):
+    def _known_curvature(self) -> Curvature | None:
+        """Return the tape's Hessian, or else the last steps' measure of it, if they bear it out."""
+        survey, point, dot = self.survey, self.survey.point, self.survey.space.dot
+        if not survey.trail.points:
+            return None
+        before, is_taped = survey.trail.points[-1], self.problem.derivatives == "tape"
+        if is_taped and (hessian := self.model.dense_hessian(point, survey.free)) is not None:
+            step = point.x - before.x  # The caller may have given a Hessian of their own.
+            expected, seen = dot(step, hessian @ step), dot(step, point.gradient - before.gradient)
+            is_borne_out = abs(seen - expected) <= SECANT_ERROR * expected
+            return from_hessian(hessian, point.gradient, survey.spans, survey.free) if is_borne_out else None
+        known = survey.trail.secants(point, survey.free)
+        if known is None or self.model.negative_curvature(point, survey.free) is not None:
+            return None
+        stiffness = survey.space.total(known.effects)
+        return None if contradicts_slopes(self.problem, before, point, stiffness) else known
+
+    def _passes_by(self, known: Curvature) -> bool:
+        survey, old = self.survey, self.survey.point
+        if not self.stopping.is_settled(old, known.step, known.decrease):
             return False
-        survey.decrease, survey.effects = secants.decrease, secants.effects
-        stiffness = survey.space.total(secants.effects)
-        if (
-            secants.softness <= max(survey.weak, self.problem.precision * stiffness)
-            or self.model.negative_curvature(old, survey.free) is not None
-            or contradicts_slopes(self.problem, survey.trail.points[-1], old, stiffness)
-        ):
+        survey.decrease, survey.effects = known.decrease, known.effects
+        error = survey.accuracy(SECANT_POWERS) * survey.space.total(known.effects)
+        if known.softness <= max(survey.weak, error):
             return False
-        contracts = self._take_last(secants.step) is None and survey.shelf is None
+        contracts = self._take_last(known.step) is None and survey.shelf is None
         if contracts and survey.point is not old:
-            left = survey.point.gradient @ secants.root
-            contracts = 0.5 * left @ left <= CONTRACTED * secants.decrease
+            left = survey.point.gradient @ known.root
+            contracts = 0.5 * left @ left <= CONTRACTED * known.decrease
         if contracts:
-            survey.is_spanned, survey.softest = True, secants.flattest
+            survey.is_spanned, survey.softest = True, known.flattest
         else:
             survey.point, survey.shelf = old, None
         return contracts

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import CLEAR_RISE, Continuation
@@ -59,6 +60,8 @@ class Profile(Continuation):
     def _look_far(self) -> Finding | None:
         """Look both ways, first away from the start. Go further only over level ground."""
         onward = -NEAR if self.start > 0 else NEAR
+        if self.site.point.value == 0 < self.site.fall and self._is_exact_zero(onward):
+            return None
         if self.is_lower(ahead := self.follow(0.0, onward)):
             return self._march(ahead)
         if self._ends_at_edge(ahead):
@@ -76,6 +79,20 @@ class Profile(Continuation):
             return None
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
+    def _is_exact_zero(self, onward: float) -> bool:
+        """Say whether a value of exactly zero is neither a tail's underflow nor a way to less.
+
+        A run lands on it only at a root or beyond a hinge, and straight looks can tell those.
+        """
+        straight, behind = self._line(self.course), self._behind(onward)
+        is_least = straight(onward) >= 0 and straight(behind) >= 0
+        return is_least and not self._has_tail(behind, 0.0, straight)
+
+    def _line(self, way: Vector) -> Callable[[float], float]:
+        """Return the rise along a straight line. A value costs far less than a floor."""
+        point, visit = self.site.point, self.site.visit
+        return cache(lambda t: visit(point.x + t * way).value - point.value)
+
     def _look_between(self, first: float, second: float) -> Finding | None:
         """Noise may have hidden the slope, and then a parabola through the three points dips."""
         chords = self.rise(first) / first, self.rise(second) / second
@@ -89,19 +106,11 @@ class Profile(Continuation):
         return None if lower is None else Finding(None, self.floors[lower].point)
 
     def _ends_at_edge(self, t: float) -> bool:
-        """Say whether level ground runs straight from t through the point to a hinge's edge.
-
-        That takes only a few values, where floors beyond a hinge would take many steps each.
-        """
+        """Say whether level ground runs straight from t through the point to a hinge's edge."""
         site, least = self.site, MARGIN * self.tolerance
         if not (t and abs(self.rise(t)) <= least):
             return False
-        way = (self.floors[t].point.x - site.point.x) / t
-
-        @cache
-        def straight(place: float) -> float:
-            return site.visit(site.point.x + place * way).value - site.point.value
-
+        straight = self._line((self.floors[t].point.x - site.point.x) / t)
         behind = self._behind(t)
         clear = max(LOPSIDED * site.fall, CLEAR_RISE * least)
         if not (abs(straight(t / 2)) <= least and clear < straight(behind)):

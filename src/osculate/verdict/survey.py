@@ -23,11 +23,11 @@ class Survey:
     decrease = 0.0  # What Newton's step promises.
     effects: Vector = None  # The curvature of each variable alone, over its span.
     idle: Vector = None  # Marks the variables that have next to none.
-    is_spanned = False  # Whether the run's last steps have measured every direction.
+    is_spanned = False  # Whether the run knows the curvature in every direction.
     is_midway = False  # Whether the run still sees steps, so that a look is optional.
     shelf: Vector = None  # A Newton step that does not contract.
     bend: Vector = None  # One that gains little of its promise.
-    softest: Vector = None  # A move of curvature 1 along the flattest of the last steps.
+    softest: Vector = None  # A move of curvature 1 along the flattest of those.
 
     def __init__(
         self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
