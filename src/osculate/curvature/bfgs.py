@@ -1,7 +1,8 @@
 """BFGS and its relatives, on a dense inverse Hessian that is updated in place."""
 
+import copy
 import math
-from typing import Any
+from typing import Any, Self
 
 from osculate.arrays.space import Vector
 from osculate.compiled.kernels import jitable
@@ -94,6 +95,11 @@ class Bfgs(Model):
 
     def shrink(self, factor: float) -> None:
         self.factor *= factor
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.matrix = self.matrix * 1.0
+        return twin
 
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         self.update(point, probe, free, 0.0)

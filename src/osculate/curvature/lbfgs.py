@@ -1,5 +1,8 @@
 """L-BFGS in compact form, over a diagonal first matrix that is revised as the run goes."""
 
+import copy
+from typing import Self
+
 from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import REVIEW_PERIOD, Rescaling
 from osculate.problems.problem import Point, Problem
@@ -39,6 +42,11 @@ class LimitedBfgs(Model):
         step, slope = self.pairs.descend(self.scale, gradient)
         step *= free
         return step, slope
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.pairs = copy.deepcopy(self.pairs, {id(self.space): self.space})
+        return twin
 
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         gradient = masked_gradient(point, probe, free, self.problem)

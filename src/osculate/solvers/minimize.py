@@ -171,7 +171,7 @@ class Run:
             if not finding.restart:
                 self.model.update(old, new, self.free, 0.0)
             self.move_to(new)
-        elif finding.restart:
+        if finding.restart and (new is old or finding.lengths is not None):
             self.problem.revisions_left = max(self.problem.revisions_left - 1, 0)
         if finding.lengths is not None:
             self.problem.set_lengths(finding.lengths, self.problem.origin)

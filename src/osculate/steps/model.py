@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from osculate.arrays.space import Array, Vector
 from osculate.problems.problem import Point, Problem
@@ -53,6 +53,10 @@ class Model(ABC):
     def learn(self, point: Point, probe: Point, free: Vector | None) -> None:
         """Learn from a nearby point that is not moved to."""
         return
+
+    def copy(self) -> Self:
+        """Return a model that can `learn` without changing this one."""
+        return self
 
     def dense_hessian(self, point: Point, free: Vector | None) -> Array | None:
         """Return the Hessian itself, if the model works with it as a NumPy array."""

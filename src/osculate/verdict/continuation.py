@@ -87,7 +87,10 @@ class Continuation:
     def _recedes(self, near: float, t: float) -> bool:
         """Say whether a stride toward the start in the held variable leads away from it in all."""
         site, first, second = self.site, self.floors[near].point.x, self.floors[t].point.x
-        move, back = (second - first) / site.scales, (site.start - (first + second) / 2) / site.scales
+        move, back = (
+            (second - first) / site.scales,
+            (site.start - (first + second) / 2) / site.scales,
+        )
         return t * self.start > 0 and site.space.dot(move / site.space.largest(move), back) < 0
 
     def _is_gradual(self, t: float, stride: float) -> bool:

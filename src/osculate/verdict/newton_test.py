@@ -32,10 +32,12 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
 LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
-NEEDLESS_STEP = 1e-6  # Relative to x. So short a step has contracted, and adds no digit that counts.
+NEEDLESS_STEP = (
+    1e-7  # Relative to x. So short a step has contracted, and adds no digit that counts.
+)
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
-EDGE_SLOPE = 1e-6  # Relative to the fall. The edge of level ground fakes this much.
+EDGE_SLOPE = 1e-5  # Relative to the fall. The edge of level ground fakes this much.
 
 
 class NewtonTest:
@@ -60,7 +62,11 @@ class NewtonTest:
             step = point.x - before.x  # The caller may have given a Hessian of their own.
             expected, seen = dot(step, hessian @ step), dot(step, point.gradient - before.gradient)
             is_borne_out = abs(seen - expected) <= SECANT_ERROR * expected
-            return from_hessian(hessian, point.gradient, survey.spans, survey.free) if is_borne_out else None
+            return (
+                from_hessian(hessian, point.gradient, survey.spans, survey.free)
+                if is_borne_out
+                else None
+            )
         known = survey.trail.secants(point, survey.free)
         if known is None or self.model.negative_curvature(point, survey.free) is not None:
             return None
@@ -102,19 +108,27 @@ class NewtonTest:
                 return Finding(None, lower, restart=True)
             newton = min(plain, newton, key=lambda one: one.leverage)
         survey.decrease = newton.decrease
-        if self.model.negative_curvature(point, survey.free) is None:
-            most = PROBES_AT_ZERO if survey.is_near_zero else MOST_RANDOM_PROBES
-            probes.explore(self.model.precondition, int(min(survey.allowance, most)))
-        if probes.effects is not None:
-            survey.effects = probes.effects * (survey.spans / probes.sizes) ** 2
-        if (lengths := probes.shorter_lengths(self.stopping.first)) is not None:
-            return Finding(None, point, restart=True, lengths=lengths)
         # Slopes that have led to a value of zero are right, whatever rounding makes of the probes.
-        is_trusted = self.stopping.is_vanishing(point.value, newton.decrease)
-        is_trusted = is_trusted or not probes.is_suspect
-        if self._is_sound(newton) and is_trusted and not probes.is_undefined:
+        is_vanishing = self.stopping.is_vanishing(point.value, newton.decrease)
+        if is_vanishing and self._is_sound(newton) and not probes.is_undefined:
+            return self._take_last(newton.step) or self._explore()  # The run often goes on.
+        if restart := self._explore():
+            return restart
+        if self._is_sound(newton) and not (probes.is_suspect or probes.is_undefined):
             return self._take_last(newton.step)
         return self._explain(newton, problem.failures > failures)
+
+    def _explore(self) -> Finding | None:
+        """Probe at random. Return a restart if the variables' lengths prove far too long."""
+        survey, probes = self.survey, self.probes
+        if self.model.negative_curvature(probes.point, survey.free) is None:
+            most = PROBES_AT_ZERO if survey.is_near_zero else MOST_RANDOM_PROBES
+            probes.explore(self.model.precondition, int(min(survey.allowance, most)))
+        survey.take_effects()
+        lengths = probes.shorter_lengths(self.stopping.first)
+        return (
+            None if lengths is None else Finding(None, survey.point, restart=True, lengths=lengths)
+        )
 
     def _solve(self, precondition: Operator) -> NewtonStep:
         survey, probes = self.survey, self.probes
@@ -163,14 +177,19 @@ class NewtonTest:
 
     def _descend(self, step: Vector | None, least: float) -> Point | None:
         point = self.survey.point
-        lower, least = descend(self.problem, point, step), max(least, self.problem.noise(point.value))
+        lower, least = (
+            descend(self.problem, point, step),
+            max(least, self.problem.noise(point.value)),
+        )
         return lower if lower and lower.value < point.value - least else None
 
     def _take_last(self, step: Vector) -> Finding | None:
         """Take the last Newton step, which often doubles the digits. Go on if it gains far more."""
         survey, old, dot = self.survey, self.survey.point, self.survey.space.dot
         reach, tolerance = self.stopping.reach(old, step), survey.tolerance
-        if self.stopping.is_pinned(old, step) or (reach <= NEEDLESS_STEP and not survey.is_near_zero):
+        if self.stopping.is_pinned(old, step) or (
+            reach <= NEEDLESS_STEP and not survey.is_near_zero
+        ):
             return None
         new = survey.visit(old.x + step)
         if not (new.value <= old.value + survey.noise and survey.is_usable(new)):

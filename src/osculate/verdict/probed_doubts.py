@@ -29,9 +29,7 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         if downward is not None:
             yield along(site, downward, is_weak=False, dips=(1, -1))
         if not survey.trail.is_short:  # Among very many variables, a few may well be idle.
-            effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
-            survey.idle = survey.probes.masked(effects <= weak)
-            yield from idle_variables(site, effects, survey.idle)
+            yield from _idle(site, survey, weak)
     # The run's own moves come first: they follow a narrow valley better than any probe.
     for valley in (_flattest_chord(survey, weak), _flattest_probe(survey, weak), downward):
         if valley is not None:
@@ -40,6 +38,15 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
                 yield along(site, valley)
             return
     yield from _inflections(site, survey)
+
+
+def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
+    if survey.probes.masked(survey.effects <= weak).any():
+        survey.probes.measure_stiffness()  # The probes so far may have met only a valley.
+        survey.take_effects()
+    effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
+    survey.idle = survey.probes.masked(effects <= weak)
+    return idle_variables(site, effects, survey.idle)
 
 
 def further_along(site: Site, move: Vector) -> Doubt:
@@ -66,7 +73,9 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
         return
     # Toward an inflection, the curvature falls only as the cube root of the gain left.
     reach, height = space.largest(way / survey.spans), min(survey.fall, abs(point.value))
-    if not SHELF * math.cbrt(survey.tolerance) * (math.cbrt(height) * reach) ** 2 > 1:
+    is_slight = SHELF * math.cbrt(survey.tolerance) * (math.cbrt(height) * reach) ** 2 > 1
+    # The errors of differenced gradients pass for curvature between close iterates.
+    if not (is_slight or (survey.is_spanned and not survey.problem.exact_gradient)):
         return
     is_onward = space.dot(way / survey.spans**2, point.x - site.start) >= 0
     lead = SHELF_LEAD if is_onward else -SHELF_LEAD

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from osculate.arrays.space import Vector
 from osculate.problems.diagnosis import noise_near
@@ -75,6 +76,11 @@ class ProbedSite(Site):
             return self.survey.visit(x)
         return Point(x, math.inf, None)
 
+    @cached_property
+    def _far_model(self) -> Model:
+        """What floors learn of the curvature out there must not reach the run's own model."""
+        return self.survey.model.copy()
+
     def floor(self, x: Vector, held: Vector, level: float) -> Floor:
         survey = self.survey
         movable = ~held if survey.free is None else ~held & survey.free
@@ -83,7 +89,7 @@ class ProbedSite(Site):
             gradient_calls = 1 if self.problem.exact_gradient else 2 * len(x)
             calls = max(FLOOR_SHARE * self.run_calls, FLOOR_GRADIENTS * gradient_calls)
         with self._far_away():
-            return find_floor(survey.model, x, movable, normal, level, self.tolerance, calls)
+            return find_floor(self._far_model, x, movable, normal, level, self.tolerance, calls)
         return Floor(Point(x, math.inf, None), False)
 
     def noise_near(self, point: Point) -> float:

@@ -69,7 +69,7 @@ class Probes:
         self.sizes = problem.sizes(point.x)
         self.whole = self.leverage(self.gradient)
         self.downward: Vector = None  # A direction whose curvature is not positive.
-        self.is_curved = self.is_suspect = self.is_undefined = False
+        self.is_curved = self.is_suspect = self.is_undefined = self.has_stiffness = False
         # Curvatures are in the variables' sizes: the greatest seen, and each variable's part.
         self.stiffness = 0.0
         self.effects: Vector = 0 * self.sizes if self.count <= MOST_PROBES else None
@@ -100,12 +100,14 @@ class Probes:
         """Probe at random, until every direction has shown curvature."""
         solver = self._solver(self.random(), precondition)
         enough = RANDOM_LEFT * self._squared(solver.residual) / max(self.count, 1)
-        calls = limit * (1 if self.problem.exact_gradient else math.inf)  # A corner takes two each.
-        last_call = self.problem.evaluations + calls
+        problem = self.problem
+        # With exact slopes the limit is on calls, of which a probe in a corner takes two.
+        last_call = problem.evaluations + (limit if problem.exact_gradient else math.inf)
         for _ in range(min(self.count, limit)):
+            before = problem.evaluations
             if not self._advance(solver) or self._squared(solver.residual) < enough:
                 break
-            if self.problem.evaluations >= last_call:
+            if problem.evaluations + (problem.evaluations - before) > last_call:
                 break
 
     def _squared(self, gradient: Vector) -> float:
@@ -114,8 +116,11 @@ class Probes:
 
     def measure_stiffness(self) -> None:
         """Probe with no preconditioner, since a good one steers clear of the stiff directions."""
-        if (effects := self._random_effects()) is not None:
+        if not self.has_stiffness and (effects := self._random_effects()) is not None:
+            self.has_stiffness = True
             self.stiffness = max(self.stiffness, self.space.total(effects))
+            if self.effects is not None:
+                self.effects = self.space.xp.maximum(self.effects, effects)
 
     def _random_effects(self) -> Vector | None:
         move = self.masked(self.space.random(len(self.sizes), 1) * self.sizes)
@@ -155,7 +160,12 @@ class Probes:
         return vector * self.sizes**2 / (max(self.stiffness, abs(self.point.value)) or 1.0)
 
     def random(self) -> Vector:
-        return self.masked(self.space.random(len(self.sizes), 1) / self.problem.lengths)
+        """Return a random slope whose way down leads off the bounds."""
+        slope, box = self.space.random(len(self.sizes), 1) / self.problem.lengths, self.problem.box
+        if box is not None:
+            x, where = self.point.x, self.space.xp.where
+            slope = where(x == box.lower, -abs(slope), where(x == box.upper, abs(slope), slope))
+        return self.masked(slope)
 
     def masked(self, vector: Vector) -> Vector:
         return vector if self.free is None else vector * self.free

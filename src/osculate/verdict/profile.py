@@ -16,12 +16,13 @@ from functools import cache
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.verdict.continuation import CLEAR_RISE, Continuation
+from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, Continuation
 from osculate.verdict.site import MARGIN, NEAR, Finding
 
 # Distances are in spans.
 CLOSE = (3e-2, 1e-3)  # Where the way down from a saddle or a shelf is looked for.
 FAR = 1.5  # Far enough to double any variable that leads.
+LONG_TAIL = 6.0  # A faint gain that is spread over more is no approach to a hinge.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
 LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too short.
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
@@ -158,9 +159,12 @@ class Profile(Continuation):
         behind, faint = self._behind(side), MARGIN * self.tolerance
         if self.is_level(back) and self.is_lower(back := self.follow(back, behind)):
             return self._march(back)
-        if self.has_passed_start or (self.is_level(back) and not (self.is_lost or self.doubt.is_idle)):
+        if self.has_passed_start or (
+            self.is_level(back) and not (self.is_lost or self.doubt.is_idle)
+        ):
             return None
-        if self._has_run_off() and (self.is_lost or self._is_bent(side * NEAR)):
+        is_outward = side * self.start < 0 and self._has_run_off()
+        if is_outward and (self.is_lost or self._is_bent(side * NEAR)):
             return self._plateau(0.0)
         if self.is_lost:
             return None
@@ -179,7 +183,7 @@ class Profile(Continuation):
         return site.space.largest((site.point.x - site.start) / site.lengths) > RUN_OFF
 
     def _is_bent(self, t: float) -> bool:
-        """Say whether the straight way to the floor at t leaves level ground, as no hinge's does."""
+        """Say whether the straight way to the floor at t leaves level ground, unlike a hinge's."""
         site = self.site
         if self.doubt.is_idle or t not in self.floors:
             return False
@@ -188,15 +192,14 @@ class Profile(Continuation):
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
-        offset, growth, gains = min(abs(t) / NEAR, 1.0), 1.0, [-self.rise(t)]
+        offset, growth = min(abs(t) / NEAR, 1.0), 1.0
         while abs(t) < FARTHEST and growth >= LEAST_GROWTH:
             ahead = t + math.copysign(growth * (offset + abs(t)), t)
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                gains += [gain] * (gain > MARGIN * self.tolerance)  # A hinge leaves none at all.
-                has_faded = len(gains) > 3 and gains[-3] > gains[-2] > gains[-1]
-                if is_far and (has_faded or self._has_tail(self._behind(t), t)):
+                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self.site.fall
+                if is_far and (is_faint or self._has_tail(self._behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:
                     break
@@ -206,7 +209,6 @@ class Profile(Continuation):
                 continue
             elif gain < 0:
                 break
-            gains.append(gain)
             t, growth = ahead, min(2 * growth, MOST_GROWTH)
         return Finding(None, self.floors[t].point, restart=abs(t) > FAR)
 
@@ -245,7 +247,7 @@ class Profile(Continuation):
                 level = middle
             else:
                 risen, first_rise = middle, rise
-        return EDGE_RISE * height < first_rise < math.inf
+        return EDGE_RISE * height < first_rise < math.inf and self._has_run_off()
 
     def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:

@@ -34,10 +34,15 @@ class Survey:
     ) -> None:
         self.model, self.stopping, self.trail, self.free = model, stopping, trail, free
         self.problem, self.space, self.point = model.problem, model.space, point
-        self.spans = self.problem.spans(point.x)
+        self._spans = None if trail.is_short else self.problem.spans(point.x)
         self.fall = stopping.first - point.value
         self.is_near_zero = is_near_zero(point.value, stopping.first)
         self.probes = Probes(self.problem, point, free, model.learn)
+
+    @property
+    def spans(self) -> Vector:
+        """Among very many variables they are not kept, since memory peaks during the probes."""
+        return self.problem.spans(self.probes.point.x) if self._spans is None else self._spans
 
     @property
     def noise(self) -> float:
@@ -52,14 +57,15 @@ class Survey:
         if not self.is_near_zero:
             return least
         is_zero = self.stopping.is_vanishing(value, self.decrease) or (
-            self.stopping.is_singular(value) and abs(value) <= STEP_TOLERANCE**2 * self.probes.stiffness
+            self.stopping.is_singular(value)
+            and abs(value) <= STEP_TOLERANCE**2 * self.probes.stiffness
         )
         share = VANISHING_SHARE * is_zero
         return max(least, self._rise_for(self.accuracy(PLACE_POWERS)), share * abs(value))
 
     @property
     def weak(self) -> float:
-        """The curvature that proves nothing. Noisy differences hide a slope even where it is fair."""
+        """The curvature that proves nothing. Under noise, differences need more."""
         tolerance = self.tolerance * VALUE_TOLERANCE / self.stopping.share
         return weak_curvature(tolerance, self.fall if self.problem.exact_gradient else math.inf)
 
@@ -69,6 +75,10 @@ class Survey:
         if not (self.trail.is_short or self.is_midway):
             return math.inf
         return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_PROBES)
+
+    def take_effects(self) -> None:
+        if (effects := self.probes.effects) is not None:
+            self.effects = effects * (self.spans / self.probes.sizes) ** 2
 
     def accuracy(self, powers: tuple[float, float]) -> float:
         return self.problem.precision ** powers[not self.problem.exact_gradient]

@@ -67,7 +67,7 @@ class Trail:
         if not asymmetry < math.inf:
             return None
         values, axes, _ = lapack.dsyev(0.5 * (cosines + cosines.T))
-        if not values[-count] > max(INDEPENDENT, ASYMMETRIES * asymmetry, -ASYMMETRIES * values[0]):
+        if not values[-count] > max(INDEPENDENT, ASYMMETRIES * max(asymmetry, -values[0])):
             return None
         weights = scale[:, None] * axes[:, -count:] / np.sqrt(values[-count:])
         root, effects = steps.T @ weights, np.sum((changes.T @ weights) ** 2, axis=1) * spans**2

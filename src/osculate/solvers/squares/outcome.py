@@ -33,7 +33,9 @@ class Outcome:
     is_noisy = False  # Whether the function was measured to be much noisier than rounding.
     message = ""
     matrix_free = False
-    flattest: tuple[Array, float] | None = None  # Of a sparse run: a direction, and its singular value.
+    flattest: tuple[Array, float] | None = (
+        None  # Of a sparse run: a direction, and its singular value.
+    )
 
     def __init__(self, report: Array, size: int) -> None:
         head = report[:HEADER].tolist()

@@ -270,7 +270,9 @@ def _flattest_part(descent: PairedDescent) -> tuple[Array, float] | None:
         v[WORK] *= v[NORMS] * (v[NORMS] / peak)
         solver.apply_inverse(WORK)
     size = float(np.linalg.norm(v[WORK] * v[NORMS]))
-    return (v[WORK] / size, math.sqrt(solver.curvature(WORK)) / size) if 0 < size < math.inf else None
+    return (
+        (v[WORK] / size, math.sqrt(solver.curvature(WORK)) / size) if 0 < size < math.inf else None
+    )
 
 
 def _not_finite(x: Array, residuals: Array) -> Outcome:

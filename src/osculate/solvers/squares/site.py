@@ -17,7 +17,16 @@ from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import GAUGE, Trials
 from osculate.verdict.doubts import along, idle_variables
-from osculate.verdict.site import MARGIN, WEAK, Doubt, Finding, Floor, Site, is_swamped, weak_curvature
+from osculate.verdict.site import (
+    MARGIN,
+    WEAK,
+    Doubt,
+    Finding,
+    Floor,
+    Site,
+    is_swamped,
+    weak_curvature,
+)
 
 # Shares of the cost that do not matter: with a dense Jacobian, and with a differenced one.
 DENSE_SHARE, DIFFERENCED_SHARE = 1e-12, 1e-11
@@ -245,7 +254,7 @@ class FactoredSite(Site):
     def conclude(self) -> Finding:
         if not self.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
             return Finding(Reason.PLATEAU, self.point)
-        # Under noise a floor cannot minimize along a second weak direction, and its rise is no proof.
+        # Under noise a floor cannot minimize along a second weak direction, so its rise is moot.
         is_level = self.least_floor <= self.point.value + MARGIN * self.tolerance
         if self.outcome.is_noisy and self.weak_directions > 1 and not (is_level or self.is_exact):
             return Finding(Reason.STALLED, self.point)
