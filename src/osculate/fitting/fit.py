@@ -71,7 +71,7 @@ class Fit(Result):
 
         return profile(self, name, values, level)
 
-    def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 60) -> "Contour":
+    def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 80) -> "Contour":
         """Return points around the region that covers two quantities together, at `level`."""
         from osculate.fitting.analysis import contour
 
@@ -290,6 +290,7 @@ DERIVED: dict[str, Any] = {
     "points": lambda fit: len(fit.fun),
     "free_parameters": lambda fit: fit.points - fit.dof,
     "model_parameters": lambda fit: fit.names,
+    "errors_in_x": lambda fit: "x_fitted" in fit,
     "tied": lambda fit: {},
     **{name: lambda fit: [] for name in ("constraints", "active", "groups", "shared")},
 }
