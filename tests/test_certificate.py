@@ -7,6 +7,7 @@ import pytest
 from scipy.optimize import linprog, rosen, rosen_der
 
 from osculate import FitError, Reason, curve_fit, least_squares, minimize
+from osculate.verdict.profile import Profile
 
 T = np.linspace(0, 4, 30)
 Y = 2 * np.exp(-T) + 0.01 * np.sin(9 * T)
@@ -83,7 +84,7 @@ def test_a_hinge_is_confirmed_by_values_along_a_line():
         assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(0, abs=1e-12))
         return result.nfev
 
-    assert np.median([calls(seed) for seed in range(15)]) < 220
+    assert np.median([calls(seed) for seed in range(15)]) < 100
 
 
 def test_many_variables_that_fade_outward_are_on_a_plateau():
@@ -140,3 +141,87 @@ def test_a_valley_that_still_slopes_is_followed_to_its_plateau(jac):
     ]
     assert Reason.CONVERGED not in reasons
     assert reasons.count(Reason.PLATEAU) >= 8
+
+
+@pytest.mark.parametrize("distance", [1e3, 1e4, 1e5])
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_distant_start_does_not_make_a_valley_pass_for_a_singular_zero(distance, size):
+    start = distance * np.random.default_rng(1).normal(size=size)
+    result = minimize(rosen, start, jac=rosen_der)
+    assert result.success
+    assert abs(rosen_der(result.x)).max() < 1e-2
+
+
+@pytest.mark.parametrize("height", [2.0, 3.0, 4.0])
+def test_a_crawl_near_zero_is_ended_by_a_profile(height):
+    def both(x):
+        wall = 1e16 * (x[1] - x[0] ** 2)
+        value = wall * (x[1] - x[0] ** 2) + (1 - x[0]) ** 2
+        return value, np.array([-4 * x[0] * wall - 2 * (1 - x[0]), 2 * wall])
+
+    result = minimize(both, [-1.2, height], jac=True, maxfev=3000)
+    np.testing.assert_allclose(result.x, 1, atol=1e-2)
+
+
+def test_a_breakpoint_that_rests_on_a_data_point_is_a_minimum():
+    on_a_point = 0
+    for seed in range(25):
+        y = 1 + 2 * np.maximum(T - 2, 0) + np.random.default_rng(seed).normal(0, 0.3, 30)
+        residuals = lambda p, y=y: p[0] + p[1] * np.maximum(T - p[2], 0) - y
+        result = least_squares(residuals, [0, 1, 1.5])
+        assert result.success
+        for shift in (-1e-3, 1e-3):
+            design = np.column_stack([np.ones(30), np.maximum(T - result.x[2] - shift, 0)])
+            assert 0.5 * np.linalg.lstsq(design, y)[1][0] > result.cost
+        on_a_point += abs(T - result.x[2]).min() < 1e-5
+    assert on_a_point
+
+
+def test_noise_that_hides_two_directions_is_no_proof_of_a_minimum():
+    """A cubic in calendar years, in float32. Only a fit within its own noise may succeed."""
+    years, successes = np.arange(1990, 2021, dtype=np.float32), 0
+    for seed in range(0, 12, 2):
+        random, centred = np.random.default_rng(seed), np.linspace(-1, 1, 31)
+        y = np.polyval(5 * random.normal(size=4), centred) + random.normal(0, 0.3, 31)
+        result = least_squares(lambda p, y=y: np.polyval(np.float32(p), years) - y, np.zeros(4))
+        exact = np.polynomial.Polynomial.fit(years.astype(float), y, 3).convert().coef[::-1]
+        rounded = 0.5 * np.sum((np.polyval(np.float32(exact), years) - y) ** 2)
+        successes += result.success and result.cost > 1.1 * rounded
+    assert successes <= 1
+
+
+def test_a_gauge_freedom_of_a_sparse_fit_is_not_profiled():
+    size, calls = 300, []
+    gaps = np.random.default_rng(0).uniform(1, 2, size - 1)
+
+    def residuals(x):
+        calls.append(x)
+        return np.append(np.diff(x) - gaps, x[2:] - x[:-2] - 3)
+
+    rows = np.eye(size)
+    pattern = np.vstack([rows[1:] + rows[:-1], rows[2:] + rows[:-2]])
+    assert least_squares(residuals, np.zeros(size), "2-point", jac_sparsity=pattern).success
+    assert len(calls) < 100
+
+
+def test_the_curvature_that_a_run_knows_is_proof_enough():
+    weights = np.arange(1.0, 7)
+    result = minimize(lambda x: np.sum(weights * np.cosh(x - 1)), np.zeros(6), method="newton")
+    np.testing.assert_allclose(result.x, 1, atol=1e-6)
+    assert result.nfev <= result.nit + 4  # The tape's own checks, and the start.
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs"])
+def test_far_floors_leave_the_inverse_hessian_as_it_was(method, monkeypatch):
+    def both(p):
+        decay = np.exp(-p[2] * T)
+        errors = p[0] * p[1] * decay - Y
+        return errors @ errors, 2 * np.array([p[1], p[0], 0]) * (errors @ decay) - np.array(
+            [0, 0, 2 * p[0] * p[1] * errors @ (T * decay)]
+        )
+
+    profiled = minimize(both, [1, 1.5, 2], jac=True, method=method)
+    monkeypatch.setattr(Profile, "judge", lambda self: None)
+    plain = minimize(both, [1, 1.5, 2], jac=True, method=method)
+    assert profiled.nfev > plain.nfev
+    np.testing.assert_allclose(profiled.hess_inv @ np.ones(3), plain.hess_inv @ np.ones(3))

@@ -430,10 +430,10 @@ def valley_that_turns_up_late(random):
 @sound
 def odd_units(random):
     volt, second = log_uniform(random, 1e-12, 1e12, 2)
-    model = lambda t, top, half: top * t / (half + t)
-    y = model(T, 3, random.uniform(0.5, 2)) + random.normal(0, 0.03, 30)
-    least = volt**2 * separable_least(lambda half: model(T, 1, half), y, 0.1, 5)
-    start = random.uniform(0.5, 3, 2) * [volt, second]
+    model = lambda t, top, root: top * t / (root**2 + t)  # A pole among the data would add minima.
+    y = model(T, 3, random.uniform(0.7, 1.4)) + random.normal(0, 0.03, 30)
+    least = volt**2 * separable_least(lambda root: model(T, 1, root), y, 0.3, 2.5)
+    start = random.uniform(0.5, 3, 2) * [volt, np.sqrt(second)]
     return Problem.from_model(model, second * T, volt * y, start, least)
 
 

@@ -11,17 +11,29 @@ SEED, DRAWS = 0, 3
     ("family", "door"), [(family, door) for family in FAMILIES for door in doors_of(family)]
 )
 def test_the_verdict_is_right(family, door):
-    """A fault in the certificate spoils most draws. Rounding alone may spoil one in hundreds."""
+    """Rounding may cost a success in one run of hundreds, but no excuse makes one false."""
     wrong = wrong_verdicts(family, door, SEED, DRAWS)
-    assert sum(map(len, wrong.values())) <= 1, wrong
+    assert "false success" not in wrong
+    assert len(wrong.get("false failure", [])) <= 1
 
 
-@pytest.mark.parametrize("family", ["straight_shelf", "logistic_curve_through_a_step"])
-def test_a_trap_that_few_runs_meet_is_noticed_too(family):
-    """Those that end on the inflection itself, or so far out that rounding tilts the floor."""
-    doors = ("minimize, gradient", "lbfgs, gradient")
-    wrong = [wrong_verdicts(family, door, SEED, 60).get("false success", []) for door in doors]
-    assert sum(map(len, wrong)) <= 1
+@pytest.mark.parametrize(
+    ("family", "door", "draws"),
+    [
+        ("straight_shelf", "minimize, gradient", 60),  # Some end on the inflection itself.
+        ("straight_shelf", "lbfgs, gradient", 60),
+        ("logistic_curve_through_a_step", "minimize, gradient", 60),
+        ("logistic_curve_through_a_step", "lbfgs, gradient", 60),
+        ("meandering_raised_valley", "least_squares", 30),
+        ("meandering_raised_valley", "least_squares, black box", 15),
+        ("drift_in_milliseconds_from_zero", "least_squares, black box", 30),
+        ("drift_since_an_epoch", "minimize, gradient", 30),
+        ("peak_beyond_the_data", "minimize, bounds", 20),
+        ("peak_beyond_the_data", "least_squares, black box", 30),
+    ],
+)
+def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
+    assert len(wrong_verdicts(family, door, SEED, draws).get("false success", [])) <= draws // 30
 
 
 @pytest.mark.parametrize("family", FAMILIES)

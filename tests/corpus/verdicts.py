@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 from families import SOUND, TRAPS
 from scipy.optimize import Bounds
+from scipy.sparse import csr_array
 
 from osculate import FitError, curve_fit, fit_many, least_squares, minimize
 
@@ -46,6 +47,11 @@ def by_least_squares(problem, **options):
     return result.success, result.x
 
 
+def by_sparse_least_squares(problem):
+    pattern = csr_array(np.ones((len(problem.residuals(problem.start)), len(problem.start))))
+    return by_least_squares(problem, jac="2-point", jac_sparsity=pattern)
+
+
 def by_curve_fit(problem):
     try:
         fit = curve_fit(problem.model, problem.x, problem.y, problem.start, bounds=problem.bounds)
@@ -76,6 +82,7 @@ DOORS = SCALAR_DOORS | {
     "least_squares, black box": partial(by_least_squares, jac="2-point"),
     "curve_fit": by_curve_fit,
     "fit_many": by_fit_many,
+    "least_squares, sparse": by_sparse_least_squares,
 }
 
 

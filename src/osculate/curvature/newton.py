@@ -16,6 +16,15 @@ from osculate.steps.damping import LEAST_SHIFT, after_failed_factor, offset_curv
 from osculate.steps.line_search import MAX_GUESSED_STEP
 from osculate.steps.trust import QuadraticModel
 
+# Shifts are relative to the diagonal: the first guess, and one that only mends rounding.
+FIRST_SHIFT, ROUNDING_SHIFT = 1e-3, 1e-13
+MOST_FACTORS = 40  # The shift grows ever faster, so that any finite matrix factors long before.
+# A shift should be between these multiples of the negative eigenvalue: a smaller one leaves the
+# matrix nearly singular, and a larger one shortens the step needlessly.
+LEAST_OFFSET, MOST_OFFSET = 1.2, 3.0
+ROUGH_MODE, CLOSE_MODE = 6, 30  # Inverse iterations for the lowest mode: for a step, for a verdict.
+SHIFT_CUT, MOST_CUTS = 8.0, 8  # To close in on the least eigenvalue, so that its vector stands out.
+
 
 def _solver_for(matrix: Any, last: Symmetric | None, algebra: Any) -> Symmetric:
     """Return `last` if it suits the matrix, whose pattern may change during a run."""
@@ -42,7 +51,7 @@ class Newton(QuadraticModel):
     def reset(self, scale: Vector) -> None:
         super().reset(scale)
         self.metric: Array = None  # type: ignore[assignment]
-        self.point, self.last_shift, self.informed = None, 1e-3, True
+        self.point, self.last_shift, self.informed = None, FIRST_SHIFT, True
 
     def prepare(self, point: Point, free: Vector | None) -> None:
         if point is self.point and free is self.free:
@@ -66,10 +75,10 @@ class Newton(QuadraticModel):
 
     def make_definite(self, least: float) -> float:
         """Factor with `least` as the shift if that works, or else with little more than works."""
-        if self.factor(least) or (least < 1e-13 and self.factor(1e-13)):
+        if self.factor(least) or (least < ROUNDING_SHIFT and self.factor(ROUNDING_SHIFT)):
             return self.shift
         shift = max(self.last_shift / 4, 2 * least, LEAST_SHIFT)
-        for attempt in range(40):
+        for attempt in range(MOST_FACTORS):
             if self.factor(shift):
                 self.last_shift = shift
                 return shift
@@ -81,8 +90,8 @@ class Newton(QuadraticModel):
     ) -> tuple[Vector, float]:
         self.prepare(point, free)
         if self.make_definite(0.0) > LEAST_SHIFT:
-            mode, lowest = self.matrix.lowest_mode(self.metric, 6)
-            if (lowest < 0 and self.shift > -3 * lowest) or self.shift < -1.2 * lowest:
+            mode, lowest = self.matrix.lowest_mode(self.metric, ROUGH_MODE)
+            if lowest < 0 and not LEAST_OFFSET <= self.shift / -lowest <= MOST_OFFSET:
                 self.make_definite(offset_curvature(0.0, lowest))
                 self.last_shift = self.shift
             step = -self.matrix.solve(gradient)
@@ -110,11 +119,11 @@ class Newton(QuadraticModel):
         self.prepare(point, free)
         if self.make_definite(0.0) <= LEAST_SHIFT:
             return None
-        for _ in range(8):  # Close in on the least eigenvalue, so that its vector stands out.
-            if not self.factor(self.shift / 8):
+        for _ in range(MOST_CUTS):
+            if not self.factor(self.shift / SHIFT_CUT):
                 break
         self.make_definite(0.0)
-        mode, lowest = self.matrix.lowest_mode(self.metric, 30)
+        mode, lowest = self.matrix.lowest_mode(self.metric, CLOSE_MODE)
         return mode if lowest < -EPSILON else None
 
     def multiply(self, vector: Vector) -> Vector:

@@ -12,7 +12,12 @@ from osculate.derivatives.steps import central_offsets, forward_offsets, revise_
 Mapper = Callable[[Iterable[Array]], Iterable[Any]]  # Calls the function at each point.
 
 SCHEMES = ("2-point", "3-point", "cs")
-BEST_RATIO = EPSILON ** (-1 / 3)
+BEST_RATIO = EPSILON ** (-1 / 3)  # K of `steps`, where rounding is the only noise.
+LEAST_RATIO = 10.0  # With a smaller K, steps would be as long as the variables.
+MOST_ATTEMPTS = 8  # Each that meets no finite value shortens the step by the factor below.
+RETREAT = 1e-2
+SHORT_STEP = 1e-4  # Relative to x. If even this meets no finite value, x is at the domain's edge.
+COMPLEX_SHARE = 1e-15  # Of a central step. A complex one has no cancellation, so it can be tiny.
 
 
 @kernel
@@ -122,10 +127,10 @@ class Differences:
         if self.given:
             self.steps, noise = self.given.at(x), 0.0
         if noise:
-            self.ratio = min(max(size / noise, 1e3) ** (1 / 3), BEST_RATIO)
+            self.ratio = min(max(size / noise, LEAST_RATIO**3) ** (1 / 3), BEST_RATIO)
         bounds, offsets, which = self.bounds, np.empty((2, len(x))), np.ones(len(x), bool)
         slopes: Any = None
-        for attempt in range(1, max(attempts, 8) + 1):
+        for attempt in range(1, max(attempts, MOST_ATTEMPTS) + 1):
             if not central_offsets(offsets, which, x, self.steps, bounds):
                 return self.changes(x, value, 0 * x) if slopes is None else slopes
             a, b = offsets[0], offsets[1]
@@ -148,14 +153,14 @@ class Differences:
         """Treat a side where the function is not finite as out of bounds; if both, step less."""
         bad = ~np.isfinite([far, near])
         centred = abs(bounds - x).min(axis=0) > self.steps
-        short = (self.steps <= 1e-4 * abs(x)) | (x == 0)
+        short = (self.steps <= SHORT_STEP * abs(x)) | (x == 0)
         one_side = failed & centred & short & (bad[0] != bad[1])
-        self.steps[failed & ~one_side] *= 1e-2
+        self.steps[failed & ~one_side] *= RETREAT
         return np.where(one_side & bad, x, bounds)
 
     def complex_step(self, x: Array) -> Array:
         """Return derivatives that are exact for a function that takes complex input."""
-        offsets = 1e-15 * self.steps
+        offsets = COMPLEX_SHARE * self.steps
         changes = self.changes(x.astype(complex), 0.0, 1j * offsets).imag
         return changes / self.spread(offsets, changes)
 

@@ -9,7 +9,8 @@ import numpy as np
 DEVIATIONS = 4.0  # What chance can explain.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
-SINGLE = 1e-6  # A spacing that shows the rounding of single precision, which is less than this.
+# A spacing that shows the rounding of single precision, and the most that this can be.
+SINGLE, SINGLE_NOISE = 1e-6, 1e-4
 WIDE = 1e-4  # Over a longer spacing, a smooth function too departs from a cubic.
 ZOOM = 4  # Over so much shorter a spacing noise stays, and a smooth misfit falls by the 4th power.
 # Uneven, so that steps do not keep time with the function's rounding.
@@ -40,7 +41,7 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
         return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
     if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
         return narrow  # It was curvature.
-    if thorough and spacing < SINGLE and (wide := over(SINGLE)) <= SINGLE * size:
+    if thorough and spacing < SINGLE and (wide := over(SINGLE)) <= SINGLE_NOISE * size:
         return max(noise, wide)
     return noise
 

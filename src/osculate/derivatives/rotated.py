@@ -13,6 +13,7 @@ from osculate.arrays.space import Array
 from osculate.derivatives.differences import Differences, Mapper
 
 LONGEST = 1e-2  # The longest step, relative to the variables.
+CENTRED = 0.9  # Of that. A step that reached the limit would turn one-sided.
 
 
 class RotatedDifferences:
@@ -30,7 +31,7 @@ class RotatedDifferences:
     def gradient(self, x: Array, value: float, noise: float, size: float, attempts: int) -> Array:
         self.centre = x
         slopes = self.along.central(self.origin, value, noise, size, attempts)
-        np.minimum(self.along.steps, 0.9 * LONGEST, out=self.along.steps)
+        np.minimum(self.along.steps, CENTRED * LONGEST, out=self.along.steps)
         return self.axes @ slopes / self.sizes
 
     def count_steps(self, direction: Array) -> float:

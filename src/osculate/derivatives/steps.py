@@ -10,13 +10,26 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 
+LEAST_FORWARD, LEAST_CENTRAL = 1e-14, 1e-13  # Relative to x: some tens and hundreds of roundings.
+MOST_REVISION, LAST_REVISION = (
+    1e3,
+    3.0,
+)  # The factor by which a step may change; if it goes untried.
+# A step is kept if it is between these multiples of the right one. The error then stays small.
+SHORTEST_KEPT, LONGEST_KEPT = 0.03, 10.0
+NO_EFFECT = 10.0  # In noises: a change that chance could explain.
+# Relative to x. A step with no effect goes to the second if it is below the first.
+UNTESTED_STEP, USUAL_STEP = 1e-7, 1e-5
+# Where K is below this, as in float32, such a step grows by this factor until it has this length.
+NOISY_RATIO, NOISY_GROWTH, NOISY_STEP = 1e4, 10.0, 1e-2
+
 
 @kernel
 def forward_offsets(out: Array, x: Array, steps: Array, share: float, bounds: Array) -> bool:
     """Write steps that x + step represents exactly, and say whether every variable has room."""
     roomy = True
     for j in range(len(x)):
-        step = max(share * steps[j], 1e-14 * abs(x[j]))
+        step = max(share * steps[j], LEAST_FORWARD * abs(x[j]))
         below, above = x[j] - bounds[0, j], bounds[1, j] - x[j]
         # Stop halfway to a bound, where the function may be infinite.
         step = min(step, above / 2) if above >= min(2 * step, below) else -min(step, below / 2)
@@ -42,7 +55,7 @@ def central_offsets(out: Array, which: Array, x: Array, steps: Array, bounds: Ar
     """
     left = False
     for j in range(len(x)):
-        step = max(steps[j], 1e-13 * abs(x[j]))
+        step = max(steps[j], LEAST_CENTRAL * abs(x[j]))
         below, above = x[j] - bounds[0, j], bounds[1, j] - x[j]
         first, second = step, -step
         if not min(below, above) > step:
@@ -67,21 +80,25 @@ def revise_steps(
     last: bool,
 ) -> bool:
     """Rescale the steps in `which`; leave marked those to try again, and say if there are any."""
-    limit, left = 3.0 if last else 1e3, False
-    least = min(max(0.03, np.sqrt(10 / ratio)), 0.5)  # Noise alone can fake a smaller excess.
+    limit, left = LAST_REVISION if last else MOST_REVISION, False
+    least = min(max(SHORTEST_KEPT, np.sqrt(NO_EFFECT / ratio)), 0.5)  # Noise can fake less.
     for j in range(len(steps)):
         if which[j] and bends[j] < np.inf:
-            which[j] = False
+            which[j], taken, size = False, abs(offsets[j]), abs(x[j]) or 1.0
+            if not noise > 0:
+                continue
             excess = max(np.sqrt(bends[j] / (ratio * noise)), rises[j] / (ratio * ratio * noise))
-            step = abs(offsets[j]) / min(max(excess, 1 / limit), limit)
+            step = taken / min(max(excess, 1 / limit), limit)
             # A variable with no effect must not be stepped ever further: its function may hang.
-            deaf = max(rises[j], bends[j]) <= 10 * noise
-            if noise > 0 and deaf and abs(offsets[j]) < 1e-7 * abs(x[j]):  # Too short to tell.
-                steps[j], which[j] = 1e-5 * abs(x[j]), True
-            elif noise > 0 and deaf and ratio < 1e4 and abs(offsets[j]) < 3e-3 * (abs(x[j]) or 1.0):
-                steps[j] = min(max(step, 10 * abs(offsets[j])), 1e-2 * (abs(x[j]) or 1.0))
-                which[j] = not last
-            elif noise > 0 and not (deaf and (last or step > max(abs(x[j]), 1.0))):
-                steps[j], which[j] = step, not (last or least <= excess <= 10)
+            has_no_effect = max(rises[j], bends[j]) <= NO_EFFECT * noise
+            if has_no_effect and taken < UNTESTED_STEP * abs(x[j]):
+                steps[j], which[j] = USUAL_STEP * size, True
+            elif has_no_effect and ratio < NOISY_RATIO and 3 * taken < NOISY_STEP * size:
+                steps[j], which[j] = (
+                    min(max(step, NOISY_GROWTH * taken), NOISY_STEP * size),
+                    not last,
+                )
+            elif not (has_no_effect and (last or step > max(size, 1.0))):
+                steps[j], which[j] = step, not (last or least <= excess <= LONGEST_KEPT)
         left |= which[j]
     return left

@@ -6,14 +6,20 @@ from osculate.arrays.space import Vector
 from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.problem import Point, Problem
 
+ROOM = 0.1  # Of the variables: more than any look at the noise or the slopes goes.
+SLOPE_LENGTHS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)  # Relative to x; from curvature's error to noise's.
+ROUNDINGS = 100  # Of x. A shorter step is not the one that was meant.
+SAME_SLOPE = 0.01  # A gradient may be off by this share...
+MARGIN = 10  # ...and by this many times the error of the values' slope.
+
 
 def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
-    """Return a random direction, as long as the variables, with room for a tenth of it."""
+    """Return a random direction, as long as the variables, with room for a part of it."""
     direction = problem.space.random(len(x), seed) * problem.sizes(x)
     if problem.box is None:
         return direction
-    ahead, behind = (problem.box.clip(x + length * direction) - x for length in (0.1, -0.1))
-    return 10 * problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind)
+    ahead, behind = (problem.box.clip(x + length * direction) - x for length in (ROOM, -ROOM))
+    return problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind) / ROOM
 
 
 def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
@@ -51,15 +57,15 @@ def slope_conflict(problem: Problem, point: Point, direction: Vector) -> tuple[f
     direction, noise = direction / reach, problem.noise(point.value)
     room = math.inf if problem.box is None else problem.box.room(x, direction)
     claimed, previous = space.dot(point.gradient, direction), math.nan
-    for length in (1e-3, 1e-4, 1e-5, 1e-6, 1e-7):
-        if 2 * length >= room or length < 100 * problem.precision:
+    for length in SLOPE_LENGTHS:
+        if 2 * length >= room or length < ROUNDINGS * problem.precision:
             continue
         near, far = (problem.value(x + t * direction) - point.value for t in (length, 2 * length))
         seen = (4 * near - far) / (2 * length)
-        doubt = abs(seen - previous) + 10 * noise / length
-        if abs(seen - claimed) > max(10 * doubt, 0.01 * abs(claimed)) and doubt == doubt:
+        doubt = abs(seen - previous) + MARGIN * noise / length
+        if abs(seen - claimed) > max(MARGIN * doubt, SAME_SLOPE * abs(claimed)) and doubt == doubt:
             return claimed, seen
-        if abs(seen - claimed) <= 0.01 * abs(claimed):
+        if abs(seen - claimed) <= SAME_SLOPE * abs(claimed):
             break
         previous = seen
     return None

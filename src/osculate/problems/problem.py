@@ -12,6 +12,7 @@ from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
 
 MOST_REVISIONS = 20  # Of the variables' lengths. They take no step, so no other limit counts them.
+MOST_ASYMMETRY = 1e-7  # That which rounding gives a differenced Hessian. More is truncation.
 NEAR_ZERO = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
 
 
@@ -115,7 +116,7 @@ class Problem(Metric, ABC):
         # Curvature below the error, which the asymmetry shows, would send a step anywhere.
         diagonal = abs(columns.diagonal())
         errors = abs(columns - columns.T) / np.sqrt(np.outer(diagonal, diagonal))
-        error = min(errors.max(initial=0.0, where=errors < math.inf), 1e-7)
+        error = min(errors.max(initial=0.0, where=errors < math.inf), MOST_ASYMMETRY)
         return 0.5 * (columns + columns.T) + np.diag(error * diagonal)
 
     def hessian_product(self, point: Point, vector: Vector) -> Vector:

@@ -8,6 +8,7 @@ import numpy as np
 
 from osculate.arrays.space import Array, Vector
 from osculate.derivatives.differences import Differences, GivenSteps
+from osculate.derivatives.noise import DEVIATIONS
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
 from osculate.problems.diagnosis import update_noise
@@ -15,6 +16,14 @@ from osculate.problems.objective import Objective
 from osculate.problems.problem import Point, is_near_zero
 
 MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
+# Attempts at a variable's step: from a guess, and from one that suited a nearby point.
+FIRST_FIT, REFIT = 6, 4
+SAME_NOISE = 4.0  # Steps that were fitted to one noise serve for this many times as much.
+BLURRED = 1e-6  # Of the value: an error in a slope, over the variable's size, that may matter.
+OTHER_AXES = 0.1  # Once the value has changed by this share, so have the Hessian's axes.
+FAINT_STEP = 0.02  # Of its size. A variable that needs a longer step has hardly any effect.
+# Gradients can be compared over this many of their own steps, and this share of x.
+RESOLVED_STEPS, LEAST_RESOLUTION = 10.0, 1e-11
 
 
 class ValuesOnly(Objective):
@@ -44,7 +53,7 @@ class ValuesOnly(Objective):
             if steps is not None:
                 self.differences.fix_steps(steps, x)
             update_noise(self, start, math.inf, thorough=False)
-            start.gradient = self._central(x, start.value, 6)
+            start.gradient = self._central(x, start.value, FIRST_FIT)
         return start
 
     def _call_each(self, points: Iterable[Array]) -> Iterable[Any]:
@@ -75,7 +84,9 @@ class ValuesOnly(Objective):
             if self.space.largest(gradient) < math.inf:
                 self.gradient_evaluations += 1
                 return Point(x, value, gradient)
-        return Point(x, value, self._central(x, value, 1 if self.calibrated_for >= 0 else 6))
+        return Point(
+            x, value, self._central(x, value, 1 if self.calibrated_for >= 0 else FIRST_FIT)
+        )
 
     def _forward_serves(self, x: Array) -> bool:
         """Forward differences do until steps are so short that their error would show."""
@@ -88,10 +99,10 @@ class ValuesOnly(Objective):
         self.gradient_evaluations += 1
         if attempts > 1:
             self.calibrated_for = self.noise(value)
-        size = max(abs(value), self.first - value)
+        size, deviation = max(abs(value), self.first - value), self.noise(value) / DEVIATIONS
         if self.rotated is not None and self._has_room(x):
-            return self.rotated.gradient(x, value, self.noise(value) / 4, size, attempts)
-        return self.differences.central(x, value, self.noise(value) / 4, size, attempts)
+            return self.rotated.gradient(x, value, deviation, size, attempts)
+        return self.differences.central(x, value, deviation, size, attempts)
 
     def _has_room(self, x: Array) -> bool:
         if self.box is None:
@@ -105,7 +116,7 @@ class ValuesOnly(Objective):
         if not 1 < len(x) <= MOST_ROTATED or is_near_zero(point.value, self.first):
             return False
         shares = self.differences.steps / self.sizes(x)
-        blurred = self.differences.adaptive and self.noise(size) > 1e-6 * size * shares.min()
+        blurred = self.differences.adaptive and self.noise(size) > BLURRED * size * shares.min()
         return bool(blurred) and self._has_room(x)
 
     def _rotate(self, point: Point) -> Point:
@@ -120,7 +131,7 @@ class ValuesOnly(Objective):
         else:
             self.rotated = None
         for _ in range(2):
-            point = Point(x, value, self._central(x, value, 4))
+            point = Point(x, value, self._central(x, value, REFIT))
             axes = np.eye(len(x)) if self.rotated is None else self.rotated.axes
             images = np.array([self.hessian_product(point, sizes * axis) for axis in axes.T])
             curvatures = np.nan_to_num((images * sizes) @ axes, posinf=0.0, neginf=0.0)
@@ -129,25 +140,28 @@ class ValuesOnly(Objective):
             flatter = diagonal[:, None] < diagonal
             turn = np.linalg.eigh(np.where(flatter, curvatures, curvatures.T))[1]
             self.rotated = RotatedDifferences(self._call_each, axes @ turn, sizes)
-        return Point(x, value, self._central(x, value, 6))
+        return Point(x, value, self._central(x, value, FIRST_FIT))
 
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
-        fresh = point.x is self.refined_at and self.noise(point.value) <= 4 * self.calibrated_for
+        fresh = (
+            point.x is self.refined_at
+            and self.noise(point.value) <= SAME_NOISE * self.calibrated_for
+        )
         if self.derivatives == "3-point" and fresh:
-            moved_on = abs(point.value - self.rotated_at) > 0.1 * abs(point.value)
+            moved_on = abs(point.value - self.rotated_at) > OTHER_AXES * abs(point.value)
             return self._rotate(point) if moved_on and self._is_blurred(point) else None
         self.derivatives, self.refined_at = "3-point", point.x
-        return Point(point.x, point.value, self._central(point.x, point.value, 4))
+        return Point(point.x, point.value, self._central(point.x, point.value, REFIT))
 
     def faint_variables(self, x: Vector) -> Vector:
-        return not self.exact_gradient and self.differences.steps > 0.02 * self.sizes(x)
+        return not self.exact_gradient and self.differences.steps > FAINT_STEP * self.sizes(x)
 
     def resolutions(self, x: Vector, direction: Vector) -> float:
         if self.exact_gradient:
             return super().resolutions(x, direction)
         if self.rotated is not None and self._has_room(x):
-            return self.rotated.count_steps(direction) / 10
-        least = np.maximum(10 * self.differences.steps, 1e-11 * abs(x))
+            return self.rotated.count_steps(direction) / RESOLVED_STEPS
+        least = np.maximum(RESOLVED_STEPS * self.differences.steps, LEAST_RESOLUTION * abs(x))
         return self.space.largest(direction / least)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 
 from osculate.arrays.space import Vector
-from osculate.problems.problem import Point
+from osculate.problems.problem import Point, is_near_zero
 from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.solvers.polishing import shrink_gradient
 from osculate.steps.line_search import check_runaway, search
 from osculate.steps.model import Control, Model
 from osculate.verdict.certificate import certify
+from osculate.verdict.probed_doubts import DRIFT_REACH
 from osculate.verdict.probed_site import FADES, ProbedSite
 from osculate.verdict.site import Finding
 from osculate.verdict.stalls import audit
@@ -21,15 +22,15 @@ from osculate.verdict.trail import Trail
 PATIENCE = 5
 # Iterations between those that are kept, and between looks for a runaway.
 MILESTONE, WATCH = 16, 32
-DRIFT_MARKS = 3  # The milestones over which a run is tested for a drift.
+# A run drifts if, over so many milestones, it goes far for this share of its fall.
+DRIFT_MARKS, DRIFT_GAIN = 3, 1e-3
+STAGNANT = 0.5  # Near zero, a run that keeps this share of its value between milestones crawls.
+CLEAR_GAIN = 32.0  # In negligible decreases: progress that makes sharper slopes worth a new try.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
-# A run crawls if the certificate has to find its step so many times for this relative gain.
-MOST_RESCUES, REAL_GAIN = 30, 1e-2
-CRAWLS = "The method keeps losing its way, and each new start gains next to nothing."
 STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient checked.
 # A value has faded below this share of the fall. The run is on a plateau if its variables then
-# still grow by this factor between looks, and none has fallen below this share of its length.
-FADED, STILL_GROWING, COLLAPSED = 1e-60, 1.05, 1e-15
+# still grow by this factor between looks.
+FADED, STILL_GROWING = 1e-60, 1.05
 # After this many iterations, growth by this factor as they double is a runaway beyond this size.
 LONG_RUN, CRAWLING_GROWTH, CRAWLING_RUNAWAY = 128, 1.5, 1e10
 # A step that keeps this share of its slope without the variables that reach bounds is planned anew.
@@ -47,7 +48,6 @@ class Run:
         self.model, self.control, self.problem = model, control, model.problem
         self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
         self.iterations = self.idle = 0
-        self.rescues = 0, math.inf
         self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
         self.examined_at = self.growth = self.recent_growth = math.inf
         self.move_to(start)
@@ -145,24 +145,14 @@ class Run:
     def _examine(self) -> Halt | None:
         """The method sees no step. Return a success, raise a failure, or get it going again."""
         value = self.point.value
-        has_gained = self.examined_at - value > WATCH * self.stopping.negligible(value)
+        has_gained = self.examined_at - value > CLEAR_GAIN * self.stopping.negligible(value)
         self.repeats = 0 if has_gained else self.repeats + 1
         self.idle, self.examined_at = 0, value
         if self.repeats < PATIENCE and (refined := self.problem.refine(self.point)):
             self.move_to(refined)
             return None
         site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-        finding = certify(site)
-        if finding.reason is None and self._is_crawling():
-            finding = finding._replace(reason=Reason.STALLED, message=CRAWLS)
-        return self._follow(finding)
-
-    def _is_crawling(self) -> bool:
-        """Count the times that only the certificate found a step, since the last real gain."""
-        value, (rescues, before) = self.point.value, self.rescues
-        has_gained = before - value > REAL_GAIN * min(abs(value), self.stopping.first - value)
-        self.rescues = (0, value) if has_gained else (rescues + 1, before)
-        return self.rescues[0] > MOST_RESCUES
+        return self._follow(certify(site))
 
     def _follow(self, finding: Finding) -> Halt | None:
         old, new = self.point, finding.point
@@ -173,6 +163,8 @@ class Run:
             self.move_to(new)
         if finding.restart and (new is old or finding.lengths is not None):
             self.problem.revisions_left = max(self.problem.revisions_left - 1, 0)
+        if finding.restart and finding.passed:
+            self.trail.mark(finding.passed)
         if finding.lengths is not None:
             self.problem.set_lengths(finding.lengths, self.problem.origin)
         if finding.reason is None:
@@ -218,12 +210,17 @@ class Run:
 
     def _watch(self) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
+        marks, value = self.trail.milestones, self.point.value
+        is_stagnant = marks and self.stopping.is_singular(value) and 0 < STAGNANT * marks[-1].value < value
+        if is_stagnant and self.given is None and not self.trail.is_short:
+            self._follow_drift(marks[-1])
+            self.idle = PATIENCE + 1  # The method would only crawl on, so examine the point.
         self.trail.mark(self.point)
         if self.iterations % WATCH:
             return
         growth = check_runaway(self.problem, self.point)
         faded = abs(self.point.value) < FADED * (self.stopping.first - self.point.value)
-        if faded and growth > STILL_GROWING * self.recent_growth and not self._is_collapsing():
+        if faded and growth > STILL_GROWING * self.recent_growth:
             raise Halt(Reason.PLATEAU, FADES)
         self.recent_growth = growth if faded else math.inf
         struggles, value = self.problem.evaluations > STRUGGLING * self.iterations, self.point.value
@@ -232,21 +229,25 @@ class Run:
             self.idle = PATIENCE + 1  # Steps gain more than the noise, yet nothing that matters.
         if self.iterations.bit_count() > 1:
             return
-        if len(marks := self.trail.milestones) > DRIFT_MARKS:
-            site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-            if finding := site.follow_drift(marks[-DRIFT_MARKS]):
-                self._follow(finding)
-        if struggles and (finding := audit(self.problem, self.point)):
+        if len(marks) > DRIFT_MARKS and self._has_drifted(marks[-DRIFT_MARKS]):
+            self._follow_drift(marks[-DRIFT_MARKS])
+        if struggles and not is_near_zero(value, self.stopping.first) and (finding := audit(self.problem, self.point)):
             self._follow(finding)
         if self.iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.
             limit = max(CRAWLING_RUNAWAY, CRAWLING_GROWTH * self.growth)
             check_runaway(self.problem, self.point, limit)
             self.growth = growth
 
-    def _is_collapsing(self) -> bool:
-        """Say whether a variable races to zero, which explains a fading value better."""
-        x = self.point.x
-        return bool(((x != 0) & (abs(x) < COLLAPSED * self.problem.lengths)).any())
+    def _has_drifted(self, old: Point) -> bool:
+        stopping, point = self.stopping, self.point
+        move = point.x - old.x if self.free is None else (point.x - old.x) * self.free
+        is_far = stopping.reach(point, move) > DRIFT_REACH
+        return is_far and old.value - point.value < DRIFT_GAIN * (stopping.first - point.value)
+
+    def _follow_drift(self, old: Point) -> None:
+        site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
+        if finding := site.follow_drift(old):
+            self._follow(finding)
 
     def _test_given(self, old: Point | None) -> None:
         given, problem = self.given, self.problem

@@ -16,6 +16,7 @@ from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.rank import undetermined
 from osculate.solvers.squares.run import run
 from osculate.solvers.squares.trials import Trials
+from osculate.starts.ranking import better, is_better
 from osculate.starts.search import promising_starts
 from osculate.tape.function import DISAGREES, NOT_SMOOTH, nearby
 
@@ -30,9 +31,6 @@ MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
 # their operations come in another order.
 SAME_COST, ROUNDINGS = 1e-10, 1e3
 SAME_PLATEAU = 1e-5  # Far out, terms cancel, and the two differ by more than rounding suggests.
-# Shares of the cost: a gain that makes another minimum better, and the most that noise adds to it.
-LEAST_GAIN, MOST_NOISE = 1e-8, 1e-6
-PLATEAU_GAIN = 1e-3  # A doubtful end that gains less on a plateau is further out on the same one.
 BLACK_BOX_THRIFT = 4  # A black box gets this many times fewer guesses, as each costs calls.
 
 
@@ -117,26 +115,10 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
-        if best.reason != Reason.CONVERGED or outcome.firm or _is_better(outcome, best, False):
+        if best.reason != Reason.CONVERGED or outcome.firm or is_better(outcome, best):
             outcome = run_certified(problem, parameters, options, outcome)
-        sound = outcome.reason == Reason.CONVERGED and outcome.firm
-        if _is_better(outcome, best, sound):
-            best, outcome = outcome, best
-        best.add_work(outcome)
-        if outcome.reason == Reason.STOPPED:
-            best.reason, best.message = outcome.reason, outcome.message
-        if best.reason == Reason.STOPPED or (sound and best.reason == Reason.CONVERGED):
+        is_sound = outcome.reason == Reason.CONVERGED and outcome.firm
+        best = better(best, outcome)
+        if best.reason == Reason.STOPPED or (is_sound and best.reason == Reason.CONVERGED):
             break
     return best
-
-
-def _is_better(new: Outcome, best: Outcome, is_sound: bool) -> bool:
-    """A sound minimum also replaces a failure that is no lower."""
-    if not best.cost < math.inf:
-        return True
-    margin = LEAST_GAIN * best.cost + min(best.noise, MOST_NOISE * best.cost)
-    if is_sound and best.reason != Reason.CONVERGED:
-        return new.cost <= best.cost + margin
-    if best.reason == Reason.PLATEAU:
-        margin = PLATEAU_GAIN * best.cost + best.slack + new.slack
-    return new.cost + new.noise < best.cost - margin

@@ -11,10 +11,12 @@ from osculate.problems.losses import PLAIN
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.run import run_each
+from osculate.starts.ranking import magnitude
 
 MOST_POINTS = 400  # Larger data sets are thinned for the search.
 TRIALS = 8  # Guesses at which to look for linear parameters, if the start does not show them.
 MOST_DIMENSIONS = 6  # More nonlinear parameters get no more guesses, which could not cover them.
+REACHES = (0.3, 0.4)  # Of the moves that test for linearity. They differ, so that none cancel.
 # Rounding in the residuals, relative to their norm. A move has an effect if that is below the
 # second share of its change, and is linear if its second difference is below the third.
 ROUNDING, FELT, STRAIGHT = 1e-14, 1e-8, 1e-7
@@ -31,7 +33,7 @@ MOST_STARTS = 4  # Each gets a full run.
 def _linear_around(problem: SquaresProblem, x: Array) -> tuple[Array, bool]:
     """Mark parameters in which the residuals are jointly linear; say if all had an effect at x."""
     lower, upper = problem.parameters.bounds
-    reach = np.where(x == 0, 1.0, abs(x)) * np.linspace(0.3, 0.4, len(x))
+    reach = np.where(x == 0, 1.0, abs(x)) * np.linspace(*REACHES, len(x))
     up, down = np.minimum(reach, (upper - x) / 3), np.minimum(reach, (x - lower) / 3)
     steps, linear = np.where(up >= down, up, -down), np.zeros(len(x), bool)
     centre, felt = problem.residuals(x.copy()), True
@@ -131,8 +133,7 @@ def polished(problem: SquaresProblem, options: Options, guesses: Array, linear: 
     costs, points = ends.cost, ends.x
     ranking = np.argsort(costs)
     distinct = np.append(True, np.diff(costs[ranking]) > SAME_COST * costs[ranking][1:])
-    # Of ends that fit alike, keep the one with the smallest numbers: no alias of an oscillation.
-    sizes = np.log(abs(points[ranking][:, ~linear]) + 1e-300).sum(axis=1)
+    sizes = magnitude(points[ranking][:, ~linear])
     return points[ranking[np.lexsort((sizes, np.cumsum(distinct)))][distinct][:MOST_STARTS]]
 
 

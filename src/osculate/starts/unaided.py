@@ -8,12 +8,13 @@ from osculate.arrays.space import Array
 from osculate.problems.draws import within_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
-from osculate.solvers.squares.certified import certified, run_certified
+from osculate.solvers.squares.certified import run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.run import run
 from osculate.starts.guesses import from_data, guesser, rows_of, strong_frequencies
+from osculate.starts.ranking import better, ceiling, magnitude, ties
 from osculate.starts.recovery import BLACK_BOX_THRIFT, MOST_RECOVERED, confirmed
 from osculate.starts.samples import Sample
 from osculate.starts.search import (
@@ -31,17 +32,12 @@ MOST_ROUNDS = 12
 LONG_RUN = 100  # Evaluations. A run this long may have crept along a valley to nowhere.
 STAND_IN = 5000  # Points that stand in for larger data, until there is a good fit to them.
 PASSES = 2  # On large data, the second looks closely at whatever the first left unexplained.
-WORSE = (
-    1.02  # A start from a sample is not worth a run on all the data at this multiple of the cost.
-)
+WORSE = 1.02  # A start from a sample that costs this much more is not worth a run on all data.
 # Evaluations: for the default start, for a promising one, and on large data for a doubtful one.
 FIRST_RUN, FULL_RUN, DOUBTFUL_RUN = 100, 300, 40
 TRIALS = 64  # Guesses at which to learn how the model treats its parameters and its points.
 EXACT = 1e-26  # Of the data's sum of squares: a cost that is only rounding.
-TIE, PROGRESS = (
-    1e-7,
-    1e-4,
-)  # Shares of the cost: a difference that is none, and a round's real gain.
+PROGRESS = 1e-4  # Of the cost. A round that gains less has found nothing new.
 ALIASES_TRIED = 2  # The best-fitting ones. Most candidates are not frequencies at all.
 # A mutation redraws up to this many neighbours and, on average, this many others. This share of the
 # new values is borrowed from another parameter, whole or times this factor.
@@ -64,7 +60,7 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
                 if negative.any()
                 else best.x
             )
-            return best if start is best.x else _better(best, _finished(problem, options, start))
+            return best if start is best.x else better(_finished(problem, options, start), best)
     search = Search(whole, options, unknown)
     for _ in range(PASSES):
         focus = whole.y - np.median(whole.y) if best is None else best.residuals
@@ -75,17 +71,13 @@ def solve_unaided(problem: SquaresProblem, options: Options, unknown: Array) -> 
         # Where the sample has no minimum, a long run on all the data would find none either.
         patient = sound or sample is whole or options.evaluation_limit is not None
         outcome = _finished(problem, options if patient else options.limited(DOUBTFUL_RUN), start)
-        best = outcome if best is None else _better(best, outcome)
-        if outcome.reason == Reason.STOPPED:
-            best.reason, best.message = outcome.reason, outcome.message
+        best = outcome if best is None else better(outcome, best)  # A tie goes to the tidied.
+        if best.reason == Reason.STOPPED:
             return best
         if sample is whole or _is_final(whole, best):
             break
     assert best is not None
     require_range(problem, best)
-    best = certified(problem, problem.parameters, options, best, None)
-    if best.reason == Reason.CONVERGED and best.residuals is None:
-        return confirmed(problem, options, best, guesser(problem))
     if best.residuals is None:
         best.residuals = problem.residuals(best.x.copy())
     if best.reason == Reason.PLATEAU:
@@ -106,27 +98,6 @@ def _is_final(sample: Sample, outcome: Outcome) -> bool:
         return False
     y = sample.problem.residuals.whiten(sample.y)
     return outcome.cost <= EXACT * (y @ y) or sample.leaves_only_noise(outcome.residuals)
-
-
-def _ceiling(outcome: Outcome) -> float:
-    """Huge parameters make rounding noise, and a low cost may owe something to that."""
-    ceiling = outcome.cost + outcome.noise
-    return ceiling if ceiling < np.inf else np.inf  # NaN would compare as no worse.
-
-
-def _ties(one: Outcome, best: Outcome) -> bool:
-    return abs(_ceiling(one) - _ceiling(best)) <= TIE * best.cost + 2 * min(one.noise, best.noise)
-
-
-def _better(old: Outcome, new: Outcome) -> Outcome:
-    """Of two that fit equally well, a sound one wins, and then the later."""
-    if _ties(new, old):
-        worse = (new.reason == Reason.CONVERGED) < (old.reason == Reason.CONVERGED)
-    else:
-        worse = _ceiling(old) < _ceiling(new)
-    kept, other = (old, new) if worse else (new, old)
-    kept.add_work(other)
-    return kept
 
 
 class Search:
@@ -156,7 +127,7 @@ class Search:
         self.drawn = np.flatnonzero(self.unknown & ~self.linear & self.parameters.movable)
         pool, idle = [best], 0
         for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
-            before = _ceiling(best)
+            before = ceiling(best)
             best = self._best_from(problem, self._round(sample, best, len(pool) == 1), best, pool)
             if best.cost <= before:
                 aliases = slower_aliases(best.x, self.drawn, self.spacing)
@@ -164,13 +135,13 @@ class Search:
                 best = self._best_from(
                     problem, starts[np.argsort(costs)[:ALIASES_TRIED]], best, pool
                 )
-            idle = idle + 1 if _ceiling(best) >= before * (1 - PROGRESS) else 0
+            idle = idle + 1 if ceiling(best) >= before * (1 - PROGRESS) else 0
             best.residuals = problem.residuals(best.x.copy())
             if idle >= (1 if _is_final(sample, best) else max(len(self.drawn), 2)):
                 break
         # An oscillation has aliases that fit as well as it does. The slowest is the one meant.
-        equals = [one.x for one in pool if _ties(one, best)] or [best.x]
-        x = min(equals, key=lambda x: np.log(abs(x[self.drawn]) + 1e-300).sum())
+        equals = [one.x for one in pool if ties(one, best)] or [best.x]
+        x = min(equals, key=lambda x: float(magnitude(x[self.drawn])))
         return tidied(problem, x, self.linear, self.unknown), best.reason == Reason.CONVERGED
 
     def _best_from(
@@ -179,7 +150,7 @@ class Search:
         options = self.options.auxiliary(FULL_RUN)
         for start in starts:
             pool.append(run(problem, self.parameters.starting_at(start), options))
-            best = _better(best, pool[-1])
+            best = better(pool[-1], best)
         return best
 
     def _round(self, sample: Sample, best: Outcome, first: bool) -> Array:

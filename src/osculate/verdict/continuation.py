@@ -13,6 +13,7 @@ from osculate.problems.problem import Point
 from osculate.verdict.site import MARGIN, Doubt, Floor, Site
 
 FAINT_CHANGE = 1e-4  # Relative. Noise that nobody has measured can fake this much.
+LARGE_GAIN = 1e-3  # Relative to the value; its square is relative to the fall.
 CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shallow bowl.
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 # The error of a floor that did not settle: relative to the fall, and in noises.
@@ -149,7 +150,12 @@ class Continuation:
         return change > MARGIN * noise
 
     def is_lower(self, t: float) -> bool:
-        return self.matters(-self.rise(t), t)
+        """The rounding is only a bound, so a large gain within it is held against a measure."""
+        site, gain = self.site, -self.rise(t)
+        if self.matters(gain, t):
+            return True
+        is_large = gain > max(LARGE_GAIN * abs(site.point.value), LARGE_GAIN**2 * site.fall)
+        return is_large and gain > MARGIN**2 * site.noise_near(self.floors[t].point) > 0
 
     def is_level(self, t: float) -> bool:
         """A rise that proves to be noise raises the tolerance for the looks that follow."""

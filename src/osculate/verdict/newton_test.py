@@ -6,6 +6,7 @@ from osculate.arrays.space import Vector
 from osculate.linalg.krylov import Operator
 from osculate.problems.diagnosis import update_noise
 from osculate.problems.problem import Point
+from osculate.steps.trust import QuadraticModel
 from osculate.verdict import stalls
 from osculate.verdict.known_curvature import Curvature, from_hessian
 from osculate.verdict.probes import MOST_PROBES, NewtonStep, cancellation, contradicts_slopes
@@ -32,9 +33,8 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
 LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
-NEEDLESS_STEP = (
-    1e-7  # Relative to x. So short a step has contracted, and adds no digit that counts.
-)
+# Relative to x: a last step that is not worth its call; with the Hessian itself, and with a guess.
+NEEDLESS_STEP, NEEDLESS_GUESS = 1e-7, 1e-6
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-5  # Relative to the fall. The edge of level ground fakes this much.
@@ -88,7 +88,7 @@ class NewtonTest:
         if contracts:
             survey.is_spanned, survey.softest = True, known.flattest
         else:
-            survey.point, survey.shelf = old, None
+            survey.point, survey.shelf, survey.bend = old, None, None
         return contracts
 
     def _by_probes(self) -> Finding | None:
@@ -187,15 +187,16 @@ class NewtonTest:
         """Take the last Newton step, which often doubles the digits. Go on if it gains far more."""
         survey, old, dot = self.survey, self.survey.point, self.survey.space.dot
         reach, tolerance = self.stopping.reach(old, step), survey.tolerance
+        needless = NEEDLESS_STEP if isinstance(self.model, QuadraticModel) else NEEDLESS_GUESS
         if self.stopping.is_pinned(old, step) or (
-            reach <= NEEDLESS_STEP and not survey.is_near_zero
+            reach <= needless and not survey.is_near_zero
         ):
             return None
         new = survey.visit(old.x + step)
-        if not (new.value <= old.value + survey.noise and survey.is_usable(new)):
-            survey.shelf = step
-            return None
         is_far = survey.is_near_zero and reach > STEP_TOLERANCE
+        if not (new.value <= old.value + survey.noise and survey.is_usable(new)):
+            survey.shelf, survey.bend = step, step if is_far else None
+            return None
         is_regular = is_far and 0 < new.value < SINGULAR_CUT * old.value
         if is_regular or new.value < old.value - UNEXPECTED * tolerance:
             return Finding(None, new)

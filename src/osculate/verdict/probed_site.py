@@ -11,7 +11,7 @@ from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.model import Model
 from osculate.verdict.newton_test import UNEXPECTED, NewtonTest
-from osculate.verdict.probed_doubts import DRIFT_REACH, further_along, surveyed_doubts
+from osculate.verdict.probed_doubts import further_along, surveyed_doubts
 from osculate.verdict.profile import Profile
 from osculate.verdict.site import NEAR, OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import Stopping
@@ -20,7 +20,6 @@ from osculate.verdict.trail import Trail
 from osculate.verdict.valleys import find_floor
 
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
-DRIFT_GAIN = 1e-3  # A run drifts if it goes far for this share of its fall.
 FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
 
 FADES = "The value fades toward zero as the variables keep growing."
@@ -61,13 +60,12 @@ class ProbedSite(Site):
         return surveyed_doubts(self, self.survey) if self.survey.probes.count else iter(())
 
     def follow_drift(self, old: Point) -> Finding | None:
-        """Profile the stretch since `old`, if it went far for little: a curved valley is slow."""
-        probes = self.survey.probes
-        chord = probes.masked(self.point.x - old.x)
-        reach = self.space.largest(chord / probes.sizes)
-        if not (reach > DRIFT_REACH and old.value - self.point.value < DRIFT_GAIN * self.fall):
+        """Profile the stretch since `old`, along which the method crawls: a curved valley is slow."""
+        self.survey.is_midway, probes = True, self.survey.probes
+        if not (chord := probes.masked(self.point.x - old.x)).any():
             return None
-        self.survey.is_midway = True
+        if self.survey.is_near_zero:  # At the rate of this stretch, zero is so many of them ahead.
+            chord *= max(self.point.value / (old.value - self.point.value or math.inf), 1.0)
         probes.measure_stiffness()
         return Profile(self, further_along(self, chord)).judge()
 

@@ -29,6 +29,7 @@ LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distan
 RETREAT = 4.0  # The cut in a stride that has overshot.
 
 RUN_OFF = 3.0  # In lengths, from the start.
+OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
@@ -46,8 +47,8 @@ class Profile(Continuation):
             return far if far and far.point.value < dip.value else Finding(None, dip)
         if doubt.lead and self.is_lower(doubt.lead):
             return self._march(doubt.lead)
-        is_weak = doubt.is_weak or (abs(doubt.lead) > CLOSE[0] / 2 and self.is_level(doubt.lead))
-        return self._look_far() if is_weak else None
+        is_level = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= MARGIN * self.tolerance
+        return self._look_far() if doubt.is_weak or is_level else None
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -122,7 +123,7 @@ class Profile(Continuation):
         """A straight slope gains little over spans that are far too short. Return a lower place."""
         t = min((ahead, back), key=self.rise)
         bend, gain = abs(self.rise(ahead) + self.rise(back)), -self.rise(t)
-        if not gain > max(MARGIN * bend, self.rounding(t)):
+        if not gain > max(MARGIN * bend, self.rounding(t) / OVERSTATED):
             return None
         while abs(t) < FARTHEST and self.rise(LONG_STRIDE * t) < MARGIN * self.rise(t):
             if self.is_lower(t := LONG_STRIDE * t):
@@ -192,13 +193,14 @@ class Profile(Continuation):
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
-        offset, growth = min(abs(t) / NEAR, 1.0), 1.0
+        offset, growth, last = min(abs(t) / NEAR, 1.0), 1.0, 0.0
         while abs(t) < FARTHEST and growth >= LEAST_GROWTH:
             ahead = t + math.copysign(growth * (offset + abs(t)), t)
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self.site.fall
+                scale = min(self.site.fall, abs(self.site.point.value))
+                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * scale
                 if is_far and (is_faint or self._has_tail(self._behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:
@@ -209,8 +211,10 @@ class Profile(Continuation):
                 continue
             elif gain < 0:
                 break
-            t, growth = ahead, min(2 * growth, MOST_GROWTH)
-        return Finding(None, self.floors[t].point, restart=abs(t) > FAR)
+            last, t, growth = t, ahead, min(2 * growth, MOST_GROWTH)
+        return Finding(
+            None, self.floors[t].point, restart=abs(t) > FAR, passed=self.floors[last].point
+        )
 
     def _behind(self, t: float) -> float:
         """Return a place on the other side from t: the start if that lies there."""
@@ -247,7 +251,8 @@ class Profile(Continuation):
                 level = middle
             else:
                 risen, first_rise = middle, rise
-        return EDGE_RISE * height < first_rise < math.inf and self._has_run_off()
+        is_jump = EDGE_RISE * height < first_rise < math.inf
+        return is_jump and not self.doubt.is_idle and self._has_run_off()
 
     def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:

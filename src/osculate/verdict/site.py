@@ -42,6 +42,7 @@ class Finding(NamedTuple):
     restart: bool = False  # Whether the solver's model of the curvature has proved misleading.
     # Whether a straight step got little or nowhere. A profile may, since it follows a curve.
     is_obstructed: bool = False
+    passed: Point | None = None  # The last floor on the way there. Its valley stays in doubt.
     lengths: Vector = None  # Better typical sizes of the variables, for a restart.
 
 

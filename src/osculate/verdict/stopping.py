@@ -16,6 +16,7 @@ WINDOW_SHARE, SLOWEST_RATE = 0.1, 0.7
 EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this share of it.
 START_SHARE = 0.1  # Where the value has all its digits, no variable counts as less of its start.
 SINGULAR_STEP = 1e-2  # The move that may be left at a singular zero, where steps shrink slowly.
+LARGEST_FLOOR = 0.1  # The most that the size of a variable near zero can be.
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
@@ -53,10 +54,11 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
-        if self.is_singular(max(abs(value), decrease)):
-            return self._coarse_reach(point, step) <= SINGULAR_STEP
         if self.is_vanishing(value, decrease):
-            return self.reach(point, step) <= step_tolerance and self._has_digits(point, step)
+            if self.is_singular(max(abs(value), decrease)):
+                return self._coarse_reach(point, step) <= SINGULAR_STEP
+            is_short = self._capped_reach(point, step, problem.sizes(point.x)) <= step_tolerance
+            return is_short and self._has_digits(point, step)
         if not decrease <= self.negligible(value):
             return False
         if self.is_large:
@@ -66,8 +68,15 @@ class Stopping:
     def _coarse_reach(self, point: Point, step: Vector) -> float:
         """Like `reach`, where a variable that heads for zero is compared with its start."""
         problem, xp = self.problem, self.problem.space.xp
-        least = START_SHARE * xp.minimum(abs(self.start), problem.lengths)
-        return problem.space.largest(step / xp.maximum(problem.sizes(point.x), least))
+        sizes = START_SHARE * xp.minimum(abs(self.start), problem.lengths)
+        return self._capped_reach(point, step, xp.maximum(problem.sizes(point.x), sizes))
+
+    def _capped_reach(self, point: Point, step: Vector, sizes: Vector) -> float:
+        """From a very distant start, any minimum looks like one at zero. So no size exceeds both
+        the variable itself and its unit. At worst that costs steps.
+        """
+        space = self.problem.space
+        return space.largest(step / space.xp.minimum(sizes, abs(point.x).clip(LARGEST_FLOOR, None)))
 
     def _has_digits(self, point: Point, step: Vector) -> bool:
         """A variable that settles far below its size, but not at zero, needs digits of its own."""

@@ -7,7 +7,7 @@ from osculate.problems.problem import NEAR_ZERO, Point, is_near_zero
 from osculate.steps.model import Model
 from osculate.verdict.probes import Probes, cancellation
 from osculate.verdict.site import weak_curvature
-from osculate.verdict.stopping import STEP_TOLERANCE, VALUE_TOLERANCE, Stopping
+from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
 
 VANISHING_SHARE = 0.03  # Of a value that is heading for zero: a change that does not matter.
@@ -56,11 +56,7 @@ class Survey:
         least = max(self.noise, self.stopping.negligible(value))
         if not self.is_near_zero:
             return least
-        is_zero = self.stopping.is_vanishing(value, self.decrease) or (
-            self.stopping.is_singular(value)
-            and abs(value) <= STEP_TOLERANCE**2 * self.probes.stiffness
-        )
-        share = VANISHING_SHARE * is_zero
+        share = VANISHING_SHARE * self.stopping.is_vanishing(value, self.decrease)
         return max(least, self._rise_for(self.accuracy(PLACE_POWERS)), share * abs(value))
 
     @property

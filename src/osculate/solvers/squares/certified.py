@@ -2,7 +2,6 @@
 
 import math
 
-from osculate.arrays.space import Array
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
@@ -33,7 +32,7 @@ def run_certified(
             outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
     except KeyboardInterrupt:
         raise Interrupted(outcome) from None
-    return certified(problem, parameters, options, outcome, problem.parameters.start)
+    return _certified(problem, parameters, options, outcome)
 
 
 def _is_claimed(problem: SquaresProblem, outcome: Outcome) -> bool:
@@ -42,20 +41,16 @@ def _is_claimed(problem: SquaresProblem, outcome: Outcome) -> bool:
     return problem.tape is None and (problem.pattern is not None or is_given)
 
 
-def certified(
-    problem: SquaresProblem,
-    parameters: Parameters,
-    options: Options,
-    outcome: Outcome,
-    origin: Array | None,
+def _certified(
+    problem: SquaresProblem, parameters: Parameters, options: Options, outcome: Outcome
 ) -> Outcome:
-    """Return the outcome with its final reason, or a lower one. The run came from `origin`."""
+    """Return the outcome with its final reason, or a lower one."""
     if not _is_doubtful(outcome):
         return outcome
     trials = Trials(problem, parameters, options)
     try:
         for _ in range(MOST_RESUMPTIONS):
-            finding = certify(FactoredSite(trials, outcome, origin))
+            finding = certify(FactoredSite(trials, outcome))
             if finding.point.x is not outcome.x:
                 outcome = _resumed(
                     problem, parameters.starting_at(finding.point.x), options, outcome

@@ -16,8 +16,8 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
+from osculate.solvers.squares.differenced import DifferencedDescent
 from osculate.solvers.squares.fits import NO_OWN_DATA, run_fits
-from osculate.solvers.squares.frugal import FrugalDescent
 from osculate.solvers.squares.options import Options, settings_for
 from osculate.solvers.squares.outcome import (
     COST,
@@ -171,7 +171,7 @@ def _descent_for(source: CalledSource, problem: SquaresProblem, options: Options
     if is_array and not options.matrix_free:
         solver = DenseQR(source.vectors, problem.algebra)
         if isinstance(source, DifferencedSource):
-            return FrugalDescent(source, solver, settings_for(options, "forward", size))
+            return DifferencedDescent(source, solver, settings_for(options, "forward", size))
         return PairedDescent(source, solver, settings_for(options, "exact", size))
     if options.dense_only and not is_array:
         raise ValueError("tr_solver='exact' needs a dense Jacobian: leave `tr_solver` out.")

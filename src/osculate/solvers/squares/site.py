@@ -12,7 +12,6 @@ from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.solvers.squares.frugal import CLOSE, is_jagged
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import GAUGE, Trials
@@ -49,14 +48,12 @@ SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the mod
 
 
 class FactoredSite(Site):
-    """`origin` is the caller's start. With none, outward is taken to be away from zero."""
-
     least_floor = math.inf  # The lowest value that any profile has found.
     weak_directions = 0
 
-    def __init__(self, trials: Trials, outcome: Outcome, origin: Array | None) -> None:
+    def __init__(self, trials: Trials, outcome: Outcome) -> None:
         self.trials, self.outcome = trials, outcome
-        self.start, sizes = (0 * outcome.x, outcome.x) if origin is None else (origin, origin)
+        self.start = sizes = trials.problem.parameters.start
         parameters = self.parameters = trials.parameters
         self.space, self.box = NUMPY, Box(NUMPY, parameters.lower, parameters.upper)
         self.point = Point(outcome.x, outcome.cost, outcome.gradient)
@@ -120,7 +117,7 @@ class FactoredSite(Site):
         is_futile = self.fall < IDLE_SHARE * self.first
         if has_grown and (is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
             return Finding(Reason.PLATEAU, self.point)
-        if outcome.reason == Reason.STALLED and not (self._is_stationary() or self._is_rough()):
+        if outcome.reason == Reason.STALLED and not self._is_stationary():
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
             if is_small and (lower := self._around_kink()):
                 return Finding(None, lower)
@@ -140,16 +137,6 @@ class FactoredSite(Site):
         """Return the length of the Gauss-Newton step, in standard errors."""
         freedom = max(self.trials.problem.points - len(self.point.x), 1)
         return math.sqrt(np.sum(self.outcome.qtr**2) * freedom / (2 * self.point.value))
-
-    def _is_rough(self) -> bool:
-        """Say whether a black box has come as close as its jumps let it, and that is close."""
-        outcome = self.outcome
-        is_differenced = outcome.is_dense and outcome.derivatives == "3-point"
-        if not (is_differenced and self._refused_step() < CLOSE):
-            return False
-        step = -np.linalg.lstsq(outcome.r_factor * self.spans, outcome.qtr)[0] * self.spans
-        promise = 0.5 * NUMPY.dot(outcome.qtr, outcome.qtr)
-        return is_jagged(self.trials.cost, outcome.x, step, self.parameters.bounds, promise)
 
     def _if_lower(self, point: Point) -> Point | None:
         return point if point.value < self.point.value - CLEAR_GAIN * self.tolerance else None

@@ -58,7 +58,7 @@ def _condition(vectors: Array, r_factor: Array) -> float:
     return worst
 
 
-class FrugalDescent(PairedDescent):
+class DifferencedDescent(PairedDescent):
     source: DifferencedSource
     solver: DenseQR
     mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
