@@ -94,6 +94,7 @@ class Fits:
     reason: Any  # Integers that compare equal to members of `Reason`.
     covariances: Any = None  # Of the `kept_pairs`, along a last axis.
     tied: dict[str, str] = field(default_factory=dict)
+    untraced: str | None = None  # Why the fits did not run on a compiled tape, if one was tried.
 
     def __post_init__(self) -> None:
         vars(self)["stderr"] = _named(self.stderr, self.names)
@@ -174,7 +175,8 @@ class Fits:
         if data.is_lazy(self.reason):
             return f"{head}: lazy; call .compute()"
         counts = zip(*np.unique(self.reason, return_counts=True), strict=True)
-        return f"{head}: " + ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+        tally = ", ".join(f"{count:,} {Reason(code)}" for code, count in counts)
+        return f"{head}: {tally}" + (f"\nUntraced: {self.untraced}" if self.untraced else "")
 
 
 Fits.__module__ = "osculate"  # Pickles hold this name.

@@ -34,6 +34,7 @@ class Problem(Metric, ABC):
 
     exact_gradient = True
     derivatives = "given"  # Where the gradient comes from.
+    thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
     noise_measured_at: Vector = None
     revisions_left = MOST_REVISIONS

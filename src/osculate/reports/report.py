@@ -80,6 +80,8 @@ def _estimate(fit: Any, name: str, status: str) -> tuple[str, str]:
         return rounded(value, error), f"= {fit.tied[name]}" if name in fit.tied else ""
     if status != "free":
         return rounded(value, 0.0 if status == "on a bound" else error), status
+    if fit.active and error <= 1e-13 * abs(value):
+        return rounded(value, 0.0), "set by a constraint"
     share = 100 * error / abs(value) if value else math.inf
     return rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
 
@@ -165,6 +167,8 @@ def notes(fit: Any) -> list[str]:
         for text in fit.active
         if " == " not in text
     ]
+    if fit.untraced:
+        said.append(f"Derivatives are by differences, as the model was not traced. {fit.untraced}")
     if len(fit.groups) > MOST_GROUPS:
         said.append(f"These are the first {MOST_GROUPS} groups; `to_frame()` and `--csv` give all.")
     if fit.dof == 0 and not fit.absolute_sigma:

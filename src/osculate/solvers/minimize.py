@@ -211,7 +211,9 @@ class Run:
     def _watch(self) -> None:
         """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
         marks, value = self.trail.milestones, self.point.value
-        is_stagnant = marks and self.stopping.is_singular(value) and 0 < STAGNANT * marks[-1].value < value
+        is_stagnant = (
+            marks and self.stopping.is_singular(value) and 0 < STAGNANT * marks[-1].value < value
+        )
         if is_stagnant and self.given is None and not self.trail.is_short:
             self._follow_drift(marks[-1])
             self.idle = PATIENCE + 1  # The method would only crawl on, so examine the point.
@@ -231,7 +233,11 @@ class Run:
             return
         if len(marks) > DRIFT_MARKS and self._has_drifted(marks[-DRIFT_MARKS]):
             self._follow_drift(marks[-DRIFT_MARKS])
-        if struggles and not is_near_zero(value, self.stopping.first) and (finding := audit(self.problem, self.point)):
+        if (
+            struggles
+            and not is_near_zero(value, self.stopping.first)
+            and (finding := audit(self.problem, self.point))
+        ):
             self._follow(finding)
         if self.iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.
             limit = max(CRAWLING_RUNAWAY, CRAWLING_GROWTH * self.growth)

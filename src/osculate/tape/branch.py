@@ -17,8 +17,8 @@ from osculate.tape.trace import INTEGER, Tape
 
 # The usual number of nodes, for each of the tape's, with a first and with a second derivative.
 FIRST_GROWTH, SECOND_GROWTH = 3, 10
-# Sparse entries may take this share of the work that the dense matrix would, or this much in all.
-SPARSE_SHARE, ANY_SPARSE = 0.05, 2e5
+# Finding a sparse entry takes this much work. All may take that of one dense matrix, or be so many.
+ENTRY_WORK, ANY_ENTRIES = 300, 1e5
 MOST_ENTRIES = MOST_NUMBERS / 4  # Each takes some indices too.
 MOST_HOISTED = 2**14  # Points. With more, what is constant is computed again, and not kept.
 MOST_SYMBOLIC_NODES = 2 * 10**6  # A larger dense Hessian is found a product at a time.
@@ -33,6 +33,16 @@ class Sweeps(NamedTuple):
     layout: Layout
 
 
+def _sweeps_of(tape: Tape) -> Sweeps:
+    def build(graph: Graph) -> Sweeps:
+        outputs = np.empty(2 + tape.variables, INTEGER)
+        outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
+        steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
+        return Sweeps(steps, outputs, tape.data, layout)
+
+    return with_room(tape, 1, FIRST_GROWTH, build)
+
+
 class LeftBranch(Exception):
     """A guard has failed: at this point, the function does not do what the tape holds."""
 
@@ -40,10 +50,18 @@ class LeftBranch(Exception):
 class Branch:
     """The weights are those of the outputs. A single output needs none."""
 
+    may_be_thin = False  # Whether it ended on both sides of the point where it was recorded.
+
     def __init__(self, tape: Tape) -> None:
         self.tape, self.size, self.points = tape, tape.size, tape.points
         self.rest = 1 + tape.points  # A program's results after the guard and the value.
         self.width = 1 if tape.scalars else tape.size  # Of a node of variables.
+
+    def copy(self) -> "Branch":
+        """Return a branch with the same `sweeps`. It shares no program, since those have memory."""
+        other = Branch(self.tape)
+        other.sweeps = self.sweeps
+        return other
 
     def _built(self, order: int, growth: int, build: Callable[[Graph], Program]) -> Program:
         return with_room(self.tape, order, growth, build)
@@ -92,19 +110,18 @@ class Branch:
     @cached_property
     def sweeps(self) -> Sweeps | None:
         """None if Python has to do some of the steps, or they take too much memory."""
-        tape = self.tape
-
-        def build(graph: Graph) -> Sweeps:
-            outputs = np.empty(2 + tape.variables, INTEGER)
-            outputs[0], outputs[1], outputs[2:] = graph.guard, graph.output, graph.columns()
-            steps, layout = graph.schedule(outputs, tape.points, tape.points <= MOST_HOISTED)
-            return Sweeps(steps, outputs, tape.data, layout)
-
         try:
-            is_compiled = tape.scalars and not tape.needs_python
-            return with_room(tape, 1, FIRST_GROWTH, build) if is_compiled else None
+            is_compiled = self.tape.scalars and not self.tape.needs_python
+            return _sweeps_of(self.tape) if is_compiled else None
         except Untraceable:
             return None
+
+    @cached_property
+    def pieces(self) -> list[tuple[slice, Sweeps]]:
+        """The sweeps of each stretch of a concatenated output. Those of the whole would keep it."""
+        assert self.sweeps is not None
+        pieces = [(span, _sweeps_of(piece)) for span, piece in self.tape.pieces()]
+        return pieces or [(slice(0, self.points), self.sweeps)]
 
     @cached_property
     def for_small_hessian(self) -> Program | None:
@@ -136,7 +153,7 @@ class Branch:
         from osculate.tape.sparsity import Entries, TooDense
 
         dense_work = min(height, self.size) * self.for_values.layout.point_work + height * self.size
-        budget = min(max(SPARSE_SHARE * dense_work, ANY_SPARSE), MOST_ENTRIES)
+        budget = min(max(dense_work / ENTRY_WORK, ANY_ENTRIES), MOST_ENTRIES)
 
         def build(graph: Graph) -> tuple[Program, Any]:
             target = graph.output if order == 1 else self._gradient_in(graph)[0]

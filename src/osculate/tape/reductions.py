@@ -10,9 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from osculate.tape.cells import scattered
 from osculate.tape.elementwise import (
+    apply,
     from_parts,
     frozen,
     is_in_parts,
+    number_rows,
     part_counts,
     parts_for,
     select,
@@ -55,13 +57,18 @@ def total(
     x = a if where is True else select(where, a, 0.0)
     tape, axes = x.tape, _axes(x, axis)
     shape = _shape_after(x.shape, axes, keepdims)
+    if x.size <= tape.most_parts and len(axes) == x.ndim and is_in_parts(x):
+        return traced(
+            tape, reduce(partial(tape.emit, op.ADD), number_rows(tape, x, x.shape)), shape
+        )
     is_one_sum = x.row >= 0 and len(axes) == x.ndim
     counts = None if is_one_sum else part_counts(tape, x.shape, (x,))
     if counts is None:
         return traced(tape, _sum_of_row(tape, x.whole(), x.shape, axes), shape)
     parts, kept = parts_for(tape, x, x.shape, counts), _shape_after(counts, axes)
     long = tuple(whole // count for whole, count in zip(x.shape, counts, strict=True))
-    terms = np.moveaxis(parts, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
+    order = sorted(range(x.ndim), key=axes.__contains__)
+    terms = np.reshape(parts, counts).transpose(order).reshape(math.prod(kept), -1)
     sums = [reduce(partial(tape.emit, op.ADD), rows) for rows in terms.tolist()]
     rows = [_sum_of_row(tape, row, long, axes) for row in sums]
     return from_parts(tape, np.reshape(rows, _shape_after(counts, axes, keepdims)), shape)
@@ -103,14 +110,26 @@ def _folded(combine: Callable[..., Any], x: Any) -> Any:
         half = x.shape[-1] // 2
         pairs = combine(x[..., :half], x[..., half : 2 * half])
         x = np.concatenate([pairs, x[..., 2 * half :]], -1) if x.shape[-1] % 2 else pairs
-    return reduce(combine, (x[..., k] for k in range(x.shape[-1]))).copy()
+    return reduce(combine, _columns(x)).copy()
+
+
+def _columns(x: Any) -> list[Any]:
+    """Return the entries along the last axis, to be read and not changed."""
+    is_parted = isinstance(x, Traced) and x.parts is not None
+    if is_parted and x.parts.size == x.parts.shape[-1] == x.shape[-1]:
+        return [traced(x.tape, row, x.shape[:-1], type(x)) for row in x.parts.ravel().tolist()]
+    return [x[..., k] for k in range(x.shape[-1])]
 
 
 def _reduction(reduce_last: Callable[[Any], Any]) -> Callable[..., Any]:
     def record(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         axes = _axes(a, axis)
         result = reduce_last(_along_last(a, axes))
-        return result.reshape(_shape_after(a.shape, axes)) if keepdims else result
+        if not keepdims:
+            return result
+        shape = _shape_after(a.shape, axes)
+        is_row = isinstance(result, Traced) and result.row >= 0
+        return traced(a.tape, result.row, shape) if is_row else np.reshape(result, shape)
 
     return record
 
@@ -130,8 +149,9 @@ def _places_of_largest(x: Traced) -> Traced:
 
 
 def _largest(x: Traced) -> Any:
+    x.tape.has_kinks = True
     if x.shape[-1] <= x.tape.most_parts and (x.ndim > 1 or is_in_parts(x)):
-        return _folded(np.maximum, x)
+        return _folded(partial(apply, op.MAXIMUM), x)
     return taken(x, _places_of_largest(x))
 
 
@@ -216,7 +236,7 @@ def _search_sorted(a: Any, v: Any, side: str = "left") -> Any:
 def _shift(a: Any, axis: Any) -> Any:
     """Return what to subtract before exp, so that it does not overflow. It cancels in the end."""
     top = frozen(largest(a, axis, keepdims=True))
-    return select(np.isfinite(top), top, 0.0)
+    return select(top - top, 0.0, top)  # That is NaN unless it is finite.
 
 
 @follows("scipy.special.logsumexp")
@@ -249,3 +269,30 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if abs(ord) == math.inf:
         return (np.max if ord > 0 else np.min)(abs(x), axis, keepdims=keepdims)
     return np.sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+@follows("numpy.cov")
+def _covariance(m: Any, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    rows = np.atleast_2d(m) if rowvar or m.ndim == 1 else m.T
+    centred = rows - mean(rows, 1, keepdims=True)
+    return np.squeeze(
+        centred @ centred.T / (rows.shape[1] - ((not bias) if ddof is None else ddof))
+    )
+
+
+def _distances(offsets: Any, metric: str) -> Any:
+    if metric == "cityblock":
+        return np.sum(abs(offsets), -1)
+    squares = np.sum(offsets * offsets, -1)
+    return {"euclidean": np.sqrt, "sqeuclidean": np.positive}[metric](squares)
+
+
+@follows("scipy.spatial.cdist")
+def _cross_distances(XA: Any, XB: Any, metric: str = "euclidean") -> Any:
+    return _distances(XA[:, None] - XB, metric)
+
+
+@follows("scipy.spatial.pdist")
+def _pair_distances(X: Any, metric: str = "euclidean") -> Any:
+    first, second = np.triu_indices(len(X), 1)
+    return _distances(X[first] - X[second], metric)

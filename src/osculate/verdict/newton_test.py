@@ -188,9 +188,7 @@ class NewtonTest:
         survey, old, dot = self.survey, self.survey.point, self.survey.space.dot
         reach, tolerance = self.stopping.reach(old, step), survey.tolerance
         needless = NEEDLESS_STEP if isinstance(self.model, QuadraticModel) else NEEDLESS_GUESS
-        if self.stopping.is_pinned(old, step) or (
-            reach <= needless and not survey.is_near_zero
-        ):
+        if self.stopping.is_pinned(old, step) or (reach <= needless and not survey.is_near_zero):
             return None
         new = survey.visit(old.x + step)
         is_far = survey.is_near_zero and reach > STEP_TOLERANCE

@@ -60,7 +60,7 @@ class ProbedSite(Site):
         return surveyed_doubts(self, self.survey) if self.survey.probes.count else iter(())
 
     def follow_drift(self, old: Point) -> Finding | None:
-        """Profile the stretch since `old`, along which the method crawls: a curved valley is slow."""
+        """Profile the stretch since `old`, along which the method crawls, as in a curved valley."""
         self.survey.is_midway, probes = True, self.survey.probes
         if not (chord := probes.masked(self.point.x - old.x)).any():
             return None
