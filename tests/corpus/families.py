@@ -295,7 +295,7 @@ def drift_since_an_epoch(random):
     y = 20 - 0.05 * seconds + random.normal(0, 0.5, 50)
     least = linear_least([np.ones(50), seconds], y)
     line = lambda t, slope, intercept: slope * t + intercept
-    rounding = 50 * np.spacing(0.05 * epoch)
+    rounding = 3 * 50 * np.spacing(0.05 * epoch)  # A gain counts from three noises on.
     return Problem.from_model(line, epoch + seconds, y, [0, 1], least, noise_allowance=rounding)
 
 

@@ -143,7 +143,7 @@ def osborne_1(x):
     return from_nist("MGH17", x)
 
 
-# The paper also gives 5.65565e-3, where two terms coincide. That point is a saddle.
+# The paper also gives 5.65565e-3, where two terms coincide. If their signs agree, it is a saddle.
 @listed([1, 2, 1, 1, 1, 1], 0)
 def biggs_exp6(x):
     t = up_to(13) / 10

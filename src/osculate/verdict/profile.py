@@ -30,6 +30,7 @@ RETREAT = 4.0  # The cut in a stride that has overshot.
 
 RUN_OFF = 3.0  # In lengths, from the start.
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
+DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
@@ -99,10 +100,12 @@ class Profile(Continuation):
         """Noise may have hidden the slope, and then a parabola through the three points dips."""
         chords = self.rise(first) / first, self.rise(second) / second
         curvature = (chords[0] - chords[1]) / (first - second)
-        if self.site.has_exact_slopes or not 0 < curvature < math.inf:
+        if not 0 < curvature < math.inf:
             return None
         vertex = 0.5 * (first - chords[0] / curvature)
-        if not curvature * vertex**2 > MARGIN * self.tolerance:
+        # Exact slopes miss a dip only where a stiff direction hides it, and then it is slight.
+        most = DEEPEST_DIP * abs(self.site.point.value) if self.site.has_exact_slopes else math.inf
+        if not MARGIN * self.tolerance < curvature * vertex**2 < most:
             return None
         lower = next(filter(self.is_lower, (vertex, vertex / RETREAT)), None)
         return None if lower is None else Finding(None, self.floors[lower].point)
