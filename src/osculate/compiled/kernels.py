@@ -5,16 +5,18 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, register_jitable
 
 from osculate.compiled import cache
+from osculate.compiled.inner import InnerCompiler
 from osculate.compiled.interrupts import interruptible_compiler
 from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
 
@@ -24,18 +26,32 @@ JIT_DISABLED = bool(cast(Any, numba.config).DISABLE_JIT)
 # Kernels allocate nothing, so they need not count references, which would dominate short calls.
 C_OPTIONS = {"error_model": "numpy", "_nrt": False}
 OPTIONS = C_OPTIONS | {"no_cfunc_wrapper": True}
-INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True}
+INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": InnerCompiler}
 # Sums may be reordered so that they vectorize. NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "nsz"}
 
 _in_kernel = ContextVar("in_kernel", default=False)
 
 
+class _Kernel(CPUDispatcher):
+    """Python calls its machine code. Another kernel takes it in, as if it were `jitable`."""
+
+    own_options: dict[str, Any]
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        function = register_jitable(**INNER_OPTIONS | self.own_options)(self.py_func)
+        self.typingctx.refresh()
+        return self.typingctx.resolve_value_type(function)
+
+
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` at its first call, and keep the machine code on disk."""
     if JIT_DISABLED:
         return cast(Function, _interpreted(function))
+    options = {"fastmath": False} | options  # Or it would be that of the first caller.
     dispatcher = cast(Any, numba.njit)(nogil=True, **OPTIONS | options)(function)
+    dispatcher.__class__, dispatcher.own_options = _Kernel, options
     dispatcher._cache = cache.DiskCache(function, options)
     dispatcher.compile = interruptible_compiler()(dispatcher.compile)
     return cast(Function, dispatcher)
