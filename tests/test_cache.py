@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from osculate.compiled import cache
-from osculate.compiled.kernels import c_function, is_cached, kernel
+from osculate.compiled.kernels import c_function, kernel
 
 
 def double(x):
@@ -48,7 +48,6 @@ def test_another_version_has_its_own_code(folder, monkeypatch, module):
 def test_a_c_function_is_cached(folder):
     signature = numba.float64(numba.float64)
     for hits in (0, 1):
-        assert is_cached(double, signature) == hits
         compiled = c_function(double, signature)
         assert (compiled.ctypes(2.5), compiled.cache_hits) == (5.0, hits)
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from osculate.compiled import cache
-from osculate.solvers.squares.fits import SEPARATE
+from osculate.solvers.squares.fits import FIRST_JOBS
 
 SCRIPT = """
 import numpy as np
@@ -38,7 +38,7 @@ def test_a_read_only_package_keeps_the_hash_in_the_users_cache(monkeypatch):
 # Ctrl-C comes once one method is compiled, long after every thread has asked for the kernels.
 FIRST_FIT = """
 import signal, threading, numba, numpy as np, osculate
-from osculate.compiled import kernels as compilation
+from osculate.compiled import first_run as compilation
 from osculate.compiled import structs
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -71,4 +71,4 @@ def test_a_first_fit_many_starts_one_compiler_and_ctrl_c_ends_it(tmp_path):
     done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("compiling") == 1
-    assert int(done.stdout) < len(SEPARATE)
+    assert int(done.stdout) < len(FIRST_JOBS) / 2

@@ -52,9 +52,6 @@ def add(tmp_path_factory):
     """The package's cache does not see edits to this file."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "FOLDERS", (tmp_path_factory.mktemp("cache"),))
-        assert not MEAN.is_ready()
-        MEAN.compile("add")
-        assert not MEAN.is_ready()  # Its part is still missing.
         yield kernel(add_to)
 
 
@@ -63,7 +60,6 @@ def test_the_compiled_class_agrees_with_its_source(add):
     plain.weights, plain.part = WEIGHTS, Accumulator()
     means = [add(state, WEIGHTS, value) for value in (4, 1, 5)]
     assert means == [plain.add(value) for value in (4, 1, 5)] == [4.0, 3.0, 7.0]
-    assert MEAN.is_ready()
 
 
 def test_a_copy_of_the_state_is_an_object_of_its_own(add):

@@ -1,5 +1,6 @@
 """Second-order optimizers that need no tuning and give an honest verdict."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,14 @@ def __getattr__(name: str) -> Any:
         return import_module("osculate.methods")
     if name not in _HOMES:
         raise AttributeError(f"module 'osculate' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(import_module(f"osculate.{_HOMES[name]}"), name))
+    collects = gc.isenabled()
+    gc.disable()  # Importing makes many objects, and no garbage.
+    try:
+        home = import_module(f"osculate.{_HOMES[name]}")
+    finally:
+        if collects:
+            gc.enable()
+    return globals().setdefault(name, getattr(home, name))
 
 
 def __dir__() -> list[str]:

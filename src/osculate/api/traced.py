@@ -1,7 +1,7 @@
 """Minimize a NumPy function on its tape, if it can be traced."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,31 @@ from osculate.api.results import Result
 from osculate.api.running import solve
 from osculate.api.selection import ALIASES, DENSE_SIZE, choose_method
 from osculate.arrays.space import Array
+from osculate.compiled.first_run import compile_ahead
 from osculate.problems.bounds import Box
+from osculate.problems.objective import Objective
 from osculate.problems.taped import TapedObjective
 from osculate.tape.function import FEW_VARIABLES, TracedFunction, Untraceable
+from osculate.tape.program import GRAPH_JOBS, compile_interpreter
 from osculate.tape.trace import Call
 
 FEWEST_CALLS = 4  # To record the function, check it twice, and evaluate the start.
+
+
+def _compile_solvers() -> None:
+    """Minimize a function that comes with its derivatives, by both methods that may be chosen."""
+    start, both = np.ones(2), lambda x: (x @ x, 2 * x)
+    for method in ("newton", "bfgs"):
+        problem = Objective(both, True, lambda x: 2 * np.eye(2), None, start.shape, None)
+        solve(problem, partial(problem.evaluate, start), start, method, method, {}, None)
+
+
+FIRST_JOBS = [*GRAPH_JOBS, _compile_solvers, compile_interpreter]
+
+
+@cache
+def _prepare_kernels() -> None:
+    compile_ahead(__name__, "the tape's kernels")
 
 
 class TracedAttempt:
@@ -54,6 +73,7 @@ class TracedAttempt:
         self.evaluations, self.obstacle = 1, tape.obstacle
         if tape.obstacle or tape.branch.points != 1:
             return None
+        _prepare_kernels()
         problem = TapedObjective(tape, *self.functions, self.call.shape or x.shape, self.box)
         is_open = method is None and not (hess or hessp or options.keys() & METHOD_OPTIONS)
         own_options = dict(options)

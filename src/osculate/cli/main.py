@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from osculate import __version__
-from osculate.cli import compare, fit
+from osculate.cli import compare, compile, fit
 from osculate.cli.output import say
 from osculate.cli.streams import OutputError, checked_output
 
@@ -21,8 +21,8 @@ class Parser(argparse.ArgumentParser):
 def _parser() -> Parser:
     parser = Parser(prog="osculate", description="Fit formulas to data, and compare optimizers.")
     parser.add_argument("--version", action="version", version=f"osculate {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{fit,compare}")
-    for name, module in (("fit", fit), ("compare", compare)):
+    commands = parser.add_subparsers(required=True, metavar="{fit,compare,compile}")
+    for name, module in (("fit", fit), ("compare", compare), ("compile", compile)):
         summary = module.run.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.epilog = f"Example: {module.EXAMPLE}"

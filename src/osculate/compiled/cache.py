@@ -16,6 +16,7 @@ from typing import Any, cast
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import binding
 from numba.core import serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
@@ -97,6 +98,12 @@ def _write(key: bytes, payload: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
+def _platform() -> tuple[Any, ...]:
+    versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    settings = int(_config.OPT), _config.BOUNDSCHECK, _config.DEBUGINFO_DEFAULT
+    return versions, settings, cpu_target.target_context.codegen().magic_tuple()
+
+
 class DiskCache(NullCache):
     """Takes the place of the cache that Numba gives one compiled function."""
 
@@ -111,14 +118,8 @@ class DiskCache(NullCache):
         name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
         # The order of a set differs from process to process.
         options = {k: sorted(v) if isinstance(v, set) else v for k, v in self.options.items()}
-        versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-        settings = int(_config.OPT), _config.BOUNDSCHECK, _config.DEBUGINFO_DEFAULT
-        processor = cpu_target.target_context.codegen().magic_tuple()
         kinds = *map(str, arguments), str(result)
-        return repr((name, kinds, options, versions, settings, processor)).encode()
-
-    def holds(self, signature: Any) -> bool:
-        return _read(self._key(signature)) is not None
+        return repr((name, kinds, options, _platform())).encode()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         payload = _read(self._key(signature))
@@ -130,4 +131,26 @@ class DiskCache(NullCache):
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if not compiled.library.has_dynamic_globals:  # Those are addresses in this process.
-            _write(self._key(signature), serialize.dumps(compiled._reduce()))
+            (name, kind, (machine_code, _)), *rest = compiled._reduce()
+            library = name, kind, (machine_code, _symbols_of(compiled.library))
+            _write(self._key(signature), serialize.dumps((library, *rest)))
+
+
+def _symbols_of(library: Any) -> bytes:
+    """Return bitcode that only names a library's functions.
+
+    Numba stores all of it, for linking into other kernels, and parsing that is most of a load.
+    Ours are never linked: a caller compiles its own copy.
+    """
+    names = (function.name for function in library.get_defined_functions())
+    stubs = "\n".join(f'define void @"{name}"() {{ ret void }}' for name in names)
+    return binding.parse_assembly(stubs).as_bitcode()
+
+
+def is_done(job: str) -> bool:
+    """Say whether `mark_done` was called for this job, with the code and versions of today."""
+    return _read(repr((job, _platform())).encode()) is not None
+
+
+def mark_done(job: str) -> None:
+    _write(repr((job, _platform())).encode(), b"")

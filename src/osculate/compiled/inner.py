@@ -8,6 +8,7 @@ from typing import Any
 
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.typed_passes import NopythonRewrites
 
 
 class _Library(JITCodeLibrary):
@@ -38,3 +39,10 @@ class _Library(JITCodeLibrary):
 class InnerCompiler(Compiler):
     def __init__(self, typing: Any, target: Any, library: Any, *rest: Any, **named: Any) -> None:
         super().__init__(typing, target, _Library(target.codegen(), "inner"), *rest, **named)
+
+    def define_pipelines(self) -> Any:
+        """Leave out the fusing of array expressions, of which kernels have none."""
+        (passes,) = super().define_pipelines()
+        passes.passes = [one for one in passes.passes if one[0] is not NopythonRewrites]
+        passes.finalize()
+        return [passes]

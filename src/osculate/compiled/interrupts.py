@@ -3,6 +3,7 @@
 LLVM calls back into Python, and an exception there is lost, along with the machine code.
 """
 
+import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -54,5 +55,8 @@ def interruptible_compiler() -> Iterator[None]:
             handler = signal.getsignal(signal.SIGINT)
             if callable(handler) and threading.current_thread() is threading.main_thread():
                 check = stack.enter_context(_deferred_sigint(handler))
+            if gc.isenabled():  # The compiler makes many objects, and little garbage.
+                gc.disable()
+                stack.callback(gc.enable)
             stack.enter_context(event.install_listener("numba:run_pass", _BeforeEachPass(check)))
         yield

@@ -1,12 +1,8 @@
 """The decorators that compile kernels with Numba, or leave them to Python if it is turned off."""
 
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, wraps
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,7 +14,6 @@ from numba.extending import intrinsic, register_jitable
 from osculate.compiled import cache
 from osculate.compiled.inner import InnerCompiler
 from osculate.compiled.interrupts import interruptible_compiler
-from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -138,35 +133,6 @@ def c_function(function: Callable[..., Any], signature: Any) -> Any:
     return compiled
 
 
-def is_cached(function: Callable[..., Any], signature: Any) -> bool:
-    """Say whether `c_function` would find its machine code on disk."""
-    return cache.DiskCache(function, C_OPTIONS).holds(signature)
-
-
-@contextmanager
-def in_another_process(statement: str) -> Iterator[None]:
-    """Fill the cache from a second interpreter meanwhile. If that fails, this one does the work."""
-    helper = _start_python(statement)
-    try:
-        yield
-        while helper and helper.poll() is None:
-            check_cancelled()
-            with suppress(subprocess.TimeoutExpired):
-                helper.wait(LONGEST_WAIT)
-    finally:
-        if helper:
-            helper.kill()
-            helper.wait()
-
-
-def _start_python(statement: str) -> subprocess.Popen[bytes] | None:
-    # In a frozen or embedding application, the executable is the application itself.
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if not is_python or core_count() == 1 or not cache.is_writable(cache.FOLDERS[-1]):
-        return None
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statement}"]
-    quiet = subprocess.DEVNULL
-    try:
-        return subprocess.Popen([*command, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet)
-    except OSError:
-        return None
+def compile_for(function: Any, *examples: Any) -> None:
+    """Compile or load a kernel for arguments like these, and do not call it."""
+    function.compile(tuple(map(numba.typeof, examples)))

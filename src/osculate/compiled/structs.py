@@ -27,7 +27,7 @@ from numba.extending import (
     register_model,
 )
 
-from osculate.compiled.kernels import INNER_OPTIONS, c_function, is_cached
+from osculate.compiled.kernels import INNER_OPTIONS, c_function
 
 WORD_BYTES = 8  # The state is an array of int64.
 
@@ -136,13 +136,6 @@ class CompiledClass:
             method = self.separate[name]
             self.functions[name] = c_function(method, self._signature(method))
         return self.functions[name].address
-
-    def is_ready(self) -> bool:
-        """Say whether every separate method is loaded, or can be."""
-        return all(part.is_ready() for part in self.parts.values()) and all(
-            name in self.functions or is_cached(method, self._signature(method))
-            for name, method in self.separate.items()
-        )
 
     @cached_property
     def blank(self) -> Any:

@@ -1,14 +1,14 @@
 """Build a program from a tape: its value with some derivative, scheduled and ready to run."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import cython_address
-from osculate.compiled.kernels import kernel
+from osculate.compiled.kernels import compile_for, kernel
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
 from osculate.tape.sweeps import graph, rules
@@ -188,3 +188,14 @@ class Program:
     def _array(self, location: int, size: int) -> Array:
         memory = self.data if location & 3 == st.IN_DATA else self.heap
         return memory[location >> 2 :][:size]
+
+
+_TABLE, _LIST, _NUMBERS = np.empty((0, 0), INTEGER), np.empty(0, INTEGER), np.empty(0)
+GRAPH_JOBS = [
+    partial(compile_for, graph.load, _TABLE, _TABLE, 0),
+    partial(compile_for, rules.pull_back, _TABLE, 0, 0, False, _LIST),
+    partial(compile_for, schedule, _TABLE, _TABLE, _LIST, 0, 0, 0, 0, _LIST, _TABLE),
+]
+compile_interpreter = partial(
+    compile_for, evaluate, _TABLE, _NUMBERS, _NUMBERS, 0, 0, _TABLE, _NUMBERS
+)

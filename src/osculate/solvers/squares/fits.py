@@ -1,14 +1,13 @@
 """Fits on a tape with the whole loop compiled: one, or many in a row."""
 
-import sys
-import threading
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.compiled.kernels import JIT_DISABLED, in_another_process, jitable, kernel
+from osculate.compiled.first_run import compile_ahead
+from osculate.compiled.kernels import JIT_DISABLED, compile_for, jitable, kernel
 from osculate.compiled.structs import CompiledClass
 from osculate.compiled.threads import check_cancelled
 from osculate.problems.losses import Loss
@@ -30,6 +29,7 @@ from osculate.solvers.squares.taped import (
 from osculate.solvers.squares.vectors import ROWS, setups_of
 from osculate.steps.damping import DampingRule
 from osculate.tape.branch import Branch, Sweeps
+from osculate.tape.program import GRAPH_JOBS
 
 Memory = tuple[Array, tuple[Array, Array], Array, Array]  # The first four of `fit_rows`.
 
@@ -48,15 +48,13 @@ _EXAMPLES: dict[Any, Any] = {
     Workspace: Workspace(_MATRIX, _MATRIX),
 }
 SOLVER = CompiledClass(DenseQR, _EXAMPLES, ("solve", "apply_inverse", "predict"))
-SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("sweep", "linearize"))
+SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("linearize", "sweep"))
 DESCENT = CompiledClass(
     PairedDescent,
     _EXAMPLES | {Source: SOURCE, LinearSolver: SOLVER},
     ("confine", "accelerate", "dogleg", "evaluate", "correct", "move", "advance"),
 )
-SEPARATE = [(owner, name) for owner in (SOURCE, SOLVER, DESCENT) for name in owner.separate]
 _descent_in = DESCENT.view
-_first_fit = threading.Lock()
 # The last small fit's memory, by its layout: allocating is a tenth of such a fit. A user takes it
 # out, so no two threads share it.
 _spare: dict[tuple[int, int, int], Memory] = {}
@@ -151,22 +149,30 @@ def unpack_settings(numbers: Array) -> Settings:
     )
 
 
+def _compile_fit_rows() -> None:
+    rows, shared = np.empty((0, 0, 0)), (*_SHARED, 0, 0.0, False)
+    memory = _SHARED[1], (_MATRIX, _MATRIX), _MATRIX, new_matrices(1)
+    compile_for(fit_rows, *memory, shared, rows, _MATRIX, _MATRIX, rows, _VECTOR, _MATRIX, 0, 0)
+
+
+FIRST_JOBS = [
+    *GRAPH_JOBS,
+    _compile_fit_rows,
+    *(
+        partial(owner.compile, name)
+        for owner in (DESCENT, SOLVER, SOURCE)
+        for name in owner.separate
+    ),
+]
+
+
 @cache
-def _blank_state() -> Array:
-    """On the first fit after installing, say why it waits, and compile on two cores."""
-    with _first_fit:  # Other threads wait here, and then find it done.
-        check_cancelled()
-        if not DESCENT.is_ready():
-            notice = "osculate: compiling the fitting kernels; this takes some seconds, once."
-            print(notice, file=sys.stderr)
-            with in_another_process(f"from {__name__} import SOURCE; SOURCE.compile('sweep')"):
-                for owner, name in SEPARATE[1:]:
-                    owner.compile(name)
-        return DESCENT.blank
+def prepare_kernels() -> None:
+    compile_ahead(__name__, "the fitting kernels")
 
 
 def _new_memory(sweeps: Sweeps, points: int, size: int) -> Memory:
-    state = _blank_state().copy()
+    state = DESCENT.blank.copy()
     return state, workspace(sweeps, points), np.zeros((ROWS, size)), new_matrices(size)
 
 
@@ -184,6 +190,7 @@ def run_fits(
     A fit that leaves the branch ends as NOT_FINITE. Ctrl-C during a single fit raises
     `Interrupted`, with its best point.
     """
+    prepare_kernels()
     sweeps, points, setups = branch.sweeps, branch.points, setups_of(parameters)
     assert sweeps is not None
     shared = *shared_part(sweeps, points), loss.number, loss.scale, loss.is_likelihood

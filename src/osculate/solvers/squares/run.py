@@ -16,7 +16,7 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CONVERGED, NOT_FINITE, RUNNING, STALLED
-from osculate.solvers.squares.fits import NO_OWN_DATA, run_fits
+from osculate.solvers.squares.fits import NO_OWN_DATA, prepare_kernels, run_fits
 from osculate.solvers.squares.frugal import FrugalDescent
 from osculate.solvers.squares.options import Options, settings_for
 from osculate.solvers.squares.outcome import (
@@ -50,6 +50,8 @@ SAME_COLUMNS, SAME_NOISE = 0.5, 2
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
+    if problem.tape is not None and problem.tape.scalars:
+        prepare_kernels()  # Before the next line compiles some of them by itself.
     return problem.is_compilable and not options.matrix_free
 
 
