@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    """Compile every kernel now, as for a container image, so that no first call waits."""
+    """Compile the kernels now, as for a container image, so that no first call waits long."""
     from osculate.compiled import cache
 
     if not cache.is_writable(cache.FOLDERS[-1]):
@@ -78,6 +78,8 @@ def _fits() -> Iterator[Callable[[], object]]:
             jac_sparsity=np.vstack([np.diff(np.eye(MANY), axis=0), np.eye(MANY)]),
         )
     yield partial(curve_fit, decay, t, y, [9, 1], callback=lambda state: None)
+    yield partial(curve_fit, decay, t, y, [9, 1], jac="2-point")
+    yield partial(least_squares, lambda x: x**3 + np.diff(x, prepend=0) - 8, np.ones(LARGE))
     yield partial(fit_many, decay, t, [y], [9, 1], loss="huber")
 
 

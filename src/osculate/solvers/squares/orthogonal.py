@@ -20,8 +20,8 @@ from osculate.problems.parameters import Parameters
 from osculate.solvers.squares.taped import (
     WORK_PER_CALL,
     Sample,
-    _begin,
-    _block,
+    begin_sweep,
+    output_block,
     shared_part,
     work_per_sweep,
     workspace,
@@ -62,7 +62,7 @@ def _sweep(
         run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, False)
         for j in range(0 if r.size else size, size + 2):
             output = 2 + j if j < size else 1 if j == size else size + 2
-            copy(shifted(slopes[j], 0), _block(sample, heap, output, start, count), count)
+            copy(shifted(slopes[j], 0), output_block(sample, heap, output, start, count), count)
         at, ys, weights = shifted(places, start), sample.target[start:], sample.weight[start:]
         xs, sigmas, targets, factors = (
             x[start:],
@@ -104,7 +104,7 @@ def _is_bent(
             for i in range(count):
                 at[i] = xs[i] + (side - 1) * SIGHT * sigmas[i]
             run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, True)
-            copy(shifted(slopes[side], 0), _block(sample, heap, 1, start, count), count)
+            copy(shifted(slopes[side], 0), output_block(sample, heap, 1, start, count), count)
         weights = sample.weight[start:]
         for i in range(count):
             sharp += is_sharp(slopes[0, i], slopes[1, i], slopes[2, i], weights[i])
@@ -130,7 +130,7 @@ def _descend(
         clear(factor)
         # The places first catch up with the parameters, unless those are still the start.
         for turn in range(0 if count else 1, 2):
-            if not _begin(sample, heap, p, sample.at_point if count else 0, False):
+            if not begin_sweep(sample, heap, p, sample.at_point if count else 0, False):
                 return 0
             cost, moved = _sweep(
                 sample, heap, own[0], sigma_x, found, slopes, factor[: turn * (size + 1)]

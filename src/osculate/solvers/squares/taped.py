@@ -67,7 +67,7 @@ def work_per_sweep(sweeps: Sweeps, points: int) -> int:
 
 
 @jitable
-def _begin(sample: Sample, heap: Pointer, x: Array, first: int, skips: bool) -> bool:
+def begin_sweep(sample: Sample, heap: Pointer, x: Array, first: int, skips: bool) -> bool:
     """Run the steps from `first` up to the stream, and say whether the guard holds."""
     data, own = shifted(sample.data, 0), sample.own
     for j in range(len(x)):
@@ -83,7 +83,7 @@ def _begin(sample: Sample, heap: Pointer, x: Array, first: int, skips: bool) -> 
 
 
 @jitable
-def _block(sample: Sample, heap: Pointer, output: int, start: int, count: int) -> Pointer:
+def output_block(sample: Sample, heap: Pointer, output: int, start: int, count: int) -> Pointer:
     """Point at a block of an output."""
     found = locate(heap, shifted(sample.data, 0), sample.outputs[output], start)
     if not is_uniform(sample.outputs[output]):
@@ -132,7 +132,7 @@ def sweep(
     for turn in range(turns):
         heap, skips = shifted(work.heaps[turn], 0), job == COST or turn < turns - 1
         row = 0 if turn and first <= sample.at_point else first
-        if not _begin(sample, heap, vectors[X if turn else TRIAL], row, skips):
+        if not begin_sweep(sample, heap, vectors[X if turn else TRIAL], row, skips):
             return LEFT_BRANCH
     for start in range(begin, end, BLOCK):
         count = min(BLOCK, end - start)
@@ -140,10 +140,10 @@ def sweep(
             heap, skips = shifted(work.heaps[turn], 0), job == COST or turn < turns - 1
             run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, skips)
             if turn == 0:
-                values = _block(sample, heap, 1, start, count)
+                values = output_block(sample, heap, 1, start, count)
                 cost += _residuals(sample, values, slopes, start, count, floor)
         for j in range(0 if job == COST else size):
-            column = _block(sample, heap, 2 + j, start, count)
+            column = output_block(sample, heap, 2 + j, start, count)
             for i in range(count):
                 slopes[j, i] = times(column[i], slopes[size + 1, i])
         if job == FACTOR:
