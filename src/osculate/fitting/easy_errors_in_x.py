@@ -1,7 +1,6 @@
 """The quick way for the usual fit with errors in x: one predictor, a start, and a traced model."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -65,9 +64,8 @@ def _solved(traced: TracedFunction, curve: OrthogonalCurve, given: Parameters) -
     if found is None:
         return None
     # Without its last output, the slope by x, this is the tape of an ordinary fit.
-    plain: Any = SimpleNamespace(
-        sweeps=sweeps._replace(outputs=sweeps.outputs[:-1]), points=len(curve.y)
-    )
+    plain = traced.branch.copy()
+    plain.sweeps = sweeps._replace(outputs=sweeps.outputs[:-1])
     rows = found.places[None, None], found.targets[None], found.weights[None]
     settings, start = (
         settings_for(DEFAULTS, "exact", given.size),
