@@ -6,7 +6,8 @@ import warnings
 
 from benchmarks.timing import HEADER, compare
 
-SUITES = ("scalar", "fitting", "analysis", "tensors", "pytrees", "networks", "processes", "cuda")
+SUITES = ("traced", "constrained", "scalar", "fitting", "analysis")
+SUITES += ("tensors", "pytrees", "networks", "processes", "cuda")
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -1,5 +1,6 @@
 """`curve_fit`, `least_squares` and `fit_many`"""
 
+import array
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ def ringing(t: Any, size: Any, rate: Any, pitch: Any, phase: Any, level: Any, xp
 
 @METER
 def opaque(t: Any, *parameters: Any) -> Any:
-    return ringing(t, *map(float, parameters))
+    return ringing(t, *array.array("d", parameters))  # The tape cannot see into this.
 
 
 def noisy(points: int, traces: tuple[int, ...] = ()) -> tuple[Any, Any]:

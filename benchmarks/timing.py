@@ -96,7 +96,7 @@ def limits(race: Race, ours: float, peer: float, run: Run) -> tuple[str, str]:
         return f"{peer / least_time(race.unavoidable, timed(race.unavoidable)[0]):.2f}×", ""
     readings = sorted(METER.read(race.ours) for _ in range(9 if ours < 0.1 else 1))
     calls, share = readings[len(readings) // 2]
-    if calls < 4 or share < 0.005:  # The model was traced, and runs inside the solver.
+    if calls < 5 or share < 0.005:  # The function was traced, and runs inside the solver.
         return "", ""
     return f"{peer / (share * ours):.2f}×", f"{calls:,} / {METER.read(run)[0]:,}"
 

@@ -255,6 +255,7 @@ CASES = {
         lambda x: (W[:, :12] + 1j * W[:, 12:]) @ z(x) + np.einsum("i,ji", z(x), W[:, :12]),
         lambda x: np.where(x[:12] > 1, z(x), 2j)[::-1].reshape(3, 4).T * z(x).prod(),
         lambda x: np.array([cmath.exp(1j * x[0]), cmath.sqrt(-x[1]), 2]) * complex(x[2]),
+        lambda x: np.exp(x.view(complex)).view(float),
         complex_buffer,
     ],
     "others": [

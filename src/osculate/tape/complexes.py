@@ -289,6 +289,18 @@ COMPLEX_RULES.update(
 COMPLEX_RULES["numpy.where"] = lambda mask, z, w: _paired(
     *(np.where(mask, *parts) for parts in zip(_pair(z), _pair(w), strict=True))
 )
+
+
+def _viewed_as(x: Any, dtype: Any) -> Any:
+    """`x.view(complex)` pairs the entries of the last axis, and `z.view(float)` parts them."""
+    if type(x) is Traced and np.dtype(dtype) == complex and x.shape[-1] % 2 == 0:
+        return Complex(x[..., ::2], x[..., 1::2])
+    if isinstance(x, Complex) and np.dtype(dtype) == float:
+        return np.stack(x.parts(), -1).reshape(*x.shape[:-1], -1)
+    raise Untraceable
+
+
+follows("view", "general")(_viewed_as)
 follows("numpy.real", "general")(lambda z: z.real)
 follows("numpy.imag", "general")(lambda z: z.imag)
 follows("numpy.iscomplexobj", "general")(is_complex)

@@ -333,6 +333,9 @@ class StandIn:
     def tolist(self) -> Any:
         return [one.tolist() for one in self] if self.ndim else self
 
+    def view(self, *args: Any) -> Any:
+        return follow(np.ndarray.view, (self, *args), rule=RULES["view"]) if args else self[...]
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
