@@ -1,22 +1,19 @@
 """The decorators that compile kernels with Numba, or leave them to Python if it is turned off."""
 
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import wraps
-from pathlib import Path
+from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, register_jitable
 
 from osculate.compiled import cache
+from osculate.compiled.inner import InnerCompiler
 from osculate.compiled.interrupts import interruptible_compiler
-from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,18 +21,32 @@ JIT_DISABLED = bool(cast(Any, numba.config).DISABLE_JIT)
 # Kernels allocate nothing, so they need not count references, which would dominate short calls.
 C_OPTIONS = {"error_model": "numpy", "_nrt": False}
 OPTIONS = C_OPTIONS | {"no_cfunc_wrapper": True}
-INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True}
+INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": InnerCompiler}
 # Sums may be reordered so that they vectorize. NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "nsz"}
 
 _in_kernel = ContextVar("in_kernel", default=False)
 
 
+class _Kernel(CPUDispatcher):
+    """Python calls its machine code. Another kernel takes it in, as if it were `jitable`."""
+
+    own_options: dict[str, Any]
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        function = register_jitable(**INNER_OPTIONS | self.own_options)(self.py_func)
+        self.typingctx.refresh()
+        return self.typingctx.resolve_value_type(function)
+
+
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` at its first call, and keep the machine code on disk."""
     if JIT_DISABLED:
         return cast(Function, _interpreted(function))
+    options = {"fastmath": False} | options  # Or it would be that of the first caller.
     dispatcher = cast(Any, numba.njit)(nogil=True, **OPTIONS | options)(function)
+    dispatcher.__class__, dispatcher.own_options = _Kernel, options
     dispatcher._cache = cache.DiskCache(function, options)
     dispatcher.compile = interruptible_compiler()(dispatcher.compile)
     return cast(Function, dispatcher)
@@ -122,35 +133,6 @@ def c_function(function: Callable[..., Any], signature: Any) -> Any:
     return compiled
 
 
-def is_cached(function: Callable[..., Any], signature: Any) -> bool:
-    """Say whether `c_function` would find its machine code on disk."""
-    return cache.DiskCache(function, C_OPTIONS).holds(signature)
-
-
-@contextmanager
-def in_another_process(statement: str) -> Iterator[None]:
-    """Fill the cache from a second interpreter meanwhile. If that fails, this one does the work."""
-    helper = _start_python(statement)
-    try:
-        yield
-        while helper and helper.poll() is None:
-            check_cancelled()
-            with suppress(subprocess.TimeoutExpired):
-                helper.wait(LONGEST_WAIT)
-    finally:
-        if helper:
-            helper.kill()
-            helper.wait()
-
-
-def _start_python(statement: str) -> subprocess.Popen[bytes] | None:
-    # In a frozen or embedding application, the executable is the application itself.
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if not is_python or core_count() == 1 or not cache.is_writable(cache.FOLDERS[-1]):
-        return None
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statement}"]
-    quiet = subprocess.DEVNULL
-    try:
-        return subprocess.Popen([*command, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet)
-    except OSError:
-        return None
+def compile_for(function: Any, *examples: Any) -> None:
+    """Compile or load a kernel for arguments like these, and do not call it."""
+    function.compile(tuple(map(numba.typeof, examples)))
