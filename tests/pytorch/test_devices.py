@@ -1,15 +1,22 @@
 """What crosses from the device to the host, and runs on a GPU where there is one."""
 
+import copy
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
+from second_device import SecondDevice
 from small_problems import OPTIMIZERS, data, error, flat, network, step, train
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import osculate
 from osculate.problems import tensors
 from osculate.torch import BFGS, LBFGS, ConjugateGradient, HessianFree, LevenbergMarquardt
 from osculate.torch.curvature import Curvature
+from osculate.torch.replay import Replay
 
 READS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -86,3 +93,70 @@ def test_a_state_moves_from_the_cpu_to_cuda(kind):
 def test_the_front_doors_answer_on_cuda(solve):
     result = solve(lambda x: (x - 2).cosh().sum(), torch.zeros(1, device="cuda"))
     torch.testing.assert_close(result.x, torch.full((1,), 2.0, device="cuda"), atol=1e-2, rtol=0)
+
+
+def split_over(device, model):
+    """Move a network's last layer, and return the function that crosses over to it."""
+    last = model[-1]
+    for name, parameter in list(last.named_parameters()):
+        setattr(last, name, nn.Parameter(parameter.detach().to(device)))
+    return lambda x: last(model[:-1](x).to(device))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("count", [6, 60])
+@pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt, HessianFree])
+def test_a_model_on_two_devices_takes_the_steps_of_one(kind, count, device):
+    (x, y), found = data(count), []
+    for second in ("cpu", device):
+        torch.manual_seed(0)
+        model = network(nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 8))
+        with SecondDevice() if second == "meta" else nullcontext():
+            forward, targets = split_over(second, model), y.to(second)
+            optimizer = kind(model.parameters(), **({"max_iter": 3} if kind is LBFGS else {}))
+            for _ in range(2):
+                step(optimizer, forward, x, targets)
+            found.append(torch.cat([p.detach().cpu().flatten() for p in model.parameters()]))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [LevenbergMarquardt, partial(HessianFree, loss="residuals")])
+def test_blocks_of_residuals_on_different_devices(kind):
+    with SecondDevice():
+        near = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+        far = near.detach().to("meta").requires_grad_()
+        optimizer = kind([near, far])
+        for _ in range(25):
+            optimizer.step(lambda: (far - near.to("meta") - 1, near - 2))
+        assert [*near.tolist(), *far.cpu().tolist()] == pytest.approx([2, 2, 3, 3])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt, HessianFree])
+def test_recurrent_dropout_is_replayed(kind, device, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "flags", None)  # It raises under `fp32_precision`.
+    layer, x = nn.LSTM(2, 3, 2, dropout=0.5).to(device), torch.randn(4, 9, 2, device=device)
+    twin, seen = copy.deepcopy(layer), []
+
+    def model(x):
+        seen.append(twin(x)[0].detach())  # Its weights stay as they are.
+        return layer(x)[0][-1]
+
+    optimizer = kind(layer.parameters(), **({"max_iter": 2} if kind is LBFGS else {}))
+    step(optimizer, model, x, x[0, :, :1].expand(-1, 3))
+    assert len(seen) > 1
+    assert all(torch.equal(outputs, seen[0]) for outputs in seen)
+    step(optimizer, model, x, x[0, :, :1].expand(-1, 3))
+    assert not torch.equal(seen[-1], seen[0])
+
+
+def test_a_devices_generator_is_set_before_every_call(monkeypatch):
+    """Setting it reseeds cuDNN's dropout, so a first call without that would differ."""
+    events, devices = [], [torch.device("cuda", index) for index in range(2)]
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: device.index)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: events.append(state))
+    replay = Replay(lambda: events.append("call"), [SimpleNamespace(device=d) for d in devices])
+    replay(), replay()
+    assert events == [*events[:2], "call"] * 2
+    assert set(events[:2]) == {0, 1}

@@ -9,6 +9,7 @@ from torch.nn import functional
 from osculate.arrays.torch_layout import Layout
 from osculate.torch import HessianFree
 from osculate.torch.curvature import BatchProblem
+from osculate.torch.decay import WeightDecay
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
@@ -29,7 +30,8 @@ LOSSES = {
 
 def curvature(model, loss, closure, sample=None, hessian=False):
     layout = Layout(list(model.parameters()))
-    problem = BatchProblem(loss, layout, Ranks(False), Replay(closure, layout.device))
+    replay, decay = Replay(closure, layout.tensors), WeightDecay([0.0] * len(layout.sizes), layout)
+    problem = BatchProblem(loss, layout, Ranks(False), replay, decay)
     return problem.begin(sample, hessian)
 
 
@@ -72,7 +74,7 @@ def test_the_preconditioner_undoes_the_units_of_the_inputs():
     operator = curvature(model, "mse", lambda: (model(x), 0 * x))
     kronecker = Kronecker(operator.layout)
     kronecker.update(operator.tape, operator.outputs, operator.outer.sample(0), Ranks(False))
-    kronecker.damp(1e-9)
+    kronecker.damp([1e-9] * 2)
     product = as_matrix(lambda vector: kronecker.apply(operator.multiply(vector)), model)
     values = torch.linalg.eigvals(product).real
     assert 0.1 < values.min() <= values.max() < 3

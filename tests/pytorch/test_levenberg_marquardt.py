@@ -7,6 +7,7 @@ from torch import nn
 
 from osculate.arrays.torch_layout import Layout
 from osculate.torch import LevenbergMarquardt, gram
+from osculate.torch.decay import WeightDecay
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.ranks import Ranks
 from osculate.torch.tape import Tape
@@ -69,7 +70,7 @@ CASES = {
     "by hand": (lambda: network(ByHand(), outputs=2), plain, 0),
     "derivatives by hand": (lambda: network(ByHand()), lambda m, x: [sum(derivatives(m, x))], 0),
     "layer norm": (lambda: network(nn.LayerNorm(8)), plain, 2),
-    "recurrent": (lambda: network(Recurrent(2, 2, batch_first=True)), plain, 4),
+    "recurrent": (lambda: network(Recurrent(2, 2, batch_first=True)), plain, 0),
     "weight used twice": (deep, lambda m, x: [m(x) + x @ m[0].weight[0, :, None]], 1),
     "weight decay": (deep, lambda m, x: [m(x), 0.1 * m[0].weight.flatten()], 1),
     "batch norm": (lambda: network(nn.BatchNorm1d(8)), plain, 4),
@@ -90,7 +91,7 @@ def test_the_step_is_that_of_autograds_jacobian(case, count, monkeypatch):
     blocks = tape.separate(tape.record(lambda: residuals(model, x)))
     jacobians = [BlockJacobian(block, tape, layout) for block in blocks]
     assert sum(len(jacobian.general) for jacobian in jacobians) == general
-    matrix = gram.Gram(jacobians, Ranks(False))
+    matrix = gram.Gram(jacobians, Ranks(False), WeightDecay([0.0] * len(layout.sizes), layout))
     assert matrix.factor(0.1)
     arranged = torch.cat([j.arrange(b.detach()) for j, b in zip(jacobians, blocks, strict=True)])
     assert matrix.dual == (len(arranged) < layout.size)

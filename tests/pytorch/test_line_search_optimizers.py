@@ -167,3 +167,50 @@ def test_bfgs_refuses_a_matrix_that_cannot_fit():
     weight = torch.ones(2_000_000, requires_grad=True)
     with pytest.raises(MemoryError, match="Use LBFGS"):
         BFGS([weight]).step(backward(lambda: weight.square().sum()))
+
+
+def on_changing_batches(build):
+    """Return the cross-entropy on all the data after 40 steps, and the calls of each step."""
+    torch.manual_seed(0)
+    x, model, calls = torch.randn(2000, 2).double(), network(width=16, outputs=2), []
+    y = (x.prod(1) + 0.2 * torch.randn(2000) > 0).long()
+    optimizer = build(model.parameters())
+    for rows in torch.randperm(2000).split(50):
+        calls.append(0)
+
+        def loss(rows=rows):
+            calls[-1] += 1
+            model.zero_grad()
+            return torch.nn.functional.cross_entropy(model(x[rows]), y[rows])
+
+        optimizer.step(backward(loss))
+    return torch.nn.functional.cross_entropy(model(x), y).item(), calls
+
+
+def test_on_changing_batches_it_ends_lower_than_torch_in_fewer_calls():
+    theirs, their_calls = on_changing_batches(
+        partial(torch.optim.LBFGS, line_search_fn="strong_wolfe")
+    )
+    ours, calls = on_changing_batches(LBFGS)
+    assert ours < theirs
+    assert sum(calls) < 0.7 * sum(their_calls)
+
+
+@each
+@pytest.mark.parametrize(("max_iter", "full"), [(None, False), (20, True)])
+def test_a_step_on_a_new_batch_is_short_unless_its_length_is_given(kind, max_iter, full):
+    model, (x, y) = network(), data()
+    optimizer, counts = kind(model.parameters(), max_iter=max_iter), []
+    for targets in (y, y, y + 1, y + 1):
+        step(optimizer, model, x, targets)
+        counts.append(optimizer.status.iterations == 20)
+    assert counts == [True, True, full, True]
+
+
+def test_parameters_that_the_caller_moved_are_not_taken_for_a_new_batch():
+    model, (x, y) = network(), data()
+    optimizer = LBFGS(model.parameters())
+    step(optimizer, model, x, y)
+    model[2].bias.data += 1
+    step(optimizer, model, x, y)
+    assert optimizer.status.iterations == 20

@@ -130,3 +130,18 @@ def test_a_state_that_does_not_fit_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             LBFGS(parameters).load_state_dict(state)
+
+
+@each
+def test_resumes_bit_for_bit_on_changing_batches(kind):
+    (model, twin), (x, y) = (network() for _ in range(2)), data()
+    settings = {} if kind in LINE_SEARCH else {"weight_decay": 1e-3}
+    optimizer, resumed = kind(model.parameters(), **settings), kind(twin.parameters())
+    step(optimizer, model, x[:24], y[:24])
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    resumed.load_state_dict(through_a_file(resumed.state_dict()))
+    for pair in ((optimizer, model), (resumed, twin)):
+        step(*pair, x[24:], y[24:])
+    assert torch.equal(flat(twin), flat(model))
+    assert resumed.status == optimizer.status

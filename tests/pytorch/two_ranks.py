@@ -13,6 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from osculate.torch import LBFGS, HessianFree, LevenbergMarquardt
 
 
+class Loop(nn.RNNCell):
+    def forward(self, x):
+        hidden = None
+        for _ in range(10):
+            hidden = super().forward(x, hidden)
+        return hidden
+
+
 def runs(share, wrap):
     """Return the parameters after each run. `share(tensor, even)` picks this process's rows."""
     found = {}
@@ -20,8 +28,28 @@ def runs(share, wrap):
         model, even = wrap(network()), kind in LINE_SEARCH
         optimizer = kind(model.parameters(), **({"max_iter": 3} if even else {}))
         for _ in range(4):
-            step(optimizer, model, *(share(part, even) for part in data(count)))
+            loss = step(optimizer, model, *(share(part, even) for part in data(count)))
         found[f"{kind.__name__} on {count}"] = flat(model)
+        found[f"{kind.__name__}'s report on {count}"] = loss.detach(), optimizer.status.calls
+
+    for kind, count in [(LevenbergMarquardt, 12), (LevenbergMarquardt, 48), (HessianFree, 48)]:
+        model = wrap(network())
+        first, *others = model.parameters()
+        optimizer = kind([{"params": first, "weight_decay": 0.1}, {"params": others}])
+        for _ in range(3):
+            step(optimizer, model, *(share(part, False) for part in data(count)))
+        found[f"{kind.__name__} on {count}, with decay"] = flat(model)
+
+    model = wrap(network(Loop(8, 8)))
+    optimizer = HessianFree(model.parameters())
+    for _ in range(3):
+        step(optimizer, model, *(share(part, False) for part in data()))
+    found["recurrent"] = flat(model)
+
+    for kind in (LBFGS, LevenbergMarquardt, HessianFree):
+        model, (x, y) = network().requires_grad_(False), (share(part, True) for part in data())
+        loss = step(kind(model.parameters()), model, x.clone().requires_grad_(), y)
+        found[f"{kind.__name__}, frozen"] = loss.detach()
 
     model, (x, y) = wrap(network(outputs=2)), (share(part, False) for part in data())
     labels, chosen = (y[:, 0] > 0).long(), x[:, 0] > 0

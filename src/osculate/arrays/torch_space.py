@@ -152,6 +152,10 @@ class TorchPairs(Pairs):
         step = combined.to(vector.dtype).addcmul_(scale, vector, value=-self.gamma)
         return step, float(torch.dot(step, vector))
 
+    def newest_step(self) -> Tensor:
+        """Return s/√(sᵀy) of the newest pair."""
+        return self.rows[2 * ((self.stored - 1) % self.capacity)]
+
     def squares(self) -> Any:
         rows = self.rows[: 2 * self.stored]
         wide = widest_float(rows.device)

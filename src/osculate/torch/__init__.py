@@ -12,5 +12,6 @@ except ModuleNotFoundError as error:
 from osculate.torch.hessian_free import HessianFree
 from osculate.torch.levenberg_marquardt import LevenbergMarquardt
 from osculate.torch.quasi_newton import BFGS, LBFGS, ConjugateGradient
+from osculate.torch.status import Status
 
-__all__ = ["BFGS", "LBFGS", "ConjugateGradient", "HessianFree", "LevenbergMarquardt"]
+__all__ = ["BFGS", "LBFGS", "ConjugateGradient", "HessianFree", "LevenbergMarquardt", "Status"]

@@ -48,7 +48,21 @@ class ClosureProblem(Problem):
                 "The closure left no gradient on any parameter: it must call `loss.backward()`, "
                 "and the loss must depend on the optimizer's parameters."
             )
-        return loss, self._collect(x, loss)
+        start = self._collect(x, loss)
+        return _like(loss, start.value) if self.ranks.count > 1 else loss, start
+
+    def promise(self, point: Point, gradient: Tensor) -> float:
+        """Return what a step along `gradient` should gain, by the curvature that one call finds."""
+        steepness, size = float(gradient.norm()), float(point.x.norm()) or 1.0
+        length = math.sqrt(self.precision) * size
+        probe = self.evaluate(self.inside(point.x - gradient / steepness * length))
+        step, most = probe.x - point.x, steepness * size  # The latter for a move as long as x.
+        if not math.isfinite(probe.value):
+            return most
+        slope, curvature = (
+            self.space.dot(step, v) for v in (gradient, probe.gradient - point.gradient)
+        )
+        return min(0.5 * slope / curvature * slope, most) if curvature > 0 else most
 
     def compute(self, x: Vector, ceiling: float) -> Point:
         self.latest = None
@@ -93,6 +107,18 @@ class ClosureProblem(Problem):
         limit = (-math.inf, math.inf)[side] if limit is None else limit
         limit = self.space.from_host(limit).expand(parameter.shape).reshape(-1)
         return limit.repeat_interleave(2) if parameter.is_complex() else limit
+
+
+def mean_loss(loss: Any, ranks: Ranks, device: torch.device) -> Any:
+    """Return the mean over the ranks of what a closure returned."""
+    if ranks.count == 1 or loss is None:
+        return loss
+    local = torch.as_tensor(loss, dtype=widest_float(device), device=device).detach().clone()
+    return _like(loss, float(ranks.mean(local.reshape(1))))
+
+
+def _like(loss: Any, value: float) -> Any:
+    return torch.full_like(loss, value) if isinstance(loss, Tensor) else value
 
 
 def checked_bounds(bounds: Any, parameters: list[Tensor]) -> tuple[Any, Any]:

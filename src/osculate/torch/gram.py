@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from osculate.problems.inputs import require_memory
+from osculate.torch.decay import WeightDecay
 from osculate.torch.jacobian import BlockJacobian, Piece
 from osculate.torch.ranks import Ranks
 
@@ -25,24 +26,32 @@ class Gram:
 
     The step for residuals r is -(JᵀJ + λ)⁻¹Jᵀr = -Jᵀ(JJᵀ + λ)⁻¹r. In both forms it is
     `to_step(-solve(to_side(r)))`.
+
+    A weight decay adds a diagonal D to λ. With μ the least entry of λ + D and W = (λ + D)/μ, the
+    dual form is then -W⁻¹Jᵀ(JW⁻¹Jᵀ + μ)⁻¹r, so each rate of decay needs its own part of JJᵀ.
     """
 
-    def __init__(self, blocks: list[BlockJacobian], ranks: Ranks) -> None:
+    def __init__(self, blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay) -> None:
         self.blocks, self.ranks, self.layout = blocks, ranks, blocks[0].layout
         self.heights = [block.samples * block.outputs for block in blocks]
         self.counts = ranks.counts(sum(self.heights), self.layout.device)
         self.dual = sum(self.counts) < self.layout.size
         size = min(sum(self.counts), self.layout.size)
+        rates = sorted(set(decay.rates)) if self.dual else [0.0]
         if self.layout.device.type == "cpu":
             what = f"LevenbergMarquardt's matrix of order {size:,}"
-            require_memory(
-                MATRIX_COPIES * size * size, what, "Use smaller batches, or HessianFree."
-            )
-        self.matrix = torch.zeros(size, size, dtype=blocks[0].dtype, device=self.layout.device)
-        for chunk in self._column_chunks() if self.dual else self._row_chunks():
-            self._add(chunk)
-        self.matrix = self.matrix if self.dual else ranks.sum(self.matrix)
+            copies = MATRIX_COPIES + (len(rates) if len(rates) > 1 else 0)
+            require_memory(copies * size * size, what, "Use smaller batches, or HessianFree.")
+        self.parts: dict[float, Tensor] = {}  # By rate of decay.
+        for rate in rates:
+            self.matrix = torch.zeros(size, size, dtype=blocks[0].dtype, device=self.layout.device)
+            places = [place for place, own in enumerate(decay.rates) if own == rate]
+            for chunk in self._column_chunks(places) if self.dual else self._row_chunks():
+                self._add(chunk)
+            self.parts[rate] = self.matrix = self.matrix if self.dual else ranks.sum(self.matrix)
         self.diagonal = self.matrix.diagonal().clone()
+        self.trace = torch.stack([part.trace() for part in self.parts.values()]).sum()
+        self.decay = decay.diagonal(self.matrix.dtype)
 
     def _add(self, chunk: Tensor) -> None:
         """Add chunkᵀ·chunk to the upper triangle, the only one that `factor` reads."""
@@ -69,11 +78,10 @@ class Gram:
                         piece.expand(out, slice(start, start + count))
                 yield chunk.T
 
-    def _column_chunks(self) -> Iterator[Tensor]:
+    def _column_chunks(self, places: list[int]) -> Iterator[Tensor]:
         most = max(CHUNK // len(self.matrix), FEWEST)
-        for place, (size, shape) in enumerate(
-            zip(self.layout.sizes, self.layout.shapes, strict=True)
-        ):
+        for place in places:
+            size, shape = self.layout.sizes[place], self.layout.shapes[place]
             pieces = [block.pieces[place] for block in self.blocks]
             if self.ranks.count == 1 and self._add_factored(pieces):
                 continue
@@ -106,8 +114,15 @@ class Gram:
         return True
 
     def factor(self, shift: float) -> bool:
-        """Factor the matrix with `shift` on its diagonal; say whether it is positive definite."""
-        torch.add(self.diagonal, shift, out=self.matrix.diagonal())
+        """Factor the matrix for λ = `shift`; say whether it is positive definite."""
+        self.shifts, self.least = shift + self.decay, shift + min(self.parts)  # λ + D, and μ.
+        if len(self.parts) > 1:
+            self.matrix = torch.zeros_like(self.matrix)
+            for rate, part in self.parts.items():
+                self.matrix.add_(part, alpha=self.least / (shift + rate))
+            self.diagonal = self.matrix.diagonal()
+        added = self.least if self.dual else self.shifts
+        torch.add(self.diagonal, added, out=self.matrix.diagonal())
         self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
         return not bool(failure)
 
@@ -120,8 +135,15 @@ class Gram:
         parts = zip(self.blocks, residuals.split(self.heights), strict=True)
         return self.ranks.sum(torch.stack([block.pull_back(part) for block, part in parts]).sum(0))
 
+    def push_forward(self, vector: Tensor) -> Tensor:
+        """Return this rank's rows of Jv."""
+        return torch.cat([block.push_forward(vector) for block in self.blocks])
+
     def to_side(self, residuals: Tensor) -> Tensor:
         return self.ranks.gather(residuals, self.counts) if self.dual else self.pull_back(residuals)
 
     def to_step(self, solution: Tensor) -> Tensor:
-        return self.pull_back(solution[self.ranks.own(self.counts)]) if self.dual else solution
+        if not self.dual:
+            return solution
+        step = self.pull_back(solution[self.ranks.own(self.counts)])
+        return step if len(self.parts) == 1 else step * (self.least / self.shifts)

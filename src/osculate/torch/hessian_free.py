@@ -15,6 +15,15 @@ from osculate.torch.curvature import BatchProblem, Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss
 from osculate.torch.optimizer import FlatOptimizer, require_number
+from osculate.torch.status import (
+    NO_SLOPE,
+    PATIENCE,
+    RUNNING,
+    Status,
+    Verdict,
+    judge_standstill,
+    loss_rounding,
+)
 from osculate.torch.tape import rerun
 from osculate.torch.truncation import Iterate, backtrack, iterates, shorten
 
@@ -26,6 +35,9 @@ FIRST_DAMPING, EXCESSIVE_DAMPING = 0.1, 10
 MAX_GAIN = 0.85  # Otherwise one lucky batch says little: at this gain ratio, λ falls by a third.
 # CG's depth starts low, while the model is poor, and grows slowly while its last iterate is best.
 FIRST_DEPTH, DEPTH_GROWTH = 2.0, 1.2
+# Without a curvature batch it stays above this. Fewer products hardly feel λ, which then falls
+# without limit, and they miss the faint directions in which long dependencies lie.
+LEAST_DEPTH = 4.0
 MAX_SOLVES = 10  # For one step. Each at least doubles λ, and the next step goes on from there.
 EARLY_STEPS = 20  # The curvature changes fast in these, and later is measured every other step.
 ROUNDING = 4  # Of the loss, in units of its last place.
@@ -37,7 +49,7 @@ class HessianFree(FlatOptimizer):
     `loss` is "mse", "cross_entropy", "binary_cross_entropy", "residuals", or a function of
     (outputs, targets) that is convex in the outputs and a mean over the batch. `hessian` asks for
     the true Hessian in place of the Gauss-Newton matrix. `damping` is the first λ, and `max_cg`
-    limits the products of a step.
+    limits the products of a step. `weight_decay` adds half its multiple of ‖weights‖² to the loss.
 
     >>> line, x = torch.nn.Linear(1, 1), torch.linspace(0, 1, 9)[:, None]
     >>> optimizer = HessianFree(line.parameters(), loss="mse")
@@ -54,11 +66,12 @@ class HessianFree(FlatOptimizer):
         hessian: bool = False,
         damping: float | None = None,
         max_cg: int = 250,
+        weight_decay: float = 0.0,
         distributed: Any = None,
     ) -> None:
         self._loss = checked_loss(loss)  # Not among the settings, since a function cannot be saved.
         defaults = {"hessian": bool(hessian), "damping": damping, "max_cg": max_cg}
-        super().__init__(params, defaults, distributed)
+        super().__init__(params, defaults | {"weight_decay": weight_decay}, distributed)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_loss": self._loss}
@@ -66,11 +79,13 @@ class HessianFree(FlatOptimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         require_number(group, "damping", 0, optional=True)
         require_number(group, "max_cg", 1, whole=True)
+        require_number(group, "weight_decay", 0)
 
     def _forget(self) -> None:
         self._kronecker: Kronecker | None = None
         self._guess: Tensor | None = None  # The last step, from which CG starts.
         self._damping, self._depth, self._steps = math.nan, FIRST_DEPTH, 0
+        self._idle = 0  # Steps in a row that gained no more than rounding.
 
     def _remember(self) -> dict[str, Any]:
         memory = {"damping": self._damping, "depth": self._depth, "steps": self._steps}
@@ -89,7 +104,7 @@ class HessianFree(FlatOptimizer):
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, curvature: Callable[[], Any] | None = None
     ) -> Tensor:
-        """Take one step, and return the loss before it.
+        """Take one step, and return the loss before it, without the weight decay.
 
         `closure` returns (outputs, targets), or residuals, and does not call `backward`.
         `curvature` does the same on a smaller batch, which then serves for the products.
@@ -98,9 +113,9 @@ class HessianFree(FlatOptimizer):
             raise TypeError("`curvature` must be a closure, such as `lambda: (model(xb), yb)`.")
         layout, ranks, replay = self._begin(closure)
         if layout is None:
-            return Batch(self._loss, rerun(replay.closure)).value()
-        problem = BatchProblem(self._loss, layout, ranks, replay)
-        step = None
+            return Batch(self._loss, rerun(replay.closure)).total(ranks)
+        problem = BatchProblem(self._loss, layout, ranks, replay, self._decay(layout))
+        step, verdict, self._cg_iterations = None, NO_SLOPE, 0
         try:
             operator = problem.begin(curvature, self.param_groups[0]["hessian"])
             if operator is not None:
@@ -110,8 +125,14 @@ class HessianFree(FlatOptimizer):
                 del operator  # Free its graph before the trials.
                 if not self._steps:
                     replay.require_repeatable(problem.value, problem.fall(0 * problem.x))
-                step = self._choose(problem, candidates) if candidates else None
+                self._idle += 1
+                if candidates:
+                    step = self._choose(problem, candidates, curvature is not None)
                 self._guess, self._steps = step, self._steps + 1
+                verdict = RUNNING if self._idle < PATIENCE else self._judge(problem)
+            damping = None if math.isnan(self._damping) else self._damping
+            counts = int(step is not None), replay.calls, self._cg_iterations
+            self.status = Status(*verdict, *counts, damping)
             return problem.loss
         finally:
             layout.write(problem.x if step is None else problem.x + step)
@@ -133,11 +154,12 @@ class HessianFree(FlatOptimizer):
         self._damping = max(self._damping, floor, layout.epsilon**2 * ample)
         limit = min(int(self._depth), settings["max_cg"])
         for _ in range(MAX_SOLVES):
-            kronecker.damp(self._damping)
-            product = operator.damped(self._damping)
+            kronecker.damp([self._damping + rate for rate in problem.decay.rates])
+            product = operator.damped(self._damping, problem.rates)
             found, negative = iterates(
                 space, gradient, product, kronecker.apply, self._guess, limit
             )
+            self._cg_iterations += found[-1].depth if found else 0
             # The warm start alone is no answer: it would keep every step on one line.
             failed = negative < 0 and not any(iterate.depth for iterate in found)
             self._damping = offset_curvature(self._damping, negative, mirror=failed)
@@ -145,19 +167,39 @@ class HessianFree(FlatOptimizer):
                 break
         return found
 
-    def _choose(self, problem: BatchProblem, candidates: list[Iterate]) -> Tensor | None:
+    def _choose(
+        self, problem: BatchProblem, candidates: list[Iterate], sampled: bool
+    ) -> Tensor | None:
         """Return the step to take, and let its success set the damping and the depth of CG."""
-        best, gained = backtrack(candidates, problem.fall)
-        if best.decrease <= ROUNDING * problem.layout.epsilon * abs(problem.value):
+        (best, gained, last_gained), last = backtrack(candidates, problem.fall), candidates[-1]
+        rounding = ROUNDING * problem.layout.epsilon * abs(problem.objective)
+        if gained > rounding:
+            self._idle = 0
+        if best.decrease <= rounding:
             # The loss is too coarse to judge so small a step, which less damping might lengthen.
-            self._damping *= 0.5
+            # Where λ is most of the curvature along the step, the promise grows as 1/λ.
+            dominates = self._damping * float(best.step @ best.step) > best.decrease
+            self._damping *= min(0.5, best.decrease / rounding) if dominates else 0.5
             return best.step if gained >= 0 else None
-        gain = gained / best.decrease
-        if best is not candidates[-1]:
-            self._depth = max(best.depth, 1)
+        # If an earlier iterate is best, then on a curvature batch CG has begun to fit that sample,
+        # and should stop sooner. Otherwise the step outran the model, and λ must answer for it.
+        gain = gained / best.decrease if sampled else last_gained / last.decrease
+        if best is not last:
+            self._depth = max(best.depth, 1 if sampled else self._depth / 2)
         elif gain > GOOD_GAIN and best.depth >= int(self._depth):
             self._depth = min(DEPTH_GROWTH * self._depth, self.param_groups[0]["max_cg"])
+        if not sampled:
+            self._depth = max(self._depth, LEAST_DEPTH)
         if not self._damping > EXCESSIVE_DAMPING * problem.ample_damping():
             gain = min(gain, MAX_GAIN)
         self._damping = next_damping(DampingRule(), self._damping, gain, 0)
         return shorten(best, gained, problem.fall)
+
+    def _judge(self, problem: BatchProblem) -> Verdict:
+        """A step along the gradient would gain at least ‖g‖²/2 over the curvature's trace."""
+        assert self._kronecker is not None
+        layout = problem.layout
+        trace = layout.size * self._kronecker.mean_curvature() + problem.decay.trace
+        promise = 0.5 * problem.steepness / trace * problem.steepness if trace else math.inf
+        rounding = loss_rounding(problem.objective, problem.x, problem.gradient, layout.epsilon)
+        return judge_standstill(promise, rounding)

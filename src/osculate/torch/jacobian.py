@@ -46,6 +46,13 @@ class Piece(NamedTuple):
         left = left[:, :, 0] if len(weights) == 1 else left.sum(2)
         return (left @ self.right.mT).sum(0).flatten()
 
+    def push_forward(self, vector: Tensor) -> Tensor:
+        """Return the product with this parameter's part of a vector, indexed by (k, n)."""
+        if self.right is None:
+            return torch.tensordot(vector, self.left[0], 1)
+        moved = vector.view(self.left.shape[1], -1) @ self.right
+        return (self.left * moved[:, :, None]).sum((0, 1))
+
 
 class BlockJacobian:
     """A piece for each parameter, or None where it has no effect.
@@ -165,6 +172,13 @@ class BlockJacobian:
         return torch.cat(
             [weights.new_zeros(n) if p is None else p.pull_back(weights) for p, n in pieces]
         )
+
+    def push_forward(self, vector: Tensor) -> Tensor:
+        image = vector.new_zeros(self.outputs, self.samples)
+        for piece, part in zip(self.pieces, vector.split(self.layout.sizes), strict=True):
+            if piece is not None:
+                image += piece.push_forward(part)
+        return image.flatten()
 
 
 def _join(parts: list[Tensor], axis: int) -> Tensor:

@@ -112,8 +112,8 @@ class Kronecker:
         """Return an estimate of the matrix's mean diagonal entry."""
         return float(self.levels @ self.levels.new_tensor(self.layout.sizes)) / self.layout.size
 
-    def damp(self, damping: float) -> None:
-        """Make `apply` invert the approximation plus `damping` times the identity."""
+    def damp(self, dampings: list[float]) -> None:
+        """Make `apply` invert the approximation with each parameter's damping on its diagonal."""
         self.divisors = {}
         for key, (_, left, _, right, trace) in self.bases.items():
             # Damping each factor, rather than their product, also restrains the directions that
@@ -123,9 +123,9 @@ class Kronecker:
                 left * len(left),
                 right * len(right),
             )
-            root, extra = trace.sqrt(), damping**0.5
+            root, extra = trace.sqrt(), dampings[key[0]] ** 0.5
             self.divisors[key] = torch.outer(root * left + extra, root * right + extra)
-        self.scalars = (self.levels + damping).unbind()
+        self.scalars = (self.levels + self.levels.new_tensor(dampings)).unbind()
 
     def apply(self, vector: Tensor) -> Tensor:
         parts: list[Any] = list(vector.split_with_sizes(self.layout.sizes))

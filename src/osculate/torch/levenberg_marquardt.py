@@ -11,13 +11,15 @@ from osculate.arrays.torch_layout import Layout
 from osculate.torch.descent import NetworkDescent
 from osculate.torch.losses import Batch
 from osculate.torch.optimizer import FlatOptimizer, require_number
+from osculate.torch.status import NO_SLOPE, Status
 from osculate.torch.tape import rerun
 
 
 class LevenbergMarquardt(FlatOptimizer):
     """Damped Gauss-Newton steps on a sum of squares, bent to follow the valley.
 
-    `damping` is the first λ, as a multiple of the mean diagonal entry of JᵀJ.
+    `damping` is the first λ, as a multiple of the mean diagonal entry of JᵀJ. `weight_decay` adds
+    half its multiple of ‖weights‖² to the sum of squares.
 
     >>> line, x = torch.nn.Linear(1, 1), torch.linspace(0, 1, 9)[:, None]
     >>> optimizer = LevenbergMarquardt(line.parameters())
@@ -26,14 +28,23 @@ class LevenbergMarquardt(FlatOptimizer):
     (3.0, -1.0)
     """
 
-    def __init__(self, params: ParamsT, *, damping: float = 1.0, distributed: Any = None) -> None:
-        super().__init__(params, {"damping": damping}, distributed)
+    def __init__(
+        self,
+        params: ParamsT,
+        *,
+        damping: float = 1.0,
+        weight_decay: float = 0.0,
+        distributed: Any = None,
+    ) -> None:
+        super().__init__(params, {"damping": damping, "weight_decay": weight_decay}, distributed)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         require_number(group, "damping", 0)
+        require_number(group, "weight_decay", 0)
 
     def _forget(self) -> None:
         self._damping: float | None = None
+        self._idle = 0  # Steps in a row that gained no more than rounding.
 
     def _remember(self) -> dict[str, Any]:
         return {"damping": self._damping}
@@ -43,23 +54,28 @@ class LevenbergMarquardt(FlatOptimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
-        """Take one step, and return the sum of squares before it.
+        """Take one step, and return the sum of squares before it, without the weight decay.
 
         `closure` returns the residuals, as a tensor or a tuple of them with the samples along the
         first dimension, and does not call `backward`.
         """
         layout, ranks, replay = self._begin(closure)
         if layout is None:
-            return Batch("residuals", rerun(replay.closure)).value()
+            return Batch("residuals", rerun(replay.closure)).total(ranks)
         first = self._damping is None
         damping = self.param_groups[0]["damping"] if self._damping is None else self._damping
-        descent = NetworkDescent(layout, ranks, replay, damping)
+        # The loop minimizes half of the loss, and so half of the penalty.
+        descent = NetworkDescent(layout, ranks, replay, damping, self._decay(layout, 0.5))
         try:
+            verdict = NO_SLOPE
             if descent.linearize():
                 if first:
                     descent.require_repeatable()
-                descent.advance()
-                self._damping = descent.damping
+                outcome = descent.advance()
+                gained = descent.first_cost - descent.cost > descent.noise()
+                self._damping, self._idle = descent.damping, 0 if gained else self._idle + 1
+                verdict = descent.verdict(outcome, self._idle)
+            self.status = Status(*verdict, descent.iterations, replay.calls, 0, self._damping)
             return descent.loss
         finally:
             layout.write(descent.x)

@@ -104,11 +104,17 @@ class Batch:
             self.weights = whole.to(dtype) / totals.clamp_min(1)
         return totals
 
+    def total(self, ranks: Ranks) -> Tensor:
+        """Return the loss on the data of all ranks."""
+        self.weigh(ranks)
+        return ranks.sum(self.value().detach())
+
     def value(self, outputs: list[Tensor] | None = None) -> Tensor:
         """Return the loss, for these outputs or for stand-ins."""
         outputs = self.outputs if outputs is None else outputs
         if self.loss == "residuals":
-            return (torch.stack([block.square().sum() for block in outputs]) * self.weights).sum()
+            squares = [block.square().sum().to(outputs[0].device) for block in outputs]
+            return (torch.stack(squares) * self.weights).sum()
         function = self.loss if callable(self.loss) else NAMED[self.loss]
         value = function(outputs[0], *self.targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -119,19 +125,21 @@ class Batch:
 class OutputCurvature:
     """The Hessian H of a batch's loss by its outputs."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self.device = device  # Of the noise. A product stays on the device of its vector.
         self.outputs = [output.detach().requires_grad_() for output in batch.outputs]
         with torch.enable_grad():
             value = batch.value(self.outputs)
             self.slopes = torch.autograd.grad(value, self.outputs, create_graph=True)
 
     def multiply(self, vectors: list[Tensor]) -> list[Tensor]:
-        images = pull_back(self.slopes, self.outputs, vectors)
-        return [0 * v if image is None else image for v, image in zip(vectors, images, strict=True)]
+        moved = [v.to(output.device) for v, output in zip(vectors, self.outputs, strict=True)]
+        pairs = zip(vectors, pull_back(self.slopes, self.outputs, moved), strict=True)
+        return [0 * v if image is None else image.to(v.device) for v, image in pairs]
 
     def sample(self, seed: int) -> list[Tensor]:
         """Return noise with about H's covariance: each sample's is in its range, with its trace."""
-        noises = [_scramble(output, seed) for output in self.outputs]
+        noises = [_scramble(output, seed).to(self.device) for output in self.outputs]
         samples = []
         for noise, image in zip(noises, self.multiply(noises), strict=True):
             rows = image.reshape(len(image) if image.ndim and image.numel() else 1, -1)

@@ -5,21 +5,25 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from osculate.arrays.torch_layout import Layout
+from osculate.torch.decay import WeightDecay
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
+from osculate.torch.status import FROZEN, Status
 
 FORMAT_VERSION = 1
 # Keys of a group that may differ from one group to the next.
-PER_GROUP = ("lr", "bounds")
+PER_GROUP = ("lr", "bounds", "weight_decay")
 
 
 class FlatOptimizer(Optimizer):
-    """Steps all groups together. What it has learnt lasts while the same parameters are trained."""
+    """Steps all groups together. What it has learnt lasts while the same parameters are trained.
+
+    `status` describes the last step.
+    """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], distributed: Any) -> None:
         self._distributed = distributed
@@ -31,6 +35,7 @@ class FlatOptimizer(Optimizer):
         self._saved = saved
         self._layout: Layout | None = None
         self._signature: list[Any] = []
+        self.status = Status()
         self._forget()
 
     def _forget(self) -> None:
@@ -55,6 +60,8 @@ class FlatOptimizer(Optimizer):
         try:
             if group.get("bounds") is not None and "bounds" not in self.defaults:
                 raise ValueError(f"{name} takes no bounds: use LBFGS, BFGS or ConjugateGradient.")
+            if group.get("weight_decay") and "weight_decay" not in self.defaults:
+                raise ValueError(f"{name} takes no weight_decay: add the penalty to the loss.")
             for key in self.defaults:
                 if key not in PER_GROUP and group[key] != first.get(key, group[key]):
                     raise ValueError(f"{name} steps all groups together, so `{key}` must agree.")
@@ -83,7 +90,9 @@ class FlatOptimizer(Optimizer):
             )
         ranks, parameters = Ranks(self._distributed), [p for _, p in self._trained()]
         if not parameters:
-            return None, ranks, Replay(closure, torch.device("cpu"))
+            self.status = Status(*FROZEN, calls=1)
+            return None, ranks, Replay(closure, self._parameters())
+        self.status = Status()
         signature = [(id(p), p.shape, p.dtype, p.device) for p in parameters]
         if signature != self._signature:
             layout, saved = Layout(parameters), self._saved
@@ -93,7 +102,10 @@ class FlatOptimizer(Optimizer):
                 self._recall(saved["memory"], layout)
             self._layout, self._signature = layout, signature
         assert self._layout is not None
-        return self._layout, ranks, Replay(closure, self._layout.device)
+        return self._layout, ranks, Replay(closure, parameters)
+
+    def _decay(self, layout: Layout, factor: float = 1.0) -> WeightDecay:
+        return WeightDecay([factor * group["weight_decay"] for group, _ in self._trained()], layout)
 
     def _places(self, layout: Layout) -> list[int]:
         trained = set(layout.tensors)
@@ -136,6 +148,8 @@ class FlatOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for group in self.param_groups if "weight_decay" in self.defaults else ():
+            group.setdefault("weight_decay", 0.0)  # States from before that setting lack it.
         self._attach(state.get("_saved"))
 
 

@@ -12,32 +12,44 @@ from osculate.arrays.torch_layout import Layout
 from osculate.curvature.conjugate import FORMULAS, RESTART_SWEEPS
 from osculate.problems.inputs import choice, require_memory
 from osculate.problems.problem import Point, Problem
-from osculate.problems.reasons import Halt
+from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.minimize import Run
 from osculate.steps.line_search import LineSearch
 from osculate.steps.model import Model
-from osculate.torch.closure_problem import ClosureProblem, checked_bounds
+from osculate.torch.batches import NewBatch, new_batch
+from osculate.torch.closure_problem import ClosureProblem, checked_bounds, mean_loss
 from osculate.torch.memory import recall, remember
 from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
+from osculate.torch.status import (
+    NO_SLOPE,
+    PATIENCE,
+    RUNNING,
+    Status,
+    Verdict,
+    judge_standstill,
+    loss_rounding,
+)
 from osculate.torch.step_scaling import RestartedConjugate, ScaledLbfgs, ShortenedBroyden
 from osculate.verdict.tolerances import Tolerances
 
-# Iterations in a row that may gain less than the loss's rounding before a step ends.
-PATIENCE = 20
-# L-BFGS keeps torch's 100 pairs, and up to 300 while their entries number so few that they cost
+MAX_ITER = 20  # The default of `torch.optim.LBFGS`.
+# L-BFGS keeps torch's 100 pairs, and up to 500 while their entries number so few that they cost
 # little beside a pass through the model.
-MIN_HISTORY, MAX_HISTORY, CHEAP_ENTRIES = 100, 300, 2**19
+MIN_HISTORY, MAX_HISTORY, CHEAP_ENTRIES = 100, 500, 2**19
 MATRIX_COPIES = 1.5  # BFGS's matrix, and room for the model beside it.
 
 
 class LineSearchOptimizer(FlatOptimizer):
-    """Runs a curvature model under the line search, for up to `max_iter` iterations a step."""
+    """Runs a curvature model under the line search, for up to `max_iter` iterations a step.
+
+    Without `max_iter` that is 20, and a step on a new batch ends before it would fit the noise.
+    """
 
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1,
-        max_iter: int = 20,
+        max_iter: int | None = None,
         max_eval: int | None = None,
         tolerance_grad: float | None = None,
         tolerance_change: float | None = None,
@@ -67,7 +79,7 @@ class LineSearchOptimizer(FlatOptimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         require_number(group, "lr", 0)
-        require_number(group, "max_iter", 0, whole=True)
+        require_number(group, "max_iter", 0, whole=True, optional=True)
         require_number(group, "max_eval", 1, whole=True, optional=True)
         require_number(group, "tolerance_grad", -math.inf, optional=True)
         require_number(group, "tolerance_change", -math.inf, optional=True)
@@ -80,9 +92,20 @@ class LineSearchOptimizer(FlatOptimizer):
     def _forget(self) -> None:
         self._run: Run | None = None
         self._recalled: dict[str, Any] = {}
+        self._idle = 0  # Iterations in a row that gained no more than rounding.
 
     def _remember(self) -> dict[str, Any]:
-        return self._recalled if self._run is None else remember(self._run.model)
+        memory = self._recalled if self._run is None else remember(self._run.model)
+        end = self._last_end()
+        return memory if end is None else memory | {"end": end}
+
+    def _last_end(self) -> list[Tensor] | None:
+        """Return x and the gradient after the last step, if a change of batch matters."""
+        if self.param_groups[0]["max_iter"] is not None:
+            return None
+        if self._run is None:
+            return self._recalled.get("end")
+        return [self._run.point.x, self._run.point.gradient]
 
     def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
         self._recalled = memory
@@ -91,22 +114,26 @@ class LineSearchOptimizer(FlatOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Iterate on `closure`, which computes the loss, calls `backward` and returns the loss.
 
-        Return the loss before the step, as `torch.optim.LBFGS` does.
+        Return the loss before the step, as `torch.optim.LBFGS` does: the mean over the ranks.
         """
         layout, ranks, replay = self._begin(closure)
         if layout is None:
             with torch.enable_grad():
-                return replay.closure()
+                return mean_loss(replay.closure(), ranks, self._parameters()[0].device)
         problem = ClosureProblem(layout) if self._run is None else self._run.problem
         assert isinstance(problem, ClosureProblem)
         problem.closure, problem.ranks = replay, ranks
         problem.set_bounds(self._trained())
         try:
             loss, start = problem.begin()
+            verdict, iterations = RUNNING, 0
             if start is not None:
-                self._iterate(self._resume(problem, start), problem)
+                batch = new_batch(self._last_end(), start)
+                verdict, iterations = self._iterate(self._resume(problem, start), problem, batch)
+            self.status = Status(*verdict, iterations, problem.evaluations)
             return loss
         except Halt as halt:
+            self.status = Status(halt.reason, halt.message, calls=problem.evaluations)
             raise ValueError(f"The loss has no minimum. {halt.message}") from None
         finally:
             replay.finish()
@@ -131,19 +158,30 @@ class LineSearchOptimizer(FlatOptimizer):
         self._run.idle = 0
         return self._run
 
-    def _iterate(self, run: Run, problem: ClosureProblem) -> None:
-        settings = self.param_groups[0]
+    def _iterate(
+        self, run: Run, problem: ClosureProblem, batch: NewBatch | None
+    ) -> tuple[Verdict, int]:
+        """Return where things stand after a step's iterations, and their number."""
+        settings, iterations = self.param_groups[0], 0
+        limit = MAX_ITER if settings["max_iter"] is None else settings["max_iter"]
         try:
-            for _ in range(settings["max_iter"]):
+            verdict = self._test_tolerances(run, None)
+            while verdict is None and iterations < limit:
                 old = run.point
-                if self._is_flat(run) or not _advance(run):
-                    break
+                if not _advance(run):
+                    return _judge(run, problem), iterations
+                iterations, self._idle = iterations + 1, self._idle + 1 if run.idle else 0
                 self._count("n_iter", 1)
                 if run.point is problem.latest:
                     problem.closure.keep()
-                spent = problem.evaluations >= (settings["max_eval"] or math.inf)
-                if spent or run.idle > PATIENCE or self._is_still(run, old):
+                verdict, calls = self._test_tolerances(run, old), problem.evaluations
+                if calls >= (settings["max_eval"] or math.inf) or run.idle > PATIENCE:
                     break
+                if batch and batch.is_spent(run.point.value, run.gradient, calls):
+                    break
+            if verdict is None and self._idle >= PATIENCE:
+                verdict = _judge(run, problem)
+            return verdict or RUNNING, iterations
         finally:
             if run.point is not problem.latest:
                 layout, point = problem.layout, run.point
@@ -158,17 +196,27 @@ class LineSearchOptimizer(FlatOptimizer):
         state.update({"n_iter": 0, "func_evals": 0} | state)
         state[name] += more
 
-    def _is_flat(self, run: Run) -> bool:
-        limit = self.param_groups[0]["tolerance_grad"]
-        return bool(limit) and run.problem.space.largest(run.gradient) <= limit
+    def _test_tolerances(self, run: Run, old: Point | None) -> Verdict | None:
+        """Apply `torch.optim.LBFGS`'s absolute tests, if they were asked for."""
+        settings, largest, new = self.param_groups[0], run.problem.space.largest, run.point
+        if (limit := settings["tolerance_grad"]) and largest(run.gradient) <= limit:
+            return Reason.CONVERGED, f"The gradient is within tolerance_grad = {limit:g}."
+        limit = settings["tolerance_change"]
+        if (
+            limit
+            and old
+            and (abs(old.value - new.value) < limit or largest(new.x - old.x) <= limit)
+        ):
+            return Reason.CONVERGED, f"The last change is within tolerance_change = {limit:g}."
+        return None
 
-    def _is_still(self, run: Run, old: Point) -> bool:
-        limit, new = self.param_groups[0]["tolerance_change"], run.point
-        if not limit:
-            return False
-        return (
-            abs(old.value - new.value) < limit or run.problem.space.largest(new.x - old.x) <= limit
-        )
+
+def _judge(run: Run, problem: ClosureProblem) -> Verdict:
+    if not problem.space.largest(run.gradient):
+        return NO_SLOPE
+    point = run.point
+    rounding = loss_rounding(point.value, point.x, run.gradient, problem.precision)
+    return judge_standstill(problem.promise(point, run.gradient), rounding)
 
 
 def _advance(run: Run) -> bool:

@@ -1,6 +1,6 @@
 """Make a closure the same function at every call within a step, despite dropout and batch norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,17 +12,20 @@ MAX_ROUNDING = 1e-2  # The share of a loss that rounding can change, even in hal
 
 
 class Randomness:
-    """The state of torch's default generators, on the CPU and on one device."""
+    """The state of torch's default generators, on the CPU and on some devices."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.host_state = device, torch.get_rng_state()
-        if device.type != "cpu":
-            self.device_state = torch.get_device_module(device).get_rng_state(device)
+    def __init__(self, devices: set[torch.device]) -> None:
+        self.devices, self.host_state = devices, torch.get_rng_state()
+        self.device_states = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
 
     def restore(self) -> None:
         torch.set_rng_state(self.host_state)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
+        for device, state in self.device_states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 class Replay:
@@ -32,26 +35,27 @@ class Replay:
     may be far off or NaN, leaves no trace in them.
     """
 
-    def __init__(self, closure: Callable[[], Any], device: torch.device) -> None:
-        self.closure, self.randomness = closure, Randomness(device)
+    def __init__(self, closure: Callable[[], Any], parameters: Sequence[Tensor]) -> None:
+        self.closure, self.randomness = closure, Randomness({p.device for p in parameters})
         self.statistics: dict[Tensor, Tensor] = {}  # Each buffer, with its confirmed value.
-        self.calls, self.kind = 0, device.type
+        self.calls, self.kind = 0, parameters[0].device.type
         self.autocast = torch.is_autocast_enabled(self.kind)
         self.afterward: Randomness | None = None
 
     def __call__(self) -> Any:
-        if self.calls:
-            self.randomness.restore()
-            self.undo()
+        # Before the first call too: cuDNN reseeds its recurrent dropout whenever a state is set.
+        self.randomness.restore()
+        self.undo()
         self.calls += 1
         with self._watching() if self.calls == 1 else nullcontext():
             return self._run(self.closure)
 
     def aside(self, closure: Callable[[], Any]) -> Any:
         """Call another closure, with random numbers of its own."""
+        self.calls += 1
         with self._watching():
             result = self._run(closure)
-        self.afterward = Randomness(self.randomness.device)
+        self.afterward = Randomness(self.randomness.devices)
         return result
 
     def _run(self, closure: Callable[[], Any]) -> Any:

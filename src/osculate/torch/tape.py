@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from osculate.torch.recurrent import UNROLLED
 from osculate.torch.uses import Use, window_of
 
 LINEAR_ARGUMENTS = ("input", "weight", "bias")
@@ -23,7 +24,9 @@ PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 TRANSPOSES = (torch.t, Tensor.t, *(getattr(Tensor, name).__get__ for name in ("T", "mT")))
 SUMS = (torch.add, Tensor.add, Tensor.__add__)
 JOINS = (torch.cat, torch.concat, torch.concatenate)
-RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+# A weight that is applied this often counts as recurrent. A feed-forward network may run a few
+# times in one closure, such as inside a domain and on its edges.
+RECURRENCES = 8
 
 
 class Tape(TorchFunctionMode):
@@ -52,10 +55,10 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in RECURRENT and torch.backends.cudnn.is_available():
-            with torch.backends.cudnn.flags(enabled=False):
-                return func(*args, **kwargs)
-        if not (self.places and torch.is_grad_enabled()):
+        recording = self.places and torch.is_grad_enabled()
+        if func in UNROLLED and not kwargs:
+            return UNROLLED[func](self._linear if recording else functional.linear, *args)
+        if not recording:
             return func(*args, **kwargs)
         if func is functional.linear:
             return self._linear(**dict(zip(LINEAR_ARGUMENTS, args, strict=False)), **kwargs)
@@ -99,15 +102,23 @@ class Tape(TorchFunctionMode):
         return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
 
     def _note(
-        self, weight: int | None, bias: int | None, rows: Tensor, output: Tensor, transposed: bool
+        self,
+        weight: int | None,
+        bias: int | None,
+        rows: Tensor,
+        output: Tensor,
+        transposed: bool,
+        forward: bool = True,
     ) -> None:
         """Note a product, and the transposed ones that `create_graph` makes of it.
 
         `rows` must feed this product alone, so that its gradient is that transposed product.
         """
-        self.uses.append(Use(weight, bias, rows.detach(), get_gradient_edge(output), transposed))
+        use = Use(weight, bias, rows.detach(), get_gradient_edge(output), transposed)
+        self.uses.append(use)
         if weight is None or not rows.requires_grad:
             return
+        use.source = rows if forward else None
         arrived: list[Tensor] = []
 
         def entering(gradient: Tensor | None) -> Tensor | None:
@@ -118,7 +129,7 @@ class Tape(TorchFunctionMode):
 
         def leaving(gradient: Tensor | None) -> None:
             if arrived and gradient is not None and gradient.requires_grad:
-                self._note(weight, None, arrived.pop(), gradient, not transposed)
+                self._note(weight, None, arrived.pop(), gradient, not transposed, forward=False)
 
         self.hooks += [output.register_hook(entering), rows.register_hook(leaving)]
 
@@ -148,6 +159,14 @@ class Tape(TorchFunctionMode):
         if places != (None, None) and _is_plain(given["input"]) and (window := window_of(given)):
             inputs = given["input"].detach()
             self.uses.append(Use(*places, inputs, get_gradient_edge(output), False, window))
+
+    def hidden_states(self) -> list[Tensor]:
+        """Return what recurrent weights were applied to, in torch's layers or in a loop."""
+        sources: dict[int | None, list[Tensor]] = {}
+        for use in self.uses:
+            if use.source is not None:
+                sources.setdefault(use.weight, []).append(use.source)
+        return [rows for found in sources.values() if len(found) >= RECURRENCES for rows in found]
 
     def restricted(self, cotangents: list[Any]) -> "Tape":
         """Return the tape of the uses that a backward pass reached."""

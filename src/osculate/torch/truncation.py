@@ -16,6 +16,8 @@ MAX_BACKTRACKS = 8  # Each costs a pass through the network, and at least halves
 # A run of up to this many products does best conjugate to the guess. A longer one needs CG's own
 # recurrence, and so a restart.
 SHORT_RUN = 3
+# The share of the squared residual at which CG stops. The model is not good for more digits.
+FORCING = 1e-3
 
 
 class Iterate(NamedTuple):
@@ -44,7 +46,7 @@ def iterates(
         return False
 
     solver = ConjugateSolver(space, gradient, product, precondition, guess, limit > SHORT_RUN)
-    why, depth = truncated_cg(solver, limit, space.epsilon, stop_on_stall=True, is_last=keep)
+    why, depth = truncated_cg(solver, limit, FORCING, stop_on_stall=True, is_last=keep)
     if solver.decrease > 0:
         kept.append(Iterate(solver.step, solver.decrease, depth))
     if why is Exit.CURVATURE and solver.curvature < 0:
@@ -52,12 +54,15 @@ def iterates(
     return kept, 0.0
 
 
-def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tuple[Iterate, float]:
-    """Return the iterate under which the loss falls most, and that fall.
+def backtrack(
+    candidates: list[Iterate], fall: Callable[[Tensor], float]
+) -> tuple[Iterate, float, float]:
+    """Return the iterate under which the loss falls most, that fall, and the last iterate's.
 
     Later iterates lean on the model where it is least right, so look back while that helps.
     """
     best, most = candidates[-1], fall(candidates[-1].step)
+    last = most
     for candidate in reversed(candidates[:-1]):
         if most > GOOD_GAIN_RATIO * best.decrease:
             break
@@ -66,7 +71,7 @@ def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tup
             break
         if gained > most or not most > -math.inf:
             best, most = candidate, gained
-    return best, most
+    return best, most, last
 
 
 def shorten(iterate: Iterate, gained: float, fall: Callable[[Tensor], float]) -> Tensor | None:

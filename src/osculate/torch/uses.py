@@ -18,6 +18,7 @@ class Use:
     output: GradientEdge  # Unlike the tensor, this outlives an in-place activation.
     transposed: bool = False  # Whether it is xW, as in a backward pass, rather than xWᵀ.
     window: dict[str, Any] | None = None  # A convolution's arguments for `unfold`.
+    source: Tensor | None = None  # `inputs` with its graph, if it depends on the parameters.
 
     def rows(self, cotangent: Tensor) -> Tensor:
         """Return the gradient by the output, with a row for each vector that met the weight."""
