@@ -12,7 +12,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "most"), [("pinn", 10, 0.2), ("autoencoder", 10, 0.06), ("classifier", 1, 25)]
+    ("name", "steps", "most"),
+    [("pinn", 10, 0.2), ("autoencoder", 10, 0.06), ("classifier", 1, 25), ("recurrent", 5, 0.06)],
 )
 def test_a_short_run_lowers_the_held_out_error(name, steps, most, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, str(steps)])

@@ -38,6 +38,8 @@ FIRST_DEPTH, DEPTH_GROWTH = 2.0, 1.2
 # Without a curvature batch it stays above this. Fewer products hardly feel λ, which then falls
 # without limit, and they miss the faint directions in which long dependencies lie.
 LEAST_DEPTH = 4.0
+# There CG also stops at this share of the squared residual: the model is good for no more digits.
+FORCING = 0.02
 MAX_SOLVES = 10  # For one step. Each at least doubles λ, and the next step goes on from there.
 EARLY_STEPS = 20  # The curvature changes fast in these, and later is measured every other step.
 ROUNDING = 4  # Of the loss, in units of its last place.
@@ -153,11 +155,12 @@ class HessianFree(FlatOptimizer):
         floor = (SAMPLED_FLOOR if sampled else layout.epsilon) * kronecker.mean_curvature()
         self._damping = max(self._damping, floor, layout.epsilon**2 * ample)
         limit = min(int(self._depth), settings["max_cg"])
+        forcing = space.epsilon if sampled else FORCING
         for _ in range(MAX_SOLVES):
             kronecker.damp([self._damping + rate for rate in problem.decay.rates])
             product = operator.damped(self._damping, problem.rates)
             found, negative = iterates(
-                space, gradient, product, kronecker.apply, self._guess, limit
+                space, gradient, product, kronecker.apply, self._guess, limit, forcing
             )
             self._cg_iterations += found[-1].depth if found else 0
             # The warm start alone is no answer: it would keep every step on one line.

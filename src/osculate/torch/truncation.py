@@ -16,8 +16,6 @@ MAX_BACKTRACKS = 8  # Each costs a pass through the network, and at least halves
 # A run of up to this many products does best conjugate to the guess. A longer one needs CG's own
 # recurrence, and so a restart.
 SHORT_RUN = 3
-# The share of the squared residual at which CG stops. The model is not good for more digits.
-FORCING = 1e-3
 
 
 class Iterate(NamedTuple):
@@ -33,6 +31,7 @@ def iterates(
     precondition: Operator,
     guess: Tensor | None,
     limit: int,
+    forcing: float,
 ) -> tuple[list[Iterate], float]:
     """Run CG from the best multiple of `guess`; return iterates at doubling depths, and the last.
 
@@ -46,7 +45,7 @@ def iterates(
         return False
 
     solver = ConjugateSolver(space, gradient, product, precondition, guess, limit > SHORT_RUN)
-    why, depth = truncated_cg(solver, limit, FORCING, stop_on_stall=True, is_last=keep)
+    why, depth = truncated_cg(solver, limit, forcing, stop_on_stall=True, is_last=keep)
     if solver.decrease > 0:
         kept.append(Iterate(solver.step, solver.decrease, depth))
     if why is Exit.CURVATURE and solver.curvature < 0:
