@@ -9,9 +9,13 @@ if TYPE_CHECKING:
     from osculate.api.least_squares import least_squares
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
+    from osculate.api.root import root
+    from osculate.fitting.comparison import compare_fits
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
-    from osculate.fitting.fit_many import Fits, fit_many
+    from osculate.fitting.fit_many import fit_many
+    from osculate.fitting.fits import Fits
+    from osculate.fitting.likelihood import fit_likelihood
     from osculate.fitting.old_pickles import load_pickle
     from osculate.problems.reasons import Reason
     from osculate.reports.run_plots import plot_convergence, plot_paths
@@ -24,7 +28,9 @@ __all__ = [
     "Reason",
     "Result",
     "check_derivatives",
+    "compare_fits",
     "curve_fit",
+    "fit_likelihood",
     "fit_many",
     "least_squares",
     "load_pickle",
@@ -32,18 +38,23 @@ __all__ = [
     "minimize",
     "plot_convergence",
     "plot_paths",
+    "root",
 ]
 # Each is imported at first use, which shortens the start of a program that needs few of them.
 _HOMES = {
     "minimize": "api.minimize",
     "Result": "api.results",
+    "root": "api.root",
     "Reason": "problems.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
     "load_pickle": "fitting.old_pickles",
     "curve_fit": "fitting.curve_fit",
+    "fit_likelihood": "fitting.likelihood",
+    "compare_fits": "fitting.comparison",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
-    **dict.fromkeys(("Fits", "fit_many"), "fitting.fit_many"),
+    "fit_many": "fitting.fit_many",
+    "Fits": "fitting.fits",
     **dict.fromkeys(("plot_convergence", "plot_paths"), "reports.run_plots"),
 }
 

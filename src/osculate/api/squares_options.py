@@ -110,7 +110,7 @@ def apply_options(
     if ftol is not UNSET or xtol is not UNSET or gtol is not UNSET:
         # SciPy runs MINPACK for "lm", and by default for `curve_fit`.
         minpack = method in ("lm", "levenberg-marquardt") or (method is None and data is not None)
-        tolerances = _tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
+        tolerances = checked_tolerances({"ftol": ftol, "xtol": xtol, "gtol": gtol}, minpack)
     if x_scale is not None and not (isinstance(x_scale, str) and x_scale == "jac"):
         scale = 1 / checked_scale(x_scale, problem.parameters.size)
         problem.parameters = problem.parameters._replace(scale=scale)
@@ -132,7 +132,7 @@ def apply_options(
     )
 
 
-def _tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
+def checked_tolerances(given: dict[str, Any], scaled: bool) -> Tolerances:
     if all(one is None for one in given.values()):
         raise ValueError("At least one of `ftol`, `xtol` and `gtol` must not be None.")
     numbers = {name: 0.0 if one is UNSET or one is None else one for name, one in given.items()}
@@ -179,7 +179,9 @@ def require_gtol(options: Options, outcome: Outcome, optimality: float) -> None:
         )
 
 
-def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
+def verdict_fields(
+    options: Options, outcome: Outcome, untraced: str | None = None
+) -> dict[str, Any]:
     """Return what every least-squares result says of how its run ended."""
     reason, message = outcome.reason, outcome.message or MESSAGES.get(outcome.reason, "")
     if outcome.passed:
@@ -192,6 +194,7 @@ def verdict_fields(options: Options, outcome: Outcome) -> dict[str, Any]:
         "message": with_advice(reason, message) if reason else message,
         "method": "hessian-free" if outcome.matrix_free else METHOD_NAMES[control],
         "derivatives": outcome.derivatives,
+        "untraced": untraced,
         "cost": outcome.cost,
         "nit": outcome.iterations,
         "nfev": outcome.evaluations,

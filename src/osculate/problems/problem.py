@@ -32,6 +32,7 @@ class Problem(Metric, ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
+    thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
     noise_measured_at: Vector = None
     revisions_left = MOST_REVISIONS
@@ -104,10 +105,6 @@ class Problem(Metric, ABC):
     def refine(self, point: Point) -> Point | None:
         """Return the point with a more accurate gradient, if there is one to be had."""
         return None
-
-    def distrust_gradient(self) -> bool:
-        """Turn to another way of computing the gradient, and say whether there is one."""
-        return False
 
     def hessian(self, point: Point) -> Any:
         """Return the Hessian, dense or sparse, on the host; here, from its products."""
