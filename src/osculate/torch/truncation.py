@@ -31,6 +31,7 @@ def iterates(
     precondition: Operator,
     guess: Tensor | None,
     limit: int,
+    forcing: float,
 ) -> tuple[list[Iterate], float]:
     """Run CG from the best multiple of `guess`; return iterates at doubling depths, and the last.
 
@@ -44,7 +45,7 @@ def iterates(
         return False
 
     solver = ConjugateSolver(space, gradient, product, precondition, guess, limit > SHORT_RUN)
-    why, depth = truncated_cg(solver, limit, space.epsilon, stop_on_stall=True, is_last=keep)
+    why, depth = truncated_cg(solver, limit, forcing, stop_on_stall=True, is_last=keep)
     if solver.decrease > 0:
         kept.append(Iterate(solver.step, solver.decrease, depth))
     if why is Exit.CURVATURE and solver.curvature < 0:
@@ -52,12 +53,15 @@ def iterates(
     return kept, 0.0
 
 
-def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tuple[Iterate, float]:
-    """Return the iterate under which the loss falls most, and that fall.
+def backtrack(
+    candidates: list[Iterate], fall: Callable[[Tensor], float]
+) -> tuple[Iterate, float, float]:
+    """Return the iterate under which the loss falls most, that fall, and the last iterate's.
 
     Later iterates lean on the model where it is least right, so look back while that helps.
     """
     best, most = candidates[-1], fall(candidates[-1].step)
+    last = most
     for candidate in reversed(candidates[:-1]):
         if most > GOOD_GAIN_RATIO * best.decrease:
             break
@@ -66,7 +70,7 @@ def backtrack(candidates: list[Iterate], fall: Callable[[Tensor], float]) -> tup
             break
         if gained > most or not most > -math.inf:
             best, most = candidate, gained
-    return best, most
+    return best, most, last
 
 
 def shorten(iterate: Iterate, gained: float, fall: Callable[[Tensor], float]) -> Tensor | None:
