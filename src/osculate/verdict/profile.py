@@ -48,8 +48,14 @@ class Profile(Continuation):
             return far if far and far.point.value < dip.value else Finding(None, dip)
         if doubt.lead and self.is_lower(doubt.lead):
             return self._march(doubt.lead)
-        is_level = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= MARGIN * self.tolerance
-        return self._look_far() if doubt.is_weak or is_level else None
+        # A floor that hardly rises so far ahead shows that the curvature was overrated.
+        least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
+        is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
+        return self._look_far() if doubt.is_weak or is_flat else None
+
+    def _height(self) -> float:
+        """Return a scale of the values that neither an offset nor a high start inflates."""
+        return min(self.site.fall, abs(self.site.point.value))
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -202,8 +208,7 @@ class Profile(Continuation):
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                scale = min(self.site.fall, abs(self.site.point.value))
-                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * scale
+                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self._height()
                 if is_far and (is_faint or self._has_tail(self._behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:

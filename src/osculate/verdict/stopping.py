@@ -14,9 +14,9 @@ MANY_VARIABLES, COARSE_TOLERANCE = 300, 1e-9
 # shrink at least at this rate.
 WINDOW_SHARE, SLOWEST_RATE = 0.1, 0.7
 EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this share of it.
-START_SHARE = 0.1  # Where the value has all its digits, no variable counts as less of its start.
+START_SHARE = 0.3  # Where the value has all its digits, no variable counts as less of its start.
 SINGULAR_STEP = 1e-2  # The move that may be left at a singular zero, where steps shrink slowly.
-LARGEST_FLOOR = 0.1  # The most that the size of a variable near zero can be.
+LARGEST_FLOOR = 0.3  # The most that the size of a variable near zero can be.
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
@@ -54,6 +54,11 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
+        # Among many variables a step promises little, so the distance to zero is extrapolated.
+        if self.is_large and self.is_singular(max(abs(value), decrease)):
+            distance = self._coarse_reach(point, step) * max(abs(value) / decrease, 1.0)
+            if distance <= SINGULAR_STEP:
+                return True
         if self.is_vanishing(value, decrease):
             if self.is_singular(max(abs(value), decrease)):
                 return self._coarse_reach(point, step) <= SINGULAR_STEP
