@@ -180,9 +180,13 @@ class FactoredSite(Site):
         reach, cutoff = NUMPY.largest(direction / self.spans), self.outcome.cutoff
         weak = max(weak_curvature(self.noise, self.first), SPARSE_WEAK * self.tolerance)
         if singular <= max(math.sqrt(weak) * reach, cutoff, GAUGE):
-            travel = NUMPY.dot(direction * self.outcome.column_norms**2, self.point.x - self.start)
-            is_weak = abs(travel) * reach > LEAST_TRAVEL and not self.trials.starts_singular()
-            yield along(self, direction, is_weak=is_weak, dips=(1, -1))
+            doubt, moves = along(self, direction, dips=(1, -1)), self.point.x - self.start
+            # In a valley that winds, the direction at its end may be far from that of the run.
+            projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach
+            travel = max(projected, NUMPY.largest(moves * doubt.held / self.spans))
+            yield doubt._replace(
+                is_weak=travel > LEAST_TRAVEL and not self.trials.starts_singular()
+            )
 
     def _doubts_by_factor(self) -> Iterator[Doubt]:
         yield from idle_variables(self, self._effects, self._idle)
