@@ -12,11 +12,12 @@ from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
 
 MOST_REVISIONS = 20  # Of the variables' lengths. They take no step, so no other limit counts them.
-VANISHED = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
+MOST_ASYMMETRY = 1e-7  # That which rounding gives a differenced Hessian. More is truncation.
+NEAR_ZERO = 1e-14  # A value that is this share of the fall so far may have a minimum of zero.
 
 
-def has_vanished(value: float, first: float) -> bool:
-    return abs(value) <= VANISHED * (first - value)
+def is_near_zero(value: float, first: float) -> bool:
+    return abs(value) <= NEAR_ZERO * (first - value)
 
 
 class Point:
@@ -32,6 +33,7 @@ class Problem(Metric, ABC):
     """A function to minimize. Solvers never change a vector after passing or receiving it."""
 
     exact_gradient = True
+    derivatives = "given"  # Where the gradient comes from.
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
     noise_measured_at: Vector = None
@@ -115,7 +117,7 @@ class Problem(Metric, ABC):
         # Curvature below the error, which the asymmetry shows, would send a step anywhere.
         diagonal = abs(columns.diagonal())
         errors = abs(columns - columns.T) / np.sqrt(np.outer(diagonal, diagonal))
-        error = min(errors.max(initial=0.0, where=errors < math.inf), 1e-7)
+        error = min(errors.max(initial=0.0, where=errors < math.inf), MOST_ASYMMETRY)
         return 0.5 * (columns + columns.T) + np.diag(error * diagonal)
 
     def hessian_product(self, point: Point, vector: Vector) -> Vector:

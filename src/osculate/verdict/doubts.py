@@ -1,21 +1,27 @@
 """Pick out the directions in which a point's curvature proves nothing."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from osculate.arrays.space import Vector
-from osculate.verdict.site import Doubt, Site, leading
+from osculate.verdict.site import Doubt, Site
 
+LEADING = 0.3  # Of the largest move of any variable.
+TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
 MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
 
 
 def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
     """Return a doubt whose profile sets one variable: of those that move much, the one that has
-    outgrown its first length most. A valley may turn back in any other.
+    grown most. A valley may turn back in any other.
     """
-    moves = abs(direction / site.lengths) * leading(site, direction)
-    return Doubt(direction, moves == moves.max(), **kind)
+    moves = abs(direction / site.scales)
+    moves /= moves.max()
+    growths = ((abs(site.point.x) - abs(site.start)) / site.scales).clip(0, None)
+    growths /= growths.max() or 1.0
+    merits = (growths + TIE_BREAK * moves) * moves * (moves >= LEADING)
+    return Doubt(direction, merits == merits.max(), **kind)
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:
@@ -29,22 +35,3 @@ def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]
     ranks = space.xp.where(moved, effects, math.inf).argsort().argsort()
     for rank in range(min(int(moved.sum()), MOST_SINGLED_OUT) if count > 1 else 0):
         yield Doubt(direction * (ranks == rank), ranks == rank, is_idle=True)
-
-
-def flattest(
-    site: Site, moves: Iterable[tuple[Vector, float]], weak: float, accuracy: float, effects: Vector
-) -> Vector | None:
-    """Of some moves, each with the rise that it causes, return the flattest if it is doubtful.
-
-    That is so if its curvature over a span is `weak`. It is also so if the variables' own
-    curvatures, their `effects`, cancel along it to within the `accuracy` of the derivatives.
-    """
-    space, found, least = site.space, None, 1.0
-    for move, rise in moves:
-        shares = move / site.spans
-        limit = weak * min(space.largest(shares), 1.0) ** 2
-        if effects is not None:
-            limit = max(limit, accuracy * space.dot(effects, shares.clip(-1, 1) ** 2))
-        if 2 * rise < least * limit:
-            found, least = move, 2 * rise / limit
-    return found

@@ -69,7 +69,7 @@ class Probes:
         self.sizes = problem.sizes(point.x)
         self.whole = self.leverage(self.gradient)
         self.downward: Vector = None  # A direction whose curvature is not positive.
-        self.is_curved = self.is_suspect = self.is_undefined = False
+        self.is_curved = self.is_suspect = self.is_undefined = self.has_stiffness = False
         # Curvatures are in the variables' sizes: the greatest seen, and each variable's part.
         self.stiffness = 0.0
         self.effects: Vector = 0 * self.sizes if self.count <= MOST_PROBES else None
@@ -100,8 +100,14 @@ class Probes:
         """Probe at random, until every direction has shown curvature."""
         solver = self._solver(self.random(), precondition)
         enough = RANDOM_LEFT * self._squared(solver.residual) / max(self.count, 1)
+        problem = self.problem
+        # With exact slopes the limit is on calls, of which a probe in a corner takes two.
+        last_call = problem.evaluations + (limit if problem.exact_gradient else math.inf)
         for _ in range(min(self.count, limit)):
+            before = problem.evaluations
             if not self._advance(solver) or self._squared(solver.residual) < enough:
+                break
+            if problem.evaluations + (problem.evaluations - before) > last_call:
                 break
 
     def _squared(self, gradient: Vector) -> float:
@@ -110,8 +116,11 @@ class Probes:
 
     def measure_stiffness(self) -> None:
         """Probe with no preconditioner, since a good one steers clear of the stiff directions."""
-        if (effects := self._random_effects()) is not None:
+        if not self.has_stiffness and (effects := self._random_effects()) is not None:
+            self.has_stiffness = True
             self.stiffness = max(self.stiffness, self.space.total(effects))
+            if self.effects is not None:
+                self.effects = self.space.xp.maximum(self.effects, effects)
 
     def _random_effects(self) -> Vector | None:
         move = self.masked(self.space.random(len(self.sizes), 1) * self.sizes)
@@ -120,23 +129,20 @@ class Probes:
         effects = abs(self.masked(self.problem.differenced_product(self.point, move))) * self.sizes
         return effects if self.space.largest(effects) < math.inf else None
 
-    def shorten_lengths(self, first: float) -> bool:
-        """Cut the lengths that were guessed far too long, and say whether there were any.
+    def shorter_lengths(self, first: float) -> Vector | None:
+        """Return new lengths, if some were guessed far too long.
 
         Steps would seem negligible beside such sizes, and probes would not stay near the point.
         """
         problem, value = self.problem, self.point.value
         most = max(abs(first), abs(value)) * OVERLONG / math.sqrt(problem.precision)
         if not (self.stiffness > most and value < first and problem.revisions_left):
-            return False
+            return None
         guessed = self.sizes > SHORTENING * abs(self.point.x)
         effects = self._random_effects() if self.effects is None and guessed.any() else self.effects
         if effects is None or not (marked := guessed & (effects > most)).any():
-            return False
-        problem.revisions_left -= 1
-        lengths = self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
-        problem.set_lengths(lengths, problem.origin)
-        return True
+            return None
+        return self.space.xp.where(marked, self.sizes / SHORTENING, problem.lengths)
 
     @cached_property
     def is_at_kink(self) -> bool:
@@ -154,7 +160,12 @@ class Probes:
         return vector * self.sizes**2 / (max(self.stiffness, abs(self.point.value)) or 1.0)
 
     def random(self) -> Vector:
-        return self.masked(self.space.random(len(self.sizes), 1) / self.problem.lengths)
+        """Return a random slope whose way down leads off the bounds."""
+        slope, box = self.space.random(len(self.sizes), 1) / self.problem.lengths, self.problem.box
+        if box is not None:
+            x, where = self.point.x, self.space.xp.where
+            slope = where(x == box.lower, -abs(slope), where(x == box.upper, abs(slope), slope))
+        return self.masked(slope)
 
     def masked(self, vector: Vector) -> Vector:
         return vector if self.free is None else vector * self.free

@@ -3,7 +3,7 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.problems.problem import Point, Problem, has_vanished
+from osculate.problems.problem import Point, Problem, is_near_zero
 
 # The decrease that may be left, relative to the value or to the fall so far if that is less.
 VALUE_TOLERANCE = 1e-11
@@ -14,9 +14,9 @@ MANY_VARIABLES, COARSE_TOLERANCE = 300, 1e-9
 # shrink at least at this rate.
 WINDOW_SHARE, SLOWEST_RATE = 0.1, 0.7
 EXPLAINED = 0.1  # A tiny value is heading for zero if a step promises this share of it.
-# Toward a singular minimum of zero the steps shrink slowly. It is reached once the value is this
-# share of the fall, and the step this share of each variable.
-SINGULAR_VALUE, SINGULAR_STEP = 1e-16, 1e-2
+START_SHARE = 0.3  # Where the value has all its digits, no variable counts as less of its start.
+SINGULAR_STEP = 1e-2  # The move that may be left at a singular zero, where steps shrink slowly.
+LARGEST_FLOOR = 0.3  # The most that the size of a variable near zero can be.
 SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the value by more.
 # A variable is settling if its step is under the first share of it, and settled under the second.
 # Among more than a few, some that are heading for zero would look so by chance.
@@ -32,6 +32,7 @@ class Stopping:
         """If the caller's own tolerances replace the rule, only noise ends a run."""
         self.problem, self.first, self.is_replaced = problem, start.value, is_replaced
         self.is_large = len(start.x) > MANY_VARIABLES
+        self.start = start.x
         self.share = COARSE_TOLERANCE * problem.thrift if self.is_large else VALUE_TOLERANCE
         self.values: list[float] = []  # Of the iterates so far.
 
@@ -41,7 +42,7 @@ class Stopping:
 
     def is_vanishing(self, value: float, decrease: float) -> bool:
         """Say whether the minimum is zero, where no relative decrease is ever small."""
-        return has_vanished(value, self.first) and decrease >= EXPLAINED * abs(value)
+        return is_near_zero(value, self.first) and decrease >= EXPLAINED * abs(value)
 
     def is_settled(self, point: Point, step: Vector, decrease: float) -> bool:
         """Say whether the minimum that `step` leads to is as good as reached."""
@@ -53,17 +54,34 @@ class Stopping:
         if self.is_replaced:
             return False
         step_tolerance = max(STEP_TOLERANCE, math.sqrt(problem.precision))
-        if max(abs(value), decrease) <= SINGULAR_VALUE * (self.first - value) and self.is_slow(
-            value
-        ):
-            return self.reach(point, step) <= SINGULAR_STEP
+        # Among many variables a step promises little, so the distance to zero is extrapolated.
+        if self.is_large and self.is_singular(max(abs(value), decrease)):
+            distance = self._coarse_reach(point, step) * max(abs(value) / decrease, 1.0)
+            if distance <= SINGULAR_STEP:
+                return True
         if self.is_vanishing(value, decrease):
-            return self.reach(point, step) <= step_tolerance and self._has_digits(point, step)
+            if self.is_singular(max(abs(value), decrease)):
+                return self._coarse_reach(point, step) <= SINGULAR_STEP
+            is_short = self._capped_reach(point, step, problem.sizes(point.x)) <= step_tolerance
+            return is_short and self._has_digits(point, step)
         if not decrease <= self.negligible(value):
             return False
         if self.is_large:
             return self._extrapolated_decrease(value) <= self.negligible(value)
-        return self.reach(point, step) <= step_tolerance
+        return self._coarse_reach(point, step) <= step_tolerance
+
+    def _coarse_reach(self, point: Point, step: Vector) -> float:
+        """Like `reach`, where a variable that heads for zero is compared with its start."""
+        problem, xp = self.problem, self.problem.space.xp
+        sizes = START_SHARE * xp.minimum(abs(self.start), problem.lengths)
+        return self._capped_reach(point, step, xp.maximum(problem.sizes(point.x), sizes))
+
+    def _capped_reach(self, point: Point, step: Vector, sizes: Vector) -> float:
+        """From a very distant start, any minimum looks like one at zero. So no size exceeds both
+        the variable itself and its unit. At worst that costs steps.
+        """
+        space = self.problem.space
+        return space.largest(step / space.xp.minimum(sizes, abs(point.x).clip(LARGEST_FLOOR, None)))
 
     def _has_digits(self, point: Point, step: Vector) -> bool:
         """A variable that settles far below its size, but not at zero, needs digits of its own."""
@@ -72,10 +90,10 @@ class Stopping:
         shares = abs(step / point.x)
         return not ((shares > OWN_TOLERANCE) & (shares < SETTLING)).any()
 
-    def is_slow(self, value: float) -> bool:
-        return len(self.values) >= SLOW_STEPS and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(
-            value
-        )
+    def is_singular(self, value: float) -> bool:
+        """Say whether the value nears zero only linearly, as where the Hessian is singular."""
+        is_near = is_near_zero(value, self.first) and len(self.values) >= SLOW_STEPS
+        return is_near and abs(self.values[-SLOW_STEPS]) <= SLOW_FALL * abs(value)
 
     def _extrapolated_decrease(self, value: float) -> float:
         """Continue the gains of the last two stretches of the run as a geometric series."""

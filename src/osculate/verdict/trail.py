@@ -3,32 +3,21 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
 from osculate.arrays.space import NUMPY, Vector
 from osculate.problems.problem import Point, Problem
+from osculate.verdict.known_curvature import Curvature, from_root
 
 LENGTH = 32  # Iterates that are kept, where their memory is no matter.
 MOST_KEPT = 200  # Variables. Among more, only two milestones are kept.
 MOST_SPANNED = 12  # Variables. Among more, the last steps seldom span every direction.
-NEARBY = 0.03  # In spans. Steps from further away say little of the curvature here.
+NEARBY = 0.1  # In spans. Steps from further away say little of the curvature here.
 # Steps are independent if their cosines, in the Hessian's metric, have no eigenvalue below this, or
 # below this many times their asymmetry, which shows how far the function is from a quadratic.
 INDEPENDENT, ASYMMETRIES = 1e-3, 3.0
-
-
-class Secants(NamedTuple):
-    """The curvature in every direction, as the last steps have measured it."""
-
-    step: Vector  # Newton's.
-    decrease: float
-    root: Vector  # A matrix B with BBᵀ the inverse Hessian.
-    effects: Vector  # The curvature of each variable alone, over its span.
-    softness: float  # The least curvature that holds any variable, over its span.
-    flattest: Vector  # The move that it holds, scaled to a curvature of 1.
 
 
 class Trail:
@@ -51,7 +40,7 @@ class Trail:
                     break
                 yield point.x - old.x, gain
 
-    def secants(self, point: Point, free: Vector | None) -> Secants | None:
+    def secants(self, point: Point, free: Vector | None) -> Curvature | None:
         """Return the curvature, if the last steps span every free direction and agree on it."""
         count = len(point.x) if free is None else int(free.sum())
         if not 0 < count <= min(len(self.points), MOST_SPANNED) or self.is_short:
@@ -78,14 +67,8 @@ class Trail:
         if not asymmetry < math.inf:
             return None
         values, axes, _ = lapack.dsyev(0.5 * (cosines + cosines.T))
-        if not values[-count] > max(INDEPENDENT, ASYMMETRIES * asymmetry, -ASYMMETRIES * values[0]):
+        if not values[-count] > max(INDEPENDENT, ASYMMETRIES * max(asymmetry, -values[0])):
             return None
         weights = scale[:, None] * axes[:, -count:] / np.sqrt(values[-count:])
         root, effects = steps.T @ weights, np.sum((changes.T @ weights) ** 2, axis=1) * spans**2
-        slopes = point.gradient @ root
-        widths = np.sum(root * root, axis=1) / spans**2
-        softness, row = 1 / float(widths.max()), root[widths.argmax()]
-        flattest = root @ row / math.sqrt(row @ row)
-        return Secants(
-            -root @ slopes, 0.5 * float(slopes @ slopes), root, effects, softness, flattest
-        )
+        return from_root(root, effects, point.gradient, spans)
