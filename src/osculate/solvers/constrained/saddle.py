@@ -29,7 +29,7 @@ SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a force 
 MOST_EXCHANGES = 12  # More cost as much as the interior-point method.
 SMALL = 200  # Up to this size a round costs so little that one setback is forgiven.
 FAINT_SHIFT = 1e-3  # A smaller δ hardly shortens a step, so it grows by two factors at a time.
-SHIFT_GROWTH, LARGEST_SHIFT = 6.0, 1e30
+SHIFT_GROWTH, MOST_SHIFTS = 6.0, 45  # They reach 1e30. Only a matrix with NaN needs more.
 
 
 class Solution(NamedTuple):
@@ -133,12 +133,12 @@ class Saddle:
 
     def convexify(self, barrier: Array | None = None) -> bool:
         """Raise δ until it does (Wächter and Biegler 2006, algorithm IC)."""
-        while not self.is_convex(barrier):
-            if self.shift > LARGEST_SHIFT:
-                return False
+        for _ in range(MOST_SHIFTS):
+            if self.is_convex(barrier):
+                return True
             growth = SHIFT_GROWTH ** (2 if self.shift < FAINT_SHIFT else 1)
             self.set_shift(max(growth * self.shift, self.least_shift))
-        return True
+        return False
 
     def hold(self, z: Array, states: Array) -> None:
         _hold(z, self.free, states, self.lower, self.upper)
