@@ -14,7 +14,7 @@ from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.trials import GAUGE, Trials
+from osculate.solvers.squares.trials import Trials, least_singular
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.site import (
     MARGIN,
@@ -35,7 +35,7 @@ FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
 IDLE_SHARE = 1e-6  # Of the first cost. With more effect a variable is not idle, for all the noise.
 RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
-SPARSE_WEAK = 1e4  # In tolerances: the most curvature that a tail has where a sparse run stops.
+SPARSE_WEAK = 1e5  # In tolerances: the most curvature that a tail has where a sparse run stops.
 LEAST_TRAVEL = 0.4  # In spans. A curved gauge freedom takes up less of a run by itself.
 DENSE_FLOOR, SPARSE_FLOOR = 100, 20  # Evaluations. A floor that takes more counts as unsettled.
 NUDGE = 1e-3  # Of a span: enough to leave a ridge, and too little to leave a minimum.
@@ -177,9 +177,9 @@ class FactoredSite(Site):
         if self.outcome.flattest is None:
             return
         direction, singular = self.outcome.flattest
-        reach, cutoff = NUMPY.largest(direction / self.spans), self.outcome.cutoff
+        reach = NUMPY.largest(direction / self.spans)
         weak = max(weak_curvature(self.noise, self.first), SPARSE_WEAK * self.tolerance)
-        if singular <= max(math.sqrt(weak) * reach, cutoff, GAUGE):
+        if singular <= max(math.sqrt(weak) * reach, least_singular(self.outcome)):
             doubt, moves = along(self, direction, dips=(1, -1)), self.point.x - self.start
             # In a valley that winds, the direction at its end may be far from that of the run.
             projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach

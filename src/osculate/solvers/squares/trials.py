@@ -21,7 +21,13 @@ from osculate.solvers.squares.run import linearized, run
 from osculate.verdict.site import OUTSIDE_DOMAIN, Floor
 
 GAUGE = 1e-7  # A singular value that the normal equations cannot tell from zero.
+DAMPING_BLUR = 30.0  # In errors of the Jacobian. The damping that hides those blurs this much.
 RANK_LOOKS, EFFECT_LOOKS = 4, 24  # Random points. A model may be flat or undefined at most.
+
+
+def least_singular(outcome: Outcome) -> float:
+    """Return the least singular value that inverse iteration can tell from zero."""
+    return max(GAUGE, DAMPING_BLUR * outcome.cutoff)
 
 
 class Trials:
@@ -81,7 +87,7 @@ class Trials:
     def starts_singular(self) -> bool:
         """Say whether a sparse Jacobian lacks a direction at the start already."""
         glance = self._at_start
-        return bool(glance and glance.flattest and glance.flattest[1] <= max(glance.cutoff, GAUGE))
+        return bool(glance and glance.flattest and glance.flattest[1] <= least_singular(glance))
 
     def has_effect(self, j: int) -> bool:
         """Say whether the model uses parameter j at all."""
