@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
-from constrained_families import FAMILIES, MODES, fault
+from constrained_families import FAMILIES, MODES, fault, tail, twice_the_sphere
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeWarning
 
 import osculate
@@ -21,6 +21,14 @@ NAMED = pytest.mark.parametrize("jac", [None, "2-point"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_verdicts_on_families_of_known_truth(family, mode):
     assert [fault(family, mode, seed) for seed in range(3)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "seed"),
+    [(tail, "differences", 3), (tail, "gradients", 102), (twice_the_sphere, "gradients", 107)],
+)
+def test_verdicts_where_secants_or_multipliers_mislead(family, mode, seed):
+    assert fault(family, mode, seed) is None
 
 
 @pytest.mark.parametrize(
@@ -90,6 +98,11 @@ def test_steep_constraint_is_not_met_by_being_steep(jac):
     hyperbola = {"type": "eq", "fun": lambda x: x[0] * x[1] - 1}
     result = minimize(lambda x: x[0], [1, 1], jac=jac, bounds=(0, None), constraints=hyperbola)
     assert not result.success
+
+
+def test_underflow_does_not_meet_a_constraint():
+    never = {"type": "ineq", "fun": lambda x: -np.exp(x[0])}
+    assert minimize(lambda x: x @ x, [-600, 1], constraints=never).reason == Reason.INFEASIBLE
 
 
 def test_control_whose_matrix_is_too_ill_conditioned_to_square():

@@ -21,6 +21,10 @@ LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line s
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanced.
 MOST_RESTS = 10  # At one point. Fewer remedies than this leave the run where it is.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
+SWAMPED = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
+# An idle run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
+# Out there secants are only rounding, so a learnt Hessian can no longer show that.
+LONG_WAY, FAINT_GAIN = 0.25, 1e-9
 MOST_NAMED = 5  # Constraints in one message.
 CONFLICTING = 1e-3  # Of the penalty. A constraint with a larger multiplier is part of a conflict.
 
@@ -32,6 +36,7 @@ class Ending:
         """`names` tells whose an output is."""
         self.run, self.program, self.names = run, run.program, names
         self.escapes, self.idle_limit, self.has_restarted = list(ESCAPES), IDLE_STEPS, False
+        self.has_drifted = False
         self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
@@ -90,8 +95,19 @@ class Ending:
         return self._judge(is_done)
 
     def _judge(self, is_settled: bool) -> Halt | None:
-        run = self.run
+        run, progress = self.run, self.run.progress
+        # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
+        size = max(abs(run.point.value), progress.fall)
+        is_swamped = progress.fall > 0 and progress.noise > SWAMPED * size
+        if is_swamped or (run.step.is_elastic and not self.has_restarted):
+            return self._restart()
         finding = certify(ConstrainedSite(run, is_settled))
+        if finding.reason is Reason.CONVERGED and self.has_drifted:
+            return Halt(Reason.PLATEAU, "The run ended on a plateau, far along level ground.")
+        if not (is_settled or self.program.has_hessian):
+            way = NUMPY.largest((finding.point.x - run.point.x) / run.scales.lengths)
+            gain = run.point.value - finding.point.value
+            self.has_drifted |= way > LONG_WAY and gain <= FAINT_GAIN * progress.fall
         for source in self.program.sources:
             source.forget()
         if finding.point.x is not run.point.x:

@@ -28,6 +28,7 @@ FIRST_TERMS = 100.0  # Nor do the terms count as more than this many times those
 CONTRACTED = 0.9  # A step or a violation that keeps more of itself has ceased to shrink.
 LEAST_CURE = 1e-9  # Of the violation. Where a step promises less, that is at its least.
 TINY = 1e-300  # What is divided by is at least this.
+NEARLY_UNDERFLOWED = 1e-280  # A constraint of this scale is about to look met, as exp(x) ≤ 0 does.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -117,6 +118,8 @@ class Progress:
         )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
         self.last_worst = self.worst
+        if self.worst and SMALL_STEP < size < math.inf and self.rows.min() < NEARLY_UNDERFLOWED:
+            raise Halt(Reason.INFEASIBLE, "A constraint comes near to holding only as x runs off.")
         if NUMPY.largest(point.x / self.lengths) > RUNAWAY and point.value < self.start.value:
             raise Halt(Reason.UNBOUNDED, f"The value fell to {point.value:.3g}, as x ran off.")
 

@@ -20,6 +20,9 @@ from osculate.verdict.site import OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site, w
 MOST_FLOOR_STEPS, MOST_PROJECTIONS = 30, 8  # Newton's method needs few, if it converges at all.
 CLEAR = 0.1  # A floor is known well enough once the rest of its fall is this share of its height.
 ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so small a violation.
+# A value that has drifted down to this share of its fall is soon lost in the rounding of the other
+# variables. A profile then follows it down only to the second share of itself.
+FADED, FADING_TOLERANCE = 1e-10, 1e-3
 LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
 
 
@@ -53,7 +56,9 @@ class ConstrainedSite(Site):
 
     @property
     def tolerance(self) -> float:
-        return self.run.progress.tolerance
+        size = abs(self.point.value)
+        is_fading = not self.is_settled and size <= FADED * self.fall
+        return max(self.run.progress.tolerance, FADING_TOLERANCE * size * is_fading)
 
     @property
     def has_exact_slopes(self) -> bool:
