@@ -25,7 +25,13 @@ def test_verdicts_on_families_of_known_truth(family, mode):
 
 @pytest.mark.parametrize(
     ("family", "mode", "seed"),
-    [(tail, "differences", 3), (tail, "gradients", 102), (twice_the_sphere, "gradients", 107)],
+    [
+        (tail, "differences", 3),
+        (tail, "differences", 108),
+        (tail, "gradients", 102),
+        (twice_the_sphere, "gradients", 107),
+        (tail, "gradients", 305),
+    ],
 )
 def test_verdicts_where_secants_or_multipliers_mislead(family, mode, seed):
     assert fault(family, mode, seed) is None

@@ -60,6 +60,10 @@ class Source(ABC):
         """Make the Jacobian more accurate from now on, and say whether that was possible."""
         return False
 
+    def confine(self, lengths: Array) -> None:
+        """From now on, keep the steps of any differences within these typical lengths."""
+        return
+
     def forget(self) -> None:
         """Drop what was fitted to places far from the next one."""
         return
@@ -166,6 +170,7 @@ class Differenced(Called):
         )
         self.name, self.is_dense, self.bounds, self.steps = scheme, pattern is None, bounds, steps
         self.differences: Any = None
+        self.lengths: Array | None = None
         self.reach: Any = -1.0  # Steps suit an x up to this size.
 
     def jacobian(self, x: Array, values: Array) -> Any:
@@ -176,6 +181,9 @@ class Differenced(Called):
             self.differences = self.kind(
                 self.function, map, x.copy(), self.bounds, self.name, self.steps
             )
+        if self.lengths is not None:  # A variable with no effect here may overflow further off.
+            room, window = np.maximum(self.lengths, abs(x) / 2), self.differences.differences.bounds
+            window[0], window[1] = np.clip(x - room, *self.bounds), np.clip(x + room, *self.bounds)
         return self.differences(x, values)
 
     @property
@@ -184,6 +192,9 @@ class Differenced(Called):
 
     def forget(self) -> None:
         self.reach = -1.0
+
+    def confine(self, lengths: Array) -> None:
+        self.lengths = lengths
 
     def sharpen(self) -> bool:
         if self.name != "2-point":

@@ -22,7 +22,7 @@ NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanc
 MOST_RESTS = 10  # At one point. Fewer remedies than this leave the run where it is.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
 SWAMPED = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
-# An idle run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
+# A run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
 # Out there secants are only rounding, so a learnt Hessian can no longer show that.
 LONG_WAY, FAINT_GAIN = 0.25, 1e-9
 MOST_NAMED = 5  # Constraints in one message.
@@ -101,10 +101,12 @@ class Ending:
         is_swamped = progress.fall > 0 and progress.noise > SWAMPED * size
         if is_swamped or (run.step.is_elastic and not self.has_restarted):
             return self._restart()
+        for source in self.program.sources:
+            source.confine(progress.lengths)
         finding = certify(ConstrainedSite(run, is_settled))
         if finding.reason is Reason.CONVERGED and self.has_drifted:
             return Halt(Reason.PLATEAU, "The run ended on a plateau, far along level ground.")
-        if not (is_settled or self.program.has_hessian):
+        if not self.program.has_hessian:
             way = NUMPY.largest((finding.point.x - run.point.x) / run.scales.lengths)
             gain = run.point.value - finding.point.value
             self.has_drifted |= way > LONG_WAY and gain <= FAINT_GAIN * progress.fall
