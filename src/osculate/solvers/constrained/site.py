@@ -35,7 +35,8 @@ class ConstrainedSite(Site):
         """A run that has not settled only asks whether it drifts along a plateau."""
         self.run, self.is_settled, progress = run, is_settled, run.progress
         self.box, self.point = NumpyBox(NUMPY, *run.bounds), _point(run.point, run.step.multipliers)
-        self.start, self.lengths, self.fall = progress.start.x, progress.lengths, progress.fall
+        self.start, self.fall = progress.start.x, progress.fall
+        self.lengths = np.maximum(progress.lengths, abs(self.start))
         weak = weak_curvature(self.noise, self.fall)
         if not run.program.has_hessian:  # The error of a slope, over the shortest step that counts.
             weak = max(weak, progress.slope_error / shortest_secant(run))
