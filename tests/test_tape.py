@@ -173,3 +173,22 @@ def test_voigt_profile_from_gaussian_to_lorentzian(widths):
     expected = special.voigt_profile(x, *widths)
     values = run(special.voigt_profile, x, widths)[0]
     np.testing.assert_allclose(values, expected, rtol=1e-12, atol=1e-13 * expected.max())
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (lambda x: np.log(1 / (1 + np.exp(-x))), -400.0, 1.0),
+        (special.erfcx, 1e6, -1e-12 / np.sqrt(np.pi)),
+        (special.erfcx, 31.0, 62 * special.erfcx(31.0) - 2 / np.sqrt(np.pi)),
+        (special.log_ndtr, -1e7, 1e7),
+        (special.ellipk, 0.0, np.pi / 8),
+        (special.ellipe, 9e-5, (special.ellipe(9e-5) - special.ellipk(9e-5)) / 18e-5),
+        (lambda x: special.ive(0, x), -2.0, special.i1e(-2.0) + special.i0e(-2.0)),
+        (lambda order: special.jv(order, 2.0), 0.0, np.pi / 2 * special.y0(2.0)),
+        (lambda x: x + np.sum(np.ones((2, 0)) @ (x * np.ones(3))[:0]), 1.0, 1.0),
+    ],
+)
+def test_a_slope_at_an_awkward_point(function, x, slope):
+    jacobian = run(lambda t, p: function(p) + t, [0.0], [x])[1]
+    assert jacobian.item() == pytest.approx(slope, rel=1e-9, abs=0)

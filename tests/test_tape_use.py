@@ -14,6 +14,7 @@ import pytest
 import scipy.integrate
 import scipy.optimize
 import scipy.sparse
+import scipy.special
 from black_box import black_box
 
 from osculate import curve_fit, fit_many, least_squares, minimize
@@ -239,7 +240,7 @@ def test_each_front_door_names_the_line_and_the_remedy(model, words):
 
 
 def test_a_tape_that_grows_too_long_gives_way(monkeypatch):
-    monkeypatch.setattr(recorder.Recorder, "limit", 100)
+    monkeypatch.setattr(recorder, "MOST_ROWS", 100)
     result = minimize(lambda x: sum((x[0] - k) ** 2 for k in range(101)), [0.0])
     assert "whole arrays in place of loops" in result.untraced
     assert result.x == pytest.approx([50])
@@ -381,3 +382,135 @@ def test_each_image_of_a_stack_is_one_fit(grid, count):
         stack[0, 3, 3] = np.nan
         fits = fit_many(spot, grid, stack, [3, 3], nan_policy="omit")
         np.testing.assert_allclose(fits.x, places, rtol=1e-8)
+
+
+def test_logs_and_caches_get_plain_values():
+    log = []
+
+    class Model:
+        weights = gram = None
+
+        def __init__(self):
+            self.design = np.c_[T, T * T]
+
+        def cost(self, x):
+            if self.weights is None:
+                self.weights, self.gram = np.zeros(len(T)), self.design.T.dot(self.design)
+                self.weights[:] = 1 + T
+            value = x.dot(self.gram).dot(x) + np.sum(self.weights * (x[0] - T) ** 2)
+            log.append({"x": x.tolist(), "value": float(value)})
+            return value
+
+    model = Model()
+    assert minimize(model.cost, [1.0, 2.0]).derivatives == "tape"
+    assert json.loads(json.dumps(log))[0] == {
+        "x": [1, 2],
+        "value": pytest.approx(Model().cost(np.array([1.0, 2.0]))),
+    }
+    assert type(model.weights) is type(model.gram) is np.ndarray
+
+
+def test_an_objects_buffer_keeps_its_views():
+    class Grid:
+        def __init__(self):
+            self.cells = np.zeros(len(T) + 1)
+            self.inner = self.cells[1:]
+
+        def cost(self, x):
+            self.cells[:] = 0
+            self.cells += decay(np.r_[-1, T], *x)
+            return np.sum((self.inner - Y) ** 2) + (x[0] - 3) ** 2
+
+    grid = Grid()
+    np.testing.assert_allclose(minimize(grid.cost, [1.0, 1.0]).x, [3, 0.8], rtol=1e-5)
+    assert grid.inner.base is grid.cells
+
+
+def test_a_web_of_objects_is_adapted_once():
+    nodes = [type("Node", (), {})() for _ in range(60)]
+    for k, node in enumerate(nodes):
+        node.left, node.right, node.place = nodes[k - 1], nodes[k - 2], k
+    first = nodes[0]
+    result = minimize(lambda x: math.cosh(x[0] - first.left.right.place), [50.0])
+    assert (result.derivatives, result.x) == ("tape", pytest.approx([57]))
+
+
+def test_a_function_made_in_the_call_sees_later_globals():
+    made = []
+
+    def fun(x):
+        made.append(lambda: CALLS + np.zeros(1))
+        return math.cosh(x[0] - 1)
+
+    minimize(fun, [0.0])
+    globals()["CALLS"] += 1
+    assert made[0]() == CALLS
+
+
+# Bounds and zeros, where a tape may have no slope.
+
+
+def through_a_root(t, size, square):
+    return size * np.cos(np.sqrt(square) * t) * np.exp(square * t)
+
+
+def with_a_special_case(t, size, power):
+    return size * np.where(power == 0, np.log(t + 1), ((t + 1) ** power - 1) / power)
+
+
+def flat_at_zero(t, size, width):
+    return size * scipy.special.voigt_profile(t - 2, width, 0.2)
+
+
+@pytest.mark.parametrize("model", [through_a_root, with_a_special_case, flat_at_zero])
+def test_a_bound_hides_no_descent(model):
+    truth, start = [2, 0.05], [1.0, 0.0]
+    y = model(T, *truth)
+    cost = lambda p: np.sum((model(T, *p) - y) ** 2)
+    below = {"type": "ineq", "fun": lambda p: 20 - p @ p}
+    with np.errstate(all="ignore"):
+        for result in (
+            curve_fit(model, T, y, start, bounds=(0, 9)),
+            fit_many(model, T, [y], start, bounds=(0, 9)),
+            least_squares(lambda p: model(T, *p) - y, start, bounds=(0, 9)),
+            minimize(cost, start, bounds=[(0, 9)] * 2),
+            minimize(cost, start, bounds=[(0, 9)] * 2, constraints=below),
+        ):
+            np.testing.assert_allclose(np.ravel(result.x), truth, rtol=1e-3)
+
+
+def test_many_rotations_may_start_at_zero():
+    rng, count = np.random.default_rng(1), 80
+    points, truth = rng.normal(size=(8, 3)), 0.1 * rng.normal(size=3 * count)
+
+    def rotated(p):
+        p = p.reshape(-1, 1, 3)
+        angle = np.linalg.norm(p, axis=2, keepdims=True)
+        axis = np.nan_to_num(p / angle)
+        along = np.sum(points * axis, 2, keepdims=True) * axis
+        return along + np.cos(angle) * (points - along) + np.sin(angle) * np.cross(axis, points)
+
+    wanted, start = rotated(truth), np.r_[0, 0, 0, np.full(3 * count - 3, 0.01)]
+    misfit = lambda p: (rotated(p) - wanted).ravel()
+    with np.errstate(all="ignore"):
+        for result in (
+            least_squares(misfit, 0 * start),
+            minimize(lambda p: np.sum(misfit(p) ** 2), start),
+        ):
+            assert result.derivatives == "tape"
+            np.testing.assert_allclose(result.x, truth, atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [lambda r: r**2 * 100, lambda r: (r / 0.1) ** 2])
+def test_a_norm_of_zero_keeps_its_curvature(scale):
+    result = minimize(lambda x: scale(np.linalg.norm(x - [1, 2])) / 2, [0.0, 0.0], stderr=True)
+    np.testing.assert_allclose(result.stderr, 0.1, rtol=1e-6)
+
+
+def test_python_numbers_may_turn_complex():
+    model = lambda t, size, z: (
+        size * np.exp(-z * t) * np.real(np.cos((1 - float(z) ** 2) ** 0.5 * t))
+    )
+    for seed in range(8):
+        y = model(T, 2, 1.4) + 1e-3 * np.random.default_rng(seed).normal(size=len(T))
+        np.testing.assert_allclose(curve_fit(model, T, y, [1, 0.5]).x, [2, 1.4], rtol=0.01)

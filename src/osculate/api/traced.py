@@ -16,12 +16,13 @@ from osculate.arrays.space import Array
 from osculate.compiled.first_run import compile_ahead
 from osculate.problems.bounds import Box
 from osculate.problems.objective import Objective
-from osculate.problems.taped import TapedObjective
-from osculate.tape.function import FEW_VARIABLES, TracedFunction, Untraceable
+from osculate.problems.taped import LowerPoint, TapedObjective
+from osculate.tape.function import FEW_VARIABLES, NOT_SMOOTH, TracedFunction, Untraceable
 from osculate.tape.program import GRAPH_JOBS, compile_interpreter
 from osculate.tape.trace import Call
 
 FEWEST_CALLS = 4  # To record the function, check it twice, and evaluate the start.
+MOST_RUNS = 4  # Each after the first starts beside a point where the tape had no slope.
 
 
 def _compile_solvers() -> None:
@@ -81,9 +82,16 @@ class TracedAttempt:
             if method is not None and hess is None and _has_matrix(tape, method):
                 hess = problem.hess
             name, scipy_method = choose_method(method, own_options, len(x), self.box, hess, hessp)
-            economy = Economy(problem, name, own_options) if is_open else None
-            name, begin = economy.method if economy else name, partial(problem.begin, x)
-            return solve(problem, begin, x, name, scipy_method, own_options, callback, economy)
+            for _ in range(MOST_RUNS):
+                economy = Economy(problem, name, own_options) if is_open else None
+                first, begin = economy.method if economy else name, partial(problem.begin, x)
+                try:
+                    return solve(
+                        problem, begin, x, first, scipy_method, own_options, callback, economy
+                    )
+                except LowerPoint as lower:
+                    (x,) = lower.args
+            raise Untraceable(NOT_SMOOTH)
         except Untraceable as error:
             self.evaluations, self.obstacle = problem.evaluations, str(error)
             for key in options.keys() - own_options.keys():  # They have had their warning.

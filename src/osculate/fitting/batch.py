@@ -23,8 +23,8 @@ from osculate.solvers.squares.fits import run_fits
 from osculate.solvers.squares.options import settings_for
 from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
 from osculate.solvers.squares.tall import taped_values
-from osculate.starts.recovery import agrees, beside
-from osculate.tape.function import DISAGREES, TracedFunction
+from osculate.starts.recovery import agrees, beside, is_clearly_lower
+from osculate.tape.function import DISAGREES, TracedFunction, inward_step
 from osculate.tape.trace import Call, OwnData
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
@@ -187,6 +187,8 @@ class Batch:
             plain &= ends.noise > 0  # Else squares have underflowed.
             if self.options.tolerances is not None and self.options.tolerances.needs_gradient:
                 plain &= ends.passed
+            if (edges := np.flatnonzero(plain & ~ends.generic)).size:
+                plain[edges] = ~self._fall_inward(chunk, ends, edges)
             chi_squared = 2 * ends.cost[:, None]
             dispersion, (i, j) = self._dispersion(chunk, ends.x, chi_squared), kept_pairs(size)
             errors = np.sqrt(ends.variances * dispersion)
@@ -194,6 +196,20 @@ class Batch:
             found = np.hstack([ends.reason[:, None], chi_squared, ends.x, errors, covariances])
             np.copyto(out, found, where=plain[:, None])
         return chunk, ends, plain
+
+    def _fall_inward(self, chunk: Chunk, ends: Outcomes, rows: Array) -> Array:
+        """Say which of these fits end lower when run again from beside their bounds and zeros."""
+        assert self.problem.tape is not None
+        owns, ys, weights, start, lower, upper = (
+            one if one.ndim == 1 or len(one) <= 1 else one[rows]
+            for one in (chunk.owns, chunk.ys, chunk.weights, *chunk.parameters[:3])
+        )
+        parameters, x = Parameters(start, lower, upper, chunk.parameters.scale), ends.x[rows]
+        parameters = parameters.starting_at(x + inward_step(x, parameters.clip, start))
+        branch, settings = self.problem.tape.branch, settings_for(self.options, "exact", self.size)
+        reports = run_fits(branch, self.problem.loss, owns, ys, weights, parameters, settings)
+        costs = Outcomes(reports, self.size).cost
+        return is_clearly_lower(costs, ends.cost[rows], ends.noise[rows])
 
     def _dispersion(self, chunk: Chunk, xs: Array, chi_squared: Array) -> Any:
         """Return the factor on each fit's (JᵀJ)⁻¹, as a column."""

@@ -239,7 +239,9 @@ class Taped(Source):
         return self.traced.hessian(x, weights)
 
     def is_borne_out(self, x: Array) -> bool:
-        return self.traced.agrees(x) if self.may_move else self.traced.agrees_at(x)
+        if not self.may_move:
+            return self.traced.agrees_at(x)
+        return self.traced.is_smooth_at(x) and self.traced.agrees(x)
 
 
 class Automatic(Source):

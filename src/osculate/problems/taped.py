@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array, Vector
+from osculate.arrays.space import EPSILON, NUMPY, Array, Vector
 from osculate.problems.bounds import Box
 from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.tape.branch import Branch
-from osculate.tape.function import NOT_SMOOTH, TracedFunction, Untraceable, nearby
+from osculate.tape.function import NOT_SMOOTH, TracedFunction, Untraceable, inward_step, nearby
 
 DENSE_SHARE = 0.1  # Of a Hessian's entries. With more that are not zero, a dense factor is faster.
 FEW_DIFFERENCES = 50  # With more variables, a second try by differences takes too long.
-KINK = "The function has a kink at its lowest point, where only its values can show a minimum."
+KINK = "The run stopped at a kink or a special case, where only values can show a minimum."
+OFF_ZERO = 64 * EPSILON  # A relative move that takes a norm of exactly zero off its cusp.
+CLEAR_GAIN = 1e-10  # Of the value. The measured noise will not do: a special case inflates it.
 ABANDONED = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)  # The caller wants no more runs.
+
+
+class LowerPoint(Exception):
+    """The tape's slope at a bound or a zero has hidden a descent, to the x that this holds."""
 
 
 class TapedObjective(Objective):
@@ -25,6 +31,7 @@ class TapedObjective(Objective):
 
     derivatives = "tape"
     thrift = 0.1  # The tape's evaluations are cheap, and the estimate of what is left is rough.
+    has_ended, runs = False, 0
 
     def __init__(
         self,
@@ -42,6 +49,7 @@ class TapedObjective(Objective):
 
     def begin(self, x: Array) -> Point:
         """Check the tape where every variable has moved, and return the start."""
+        self.start, self.runs = x, self.runs + 1
         self.reserve(1)
         self._check(nearby(x, self.inside))
         return self.evaluate(x)
@@ -62,6 +70,8 @@ class TapedObjective(Objective):
         return Point(x, *self.tape.on_branch(Branch.value_and_gradient, x))
 
     def _taped_hessian(self, x: Array) -> Any:
+        if self.has_ended:  # It is for standard errors, and (‖r‖/σ)² has none on the tape at r = 0.
+            x = nearby(x, self.inside, share=OFF_ZERO)
         matrix = self.tape.hessian(x)
         if not isinstance(matrix, np.ndarray) and matrix.nnz > DENSE_SHARE * len(x) ** 2:
             matrix = matrix.toarray()
@@ -86,11 +96,32 @@ class TapedObjective(Objective):
         if self.tape.version:
             self._check(nearby(point.x, self.inside))
         value = self._check(point.x)
+        self._look_inward(point)
+        if reason == Reason.BAD_GRADIENT and self.runs == 1 and not self.start.all():
+            raise LowerPoint(point.x)  # The probes that showed it have left those zeros.
         is_stuck = reason in (Reason.STALLED, Reason.BAD_GRADIENT, Reason.NOT_FINITE)
         is_stuck |= reason == Reason.PLATEAU and self.tape.branch.tape.has_kinks
         if is_stuck and len(point.x) <= FEW_DIFFERENCES:
             raise Untraceable(NOT_SMOOTH if reason == Reason.NOT_FINITE else KINK)
+        self.has_ended = True
         return Point(point.x, value, point.gradient)
+
+    def _look_inward(self, point: Point) -> None:
+        """Raise `LowerPoint` if leaving bounds and zeros gains more than the slope at x shows."""
+        x = point.x
+        if self.box is None and x.all():
+            return
+        step = inward_step(x, self.inside, self.start)
+        if point.gradient is None or not step.any():
+            return
+        trial = x + np.where(step * self.tape.gradient(x + step) < 0, step, -step)
+        trial = trial if self.box is None else self.box.clip(trial)
+        if (trial == x).all():
+            return
+        shown = np.nansum(np.minimum(point.gradient * (trial - x), 0.0))
+        gain = point.value - self.tape.values(trial).item()
+        if gain > CLEAR_GAIN * abs(point.value) - 2 * shown:
+            raise LowerPoint(trial)
 
 
 def _drop_infinities(entries: Array) -> Array:

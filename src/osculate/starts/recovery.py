@@ -1,6 +1,7 @@
 """Take least squares to a verdict: run, confirm the tape, and recover from a plateau."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +15,18 @@ from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.rank import undetermined
-from osculate.solvers.squares.run import run
+from osculate.solvers.squares.run import linearized, run
 from osculate.solvers.squares.trials import Trials
 from osculate.starts.ranking import better, is_better
 from osculate.starts.search import promising_starts
-from osculate.tape.function import DISAGREES, NOT_SMOOTH, nearby
+from osculate.tape.function import DISAGREES, NOT_SMOOTH, inward_step, nearby
 
 PLATEAU = Reason.PLATEAU
 RECOVERABLE = (PLATEAU, Reason.STALLED, Reason.NOT_FINITE, Reason.BUDGET)
+RESTARTABLE = (Reason.CONVERGED, PLATEAU, Reason.STALLED)
 # Differences get past an infinite derivative, such as that of √x at a bound of zero.
 SINGULAR = (Reason.NOT_FINITE, Reason.BAD_GRADIENT)
+MOST_RESTARTS = 3  # From beside bounds and zeros. Each may land on others.
 RECOVERY_EFFORT = 64
 RECOVERY_BUDGET = 2000  # A caller who allows fewer evaluations has not paid for a search.
 MOST_RECOVERED = 30  # Parameters. Among more, random starts find nothing.
@@ -58,11 +61,16 @@ def confirmed(
     problem: SquaresProblem, options: Options, outcome: Outcome, guess: Guesser | None
 ) -> Outcome:
     """Check a taped answer against a real call of the model; if they differ, drop the tape."""
+    if problem.tape is not None and not outcome.generic:
+        outcome = _restarted_inward(problem, options, outcome)
     if problem.tape is None:
         return outcome
     outcome.residuals = problem.residuals(outcome.x.copy())
     cost = problem.loss.cost(outcome.residuals)
-    singular = outcome.reason in SINGULAR
+    # The tape is NaN where Python's own numbers turn complex, and that stalls it too.
+    singular = outcome.reason in SINGULAR or (
+        outcome.reason is Reason.STALLED and problem.tape.scalars
+    )
     if agrees(cost, outcome) and not singular and _agrees_nearby(problem, outcome):
         outcome.cost = cost
         return outcome
@@ -71,6 +79,34 @@ def confirmed(
         return outcome
     problem.drop_tape(problem.tape.obstacle or (NOT_SMOOTH if singular else DISAGREES))
     return solve(problem, options, guess)
+
+
+def _restarted_inward(problem: SquaresProblem, options: Options, outcome: Outcome) -> Outcome:
+    """Run again from beside the bounds and zeros that x lies on, if the cost falls there."""
+    parameters, limit = problem.parameters, options.evaluation_limit
+    for _ in range(MOST_RESTARTS):
+        x, left = outcome.x, limit and limit - outcome.evaluations
+        step = inward_step(x, parameters.clip, parameters.start)
+        is_over = outcome.reason not in RESTARTABLE or (left is not None and left <= 1)
+        if is_over or outcome.is_exact or not step.any():
+            break
+        start, quiet = (
+            parameters.starting_at(x + step),
+            options._replace(observer=None, evaluation_limit=left),
+        )
+        is_on_bounds = (parameters.clip(x - step) == x).all()
+        if is_on_bounds and not (step * linearized(problem, start, quiet).gradient < 0).any():
+            break
+        again = run_certified(problem, start, quiet)
+        if not is_clearly_lower(again.cost, outcome.cost, outcome.noise):
+            break
+        again.add_work(outcome)
+        again.first_cost, outcome = outcome.first_cost, again
+    return outcome
+
+
+def is_clearly_lower(cost: Any, other: Any, noise: Any) -> Any:
+    return cost < other - SAME_PLATEAU * abs(other) - ROUNDINGS * noise
 
 
 def beside(x: Array, parameters: Parameters) -> Parameters:

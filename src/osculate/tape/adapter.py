@@ -5,162 +5,29 @@ No module or object is ever changed, since other threads may use it: the copy se
 """
 
 import builtins
-import dis
 import operator
 import sys
-from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from collections.abc import Hashable
+from functools import partial
 from itertools import repeat
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import FLOAT
 from osculate.tape.distributions import as_distribution
 from osculate.tape.interpolation import PlainSpline, is_spline
-from osculate.tape.layout import writable
-from osculate.tape.obstacles import LIBRARIES
-from osculate.tape.recorder import CURRENT, Recorder
+from osculate.tape.proxies import Joiner, Proxy, Scope, Watched, Wrapper
+from osculate.tape.recorder import Recorder
 from osculate.tape.scalars import REPLACED
-from osculate.tape.standin import StandIn, follow, open_tape, rule_for
-from osculate.tape.traced import as_traced, as_tuple
+from osculate.tape.standin import PLAIN, follow, open_tape, rule_for
+from osculate.tape.usage import NO_USAGE, Usage, is_foreign, usage_of
 
-# Their code is never copied. What a stand-in can do in them, it does by itself.
-FOREIGN = frozenset({*LIBRARIES, *sys.stdlib_module_names, "torch", "jax", "numba", "matplotlib"})
-# Ours that wrap a user's function, and are seen through.
-SEEN_THROUGH = ("osculate.api.", "osculate.fitting.", "osculate.problems.", "osculate.formula.")
-PLAIN = frozenset((float, int, bool, str, complex, type(None), np.float64, np.int64))
 MOST_ITEMS = 256  # A longer list or dict holds data, and is not searched for functions.
+MOST_DEPTH = 30  # Of objects within objects. A longer chain, such as a linked list, is data too.
 MISSING = object()
-
-
-class Usage(NamedTuple):
-    """What a function's code does, with that of the functions within it."""
-
-    globals: tuple[str, ...]
-    attributes: tuple[str, ...]
-    builds_lists: bool
-    assigns: bool
-    watches: bool  # Whether it may use one of the methods that `Watched` has.
-    sets_globals: bool
-    has_effects: bool  # Whether it imports, or sets a global or an attribute.
-
-
-@lru_cache(maxsize=4096)
-def usage_of(code: CodeType) -> Usage:
-    codes, uses = [code], dict[str, dict[Any, None]]()
-    for one in codes:
-        codes += [inner for inner in one.co_consts if isinstance(inner, CodeType)]
-        for step in dis.get_instructions(one):
-            is_subscript = step.opname == "BINARY_OP" and step.argrepr == "[]"
-            names = uses.setdefault("BINARY_SUBSCR" if is_subscript else step.opname, {})
-            names[step.argval if isinstance(step.argval, str) else ""] = None
-    attributes = (*uses.get("LOAD_ATTR", ()), *uses.get("LOAD_METHOD", ()))
-    assigns = "STORE_SUBSCR" in uses or "STORE_SLICE" in uses or "at" in attributes
-    has_masks = "COMPARE_OP" in uses and "BINARY_SUBSCR" in uses
-    return Usage(
-        (*uses.get("LOAD_GLOBAL", ()), *uses.get("STORE_GLOBAL", ())),
-        attributes,
-        "BUILD_LIST" in uses,
-        assigns,
-        has_masks or "dot" in attributes or (assigns and "copy" in attributes),
-        "STORE_GLOBAL" in uses,
-        not uses.keys().isdisjoint(("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")),
-    )
-
-
-class Wrapper:
-    """A library's function that looks for stand-ins among its arguments, and in lists of them."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        if "out" in options or (type(self.function) is np.ufunc and list not in map(type, args)):
-            return self.function(*args, **options)
-        result = follow(self.function, args, options)
-        is_watched = type(result) is np.ndarray and (tape := CURRENT.get()) and tape.watches
-        return result.view(Watched) if is_watched and result.dtype.kind in "fc" else result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.function, name)
-
-    def __instancecheck__(self, item: Any) -> bool:
-        return isinstance(item, self.function)
-
-
-class Joiner:
-    """`np.r_` or `np.c_`."""
-
-    def __init__(self, real: Any, join: Callable[[Any], Any]) -> None:
-        self.real, self.join = real, join
-
-    def __getitem__(self, items: Any) -> Any:
-        items = as_tuple(items)
-        if not open_tape(items) or isinstance(items[0], str):
-            return self.real[items]
-        return follow(
-            self.join, ([self.real[one] if type(one) is slice else one for one in items],)
-        )
-
-
-class Watched(np.ndarray):
-    """A view of a plain array, whose methods take stand-ins."""
-
-    def dot(self, other: Any, out: Any = None) -> Any:
-        return follow(np.dot, (self, other)) if out is None else np.dot(self, other, out)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, StandIn) and index.tape.is_open and self.dtype is FLOAT:
-            return as_traced(index.tape, self.view(np.ndarray))[index]
-        return super().__getitem__(index)
-
-    def copy(self, order: Any = "C") -> Any:
-        tape, array = CURRENT.get(), self.view(np.ndarray).copy(order)
-        return writable(tape, array) if tape and tape.is_open else array
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array.view(Watched)
-
-
-class Proxy:
-    """An object or a module, with some of its attributes adapted."""
-
-    def __init__(self, owner: Any, adapted: dict[str, Any]) -> None:
-        vars(self).update(adapted, _Proxy__owner=owner)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # For `isinstance` and `super`.
-        return type(self.__owner)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__owner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__owner, name, value)
-        vars(self).pop(name, None)
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return vars(self).get("__call__", self.__owner)(*args, **options)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__owner[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.__owner[key] = value
-
-    def __len__(self) -> int:
-        return len(self.__owner)
-
-    def __bool__(self) -> bool:
-        return bool(self.__owner)
-
-
-@lru_cache(maxsize=4096)
-def _is_foreign(module: str | None) -> bool:
-    module = module or ""
-    return module.partition(".")[0] in FOREIGN and not module.startswith(SEEN_THROUGH)
+SPECIAL_NAMES = ("__name__", "__builtins__", "__package__", "__spec__")
+SOLVERS = ("minimize", "least_squares", "curve_fit", "root", "fit_many", "fit_likelihood")
 
 
 def _wrapped(function: Any) -> Any:
@@ -174,13 +41,16 @@ _libraries: dict[tuple[ModuleType, Usage], Any] = {}  # Proxies of modules that 
 class Adapter:
     """Adapts for one call. `finish` then passes on what the copies assigned to their names."""
 
+    has_effects = False  # Whether some function may keep what it is given.
+    depth = 0
+
     def __init__(self, tape: Recorder) -> None:
         self.tape = tape
         self.functions: dict[int, Any] = {}  # A function that calls itself finds the original.
         self.scopes: dict[int, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {}
         self.copies: dict[int, tuple[Any, ...]] = {}  # Of lists and dicts, with their items.
         self.cells: list[tuple[CellType, CellType, Any]] = []
-        self.visited: set[tuple[int, Usage]] = set()
+        self.seen: dict[tuple[int, Usage], Any] = {}  # A cycle of objects finds the original too.
 
     def adapt(self, item: Any, usage: Usage) -> Any:
         """Return what takes the place of an item, in code that uses it so."""
@@ -204,7 +74,7 @@ class Adapter:
         if kind in (list, tuple, dict):
             return self._container(item, usage)
         module = getattr(item, "__module__", None) if callable(item) else kind.__module__
-        if not _is_foreign(module if isinstance(module, str) else kind.__module__):
+        if not is_foreign(module if isinstance(module, str) else kind.__module__):
             return self._function(item) if kind is FunctionType else self._object(item, usage)
         if kind.__module__.startswith("scipy.stats"):
             return as_distribution(item)
@@ -226,14 +96,16 @@ class Adapter:
             return module
         proxy = self._object(module, usage)
         is_loaded = module.__name__ != "scipy"  # It loads its parts at first use.
-        if _is_foreign(module.__name__) and is_loaded:
+        if is_foreign(module.__name__) and is_loaded:
             _libraries[module, usage] = proxy
         return proxy
 
     def _object(self, owner: Any, usage: Usage) -> Any:
-        if (id(owner), usage) in self.visited:
-            return owner
-        self.visited.add((id(owner), usage))
+        key = id(owner), usage
+        if key in self.seen or self.depth > MOST_DEPTH:
+            return self.seen.get(key, owner)
+        self.seen[key] = owner
+        self.depth += 1
         adapted, own = {}, getattr(owner, "__dict__", {})
         is_module = type(owner) is ModuleType
         for name in usage.attributes if is_module else (*usage.attributes, "__call__"):
@@ -244,14 +116,16 @@ class Adapter:
                 item = getattr(owner, name)
             if item is not MISSING and (new := self.adapt(item, usage)) is not item:
                 adapted[name] = new
-        self.visited.remove((id(owner), usage))
-        return Proxy(owner, adapted) if adapted and not isinstance(owner, type) else owner
+        self.depth -= 1
+        if adapted and not isinstance(owner, type):
+            self.seen[key] = Proxy(owner, adapted)
+        return self.seen[key]
 
     def _method(self, method: MethodType) -> Any:
         function, owner = method.__func__, method.__self__
         if type(function) is not FunctionType:
             return method
-        if _is_foreign(function.__module__):
+        if is_foreign(function.__module__):
             stand_in = self.adapt(owner, usage_of(function.__code__))
             return method if stand_in is owner else getattr(stand_in, method.__name__)
         new = self._function(function), self._object(owner, usage_of(function.__code__))
@@ -266,30 +140,30 @@ class Adapter:
         return partial(new[0], *new[1:count], **dict(zip(item.keywords, new[count:], strict=True)))
 
     def _container(self, items: Any, usage: Usage) -> Any:
-        if len(items) > MOST_ITEMS or (id(items), usage) in self.visited:
-            return items
+        key = id(items), usage
         if known := self.copies.get(id(items)):
             return known[1]
-        self.visited.add((id(items), usage))
+        if len(items) > MOST_ITEMS or key in self.seen:
+            return self.seen.get(key, items)
+        self.seen[key] = items
         old = [*(items.values() if type(items) is dict else items)]
         new = [self.adapt(one, usage) for one in old]
-        self.visited.remove((id(items), usage))
         if _are_same(old, new):
             return items
         copy = dict(zip(items, new, strict=True)) if type(items) is dict else type(items)(new)
-        if type(items) is not tuple:
-            self.copies[id(items)] = items, copy, new, old
+        self.copies[id(items)] = items, copy, new, old
         return copy
 
     def _function(self, function: FunctionType) -> Any:
         if id(function) in self.functions:
             return self.functions[id(function)]
         self.functions[id(function)] = function
-        if function.__module__.startswith("osculate") and function.__name__ in SOLVERS:
+        if function.__name__ in SOLVERS and str(function.__module__).startswith("osculate"):
             return function
         usage, scope = usage_of(function.__code__), function.__globals__
         self.tape.assigns |= usage.assigns
         self.tape.watches |= usage.watches
+        self.has_effects |= usage.has_effects or usage.assigns
         names, is_changed = {}, usage.sets_globals
         for name in usage.globals:
             item = scope.get(name, MISSING)
@@ -308,7 +182,7 @@ class Adapter:
             copy = FunctionType(
                 function.__code__, self._scope(scope, names), None, (*new_defaults,), (*cells,)
             )
-            copy.__kwdefaults__ = function.__kwdefaults__
+            copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
             self.functions[id(function)] = copy
         return self.functions[id(function)]
 
@@ -316,7 +190,8 @@ class Adapter:
         """Return the globals that all copies from one module share."""
         if id(scope) not in self.scopes:
             special = {key: scope[key] for key in SPECIAL_NAMES if key in scope}
-            self.scopes[id(scope)] = scope, special, special.copy()
+            self.scopes[id(scope)] = scope, (new := Scope(special)), special
+            new.real = scope
         _, copy, given = self.scopes[id(scope)]
         for name, item in names.items():
             known = given.get(name)
@@ -343,23 +218,22 @@ class Adapter:
     def finish(self) -> None:
         for scope, copy, given in self.scopes.values():
             scope.update({k: v for k, v in copy.items() if v is not given.get(k, MISSING)})
+            for name in copy.keys() - SPECIAL_NAMES:  # A function made in the call may outlive it.
+                del copy[name]
         for items, copy, given, old in self.copies.values():
             originals = dict(zip(map(id, given), old, strict=True))
             now = [*(copy.values() if type(copy) is dict else copy)]
             if len(now) != len(given) or not _are_same(now, given):
                 now = [originals.get(id(one), one) for one in now]
                 items.clear()
-                items.update(zip(copy, now, strict=True)) if type(copy) is dict else items.extend(
-                    now
-                )
+                if type(copy) is dict:
+                    items.update(zip(copy, now, strict=True))
+                else:
+                    items.extend(now)
         for old, new, adapted in self.cells:
             if new.cell_contents is not adapted:
                 old.cell_contents = new.cell_contents
-
-
-NO_USAGE = Usage((), (), False, False, False, False, False)
-SPECIAL_NAMES = ("__name__", "__builtins__", "__package__", "__spec__")
-SOLVERS = ("minimize", "least_squares", "curve_fit", "root", "fit_many", "fit_likelihood")
+            new.cell_contents = old.cell_contents
 
 
 def _entry_by_entry(real: Any, function: Any, *args: Any, **options: Any) -> Any:

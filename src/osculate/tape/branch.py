@@ -17,6 +17,7 @@ from osculate.tape.trace import INTEGER, Tape
 
 # The usual number of nodes, for each of the tape's, with a first and with a second derivative.
 FIRST_GROWTH, SECOND_GROWTH = 3, 10
+SPARSE_GROWTH = 4 * SECOND_GROWTH  # Gathering the entries takes nodes too.
 # Finding a sparse entry takes this much work. All may take that of one dense matrix, or be so many.
 ENTRY_WORK, ANY_ENTRIES = 300, 1e5
 MOST_ENTRIES = MOST_NUMBERS / 4  # Each takes some indices too.
@@ -120,7 +121,10 @@ class Branch:
     def pieces(self) -> list[tuple[slice, Sweeps]]:
         """The sweeps of each stretch of a concatenated output. Those of the whole would keep it."""
         assert self.sweeps is not None
-        pieces = [(span, _sweeps_of(piece)) for span, piece in self.tape.pieces()]
+        try:
+            pieces = [(span, _sweeps_of(piece)) for span, piece in self.tape.pieces()]
+        except Untraceable:
+            pieces = []
         return pieces or [(slice(0, self.points), self.sweeps)]
 
     @cached_property
@@ -132,7 +136,10 @@ class Branch:
         growth = FIRST_GROWTH + 2 * self.size
         if not self.tape.scalars or growth * len(self.tape.code) > MOST_SYMBOLIC_NODES:
             return None
-        return self._built(2, growth, build)
+        try:
+            return self._built(2, growth, build)
+        except Untraceable:
+            return None
 
     @cached_property
     def for_sparse_jacobian(self) -> tuple[Program, Any] | None:
@@ -164,8 +171,8 @@ class Branch:
             return Program(graph, [entries], matrix.nnz), matrix
 
         try:
-            return with_room(self.tape, order, 4 * SECOND_GROWTH, build)
-        except TooDense:
+            return with_room(self.tape, order, SPARSE_GROWTH, build)
+        except (TooDense, Untraceable):
             return None
 
     def run(self, program: Program, x: Array, weights: Array | None = None) -> Array:

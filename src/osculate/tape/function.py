@@ -23,6 +23,8 @@ KEPT_BRANCHES = 4
 # A recording costs as much as this many calls. After the first few, they may cost no more than
 # differences would have.
 RECORDING_CALLS, FREE_RECORDINGS = 20, 10
+FREE_ROWS = 20_000  # A long tape gets fewer free recordings: they share so many rows.
+JUMP = 10  # A slope that changes this many times more over one half of a step has jumped.
 NEARBY = 1e-3  # Relative to a variable: how far it is moved to check the slope.
 NUDGE = 1e-7  # The same, to leave a branch that holds at little more than one point.
 # An output of the tape may differ from the function's by a share of itself, a share of the largest
@@ -32,7 +34,7 @@ BRANCHES_OFTEN = (
     "The function takes another branch at most points. Write its `if` with `np.where`, "
     "`np.maximum` or `np.minimum`."
 )
-NOT_SMOOTH = "A derivative is not finite somewhere, as that of √x is at 0. Differences pass there."
+NOT_SMOOTH = "The tape has no slope at some point, as for √x at 0. Differences pass there."
 DISAGREES = (
     "The function's own result differs from the tape's. It may draw random numbers, keep state "
     "from call to call, or test the type of its arguments."
@@ -108,7 +110,8 @@ class TracedFunction:
         is_new = found is None
         if found is None:
             self.recordings += 1
-            if (self.recordings - FREE_RECORDINGS) * RECORDING_CALLS > self.runs * len(x):
+            free = min(FREE_RECORDINGS, 1 + FREE_ROWS // len(self.branch.tape.code))
+            if (self.recordings - free) * RECORDING_CALLS > self.runs * len(x):
                 raise Untraceable(BRANCHES_OFTEN)
             with np.errstate(all="ignore"):
                 found = Branch(trace(self.call, x, self.scalars, self.order))
@@ -148,6 +151,17 @@ class TracedFunction:
         A term that the tape lacks may vanish at one point, but not at both.
         """
         return self.agrees_at(nearby(x, self.inside)) and self.agrees_at(x)
+
+    def is_smooth_at(self, x: Array) -> bool:
+        """Say whether the Jacobian at a bound or a zero is the limit of those beside it."""
+        step = inward_step(x, self.inside, x)
+        if self.scalars and step.any():
+            with np.errstate(all="ignore"):
+                far, near, here = (self.jacobian(x + share * step) for share in (1, 0.5, 0))
+                rounding = SAME_VALUE * abs(near).max(1, keepdims=True)
+                if (abs(here - near) > JUMP * abs(near - far) + rounding)[:, step != 0].any():
+                    self.obstacle = NOT_SMOOTH
+        return self.obstacle is None
 
     def agrees_at(self, x: Array, real: Array | None = None) -> bool:
         """`real` is the function's own result at x, if that is known."""
@@ -192,6 +206,20 @@ def nearby(
         return x + step
     ahead, behind = inside(x + step), inside(x - step)
     return np.where(abs(ahead - x) >= abs(behind - x), ahead, behind)
+
+
+def inward_step(x: Array, inside: Clip | None, start: Array) -> Array:
+    """Return a short step off each bound or zero that x lies on. Other variables do not move.
+
+    Only such values do runs land on exactly, and there a tape's slope may be wrong: cos √x has 0·∞,
+    and `where(x == 0, …)` has none.
+    """
+    sizes = np.maximum(abs(x), abs(start))
+    step = NEARBY * np.where(sizes > 0, sizes, 1.0)
+    if inside is None:
+        return step * (x == 0)
+    ahead, behind = inside(x + step) - x, inside(x - step) - x
+    return np.where(ahead == 0, behind, ahead * ((behind == 0) | (x == 0)))
 
 
 def trace_function(

@@ -30,7 +30,7 @@ from osculate.tape.traced import Mask, Traced, as_traced, cells_for, from_cells,
 MOVING = (
     "reshape ravel transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims "
     "broadcast_to flip fliplr flipud roll rot90 tile repeat resize take take_along_axis delete "
-    "diag diagonal diagflat triu tril split array_split hsplit vsplit dsplit unstack "
+    "diag diagonal diagflat triu tril split array_split hsplit vsplit dsplit "
     "fft.fftshift fft.ifftshift"
 )
 JOINING = "hstack vstack dstack column_stack block"  # The same, for a list of arrays.
@@ -249,6 +249,7 @@ def _by_name(wrap: Callable[..., Any], name: str, *args: Any, **options: Any) ->
 
 for _name in MOVING.split():
     follows(f"numpy.{_name}", "linear")(partial(moved, _function(f"numpy.{_name}")))
+follows("numpy.unstack", "linear")(lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)))
 follows("numpy.sliding_window_view", "linear")(
     partial(moved, np.lib.stride_tricks.sliding_window_view)
 )
@@ -267,6 +268,9 @@ for _name in ("numpy.eye", "numpy.identity"):
 for _name in ("shape", "ndim"):
     follows(f"numpy.{_name}", "general")(operator.attrgetter(_name))
 follows("numpy.size", "general")(lambda x, axis=None: x.size if axis is None else x.shape[axis])
+follows("numpy.diag_indices_from", "general")(lambda x: np.diag_indices(len(x), x.ndim))
+follows("numpy.triu_indices_from")(lambda x, k=0: np.triu_indices(len(x), k, x.shape[1]))
+follows("numpy.tril_indices_from")(lambda x, k=0: np.tril_indices(len(x), k, x.shape[1]))
 follows("numpy.isscalar", "general")(lambda x: x.ndim == 0)
 follows("numpy.result_type", "general")(
     lambda *items: np.result_type(*(getattr(one, "dtype", one) for one in items))

@@ -346,6 +346,8 @@ def _pseudoinverse(shape: Shape, matrix: Array, _: Array) -> Array:
 def _least_squares(a: Any, b: Any, rcond: Any = None) -> Any:
     """For full rank. The solution is that of the normal equations, (AᵀA)y = Aᵀb."""
     tape, (rows, columns) = tape_of(a, b), a.shape
+    if rows < columns:
+        raise Untraceable
     inverse = on_host(partial(_pseudoinverse, a.shape), (columns, rows), as_traced(tape, a))
     y, gram_inverse = frozen(inverse @ b), inverse @ inverse.T
     step = gram_inverse @ (a.T @ (b - a @ y))

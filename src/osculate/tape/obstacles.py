@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from types import FrameType
 
 # Their frames are not the place to look: that is the user's line which called them.
-LIBRARIES = ("osculate", "numpy", "scipy", "pandas", "xarray", "sklearn", "statsmodels")
+LIBRARIES = frozenset(("osculate", "numpy", "scipy", "pandas", "xarray", "sklearn", "statsmodels"))
+LIBRARIES |= {"torch", "jax", "numba", "matplotlib", *sys.stdlib_module_names}
+LONGEST_ERROR = 200  # Characters. An error may quote a whole array.
 
 USE_LISTED = "Write it with the operations that docs/derivatives.md lists."
 ADVICE = {
@@ -25,7 +27,7 @@ ADVICE = {
         "Use a rule with fixed steps: `np.trapezoid` for an integral, or a loop of Runge-Kutta "
         "steps for a differential equation."
     ),
-    "scipy.optimize": "Take a fixed number of Newton's steps in a loop.",
+    "scipy.optimize": "For a solver, take a fixed number of Newton's steps in a loop.",
     "numpy.vectorize": "Call the function on whole arrays, with `np.where` for its branches.",
 }
 
@@ -44,7 +46,8 @@ def describe(what: str, cause: str = "") -> str:
 
 def describe_error(error: Exception) -> str:
     place, _ = _place(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return f"{place}With stand-ins for its variables, the function raised {error!r}. {USE_LISTED}"
+    text = repr(error)[:LONGEST_ERROR]
+    return f"{place}With stand-ins for its variables, the function raised {text}. {USE_LISTED}"
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:

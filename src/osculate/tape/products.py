@@ -30,7 +30,9 @@ def matmul(a: Any, b: Any) -> Any:
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise Untraceable
     tape, inner = tape_of(a, b), a.shape[-1]
-    if max(a.ndim, b.ndim) <= 2 and max(a.size, b.size) <= tape.most_parts and inner:
+    if not (a.size and b.size):
+        return np.zeros(a.shape) @ np.zeros(b.shape)
+    if max(a.ndim, b.ndim) <= 2 and max(a.size, b.size) <= tape.most_parts:
         return _of_numbers(tape, a, b)
     if a.ndim == b.ndim == 1:
         return np.sum(a * b)

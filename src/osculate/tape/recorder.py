@@ -14,10 +14,12 @@ from osculate.tape.sweeps.operations import OPENING_CONSTANTS, ZERO
 from osculate.tape.values import HostFunction, Values
 
 MOST_ROWS = 500_000  # Recording them takes a second, and their derivatives a gigabyte.
+ROWS_PER_VARIABLE = 50_000  # With more, differences end before the programs would be built.
 MOST_NUMBERS = 250_000_000  # Of data, or of arrays that a sweep must keep: 2 GB.
-TOO_LONG = f"The function takes over {MOST_ROWS:,} operations. Use whole arrays in place of loops."
+TOO_LONG = "The function takes too many operations to record. Use whole arrays in place of loops."
 TOO_LARGE = f"The tape would hold over {MOST_NUMBERS:,} numbers."
 FEWEST_PARTS = 16  # An axis this short may be recorded entry by entry: a 4 × 4 matrix, or less.
+SHORT_EXPRESSION = 6  # Operations deep, as a mask's condition usually is.
 SAMPLED = 4  # Arrays are compared in full only if about so many of their entries agree.
 
 _pack = struct.Struct("d").pack
@@ -38,23 +40,25 @@ def _opening(size: int, scalars: bool) -> tuple[int, ...]:
 class Recorder:
     """Its code is a flat list, four numbers to a row. A row's number stands for its result."""
 
-    is_open, limit = True, MOST_ROWS  # Once it is closed, its limit is below zero.
+    is_open = True
     obstacle: str | None = None
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
     has_kinks = needs_python = False
-    assigns = watches = False  # What the code may do to plain arrays; see `adapter.Usage`.
-    overwritten: Any = None  # A weak reference to a plain array that took a stand-in's values.
+    assigns = watches = False  # What the code may do to plain arrays; see `usage.Usage`.
 
     def __init__(self, inputs: Array, size: int, scalars: bool, order: int) -> None:
         """`inputs` are the `size` variables and then any conditions. `order` is of derivatives."""
         self.inputs, self.order = inputs, order
+        self.limit = min(MOST_ROWS, ROWS_PER_VARIABLE * size)  # Below zero, once it is closed.
         self.most_parts = max(size, FEWEST_PARTS) if scalars else FEWEST_PARTS
         self.code, self.data = list(_opening(size, scalars)), bytearray(_OPENING_DATA)
         self.numbers = _OPENING_NUMBERS.copy()
         self.arrays: dict[bytes, list[int]] = {}  # Rows of data, by a sample of their entries.
         self.sizes: dict[int, int] = {}  # Of the arrays that have cells.
         self.cached: list[Any] = []  # Stand-ins whose rows an assignment to cells may outdate.
+        # Weak references to plain arrays that were added to in place, and what took their names.
+        self.overwritten: list[tuple[Any, Any]] = []
         self.calls: list[str] = []  # Names in scipy.special.
         self.hosts: list[HostFunction] = []
         self.values = Values(self.code, self.data, inputs, self.calls, self.hosts)
@@ -67,6 +71,10 @@ class Recorder:
     def close(self) -> None:
         self.is_open, self.limit = False, -1
         self.cached.clear()
+        for reference, stand_in in self.overwritten:
+            if (array := reference()) is not None:  # It may have views, which must stay its own.
+                array[...], stand_in.kept = stand_in.value(), array
+        self.overwritten.clear()
 
     def give_up(self, what: str, cause: str = "") -> None:
         """From here on, the call goes on with plain numbers."""
@@ -90,6 +98,8 @@ class Recorder:
         *,
         details: tuple[int, ...] = (0, 0, 0),
     ) -> int:
+        if not size and operation != op.CALL:  # Then NumPy makes the empty array.
+            raise Untraceable
         row = self.emit(operation, a, b, c)
         self.code += size, *details
         if operation > op.FILL:
@@ -111,6 +121,8 @@ class Recorder:
                 raise Untraceable
             array = np.ascontiguousarray(array, FLOAT).reshape(-1)
         size, data, content = len(array), self.data, array.data
+        if not size:
+            raise Untraceable
         alike = self.arrays.setdefault(array[:: size // SAMPLED + 1].tobytes(), [])
         for row in alike[-SAMPLED:]:
             offset, length = self.code[4 * row + 1 : 4 * row + 3]
@@ -136,7 +148,7 @@ class Recorder:
             seen |= new
         return False
 
-    def is_same(self, first: int, second: int, depth: int = 6) -> bool:
+    def is_same(self, first: int, second: int, depth: int = SHORT_EXPRESSION) -> bool:
         """Say whether two rows are short, elementwise expressions that were written alike."""
         if first == second:
             return True

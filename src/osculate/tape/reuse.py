@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
-from osculate.tape.adapter import MISSING, PLAIN, usage_of
+from osculate.tape.adapter import MISSING
 from osculate.tape.branch import Branch
+from osculate.tape.standin import PLAIN
 from osculate.tape.trace import Call, trace
+from osculate.tape.usage import usage_of
 
 KEPT_MODELS = 8
 MOST_BYTES = 200_000  # Of arrays. With more, a fit takes far longer than its recording.
@@ -65,7 +67,7 @@ class Reads(NamedTuple):
             is_bound = not isinstance(getattr(item, "__self__", None), ModuleType | None)
             if is_bound or not (kind is np.ufunc or _is_pure_library(module)):
                 raise Impure
-        elif kind not in PLAIN:
+        elif kind not in PLAIN and kind is not complex:
             raise Impure
 
     def _note_function(self, function: FunctionType) -> None:

@@ -20,6 +20,11 @@ LARGE_BETA = 100  # Above this sum, the gamma functions in a beta function may o
 # Central differences of eighth order, for slopes by a shape parameter, which have no closed form.
 # With this step, relative to the scale on which the function changes, about 13 digits are right.
 STENCIL, SHAPE_STEP = (4 / 5, -1 / 5, 4 / 105, -1 / 280), 0.02
+ORDER_SCALE = 0.5  # A Bessel function changes by its own size over about so much of its order.
+LARGE_ERFCX, SMALL_MODULUS = (
+    30,
+    1e-4,
+)  # Beyond these, a series beats the direct form.
 # After so many terms of the trigamma's sum, Euler and Maclaurin's series gives every digit.
 DIRECT_TERMS, BERNOULLI = 10, (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 SMALL_EXPREL = 0.05  # Below this, eight terms of the series are exact.
@@ -36,13 +41,17 @@ def _over(top: Any, x: Any) -> Any:
     return select(x == 0, 0.5, top / x)
 
 
-def _by_shape(name: str, which: int) -> Slope:
-    """Return the slope by a positive parameter a, on which the function's scale is min(a, √a)."""
+def _shape_scale(shape: Any) -> Any:
+    return np.minimum(shape, np.sqrt(shape))
+
+
+def _by_shape(name: str, which: int, scale: Callable[[Any], Any] = _shape_scale) -> Slope:
+    """Return the slope by a parameter, given the scale on which the function changes with it."""
 
     def slope(*args_and_value: Any) -> Any:
         *args, _ = args_and_value
         shape = args[which]
-        step = SHAPE_STEP * frozen(np.minimum(shape, np.sqrt(shape)))
+        step = SHAPE_STEP * frozen(scale(shape))
 
         def at(offset: int) -> Any:
             return getattr(special, name)(*args[:which], shape + offset * step, *args[which + 1 :])
@@ -66,27 +75,40 @@ def student_log_density(x: Any, df: Any) -> Any:
 
 
 def _bessel(name: str, first: float, second: float, own: float = 0.0) -> tuple[Slope, Slope]:
-    """The slope by x is first·f(v - 1) + second·f(v + 1) + own·f(v)."""
+    """The slope by x is first·f(v - 1) + second·f(v + 1) + own·sign(x)·f(v)."""
 
     def slope(order: Any, x: Any, y: Any) -> Any:
-        function = getattr(special, name)
-        return first * function(order - 1, x) + second * function(order + 1, x) + own * y
+        function, growth = getattr(special, name), own * np.sign(x) if own else 0.0
+        return first * function(order - 1, x) + second * function(order + 1, x) + growth * y
 
-    return _by_shape(name, 0), slope
+    return _by_shape(name, 0, lambda order: ORDER_SCALE), slope
+
+
+def _erfcx_slope(x: Any, y: Any) -> Any:
+    """Far out, the terms of 2xy - 2/√π cancel, so its asymptotic series takes over."""
+    u, series = 0.5 / (x * x), 1.0
+    for k in range(13, 1, -2):
+        series = 1 - k * u * series
+    return select(x > LARGE_ERFCX, -u * series, ROOT_PI * x * y - 1) * (2 / ROOT_PI)
+
+
+def _elliptic_slope(direct: Any, m: Any, first: float, second: float, third: float) -> Any:
+    """Near m = 0 the direct form cancels, and the series π/8·(first + second·m + …) serves."""
+    return select(abs(m) < SMALL_MODULUS, math.pi / 8 * (first + m * (second + m * third)), direct)
 
 
 # The derivative of each function by each argument, from the arguments and the value y.
 SLOPES: dict[str, Slope | tuple[Slope, ...]] = {
     "erf": lambda x, y: 2 / ROOT_PI * np.exp(-x * x),
     "erfc": lambda x, y: -2 / ROOT_PI * np.exp(-x * x),
-    "erfcx": lambda x, y: 2 * x * y - 2 / ROOT_PI,
+    "erfcx": _erfcx_slope,
     "erfi": lambda x, y: 2 / ROOT_PI * np.exp(x * x),
     "erfinv": lambda x, y: ROOT_PI / 2 * np.exp(y * y),
     "erfcinv": lambda x, y: -ROOT_PI / 2 * np.exp(y * y),
     "dawsn": lambda x, y: 1 - 2 * x * y,
     "ndtr": lambda x, y: _bell(x),
     "ndtri": lambda x, y: 1 / _bell(y),
-    "log_ndtr": lambda x, y: np.exp(-0.5 * x * x - y) / (ROOT_TWO * ROOT_PI),
+    "log_ndtr": lambda x, y: ROOT_TWO / ROOT_PI / special.erfcx(-x / ROOT_TWO),
     "gamma": lambda x, y: y * special.psi(x),
     "rgamma": lambda x, y: -y * special.psi(x),
     "gammaln": lambda x, y: special.psi(x),
@@ -106,8 +128,12 @@ SLOPES: dict[str, Slope | tuple[Slope, ...]] = {
     "k1": lambda x, y: -special.k0(x) - y / x,
     "k0e": lambda x, y: y - special.k1e(x),
     "k1e": lambda x, y: y - special.k0e(x) - y / x,
-    "ellipk": lambda m, y: (special.ellipe(m) / (1 - m) - y) / (2 * m),
-    "ellipe": lambda m, y: (y - special.ellipk(m)) / (2 * m),
+    "ellipk": lambda m, y: _elliptic_slope(
+        (special.ellipe(m) / (1 - m) - y) / (2 * m), m, 1, 9 / 8, 75 / 64
+    ),
+    "ellipe": lambda m, y: _elliptic_slope(
+        (y - special.ellipk(m)) / (2 * m), m, -1, -3 / 8, -15 / 64
+    ),
     "jv": _bessel("jv", 0.5, -0.5),
     "yv": _bessel("yv", 0.5, -0.5),
     "iv": _bessel("iv", 0.5, 0.5),

@@ -352,8 +352,9 @@ def written_to(out: Any, result: Any) -> Any:
         out[...] = numbers(result, "writing to a plain array")
         return out
     out[...] = result.value()
-    result.tape.overwritten = weakref.ref(out)
-    return result if result.shape == out.shape else np.broadcast_to(result, out.shape).copy()
+    result = result if result.shape == out.shape else np.broadcast_to(result, out.shape).copy()
+    result.tape.overwritten.append((weakref.ref(out), result))
+    return result
 
 
 def _borrow(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Call a function once with stand-ins, and keep what it did as a tape."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
 from osculate.tape import products, signals  # noqa: F401  They enter their rules in the table.
-from osculate.tape.adapter import NO_USAGE, Adapter
+from osculate.tape.adapter import Adapter
 from osculate.tape.complexes import is_complex
+from osculate.tape.leftovers import restore
 from osculate.tape.obstacles import Untraceable, describe_error
 from osculate.tape.recorder import CURRENT, Recorder
 from osculate.tape.selection import resolved
@@ -17,6 +19,7 @@ from osculate.tape.standin import StandIn, operand
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import FIRST_VARIABLE, ZERO
 from osculate.tape.traced import NO_ROW, Traced, as_traced, traced
+from osculate.tape.usage import NO_USAGE
 from osculate.tape.values import HostFunction
 
 INTEGER = np.dtype(np.int64)
@@ -125,8 +128,23 @@ def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
     """Record a call at x, for derivatives up to `order`. Raise `Untraceable`, with the cause."""
     own = call.extras[0] if call.extras and type(call.extras[0]) is OwnData else None
     inputs = x.copy() if own is None else np.append(x, own.values)
-    tape = Recorder(inputs, len(x), scalars, order)
-    adapter, token = Adapter(tape), CURRENT.set(tape)
+    adapter = Adapter(Recorder(inputs, len(x), scalars, order))
+    result = _recorded(adapter, call, x, own, scalars)
+    recorder, has_effects = weakref.ref(adapter.tape), adapter.has_effects
+    del adapter
+    if has_effects or recorder() is not None:  # Only a stand-in could still hold the recorder.
+        restore((call.function, call.extras))
+    if isinstance(result, str):
+        raise Untraceable(result)
+    return result
+
+
+def _recorded(
+    adapter: Adapter, call: Call, x: Array, own: OwnData | None, scalars: bool
+) -> Tape | str:
+    """Return the tape, or the obstacle to it."""
+    tape = adapter.tape
+    token = CURRENT.set(tape)
     try:
         function = adapter.adapt(call.function, NO_USAGE)
         extras = call.extras if own is None else (_own_data(tape, len(x), own),)
@@ -147,7 +165,7 @@ def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
         CURRENT.reset(token)
         tape.close()
         adapter.finish()
-    raise Untraceable(tape.obstacle)
+    return tape.obstacle
 
 
 def _variables(tape: Recorder, shape: tuple[int, ...], scalars: bool) -> Traced:
@@ -195,7 +213,7 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
                 raise Untraceable(INDEPENDENT)
             output = np.asarray(output)
         output = as_traced(tape, _flat(output, call))
-    if tape.overwritten is not None and tape.overwritten() is not None:
+    if tape.overwritten and any(array() is not None for array, _ in tape.overwritten):
         raise Untraceable(OVERWRITTEN)
     code = tape.code
     code += output.whole(), tape.guard, 0, 0

@@ -99,8 +99,8 @@ class Outcomes:
     def __init__(self, reports: Array, size: int) -> None:
         self.reports, self.size = reports, size
         self.reason, self.cost, self.noise = (reports[:, k] for k in (VERDICT, COST, NOISE))
-        self.passed, self.full_rank, self.still, self.firm = (
-            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL, FIRM)
+        self.passed, self.full_rank, self.still, self.firm, self.generic = (
+            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL, FIRM, GENERIC)
         )
         self.x = reports[:, HEADER : HEADER + size]
         # The diagonal of (JᵀJ)⁻¹.

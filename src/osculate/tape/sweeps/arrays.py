@@ -8,7 +8,9 @@ from osculate.compiled.kernels import fused_jitable, jitable, kernel, vector_jit
 from osculate.tape.sweeps.steps import TAPS
 
 SHORTEST_RUN = 8  # Entries. Shorter runs of an index are moved faster one entry at a time.
-NEGLIGIBLE_TAP = EPSILON**2  # Of the largest. The far tail of a Gaussian need not be applied.
+# Of the largest. The far tail of a constant Gaussian need not be applied. Computed taps may be
+# derivatives, of any range, and all count.
+NEGLIGIBLE_TAP = EPSILON**2
 PLAIN, TRANSPOSED = ord("N"), ord("T")
 
 
@@ -161,6 +163,7 @@ def convolve(
     sizes: tuple[int, int, int],
     offset: int,
     group: Pointer,
+    negligible: float,
 ) -> None:
     """`out` has room after it for the signal between zeros, and `group` has room for TAPS."""
     size, length, count = sizes
@@ -168,7 +171,7 @@ def convolve(
     fill(out, 0.0, size + length + 2 * TAPS)
     copy(shifted(padded, TAPS), signal, length)
     for j in range(count):
-        least = max(least, NEGLIGIBLE_TAP * abs(taps[j]))
+        least = max(least, negligible * abs(taps[j]))
     j = 0
     while j < count:
         if taps[j] == 0 or abs(taps[j]) < least:

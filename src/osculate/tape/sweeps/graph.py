@@ -7,7 +7,7 @@ caller starts again with a longer one.
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import jitable, kernel
 from osculate.tape.sweeps import operations as op
-from osculate.tape.sweeps.operations import OP, SIDES, SIZE, ZERO, A, B, C, P, Q, R
+from osculate.tape.sweeps.operations import ONE, OP, SIDES, SIZE, ZERO, A, B, C, P, Q, R
 
 ACTIVE = 8  # Whether the node has a derivative by the variables.
 BUCKET, NEXT = 9, 10  # A hash table. The first node's NEXT holds the count of nodes.
@@ -94,6 +94,12 @@ def load(nodes: Array, code: Array, order: int) -> tuple[int, int]:
         if is_large_slice and nodes[a, OP] == op.CONVOLVE:
             operation, b, p, r = op.CONVOLVE, nodes[a, B], p + nodes[a, P], nodes[a, R]
             a = nodes[a, A]
+        if operation == op.MULTIPLY and a == b and nodes[a, OP] == op.SQRT:
+            # A squared norm takes its derivatives from the sum, which is smooth at zero too.
+            square = elementwise(
+                nodes, op.FREEZE, elementwise(nodes, operation, a, a, c), ZERO, ZERO
+            )
+            operation, a, b, c = op.CHAIN, nodes[a, A], square, ONE
         if operation == op.SECOND_ORDER:
             nodes[row, NOTE] = a if order > 1 else ZERO
         else:

@@ -168,7 +168,8 @@ def _run_whole(heap: Pointer, data: Pointer, step: Array) -> None:
             product = shifted(out, k * p * q)
             arrays.matmul(product, left, right, (p, inner, q), step[R], step[st.ADDRESS])
     elif operation == op.CONVOLVE:
-        arrays.convolve(out, a, b, (size, size_of_a, step[st.SIZE_OF_B]), p, heap)
+        negligible = arrays.NEGLIGIBLE_TAP if step[B] & 3 == st.IN_DATA else 0.0
+        arrays.convolve(out, a, b, (size, size_of_a, step[st.SIZE_OF_B]), p, heap, negligible)
     elif operation == op.RECUR:
         arrays.recur(out, a, b, step[st.SIZE_OF_B], size, p, 1 - 2 * q)
     else:

@@ -195,7 +195,11 @@ def _pass_back(nodes: Array, k: int, side: int, by_point: bool) -> None:
     operation, operand, adjoint = nodes[k, OP], nodes[k, A + side], nodes[k, ADJOINT]
     size, factor, link = nodes[operand, SIZE], ONE, 0
     if operation <= op.FILL:
-        factor = partial(nodes, k, side)
+        if operation == op.DIVIDE and side == 1:  # a/b² may underflow where the product does not.
+            adjoint, factor = product(nodes, adjoint, k), partial(nodes, k, 0)
+            factor = product(nodes, factor, MINUS_ONE)
+        else:
+            factor = partial(nodes, k, side)
         link = op.SUM if size < nodes[k, SIZE] and not by_point else 0
     elif operation <= op.SLICE:
         link = op.PLACE if operation == op.SLICE else op.SCATTER
