@@ -20,7 +20,7 @@ MOST_HOLDERS = 2_000  # A stand-in that is not found among so many still acts as
 
 def restore(roots: Iterable[Any]) -> None:
     """Search what these functions and objects hold, nearest first."""
-    pending, seen = deque(roots), {}
+    pending, seen = deque(roots), dict[int, Any]()
     while pending and len(seen) < MOST_HOLDERS:
         holder = pending.popleft()
         if type(holder) not in PLAIN and id(holder) not in seen:
