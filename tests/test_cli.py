@@ -10,6 +10,7 @@ import pytest
 
 from osculate import curve_fit
 from osculate.cli.main import main
+from osculate.compiled import cache
 
 DECAY = "y ~ a*exp(-t/tau) + c"
 T = np.linspace(0, 5, 40)
@@ -181,3 +182,10 @@ def test_notes_stay_out_of_the_json_when_standard_error_is_closed(run, monkeypat
     write("gap.csv", t=[*T, 6], y=[*Y, ""])
     monkeypatch.setattr(sys, "stderr", None)
     assert run("fit", "gap.csv", DECAY, "--drop-bad-rows")["points"] == 40
+
+
+def test_compile_fills_the_cache(capsys):
+    assert main(["compile"]) == 0
+    assert str(cache.FOLDERS[-1]) in capsys.readouterr().out
+    stored = " ".join(path.name for folder in cache.FOLDERS for path in folder.rglob("*"))
+    assert all(kernel in stored for kernel in ("fit_rows", "evaluate", "push_forward"))

@@ -100,7 +100,7 @@ def test_runs_that_cannot_be_drawn():
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"osculate\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         curve_fit("a*x", X, Y).plot()
 
 

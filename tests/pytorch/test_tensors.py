@@ -169,7 +169,7 @@ def test_import_needs_neither_library_and_names_the_missing_extra():
         "sys.modules['torch'] = None; import osculate.torch"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "osculate[torch]" in run.stderr
+    assert "pip install torch" in run.stderr
 
 
 def test_a_backward_pass_that_vmap_gets_wrong_gives_the_right_jacobian():

@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "osculate.torch needs PyTorch: pip install 'osculate[torch]'", name="torch"
+        "osculate.torch needs PyTorch: pip install torch", name="torch"
     ) from error
 
 from osculate.torch.hessian_free import HessianFree
