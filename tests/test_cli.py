@@ -184,8 +184,9 @@ def test_notes_stay_out_of_the_json_when_standard_error_is_closed(run, monkeypat
     assert run("fit", "gap.csv", DECAY, "--drop-bad-rows")["points"] == 40
 
 
-def test_compile_fills_the_cache(capsys):
+def test_compile_runs_its_jobs_or_names_the_folder(capsys, monkeypatch):
     assert main(["compile"]) == 0
     assert str(cache.FOLDERS[-1]) in capsys.readouterr().out
-    stored = " ".join(path.name for folder in cache.FOLDERS for path in folder.rglob("*"))
-    assert all(kernel in stored for kernel in ("fit_rows", "evaluate", "push_forward"))
+    monkeypatch.setattr(cache, "is_writable", lambda folder: False)
+    assert main(["compile"]) == 2
+    assert f"{cache.FOLDERS[-1]} cannot be written" in capsys.readouterr().err

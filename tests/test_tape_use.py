@@ -514,3 +514,17 @@ def test_python_numbers_may_turn_complex():
     for seed in range(8):
         y = model(T, 2, 1.4) + 1e-3 * np.random.default_rng(seed).normal(size=len(T))
         np.testing.assert_allclose(curve_fit(model, T, y, [1, 0.5]).x, [2, 1.4], rtol=0.01)
+
+
+def test_a_message_does_not_stop_the_tape(capsys):
+    def fun(x):
+        print("%.1f at %s" % (valley(x), np.round(x / 3, 2)), round(x[0], 1))  # noqa: UP031
+        return valley(x)
+
+    assert minimize(fun, [-1.2, 1.0]).derivatives == "tape"
+    assert capsys.readouterr().out.startswith(
+        f"{valley(np.array([-1.2, 1])):.1f} at [-0.4   0.33] -1.2"
+    )
+    assert (
+        "Round only the answer" in minimize(lambda x: np.round(valley(x), 9), [0.0, 0.0]).untraced
+    )

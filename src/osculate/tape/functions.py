@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from osculate.tape.elementwise import apply, chained, frozen, is_boolean, select, tape_of, times
-from osculate.tape.obstacles import Untraceable
+from osculate.tape.obstacles import Untraceable, describe
 from osculate.tape.standin import StandIn, follow, follows, open_tape, operand
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
-from osculate.tape.traced import UNARY, Mask, Traced
+from osculate.tape.traced import UNARY, Mask, Traced, traced
 
 # Whole powers up to this are products, which are fast for a negative base too.
 MOST_MULTIPLIED = 16
 SMALL_SINC = 0.02  # Below this angle, three terms of the series are exact, and have a slope.
+ROUNDED = "Rounding to some digits leaves no slope. Round only the answer."
 Slope = Callable[..., Any]
 
 
@@ -120,9 +121,12 @@ def _rounded(name: str, x: Any) -> Any:
 
 
 def _round(x: Any, decimals: int = 0) -> Any:
-    if decimals:
-        raise Untraceable("Rounding to some digits leaves no slope. Round only the answer.")
-    return np.rint(x)
+    if not decimals:
+        return np.rint(x)
+    rounded = smooth(np.rint)(x * 10.0**decimals) / 10.0**decimals
+    row = x.tape.emit(op.FREEZE, rounded.whole())
+    x.tape.for_display[row] = describe("", ROUNDED)
+    return traced(x.tape, row, rounded.shape)
 
 
 def _log1p(x: Any) -> Any:

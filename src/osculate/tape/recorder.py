@@ -1,6 +1,7 @@
 """The record of a function's operations, and of the numbers and arrays that they use."""
 
 import struct
+from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import cache, cached_property
 from typing import Any
@@ -59,6 +60,7 @@ class Recorder:
         self.cached: list[Any] = []  # Stand-ins whose rows an assignment to cells may outdate.
         # Weak references to plain arrays that were added to in place, and what took their names.
         self.overwritten: list[tuple[Any, Any]] = []
+        self.for_display: dict[int, str] = {}  # Rows that the output may not use, and why not.
         self.calls: list[str] = []  # Names in scipy.special.
         self.hosts: list[HostFunction] = []
         self.values = Values(self.code, self.data, inputs, self.calls, self.hosts)
@@ -139,14 +141,15 @@ class Recorder:
 
     def varies(self, rows: set[int]) -> bool:
         """Say whether any of these rows depends on an input."""
+        return any(self.code[4 * row] == op.INPUT for row in self.sources(rows))
+
+    def sources(self, rows: set[int]) -> Iterator[int]:
+        """Yield these rows, and all that they are computed from."""
         pending, seen = list(rows), set(rows)
         while pending:
-            row = pending.pop()
-            if self.code[4 * row] == op.INPUT:
-                return True
+            yield (row := pending.pop())
             pending += (new := set(self.operands(row)) - seen)
             seen |= new
-        return False
 
     def is_same(self, first: int, second: int, depth: int = SHORT_EXPRESSION) -> bool:
         """Say whether two rows are short, elementwise expressions that were written alike."""

@@ -1,5 +1,6 @@
 """What all stand-ins share: they send NumPy's calls to the rules, or else act as their numbers."""
 
+import dis
 import math
 import sys
 import weakref
@@ -35,6 +36,11 @@ SEQUENCES = (list, tuple)
 MASKS_AND_UNITS = ("filled", "unit", "units")  # What marks an array that is more than its numbers.
 NO_OPTIONS: Options = {}
 PLAIN = frozenset((float, int, bool, str, type(None), np.float64, np.int64, slice))
+REMAINDER = next(  # The bytecode of `a % b`.
+    bytes((step.opcode, step.arg or 0))
+    for step in dis.get_instructions(lambda a, b: a % b)
+    if step.argrepr == "%"
+)
 MEASURES = {np.shape: "shape", np.ndim: "ndim"}
 
 
@@ -253,6 +259,9 @@ class StandIn:
         return np.array(self.numbers("its conversion to a plain array"), dtype, copy=copy or None)
 
     def __float__(self) -> float:
+        caller = sys._getframe(1)
+        if caller.f_code.co_code.startswith(REMAINDER, caller.f_lasti):  # It is for `text % self`.
+            return float(self.value())
         return float(self.numbers("its conversion to a plain number"))
 
     def __complex__(self) -> complex:

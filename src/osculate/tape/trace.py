@@ -215,6 +215,9 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
         output = as_traced(tape, _flat(output, call))
     if tape.overwritten and any(array() is not None for array, _ in tape.overwritten):
         raise Untraceable(OVERWRITTEN)
+    for row in tape.sources({output.whole()}) if tape.for_display else ():
+        if row in tape.for_display:
+            raise Untraceable(tape.for_display[row])
     code = tape.code
     code += output.whole(), tape.guard, 0, 0
     return Tape(

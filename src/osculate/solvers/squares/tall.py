@@ -33,7 +33,6 @@ from osculate.tape.sweeps.steps import BLOCK
 CHUNK = 2**16  # The most points in one job.
 # The fewest, for each parameter. Merging a job's factor costs as much as one point for each.
 LEAST_POINTS_PER_PARAMETER = 4
-STREAMED_SHARE = 0.9  # Of the work. With less, each job would repeat too much of the rest.
 
 
 def _chunk_length(sweeps: Sweeps, points: int, size: int) -> int:
@@ -51,7 +50,9 @@ class Piece:
         self.sweeps, self.sample = sweeps, Sample(*shared_part(sweeps, points), *data, *whole[-3:])
         self.chunk = _chunk_length(sweeps, points, len(sweeps.outputs) - 2)
         self.starts = range(0, points, self.chunk)
-        is_streamed = layout.last_work >= STREAMED_SHARE * layout.point_work and not whole.own.size
+        # With threads, each job repeats the steps before the stream.
+        repeated = len(self.starts) * (layout.point_work - layout.last_work)
+        is_streamed = repeated <= layout.last_work and not whole.own.size
         self.threads = min(threads, len(self.starts)) if is_streamed else 1
         # Without threads, the steps before the stream are run once for all the jobs.
         self.shared = None if self.threads > 1 else Workspace(*workspace(sweeps, points))
