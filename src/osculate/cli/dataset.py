@@ -47,7 +47,9 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
     model = Formula(given.formula, table.names, declared)
     table.require_columns(model.responses)
     model.require_data(table.names)
-    numeric = [*model.responses, *model.predictors, *([] if sigma is None else [sigma]), *extra]
+    if sigma is not None and (sigma in table.names or not _is_number(sigma)):
+        extra.insert(0, sigma)
+    numeric = [*model.responses, *model.predictors, *extra]
     read = table.read(list(dict.fromkeys(numeric)), by)
     read, notes = _first_table(table, read, [*model.predictors, *model.responses][0])
     totals, on_totals = find_totals(table, read)
@@ -59,7 +61,9 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
     checks.append((np.isfinite(y), model.responses[0], f"valid in {model.response_label}"))
     loss = LOSSES[given.loss]
     checks.append((~(y < loss.least_value), model.responses[0], loss.valid_datum))
-    if sigma is not None:
+    if sigma is not None and sigma not in extra and not 0 < float(sigma) < np.inf:
+        raise ValueError(f"--sigma needs a column or a positive number, not {sigma}.")
+    if sigma in extra:
         checks.append((columns[sigma] > 0, sigma, "a positive standard deviation"))
     spreads = _by_predictor(spreads, model.predictors)
     for name in (one for one in spreads.values() if one in extra):
@@ -80,7 +84,7 @@ def load(given: Namespace, declared: Collection[str]) -> Dataset:
         model,
         model.select(columns)[..., kept],
         y[kept],
-        None if sigma is None else columns[sigma][kept],
+        None if sigma is None else _numbers(sigma, columns, len(y))[kept],
         None if labels is None else labels[kept],
         notes + on_totals + on_bad_rows,
         np.array(rows) if len(rows) > 1 else next(iter(rows), None),
@@ -94,7 +98,7 @@ def _is_number(text: str) -> bool:
 
 def _numbers(text: str, columns: dict[str, Array], count: int) -> Array:
     """Return a column, or one number for every row."""
-    return np.full(count, float(text)) if _is_number(text) else columns[text]
+    return columns[text] if text in columns else np.full(count, float(text))
 
 
 def _by_predictor(spreads: dict[str, str], predictors: list[str]) -> dict[str, str]:

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     settings.add_list(parser, "--fix", "NAME=VALUE", "parameters to hold still")
     settings.add_list(parser, "--tie", "NAME=FORMULA", "parameters that follow from others")
     settings.add_list(parser, "--constraint", "RELATION", "such as 't1 <= t2'")
-    add("--sigma", metavar="COLUMN", help="the standard deviation of each point")
+    add("--sigma", metavar="COLUMN", help="the standard deviation of each point, or a number")
     settings.add_list(parser, "--sigma-x", "COLUMN", "that of x, or a number; or PREDICTOR=COLUMN")
     add("--absolute-sigma", action="store_true", help="do not rescale errors by the scatter")
     add("--loss", choices=LOSSES, default="linear", metavar="NAME", help=", ".join(LOSSES))
@@ -87,6 +87,7 @@ def run(given: Namespace) -> int:
     failure = (groups.fit_groups if given.by is not None and not shared else _fit_whole)(
         data, options, requests, given
     )
+    data.notes.extend(requests.notes())
     for line in data.notes if failure is None else [" ".join([failure, *data.notes])]:
         say(line)
     return 0 if failure is None else 1
@@ -128,11 +129,14 @@ def _fit_whole(
         figure.suptitle(literal(data.model.text), fontsize="medium", wrap=True)
         save_picture(figure, given.plot)
     if given.csv:
-        write_csv(rows_of_fit(fit, answers), given.csv)
+        with np.errstate(all="ignore"):
+            values = requests.values_of_intervals(fit)
+        write_csv(rows_of_fit(fit, answers, values), given.csv)
     if given.json:
         print_json(fields_of(fit) | answers)
     elif given.csv != STANDARD_OUTPUT:
-        print(as_text(fit, report_rows(answers)))
+        hidden = requests.beyond_the_report(fit.layout)
+        print(as_text(fit, [row for row in report_rows(answers) if row[0] not in hidden]))
     if LOSSES[given.loss].is_robust and abs(fit.fun).max() < options["f_scale"]:
         data.notes.append(
             f"No residual reaches {options['f_scale']:g}, so the loss sees no outliers. "

@@ -19,6 +19,7 @@ from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_groups, write_csv
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.fit_many import fit_many
+from osculate.fitting.parameters import NamedParameters
 from osculate.problems.reasons import Reason
 from osculate.reports import plots
 from osculate.reports.report import aligned, printable, rounded
@@ -78,6 +79,7 @@ def _fit_all(
     """`fit_many` takes traces of one length, so groups are batched by their size."""
     names, batches, found = data.model.parameters, defaultdict(list), {}
     tied = options.get("tied", {})
+    limits = NamedParameters(data.model, None, options["bounds"], options["fixed"])
     pinned = {name for name, (low, high) in options["bounds"].items() if low == high}
     free = len(set(names) - set(options["fixed"]) - pinned - set(tied))
     for label, rows in members.items():
@@ -94,6 +96,9 @@ def _fit_all(
             if not fields["success"]:  # Away from a minimum, errors mean nothing.
                 del fields["stderr"]
             found[label].update(fields)
+            ends = zip(fields["params"].items(), limits.lower, limits.upper, strict=True)
+            marked = [name for (name, x), low, high in ends if (x == low) != (x == high)]
+            found[label] |= {"on_bound": marked} if marked else {}
     return list(found.values())
 
 
@@ -146,7 +151,9 @@ def _one_by_one(
     for rows in index:
         fit = fit_rows(data, rows, options)
         fields = {name: fit[name] for name in ("success", "params", "stderr", "dof", "chi_squared")}
-        yield fields | {"reason": str(fit.reason)} | requests.answered(fit)
+        yield (
+            fields | {"reason": str(fit.reason)} | requests.answered(fit, str(data.labels[rows[0]]))
+        )
 
 
 def _row(fit: dict[str, Any]) -> list[str]:
@@ -154,6 +161,7 @@ def _row(fit: dict[str, Any]) -> list[str]:
     values += [text for _, text, _ in report_rows(fit)]
     lost = [name for name, error in fit["stderr"].items() if error == math.inf]
     verdict = fit["reason"] + (f"; undetermined: {', '.join(lost)}" if lost else "")
+    verdict += f"; on a bound: {', '.join(fit['on_bound'])}" if "on_bound" in fit else ""
     return [
         printable(fit["group"]),
         *values,
@@ -167,7 +175,7 @@ def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], given:
     top, bottom = plots.new_axes(2)
     along_x, style = data.x.ndim == 1, plots.Style(logx=given.logx or None, logy=given.logy)
     measured = data.y / (1.0 if data.trials is None else data.trials)
-    plots.set_scales(top, bottom, data.x if along_x else None, measured, style)
+    label = plots.set_scales(top, bottom, data.x if along_x else None, measured, style)
     for fit, colour in zip(found, cycle(COLOURS)):
         rows = members[fit["group"]]
         x, y = data.x[..., rows], measured[rows]
@@ -185,7 +193,8 @@ def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], given:
     if given.logy:  # A model's tails may fall far below anything measured.
         top.set_ylim(bottom=max(top.get_ylim()[0], 0.5 * measured[measured > 0].min()))
     plots.label_axes(top, bottom, data.model, along_x, data.sigma is not None)
-    top.set_title(plots.literal(data.model.text), fontsize="medium", wrap=True)
+    remark = label.removeprefix("data")  # It counts the points that the scales hide.
+    top.set_title(plots.literal(data.model.text) + remark, fontsize="medium", wrap=True)
     if len(found) <= len(COLOURS):  # Beyond that, colours repeat.
         title = plots.literal(given.by)
         top.legend(title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

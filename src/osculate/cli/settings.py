@@ -34,6 +34,10 @@ def formulas(given: list[str], flag: str, may_be_bare: bool = False) -> dict[str
     for entry in entries(given):
         name, _, text = (part.strip() for part in entry.partition("="))
         if not (name.isidentifier() and text):
+            if name.endswith("]") and text and not may_be_bare:
+                raise ValueError(
+                    f"{flag} holds within every group. Relate groups by --constraint {entry!r}."
+                )
             if not may_be_bare:
                 raise ValueError(f"{flag} needs NAME=FORMULA, not {entry!r}.")
             name = text = entry

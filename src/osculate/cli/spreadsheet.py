@@ -39,8 +39,8 @@ def write_csv(rows: Iterable[Sequence[Any]], path: Path) -> None:
         save_file(path, lambda draft: draft.write_text(text, encoding))
 
 
-def rows_of_fit(fit: Fit, answers: dict[str, Any]) -> Rows:
-    """Return a row for each parameter, derived quantity and interval."""
+def rows_of_fit(fit: Fit, answers: dict[str, Any], values: dict[str, float]) -> Rows:
+    """Return a row for each parameter, derived quantity and interval. The last have `values`."""
     errors = fit.stderr if fit.success else dict.fromkeys(fit.names)
     kinds = statuses(fit) if fit.success else [f"failed: {fit.reason}"] * len(fit.names)
     rows = {
@@ -49,7 +49,7 @@ def rows_of_fit(fit: Fit, answers: dict[str, Any]) -> Rows:
     }
     rows |= {name: [*one.values(), "derived"] for name, one in answers.get("derived", {}).items()}
     intervals, head = answers.get("intervals", {}), ["name", "value", "stderr", "status"]
-    rows |= {name: [None, None, "derived"] for name in intervals if name not in rows}
+    rows |= {name: [values[name], None, "derived"] for name in intervals if name not in rows}
     ends: dict[str, Any] = {
         name: intervals.get(name, [None, None]) if intervals else [] for name in rows
     }
@@ -61,6 +61,7 @@ def rows_of_fit(fit: Fit, answers: dict[str, Any]) -> Rows:
 
 def rows_of_groups(found: list[dict[str, Any]], by: str) -> Rows:
     """Return a row for each of the separate fits."""
+    has_bounds = any(fit.get("on_bound") for fit in found)
 
     def cells(fit: dict[str, Any]) -> list[tuple[str, Any]]:
         estimates = {name: (value, fit["stderr"][name]) for name, value in fit["params"].items()}
@@ -70,7 +71,8 @@ def rows_of_groups(found: list[dict[str, Any]], by: str) -> Rows:
             row += [(name, value), (f"{name}_stderr", error)]
         for name, (low, high) in fit.get("intervals", {}).items():
             row += [(f"{name}_low", low), (f"{name}_high", high)]
-        return row + [(key, fit[key]) for key in ("points", "dof", "chi_squared", "reason")]
+        row += [(key, fit[key]) for key in ("points", "dof", "chi_squared", "reason")]
+        return row + [("on_bound", ", ".join(fit.get("on_bound", ())))] * has_bounds
 
     return [
         [name for name, _ in cells(found[0])],

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from osculate.sensitivity.propagation import Propagated, propagate, slopes_of
 from osculate.sensitivity.surfaces import Coordinate, Region
 
 PROFILE_POINTS = 41
+# From one standard error to two, an interval doubles if the data set it, and stays if bounds do.
+LEAST_GROWTH = 1.5
 OPEN_SIDE = 4.0  # A profile with no end is shown this many first strides out.
 
 
@@ -95,10 +98,24 @@ def _propagated(fit: Any, quantity: Quantity) -> Propagated:
 def derive(fit: Any, given: Any) -> Derived:
     quantity = fit.layout.quantity(given)
     value, error, _ = _propagated(fit, quantity)
+    if fit.loss == quality.LIKELIHOOD and fit.success and error == math.inf:
+        error = _error_by_profile(fit, quantity)
     error = error if fit.success else error * np.nan  # Away from a minimum, errors mean nothing.
     return Derived(
         quantity.text, *((value, error) if np.ndim(value) else map(float, (value, error)))
     )
+
+
+def _error_by_profile(fit: Any, quantity: Quantity) -> float:
+    """The data may fix a + b, and neither a nor b. Then the profile of the sum is a parabola."""
+    if len(set(quantity.names) & set(fit.undetermined)) < 2 or "json" in vars(fit):
+        return math.inf
+    with np.errstate(all="ignore"), suppress(RuntimeError):
+        one = _coordinate(fit, quantity)
+        narrow, wide = (np.ptp(intervals.ends_of(_region(fit, reach), one)) for reach in (1, 2))
+        if LEAST_GROWTH * narrow < wide < math.inf:
+            return float(0.5 * narrow)
+    return math.inf
 
 
 def _coordinate(fit: Any, given: Any) -> Coordinate:
@@ -156,7 +173,12 @@ def _region(fit: Any, reach: float) -> Region:
 def interval(fit: Any, given: Any, level: float) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         one, region = _coordinate(fit, given), _region(fit, quality.quantile(fit, level))
-        return intervals.ends_of(region, one)
+        linked = (
+            Constraints(fit.layout, fit.constraints).linked_to(one.support)
+            if fit.active
+            else one.support
+        )
+        return intervals.whole_interval(region, one, linked)
 
 
 def profile(fit: Any, given: Any, values: Any, level: float) -> ProfileCurve:

@@ -12,6 +12,7 @@ from scipy.special import chdtrc, fdtrc
 from osculate.arrays.space import Array
 from osculate.fitting.export import pandas
 from osculate.fitting.fit import Fit
+from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.reports.report import aligned, tables_as_html
 from osculate.sensitivity import quality
 
@@ -128,7 +129,8 @@ def compare_fits(*fits: Any) -> Comparison:
         if (sizes == sizes[small]).sum() == 1 == (sizes == sizes[large]).sum():
             tests[large] = _test(chosen[small], chosen[large])
     points = next((fit.points for fit in chosen if fit.points), None)
-    aicc, bic = np.transpose([_criteria(fit, points) for fit in chosen])
+    closest = min(chosen, key=lambda fit: fit.cost)
+    aicc, bic = np.transpose([_criteria(fit, _aic(fit, closest), points) for fit in chosen])
     kind = "likelihood ratio" if quality.knows_variance(chosen[0]) else "F"
     return Comparison(names, sizes, aicc, bic, _weights(aicc), _weights(bic), kind, *tests.T)
 
@@ -156,18 +158,35 @@ def _data(fit: Fit) -> dict[str, Any]:
         "`ydata`": data.target,
         "`sigma` or `trials`": data.weight if data.weight.size else np.ones(data.count),
         "`sigma_x`": getattr(data.model, "sigma_x", 0.0),
+        "`xdata`": _measured_x(data.model),
         "`f_scale`": loss.scale if loss.is_robust else 1.0,
         "their loss": loss.cost(np.linspace(0, 9 * loss.scale, 10)) if loss.is_robust else 0.0,
     }
 
 
-def _criteria(fit: Fit, points: int | None) -> tuple[float, float]:
+def _measured_x(curve: Any) -> Any:
+    """Return the values of x that have errors, and so are data too."""
+    return curve.rows[curve.sigma_x > 0] if isinstance(curve, OrthogonalCurve) else 0.0
+
+
+def _aic(fit: Fit, closest: Fit) -> float:
+    """A robust cost is no variance, since outliers make up most of it (Ronchetti 1985).
+
+    So all costs are measured in the dispersion of the closest fit, as the test's gain is.
+    """
+    variance = closest.uncertainty.cost_variance
+    if not (quality.is_robust(fit) and 0 < variance < math.inf):
+        return float(fit.aic)
+    return float(2 * fit.cost / variance + 2 * fit.free_parameters)
+
+
+def _criteria(fit: Fit, aic: float, points: int | None) -> tuple[float, float]:
     """Return AICc (Hurvich and Tsai 1989) and BIC. With no number of points, the first is AIC."""
     if points is None:
-        return fit.aic, math.nan
+        return aic, math.nan
     count = fit.free_parameters + (not fit.absolute_sigma)  # The variance is estimated too.
     correction = 2 * count * (count + 1) / (points - count - 1) if points > count + 1 else math.inf
-    return fit.aic + correction, fit.aic + (math.log(points) - 2) * fit.free_parameters
+    return aic + correction, aic + (math.log(points) - 2) * fit.free_parameters
 
 
 def _weights(criteria: Array) -> Array:

@@ -1,6 +1,7 @@
 """Constraints between the parameters of a fit."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.api.least_squares import least_squares
-from osculate.api.results import Result
+from osculate.api.results import ADVICE, Result
 from osculate.arrays.space import Array
 from osculate.formula.layout import Layout
 from osculate.formula.quantities import Relation, relations_from
@@ -62,6 +63,33 @@ class Constraints:
 
     def hold_at(self, x: Array) -> bool:
         return not any(self.broken(one, x).any() for one in self.relations)
+
+    def violation(self, x: Array) -> float:
+        slacks = [(self.layout.value(slack, x), equal) for slack, equal in self.relations]
+        return float(
+            sum(np.sum(abs(one if equal else np.minimum(one, 0))) for one, equal in slacks)
+        )
+
+    def free_count(self, active: Active, movable: Array) -> int:
+        """Count the model's parameters. Like a bound, an inequality that binds takes none away."""
+        if not (self.equations and active.texts):
+            return int(movable.sum())
+        normals = active.normals[: self.equations].toarray()[:, movable]
+        sizes = abs(normals).max(axis=0)
+        return int(movable.sum() - np.linalg.matrix_rank(normals / np.where(sizes > 0, sizes, 1)))
+
+    def linked_to(self, support: Array) -> Array:
+        """Return these positions, and those that share a constraint with one of them."""
+        found = [support]
+        for slack, _ in self.relations:
+            at = np.array(np.broadcast_arrays(*(self.layout.positions[one] for one in slack.names)))
+            found.append(at[..., np.isin(at, support).any(axis=0)].ravel())
+        return np.unique(np.concatenate(found))
+
+    def with_labels(self, message: str) -> str:
+        """The solver numbers a constraint's entries, which in a global fit are its groups."""
+        groups = self.layout.groups
+        return re.sub(r"entry (\d+) of ", lambda k: f"the group {groups[int(k[1])]!r} of ", message)
 
     def for_solver(self) -> list[dict[str, Any]]:
         return [
@@ -129,7 +157,10 @@ def within_constraints(
     best = min(results, key=lambda result: (not result.success, result.cost))
     outcome = linearized(problem, given.starting_at(best.x), options)
     outcome.x, outcome.cost, outcome.residuals = best.x, best.cost, problem.residuals(best.x.copy())
-    outcome.reason, outcome.passed, outcome.message = best.reason, 0, best.message
+    outcome.reason, outcome.passed = best.reason, 0
+    outcome.message = constraints.with_labels(best.message)
+    # The fit adds the advice again.
+    outcome.message = outcome.message.removesuffix(ADVICE.get(best.reason, "")).rstrip()
     outcome.add_work(free)
     outcome.iterations += sum(result.nit for result in results)
     outcome.evaluations += sum(result.nfev for result in results)

@@ -106,6 +106,8 @@ def curve_fit(
         options["method"] = method
     if options or trials is not None:
         ydata, sigma = as_the_loss_needs(options.get("loss"), ydata, sigma, trials, table)
+        if trials is not None and sigma.ndim:  # A vector would not broadcast, as a `sigma`.
+            sigma = np.broadcast_to(sigma, ydata.shape)
     rest: dict[str, Any] = {
         "sigma": sigma,
         "absolute_sigma": absolute_sigma,

@@ -18,6 +18,7 @@ from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.solvers.squares.options import Options
+from osculate.solvers.squares.orthogonal import OFF_CENTRE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.run import run
 from osculate.starts.guesses import guesser
@@ -30,7 +31,6 @@ NUDGE, MOST_CROSSTALK = 0.1, 1e-2
 # from one that is undetermined.
 MOST_INFLATION = 1e10
 CUTOFF = 1e-7  # Their relative error, with a margin.
-OFF_CENTRE = 1e-2  # In standard errors.
 QUICK_RUN = 200  # Evaluations.
 
 

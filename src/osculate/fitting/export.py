@@ -81,10 +81,12 @@ def fields_of(fit: Fit) -> dict[str, Any]:
     elif is_large:
         fields["covariance_factors"] = vars(fit.covariance)
     fields |= {key: fit[name] for name, key in OPTIONAL.items() if fit[name]}
-    if fit.groups:
+    if fit.groups or not formula:  # The keys of an object have no order; a formula's names do.
         fields["model_parameters"] = fit.model_parameters
     if fit.loss == LIKELIHOOD:
-        fields |= {"cost": fit.cost, "free_parameters": fit.free_parameters}
+        fields["cost"] = fit.cost
+    if fit.loss == LIKELIHOOD or fit.active:
+        fields["free_parameters"] = fit.free_parameters
     return fields | described | ({} if formula else {"model": fit.model_name})
 
 
@@ -109,11 +111,19 @@ def _description(fit: Fit) -> tuple[str | None, dict[str, Any]]:
         for name, *pair in zip(fit.names, *bounds, strict=False)
         if pair[0] < pair[1] and np.isfinite(pair).any()
     }
-    is_even = weight.ndim == 1 and weight.size and np.ptp(weight) == 0
     described = {
-        "sigma": 1 / weight[0] if is_even else VARIES if weight.size else None,
+        "sigma": _sigma(weight, 1 + bool(is_complex)),
         "complex": is_complex,
         "bounds": limits,
         "columns": [name for name in columns if name in constants_in([])],  # Such as e or pi.
     }
     return formula, {key: value for key, value in described.items() if value}
+
+
+def _sigma(weight: Any, parts: int) -> Any:
+    """Return the one `sigma` of all points, or a pair for the parts of complex data."""
+    if not weight.size:
+        return None
+    if weight.ndim > 1 or np.ptp(by_part := weight.reshape(parts, -1), axis=1).any():
+        return VARIES
+    return (1 / by_part[:, 0]).tolist() if np.ptp(weight) else 1 / weight[0]

@@ -1,6 +1,7 @@
 """`fit_many`: one model, fitted to every trace of an array."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from osculate.arrays.wrappers import has_units
 from osculate.compiled.threads import core_count
 from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan, row_width
 from osculate.fitting.chunks import Inputs
-from osculate.fitting.fits import Fits, fill_in_ties
+from osculate.fitting.fits import MOST_CORRELATED, Fits, fill_in_ties, lacks_covariances
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.single import as_the_loss_needs, require_enough_points
 from osculate.fitting.stacks import Values, as_traces
@@ -139,6 +140,12 @@ def _with_ties(model: Any, given: NamedParameters, tied: Mapping[str, str]) -> A
             raise ValueError(f"{name} is both fixed and tied: choose one.")
         if np.isfinite(given.lower[..., j]).any() or np.isfinite(given.upper[..., j]).any():
             raise ValueError(f"{name} is tied, so only `curve_fit` can keep it within bounds.")
+        if lacks_covariances(whole.layout, name):
+            warnings.warn(
+                f"The error of {name} will be NaN: it needs covariances, which `fit_many` keeps "
+                f"for up to {MOST_CORRELATED} parameters. `curve_fit` gives it.",
+                stacklevel=3,
+            )
         given.start[..., j] = given.lower[..., j] = given.upper[..., j] = 1.0
     return whole
 

@@ -205,3 +205,10 @@ def fill_in_ties(layout: "Layout", x: Array, errors: Array, covariances: Array) 
         quantity, j = layout.quantity(name), layout.positions[name]
         at = [layout.positions[one] for one in quantity.names]
         x[..., j], errors[..., j] = _derived(quantity.function, at, x, errors, covariances)
+        if lacks_covariances(layout, name):
+            errors[..., j] = np.nan
+
+
+def lacks_covariances(layout: "Layout", name: str) -> bool:
+    """Say whether a tied parameter's error needs covariances that are not kept."""
+    return len(layout.names) > MOST_CORRELATED and len(layout.quantity(name).names) > 1

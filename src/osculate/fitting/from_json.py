@@ -20,6 +20,7 @@ from osculate.sensitivity.quality import LIKELIHOOD
 
 # An AIC within this of a formula's, for each point, was computed by that formula.
 SAME_AIC = 1e-6
+SAME_VARIANCE = 1e-6  # Relative. It allows for a tool that rewrote the numbers with fewer digits.
 
 
 def from_json(text: str | bytes, model: Any) -> Fit:
@@ -47,14 +48,15 @@ def from_json(text: str | bytes, model: Any) -> Fit:
 
 
 def _restored(fields: dict[str, Any], model: Any) -> Fit:
-    names, x = list(fields["params"]), np.array(list(fields["params"].values()), float)
     reason = Reason[fields["reason"].upper().replace(" ", "_")]
     fit = Fit({name: fields[name] for name in ("loss", "success", "points", "dof", *LISTS)})
     fit.update({name: math.nan if fields[name] is None else fields[name] for name in STATISTICS})
     fit.update({name: fields[key] for name, key in OPTIONAL.items() if key in fields})
-    fit.update(
-        {name: fields[name] for name in ("model_parameters", "free_parameters") if name in fields}
-    )
+    fit["model_parameters"] = fields.get("model_parameters") or _implied_order(fields)
+    if "free_parameters" in fields:
+        fit["free_parameters"] = fields["free_parameters"]
+    names = fit.layout.names
+    x = np.array([fields["params"][name] for name in names], float)
     absolute, sigma = _errors_of(fit, fields)
     fit.update(
         names=names,
@@ -76,6 +78,22 @@ def _restored(fields: dict[str, Any], model: Any) -> Fit:
         stored_problem=_stored_problem(fit, fields, model, sigma),
     )
     return fit
+
+
+def _implied_order(fields: dict[str, Any]) -> list[str]:
+    """Return the parameters in the formula's order, since tools such as jq may sort the keys."""
+    names = list(fields["params"])
+    if text := fields["formula"]:
+        written = names_in([step for side in parse(text) for step in side])
+        names.sort(key=lambda name: written.index(name) if name in written else len(written))
+    if np.shape(fields["covariance"]) == (len(names),) * 2:
+        errors = np.array([fields["stderr"][name] for name in names], float)
+        variances = np.array(fields["covariance"], float).diagonal()
+        if not np.allclose(errors**2, variances, SAME_VARIANCE, 0, equal_nan=True):
+            raise ValueError(
+                "This JSON's `stderr` does not match its covariance: its keys were reordered."
+            )
+    return names
 
 
 def _errors_of(fit: Fit, fields: dict[str, Any]) -> tuple[bool, Any]:
@@ -121,7 +139,9 @@ def _stored_problem(fit: Fit, fields: dict[str, Any], model: Any, sigma: Any) ->
     held = np.isin(fit.names, fit.fixed) | fit.layout.is_tied
     lower[held] = upper[held] = fit.x[held]
     parts = 1 + fields.get("complex", False)
-    weights = [] if sigma is None else [1.0, 2.0] if sigma == VARIES else [1 / sigma]
+    weights = np.tile([1.0, 2.0], parts) if sigma == VARIES else EMPTY
+    if sigma not in (None, VARIES):
+        weights = np.ones(parts) / sigma
     loss = fit.loss if fit.loss in LOSSES else Huber.name  # Any robust one serves for the caller's.
     return {
         "model": stored,
@@ -131,7 +151,7 @@ def _stored_problem(fit: Fit, fields: dict[str, Any], model: Any, sigma: Any) ->
         "shape": (0,),
         "axes": (),
         "is_complex": parts == 2,
-        "weight": np.tile(weights, parts),
+        "weight": weights,
         "loss": loss,
         "loss_scale": 1.0,
         "was_traced": False,

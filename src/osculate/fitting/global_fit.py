@@ -1,17 +1,19 @@
 """Solve a global fit."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.fitting import groups
+from osculate.fitting.constrained import Constraints
+from osculate.fitting.errors_in_x import solve_orthogonal
 from osculate.fitting.group_review import review
 from osculate.fitting.group_starts import first_start, repaired
-from osculate.fitting.single import (
-    solved,
-)
+from osculate.fitting.single import solved
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import TOLERANCES, Options, Tolerances
@@ -38,19 +40,12 @@ def solve_groups(
     if unknown is not None:
         start = first_start(problem, options.auxiliary(), unknown, jac)
         problem.parameters = given.starting_at(start)
-    is_free = options.evaluation_limit is None and curve.is_local.any()
-    outcome, failures = (
-        _reviewed(problem, options, jac) if is_free else (solved(problem, options, None), {})
-    )
+    outcome, failures = _reviewed(problem, options, jac, partial(solved, unknown=None))
     if failures:
-        group, reason = next(iter(failures.items()))
-        others = f", and for {len(failures) - 1:,} more" if len(failures) > 1 else ""
-        outcome.reason, outcome.passed = reason, 0
-        outcome.message = (
-            f"No minimum was found for the group {curve.layout.groups[group]!r} ({reason})"
-            f"{others}. Leave it out, or bound, fix or share a parameter."
-        )
-    elif outcome.reason in RECOVERABLE and is_free:
+        _blame(problem, outcome, failures)
+    elif (
+        outcome.reason in RECOVERABLE and options.evaluation_limit is None and curve.is_local.any()
+    ):
         start = repaired(problem, options.auxiliary(), outcome.x, given.movable, jac)
         if not np.array_equal(start, outcome.x):
             problem.parameters, first = given.starting_at(start), outcome
@@ -67,29 +62,74 @@ def solve_groups(
     return _polished(problem, options, outcome)
 
 
+def solve_orthogonal_groups(problem: SquaresProblem, options: Options, jac: Any) -> Outcome:
+    outcome, failures = _reviewed(problem, options, jac, solve_orthogonal)
+    if failures:
+        _blame(problem, outcome, failures)
+    return outcome
+
+
+def review_constrained(
+    problem: SquaresProblem, options: Options, outcome: Outcome, jac: Any, constraints: Constraints
+) -> None:
+    """Fail a fit in which a group runs away, and no constraint is there to stop it."""
+    is_over = outcome.reason in (Reason.STOPPED, Reason.INFEASIBLE) or not outcome.cost < math.inf
+    if is_over or not groups.grouped_curve(problem).is_local.any():
+        return
+    violation = constraints.violation(outcome.x)
+
+    def allows(x: Array) -> bool:
+        return constraints.violation(x) <= violation
+
+    found = review(problem, problem.parameters, options.auxiliary(), outcome, jac, allows)
+    if found.failures:
+        _blame(problem, outcome, found.failures)
+
+
+def _blame(problem: SquaresProblem, outcome: Outcome, failures: dict[int, Reason]) -> None:
+    group, reason = next(iter(failures.items()))
+    label = groups.grouped_curve(problem).layout.groups[group]
+    others = f", and for {len(failures) - 1:,} more" if len(failures) > 1 else ""
+    outcome.reason, outcome.passed = reason, 0
+    outcome.message = (
+        f"No minimum was found for the group {label!r} ({reason}){others}. "
+        "Leave it out, or bound, fix or share a parameter."
+    )
+
+
 def _reviewed(
-    problem: SquaresProblem, options: Options, jac: Any
+    problem: SquaresProblem,
+    options: Options,
+    jac: Any,
+    solve: Callable[[SquaresProblem, Options], Outcome],
 ) -> tuple[Outcome, dict[int, Reason]]:
     """Run, and settle the doubtful groups by themselves, where each would slow down all the rest.
 
-    Return also the groups that have no minimum.
+    Return also the groups that have no minimum. The caller's budget limits the runs of the whole.
     """
-    given, outcome = problem.parameters, solved(problem, options.limited(FIRST_RUN), None)
+    if not groups.grouped_curve(problem).is_local.any():
+        return solve(problem, options), {}
+    given, budget = problem.parameters, options.evaluation_limit or math.inf
+    outcome = solve(problem, options.limited(min(FIRST_RUN, budget)))
     failures: dict[int, Reason] = {}
     for count in range(MOST_REVIEWS):
+        left = max(budget - outcome.evaluations, 0)
         if outcome.reason == Reason.STOPPED or not outcome.cost < math.inf:
             return outcome, {}
+        if outcome.reason == Reason.BUDGET and (budget <= FIRST_RUN or not left):
+            break
         found = review(problem, given, options.auxiliary(), outcome, jac)
         is_cut_short = outcome.reason == Reason.BUDGET and not found.failures.keys() & failures
         failures = found.failures
         if not (found.has_gained or is_cut_short) or count == MOST_REVIEWS - 1:
             break
         # With nothing to blame on a group, the run simply needs longer.
-        limited = options.limited(FIRST_RUN) if failures or found.has_gained else options
+        is_last = not (failures or found.has_gained)
+        limit = max(left if is_last else min(left, FIRST_RUN), 1)
         problem.parameters, earlier = given.starting_at(found.x), outcome
-        outcome = solved(problem, limited, None)
+        outcome = solve(problem, options.limited(limit) if limit < math.inf else options)
         outcome.add_work(earlier)
-        if limited is options and outcome.reason == Reason.BUDGET:
+        if is_last and outcome.reason == Reason.BUDGET:
             break
     return outcome, failures
 

@@ -3,6 +3,7 @@
 One group that runs off to a plateau changes the whole cost too little for the sparse run to judge.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +32,17 @@ class Review(NamedTuple):
 
 
 def review(
-    problem: SquaresProblem, given: Parameters, options: Options, outcome: Outcome, jac: Any
+    problem: SquaresProblem,
+    given: Parameters,
+    options: Options,
+    outcome: Outcome,
+    jac: Any,
+    allows: Callable[[Array], bool] = lambda x: True,
 ) -> Review:
-    """Fit each doubtful group as `curve_fit` would from its `given` start, with the rest held."""
+    """Fit each doubtful group as `curve_fit` would from its `given` start, with the rest held.
+
+    A result counts only if the constraints, which `allows` stands for, leave it open.
+    """
     curve, x = grouped_curve(problem), outcome.x.copy()
     index, shared = curve.layout.index, curve.layout.index[0, ~curve.is_local]
     starts = [given.starting_at(start).holding(shared, x[shared]) for start in (given.start, x)]
@@ -46,10 +55,14 @@ def review(
             if found.cost <= (1 + LEAST_GAIN) * before + found.slack:
                 break
         is_lower = found.cost < (1 - LEAST_GAIN) * before - found.slack
-        if found.reason != Reason.CONVERGED:
+        moved = x.copy()
+        moved[index[group]] = found.x
+        if not allows(moved):
+            is_lower = False
+        elif found.reason != Reason.CONVERGED:
             failures[group] = found.reason
         elif is_lower:
-            x[index[group]], has_gained = found.x, True
+            x, has_gained = moved, True
         if (sound := 0 if is_lower or group in failures else sound + 1) == PATIENCE:
             break
     return Review(x, has_gained, failures)

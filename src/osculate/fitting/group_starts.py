@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.fitting.groups import grouped_curve, on_group
+from osculate.fitting.groups import grouped_curve, on_group, with_errors_in_x
 from osculate.fitting.single import choose_derivatives, solved
 from osculate.problems.data import Curve
 from osculate.problems.parameters import Parameters
@@ -84,7 +84,7 @@ def _most_telling(problem: SquaresProblem) -> list[int]:
 def fit_of_group(
     problem: SquaresProblem, group: int | None, parameters: Parameters, jac: Any
 ) -> SquaresProblem:
-    """Return the plain fit of one group, or for None, of all the data as one."""
+    """Return the fit of one group, or for None, of all the data as one."""
     whole, data = grouped_curve(problem), problem.residuals
     own = Parameters._make(
         (*(side[whole.layout.index[group or 0]] for side in parameters[:3]), None)
@@ -97,4 +97,4 @@ def fit_of_group(
     else:
         alone = on_group(problem, group, whole.part(group, whole.x), own)
     choose_derivatives(alone, jac)
-    return alone
+    return alone if group is None else with_errors_in_x(problem, group, alone)

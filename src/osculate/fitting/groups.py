@@ -70,7 +70,8 @@ class GroupedCurve(data.Curve):
             for at, local in zip(layout.index.T, self.is_local, strict=True)
         ]
         self.order, self.ends = np.argsort(members, kind="stable"), np.cumsum(np.bincount(members))
-        self.parts: tuple[Any, list[data.Curve]] = (None, [])  # The x last split, and its curves.
+        # The data's own x, and its curves once it is split. Any other x may change in place.
+        self.parts: tuple[Any, list[data.Curve]] = (self.x, [])
 
     def rows_of(self, group: int) -> Array:
         return self.order[self.ends[group - 1] if group else 0 : self.ends[group]]
@@ -94,10 +95,9 @@ class GroupedCurve(data.Curve):
         vector = parameters.base if isinstance(parameters, np.flatiter) else parameters
         if self.broadcasts:
             return super().at(x, [vector[at] for at in self.gathers])
-        parts = self.parts[1]
-        if x is not self.parts[0]:
-            parts = [self.part(group, x) for group in range(len(self.ends))]
-            self.parts = self.parts if self.parts[1] else (x, parts)
+        parts = self.parts[1] if x is self.parts[0] else []
+        if not parts:
+            parts[:] = [self.part(group, x) for group in range(len(self.ends))]
         values = np.empty(len(self.owners), vector.dtype)
         for group, (part, at) in enumerate(zip(parts, self.layout.index, strict=True)):
             values[self.residuals_of(group)] = part(vector[at])
@@ -186,8 +186,13 @@ def view_of_group(problem: SquaresProblem, layout: Layout, group: int) -> Square
         residuals = Residuals(OneGroup(whole, at), weight=problem.residuals.weight)
         return replace(problem, residuals=residuals)
     view = on_group(problem, group, OneGroup(whole.part(group, whole.x), at), problem.parameters)
+    return with_errors_in_x(problem, group, view)
+
+
+def with_errors_in_x(problem: SquaresProblem, group: int, view: SquaresProblem) -> SquaresProblem:
+    """Give a problem on one group the `sigma_x` of the whole, if that has any."""
     if isinstance(outer := problem.residuals.model, OrthogonalCurve):
-        view = orthogonal(view, outer.sigma_x[:, whole.rows_of(group)])
+        view = orthogonal(view, outer.sigma_x[:, grouped_curve(problem).rows_of(group)])
         vars(view.residuals.model)["is_bent"] = outer.is_bent
     return view
 

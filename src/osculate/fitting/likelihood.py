@@ -231,8 +231,8 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
             inputs = [layout.positions[one] for one in layout.quantity(name).names]
             unknown[layout.positions[name]] = unknown[inputs].any()
         covariance[unknown] = covariance[:, unknown] = math.nan
-    active, normals = constraints.active_in(result)
-    count = int(free.sum()) - (np.linalg.matrix_rank(normals.toarray()[:, free]) if active else 0)
+    active = constraints.active_in(result)
+    count = constraints.free_count(active, free)
     name = getattr(problem.nll, "__name__", type(problem.nll).__name__)
     fit = Fit({key: result[key] for key in VERDICT if key in result} | tie_entries(layout))
     fit.update(
@@ -243,14 +243,14 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
         loss=LIKELIHOOD,
         absolute_sigma=True,
         points=points,
-        free_parameters=int(count),
-        dof=points and points - int(count),
+        free_parameters=count,
+        dof=points and points - count,
         aic=2 * result.fun + 2 * count,
         bic=2 * result.fun + math.log(points or math.nan) * count,
         **dict.fromkeys(("chi_squared", "reduced_chi_squared", "r_squared"), math.nan),
         model_name="a likelihood" if name == "<lambda>" else name,
         constraints=constraints.texts,
-        active=active,
+        active=active.texts,
     )
     fit.__dict__.update(
         problem=problem,

@@ -17,6 +17,7 @@ from osculate.api.squares_options import (
 from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.fitting.fit import Fit
+from osculate.fitting.flat_bounds import with_flat_bounds_held
 from osculate.fitting.parameters import with_defaults
 from osculate.problems import data
 from osculate.problems.inputs import choice, real_array, suggestion
@@ -176,6 +177,8 @@ def fit_problem(
     finish(problem, options, outcome)
     absolute = absolute or problem.loss.is_absolute
     spread, uncertainty = estimate(problem, outcome, size, absolute)
+    if names is not None:  # Else there are no bounds.
+        spread, uncertainty = with_flat_bounds_held(problem, outcome, spread, uncertainty)
     fit = new_fit(problem, options, outcome, spread, uncertainty, size, absolute, full)
     if names is not None:
         fit["names"] = names
@@ -190,10 +193,13 @@ def solved(
     if unknown is None or not unknown.any():
         return solve(problem, options, guesser(problem), first)
     from osculate.fitting.peaks import start_peaks
+    from osculate.starts.counts import solve_counts
     from osculate.starts.unaided import solve_unaided
 
     start_peaks(problem, unknown)
-    return solve_unaided(problem, options, unknown)
+    return (solve_counts if problem.loss.is_likelihood else solve_unaided)(
+        problem, options, unknown
+    )
 
 
 def finish(problem: SquaresProblem, options: Options, outcome: Outcome) -> None:
@@ -203,6 +209,11 @@ def finish(problem: SquaresProblem, options: Options, outcome: Outcome) -> None:
             "The model, or its derivative, is not finite at the start; give another `p0`, "
             "or look for NaN in `xdata`, or masked entries in the model's own arrays."
         )
+        if problem.loss.is_likelihood:
+            need = "a probability" if problem.loss.most_value == 1 else "a positive mean"
+            outcome.message += (
+                f" With loss={problem.loss.name!r} it must give {need} at every point."
+            )
     if options.tolerances is not None:
         require_gtol(options, outcome, problem.parameters.optimality(outcome.x, outcome.gradient))
 

@@ -17,7 +17,13 @@ from osculate.fitting.constrained import (
     within_constraints,
 )
 from osculate.fitting.fit import Fit
-from osculate.fitting.global_fit import prepare_groups, solve_groups
+from osculate.fitting.flat_bounds import with_flat_bounds_held
+from osculate.fitting.global_fit import (
+    prepare_groups,
+    review_constrained,
+    solve_groups,
+    solve_orthogonal_groups,
+)
 from osculate.fitting.parameters import NamedParameters, with_defaults
 from osculate.fitting.single import (
     apply_fit_options,
@@ -105,18 +111,25 @@ def structured_fit(
         errors_in_x.start_from(problem, ordinary, is_usable and ordinary.cost < math.inf)
     (watched, observer), active = watch(problem, chosen, progress, callback), Active([])
     try:
-        if sigma_x is not None:
+        if sigma_x is None:
+            outcome = solve(problem, watched, unknown)
+        elif members is None:
             outcome = errors_in_x.solve_orthogonal(problem, watched)
         else:
-            outcome = solve(problem, watched, unknown)
+            outcome = solve_orthogonal_groups(problem, watched, jac)
         if constraints:
-            outcome, active = within_constraints(problem, watched, constraints, outcome)
+            unconstrained = outcome
+            outcome, active = within_constraints(problem, watched, constraints, unconstrained)
+            if members is not None and unconstrained.reason != Reason.CONVERGED:
+                review_constrained(problem, chosen, outcome, jac, constraints)
     finally:
         if observer:
             observer.close()
     finish(problem, chosen.auxiliary() if active.texts else chosen, outcome)
     fit = _fit(problem, chosen, outcome, layout, active, absolute_sigma, full_output)
     fit["constraints"] = constraints.texts
+    if active.texts and active.normals.shape[0] > constraints.equations:
+        fit["free_parameters"] = constraints.free_count(active, problem.parameters.movable)
     return fit
 
 
@@ -133,8 +146,12 @@ def _fit(
     absolute, movable = absolute or problem.loss.is_absolute, problem.parameters.movable
     free = int(np.sum(movable))
     spread: Any
-    if not outcome.cost < math.inf or not (active.texts or layout.groups):
-        spread, uncertainty = estimate(problem, outcome, free, absolute)
+    if layout.groups and not outcome.cost < math.inf:
+        spread = FactoredCovariance.of_root(np.empty((len(movable), 0)), movable)
+        uncertainty = Uncertainty(None, 0.0, math.inf, math.inf, spread)
+    elif not outcome.cost < math.inf or not (active.texts or layout.groups):
+        found = estimate(problem, outcome, free, absolute)
+        spread, uncertainty = with_flat_bounds_held(problem, outcome, *found)
     else:
         weights = problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
         if active.texts:

@@ -9,9 +9,7 @@ from osculate.api.squares_options import new_parameters
 from osculate.arrays.space import Array
 from osculate.fitting import errors_in_x, groups
 from osculate.fitting.parameters import NamedParameters, limits_from
-from osculate.fitting.single import (
-    checked_data,
-)
+from osculate.fitting.single import checked_data
 from osculate.fitting.structure import Structure
 from osculate.formula.layout import Layout
 from osculate.problems import data
@@ -35,7 +33,7 @@ def checked_points(
     if y.ndim == 0:
         raise ValueError("`ydata` must have an entry for each point.")
     if structure.by is not None:
-        labels = np.asarray(structure.by)
+        labels = _labels(structure.by)
         if y.ndim > 1 or labels.shape != y.shape:
             raise ValueError(
                 f"`by` and `ydata` must be vectors with an entry for each point, but their shapes "
@@ -50,9 +48,31 @@ def checked_points(
     if structure.sigma_x is not None:
         x, sigma_x = errors_in_x.shaped_like(structure.sigma_x, x, y)
     if nan_policy == "omit" and (missing := np.isnan(y) | data.gaps_in(x, y.shape)).any():
+        if labels is not None:
+            _require_every_group(labels, missing)
         labels, sigma_x = (one if one is None else one[..., ~missing] for one in (labels, sigma_x))
     sigma_x = sigma_x if sigma_x is not None and sigma_x.any() else None
     return *checked_data(x, y, sigma, check_finite, nan_policy), labels, sigma_x
+
+
+def _labels(by: Any) -> Array:
+    """Keep the missing ones, which NumPy would unmask, or among text turn into "nan"."""
+    if np.ma.is_masked(by):
+        return np.where(by.mask, np.array(None), by.data.astype(object))
+    labels = np.asarray(by)
+    return (
+        np.array(by, object)
+        if labels.dtype.kind == "U" and isinstance(by, list | tuple)
+        else labels
+    )
+
+
+def _require_every_group(labels: Array, omitted: Array) -> None:
+    names, members = groups.numbered(labels[named := ~groups.unlabelled(labels)])
+    for group in np.flatnonzero(np.bincount(members, ~omitted[named]) == 0)[:1]:
+        raise ValueError(
+            f"The group {names[group]!r} has too few points: all are omitted. Leave it out."
+        )
 
 
 def _is_of_one_group(name: Any) -> bool:

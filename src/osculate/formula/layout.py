@@ -78,9 +78,12 @@ class Layout:
     def group_number(self, label: Any) -> int:
         if not self.groups:
             raise ValueError("`by` names a group, but this is no global fit.")
-        if str(label) not in self.groups:
-            raise ValueError(f"There is no group {label!r}; the first is {self.groups[0]!r}.")
-        return self.groups.index(str(label))
+        texts = [str(label)]
+        if isinstance(label, Real) and float(label).is_integer():  # 5 and 5.0 are one label.
+            texts += [str(float(label)), str(int(float(label)))] * (float(label) == label)
+        for text in filter(self.groups.__contains__, texts):
+            return self.groups.index(text)
+        raise ValueError(f"There is no group {label!r}; the first is {self.groups[0]!r}.")
 
     def quantity(self, given: Any) -> Quantity:
         """Return a name, a formula or a function in terms of the parameters that are not tied."""
@@ -125,6 +128,11 @@ def _checked_ties(parameters: list[str], tied: Mapping[str, Any]) -> dict[str, Q
         raise TypeError("`tied` must map names to formulas, as {'b': '1 - a'} does.")
     ties = {}
     for name, text in tied.items():
+        if name not in parameters and str(name).partition("[")[0] in parameters:
+            raise ValueError(
+                f"A tie holds within every group, so it cannot set {name}. Relate groups by a "
+                f"constraint, as in '{name} == {text}'."
+            )
         require_parameter(name, parameters, "`tied`")
         if not isinstance(text, str | Real):
             raise TypeError(f"`tied` must give {name} a formula, such as '1 - a', not {text!r}.")

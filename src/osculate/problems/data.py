@@ -1,6 +1,7 @@
 """The data of a fit, checked and made flat, and the model as a function of its parameters."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -91,7 +92,17 @@ def proportions(successes: Any, trials: Any, sigma: Any) -> tuple[Any, Any]:
         ) from None
     if (wrong := ~((trials > 0) & (trials < np.inf))).any():
         raise ValueError(f"`trials` must be positive, but one is {trials[wrong].flat[0]:g}.")
+    if not is_lazy(successes) and trials.max(initial=0) > 1 and _are_proportions(successes):
+        warnings.warn(
+            "loss='binomial' takes numbers of successes, but `ydata` looks like proportions: "
+            "multiply it by `trials`.",
+            stacklevel=4,
+        )
     return successes / trials, 1 / trials
+
+
+def _are_proportions(values: Array) -> bool:
+    return not (values > 1).any() and bool(((values > 0) & (values < 1)).any())
 
 
 def _attributes(values: Any) -> Any:

@@ -24,6 +24,9 @@ NEWTON, FOR_ERRORS = EPSILON, 0.0
 # The likelihood pulls the mean of an empty bin down to zero, and often ends there. Below this mean
 # the cost is a steep parabola, which a fit can rest on, where a wall of NaN would stop it short.
 LEAST_MEAN = 1e-10
+# A proportion with fewer expected successes or failures is at 0 or 1. Elsewhere its errors are
+# exactly those of logistic regression.
+ON_EDGE = 1e-6
 
 
 class Loss:
@@ -150,10 +153,9 @@ class CustomLoss(RobustLoss):
         return 0.5 * self.scale**2 * float(rho[0].sum()), residuals * rho[1] / weights, weights
 
 
-class Poisson(Loss):
-    """Half the deviance of counts. Its scale is one over their number."""
+class CountLoss(Loss):
+    """A likelihood of counts. Its scale is one over their number."""
 
-    name = "poisson"
     is_linear, is_absolute, is_likelihood = False, True, True
     least_value, valid_datum = 0.0, "a count of zero or more"
     misfit, error_source = "deviance", "counting statistics"
@@ -161,6 +163,12 @@ class Poisson(Loss):
     @classmethod
     def for_data(cls, f_scale: float, data: Array) -> Loss:
         return cls(1 / max(len(data), 1), data)
+
+
+class Poisson(CountLoss):
+    """Half the deviance of counts."""
+
+    name = "poisson"
 
     @classmethod
     def check(cls, data: Array, has_sigma: bool) -> None:
@@ -181,13 +189,11 @@ class Poisson(Loss):
         return np.maximum(mean - lower, 0.0), np.maximum(upper - mean, 0.0)
 
 
-class Binomial(Loss):
+class Binomial(CountLoss):
     """Half the deviance of proportions. A residual's weight is its number of trials."""
 
     name = "binomial"
-    is_linear, is_absolute, is_likelihood = False, True, True
-    least_value, most_value, valid_datum = 0.0, 1.0, "a count of zero or more"
-    misfit, error_source = "deviance", "counting statistics"
+    most_value = 1.0
     trials: Any = 1.0
 
     @classmethod
@@ -260,6 +266,12 @@ def _count_term(mean: float, count: float) -> tuple[float, float]:
     return excess - count * ratio, mean
 
 
+@jitable
+def _known_variance(variance: float, count: float, scale: float, floor: float) -> float:
+    """In the errors, empty bins may not claim to rule out less than one count among them."""
+    return max(variance, scale) if floor == FOR_ERRORS and count == 0 else variance
+
+
 @kernel
 def weigh(
     loss: int, scale: float, floor: float, counts: Array, residuals: Array, weights: Array
@@ -278,8 +290,7 @@ def weigh(
             excess = residual - counts[i]
             cost, variance = _count_term(residual, counts[i])
             total += cost
-            # In the errors, empty bins may not claim to rule out less than one count among them.
-            known = max(variance, scale) if floor == FOR_ERRORS and counts[i] == 0 else variance
+            known = _known_variance(variance, counts[i], scale, floor)
             weights[i] = 1 / np.sqrt(known) if variance > 0 else 0.0
             residuals[i] = excess * weights[i] * (known / variance if known > variance else 1.0)
         elif loss == _BINOMIAL:  # The successes and the failures each give Poisson's term.
@@ -288,8 +299,12 @@ def weigh(
             cost, variance = _count_term(residual, successes)
             other_cost, other_variance = _count_term(trials - residual, failures)
             total += cost + other_cost
-            weight = np.sqrt(1 / variance + 1 / other_variance)
-            residuals[i], weights[i] = (residual - successes) * weight, trials * weight
+            least = scale if min(variance, other_variance) < ON_EDGE else 0.0
+            known = _known_variance(variance, successes, least, floor)
+            other_known = _known_variance(other_variance, failures, least, floor)
+            slope = (residual - successes) * (1 / variance + 1 / other_variance)
+            weight = np.sqrt(1 / known + 1 / other_known)
+            residuals[i], weights[i] = slope / weight, trials * weight
         else:
             z = (residual / scale) ** 2
             value, first, second = _rho(loss, z)

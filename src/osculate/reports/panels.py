@@ -55,7 +55,9 @@ def plot_nyquist(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> An
             plots.draw_points(bottom, x, residuals, color=colour, label=label)
         bottom.set_xscale("log" if style.has_log_x(x) else "linear")
         bottom.set_xlabel(
-            "point" if seen.places is None else literal(plots.predictor_label(seen.curve.model))
+            "point"
+            if seen.places is None
+            else literal(plots.predictor_label(seen.curve.model, seen.row))
         )
         plots.label_residuals(bottom, seen.sigma is not None)
         if is_own:
@@ -171,4 +173,13 @@ def tidy_grid(axes: Array) -> None:
             bottom.set_xlabel("")
         top.get_legend().remove()
     handles, labels = axes[0, 0].get_legend_handles_labels()
+    label = plots.data_label(sum(map(_hidden_points, axes[:, 0])))
+    labels = [label if one.startswith("data") else one for one in labels]
     axes[0, 0].figure.legend(handles, labels, loc="outside right upper", frameon=False)
+
+
+def _hidden_points(ax: Any) -> int:
+    """Count the data that a logarithmic axis cannot show."""
+    is_log = np.array([ax.get_xscale(), ax.get_yscale()]) == "log"
+    lines = [line for line in ax.lines if line.get_label().startswith("data")]
+    return sum(int(((line.get_xydata() <= 0) & is_log).any(axis=1).sum()) for line in lines)

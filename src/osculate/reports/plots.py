@@ -52,7 +52,7 @@ class Seen:
         data: Any = problem.residuals
         self.curve = getattr(data.model, "curve", data.model)  # Errors in x wrap it.
         self.y, self.fitted, sigma = data.target, self.curve(fit.x), data_sigma(problem)
-        self.sigma_x = getattr(data.model, "sigma_x", None)
+        self.sigma_x, self.row = getattr(data.model, "sigma_x", None), _varying_row(self.curve)
         factor = (
             1.0 if fit.absolute_sigma else scatter(fit)
         )  # Else only ratios of sigmas are known.
@@ -62,12 +62,22 @@ class Seen:
             sigma = self.sigma_x = None
         elif sigma is not None or self.sigma_x is not None:
             sigma = factor * (np.ones(len(self.y)) if sigma is None else sigma)
-            self.sigma_x = None if self.sigma_x is None else factor * self.sigma_x[0]
+            self.sigma_x = None if self.sigma_x is None else factor * self.sigma_x[self.row or 0]
         self.sigma = sigma
         misses = self.y - (self.fitted if self.curve is data.model else data.model(fit.x))
         self.residuals = misses / (1.0 if sigma is None else sigma)
-        places = _places(self.curve.x, self.curve.shape)
+        x = self.curve.x if self.row is None else self.curve.x[self.row]
+        places = _places(x, self.curve.shape)
         self.places = None if places is None else places.ravel()
+
+
+def _varying_row(curve: Any) -> int | None:
+    """Return the only one of several predictors that varies, as a dose does not in its group."""
+    x = curve.x
+    if not (isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1:] == curve.shape):
+        return None
+    varying = np.flatnonzero((x != x[:, :1]).any(axis=1))
+    return int(varying[0]) if len(varying) == 1 else None
 
 
 def pyplot() -> Any:
@@ -119,14 +129,20 @@ def response_label(model: Any) -> str:
     return bare(model).response_label if isinstance(bare(model), Formula) else "y"
 
 
-def predictor_label(model: Any) -> str:
-    return next(iter(bare(model).predictors), "x") if isinstance(bare(model), Formula) else "x"
+def predictor_label(model: Any, row: int | None = None) -> str:
+    return (
+        next(iter(bare(model).predictors[row:]), "x") if isinstance(bare(model), Formula) else "x"
+    )
 
 
-def label_axes(top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool) -> None:
+def label_axes(
+    top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool, row: int | None = None
+) -> None:
     response = response_label(model)
     top.set_ylabel(literal(response))
-    (bottom or top).set_xlabel(literal(predictor_label(model) if along_x else f"fitted {response}"))
+    (bottom or top).set_xlabel(
+        literal(predictor_label(model, row) if along_x else f"fitted {response}")
+    )
     if bottom is not None:
         label_residuals(bottom, weighted)
 
@@ -148,6 +164,10 @@ def set_scales(top: Any, bottom: Any, x: Array | None, y: Array, style: Style) -
         if ax is not None:
             ax.set_xscale("log")
     hidden = np.count_nonzero((style.logy & (y <= 0)) | (logx and x is not None and x <= 0))
+    return data_label(int(hidden))
+
+
+def data_label(hidden: int) -> str:
     return f"data ({hidden:,} not positive, not shown)" if hidden else "data"
 
 
@@ -172,7 +192,7 @@ def plot_fit(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> Any:
         top.plot(*[[x.min(), x.max()]] * 2, color=ACCENT, label="fit", zorder=3)
     if bottom is not None:
         draw_points(bottom, x, seen.residuals)
-    label_axes(top, bottom, seen.curve.model, along_x, seen.sigma is not None)
+    label_axes(top, bottom, seen.curve.model, along_x, seen.sigma is not None, seen.row)
     add_legend(top, len(x))
     return ax
 
@@ -201,7 +221,7 @@ def smooth_curve(
         with suppress(
             Exception
         ):  # The model works on the data's own x, and may ask anything of it.
-            smooth = predict(fit, problem, grid, style.level, None)
+            smooth = predict(fit, problem, _with_others(problem, grid), style.level, None)
             miss = abs(smooth.value[np.searchsorted(grid, x[checked])] - fitted[checked]).max()
             if (
                 smooth.value.shape == grid.shape
@@ -209,6 +229,16 @@ def smooth_curve(
             ):
                 return grid, smooth
     return x, predict(fit, problem, None, style.level, None)
+
+
+def _with_others(problem: SquaresProblem, grid: Array) -> Array:
+    """Add the predictors that do not vary."""
+    curve: Any = problem.residuals.model
+    if (row := _varying_row(curve)) is None:
+        return grid
+    x = np.repeat(curve.x[:, :1], len(grid), axis=1)
+    x[row] = grid
+    return x
 
 
 def _draw_curve(ax: Any, fit: Any, problem: SquaresProblem, seen: Seen, style: Style) -> None:
@@ -219,13 +249,12 @@ def _draw_curve(ax: Any, fit: Any, problem: SquaresProblem, seen: Seen, style: S
     scale, limits = ax.yaxis.get_transform(), ax.get_ylim() if style.logy else None
     line = {"color": ACCENT, "linewidth": 1.8, "label": "fit", "zorder": 3}
     ax.plot(grid[order], smooth.value.ravel()[order], **line)
-    if style.terms is not False and grid.dtype.kind == "f":
+    if style.terms is not False and grid.dtype.kind == "f" and seen.row is None:
         _draw_terms(ax, fit, seen.curve, grid, style.terms is None)
     low, high = scale.transform(limits or ax.get_ylim())
     bands = ("confidence", smooth.confidence, 0.35), ("prediction", smooth._prediction, 0.12)
     for name, band, alpha in bands:
-        is_misleading = name == "prediction" and seen.sigma_x is not None  # It is for an exact x.
-        if not (isinstance(band, str) or is_misleading) and fit.success and np.isfinite(band).any():
+        if not isinstance(band, str) and fit.success and np.isfinite(band).any():
             look = {"color": ACCENT, "alpha": alpha, "linewidth": 0, "zorder": 1}
             label = f"{100 * style.level:g}% {name}"
             ax.fill_between(grid[order], *(end.ravel()[order] for end in band), label=label, **look)

@@ -11,6 +11,7 @@ from osculate.sensitivity.quality import LIKELIHOOD, correlation_of
 
 STRONG = 0.8  # Correlations of at least this size are listed.
 MOST_CORRELATIONS, MOST_GROUPS, MOST_NAMED = 10, 20, 10  # What a reader can take in.
+LAST_PLACE = 1e-13  # Relative. A value has no digits at the place of a smaller error.
 
 Table = Sequence[Sequence[str]]
 
@@ -23,7 +24,7 @@ def rounded(value: float, error: float) -> str:
     """
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.6g}" if error != 0 else f"{value:.12g}"
-    if error < 1e-13 * abs(value):  # The value has no digits at that place.
+    if error < LAST_PLACE * abs(value):
         return f"{value:.13g} ± {error:.1e}"
     place = _exponent(f"{error:.1e}") - 1
     if value and _exponent(f"{value:.1e}") <= place:
@@ -47,19 +48,26 @@ def _exponent(scientific: str) -> int:
 
 
 def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
 def listed(names: Sequence[str]) -> str:
     rest = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+    return ", ".join(map(printable, names[:MOST_NAMED])) + (
+        f" and {rest:,} more" if rest > 0 else ""
+    )
 
 
 def statuses(fit: Any) -> list[str]:
-    """Say of each parameter whether it is free, fixed, tied, on a bound or undetermined."""
+    """Say of each parameter whether it is free, or else what sets its value."""
     tied = [name for name, mark in zip(fit.names, fit.layout.is_tied, strict=True) if mark]
+    held = fit.names if fit.active and fit.success else ()
     kinds = {
+        "set by a constraint": [
+            name for name in held if fit.stderr[name] <= LAST_PLACE * abs(fit.params[name])
+        ],
         "undetermined": fit.undetermined,
         "tied": tied,
         "on a bound": fit.on_bound,
@@ -79,9 +87,7 @@ def _estimate(fit: Any, name: str, status: str) -> tuple[str, str]:
     if status == "tied":
         return rounded(value, error), f"= {fit.tied[name]}" if name in fit.tied else ""
     if status != "free":
-        return rounded(value, 0.0 if status == "on a bound" else error), status
-    if fit.active and error <= 1e-13 * abs(value):
-        return rounded(value, 0.0), "set by a constraint"
+        return rounded(value, error if status == "undetermined" else 0.0), status
     share = 100 * error / abs(value) if value else math.inf
     return rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
 
@@ -104,7 +110,10 @@ def _parameters(fit: Any) -> tuple[Table, Table]:
         rows.append(
             [
                 printable(group),
-                *(cell if remark[:1] in "(" else f"{cell} ({remark})" for cell, remark in cells),
+                *(
+                    cell if remark[:1] in ("", "(") else f"{cell} ({remark})"
+                    for cell, remark in cells
+                ),
             ]
         )
     return single, rows
@@ -126,7 +135,7 @@ def _statistics(fit: Any) -> list[tuple[str, str]]:
     return [
         (misfit, f"{fit.chi_squared:.6g}"),
         (f"reduced {misfit}", f"{fit.reduced_chi_squared:.4g}"),
-        ("R²", f"{fit.r_squared:.{digits}f}"),
+        *[("R²", f"{fit.r_squared:.{digits}f}")] * (not fit.errors_in_x),
         ("AIC", f"{fit.aic:.2f}"),
         ("BIC", f"{fit.bic:.2f}"),
     ]

@@ -24,6 +24,9 @@ SIGMA_VARIES = (
     "call predict(x, sigma=...)."
 )
 TRIALS_VARY = "The numbers of trials vary, so there is a prediction band only at the data."
+SIGMA_X_UNKNOWN = (
+    "The prediction band needs `sigma_x` at these points, but it varies, or the fit is from JSON."
+)
 NO_RESIDUALS = "The prediction band of a robust fit needs its residuals, which JSON does not hold."
 
 
@@ -83,9 +86,29 @@ def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any)
             wide = band(*loss.with_weights(1 / np.asarray(deviation)).reach(centre, level))
         elif loss.is_robust and "fun" not in fit:
             wide = NO_RESIDUALS
+        elif (shift := _effect_of_x(fit, curve, x, at_data) if fit.errors_in_x else 0.0) is None:
+            wide = SIGMA_X_UNKNOWN
         else:
-            wide = band(*[reach * scatter(fit, level) * deviation] * 2)
+            wide = band(*[reach * scatter(fit, level) * np.hypot(deviation, shift)] * 2)
         return Prediction(export(value), export(error), level, band(0.0, 0.0), wide)
+
+
+def _effect_of_x(fit: Any, curve: Any, x: Any, at_data: bool) -> Any:
+    """Return the deviation in y that a new point's `sigma_x` is worth, or None if it is unknown."""
+    sigma_x = getattr(curve, "sigma_x", None)
+    if sigma_x is None or (not at_data and np.ptp(sigma_x, axis=1).any()):
+        return None
+    x, total = np.asarray(x, float), 0.0
+    rows = x.reshape(len(sigma_x), -1)
+    for alone in np.eye(len(rows))[sigma_x.any(axis=1), :, None]:
+        step = alone * (sigma_x if at_data else sigma_x[:, :1])
+        ahead, centre, behind = (
+            np.asarray(curve.at((rows + way * step).reshape(x.shape), fit.x)) for way in (1, 0, -1)
+        )
+        # The mean square of both sides, or of the one that lies within the model's domain.
+        squares = (ahead - centre) ** 2, (behind - centre) ** 2
+        total = total + 0.5 * (np.fmin(*squares) + np.fmax(*squares))
+    return np.sqrt(total)[..., None]
 
 
 def _standard_error(fit: Any, bounds: Array, model: Model, value: Array) -> Array:

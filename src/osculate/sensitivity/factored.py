@@ -45,8 +45,11 @@ class FactoredCovariance:
         return FactoredCovariance(size * self.shared, size * self.local, self.group, self.lost)
 
     def diagonal(self) -> Array:
-        finite = np.sum(self.shared**2, axis=1) + np.sum(self.local**2, axis=1)
-        return np.where(self.lost, math.inf, finite)
+        return self._variances(slice(None))
+
+    def _variances(self, at: Any) -> Array:
+        finite = np.sum(self.shared[at] ** 2, axis=-1) + np.sum(self.local[at] ** 2, axis=-1)
+        return np.where(self.lost[at], math.inf, finite)
 
     def __getitem__(self, key: Any) -> Any:
         i, j = (
@@ -54,10 +57,8 @@ class FactoredCovariance:
         )
         entries = np.sum(self.shared[i] * self.shared[j], axis=-1)
         entries += np.sum(self.local[i] * self.local[j], axis=-1) * (self.group[i] == self.group[j])
-        varies = self.diagonal() > 0
-        return np.where((self.lost[i] | self.lost[j]) & varies[i] & varies[j], math.inf, entries)[
-            ()
-        ]
+        both_vary = (self._variances(i) > 0) & (self._variances(j) > 0)
+        return np.where((self.lost[i] | self.lost[j]) & both_vary, math.inf, entries)[()]
 
     def toarray(self) -> Array:
         require_memory(4.0 * len(self) ** 2, "The whole covariance", "Index it for a part.")

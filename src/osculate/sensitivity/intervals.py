@@ -21,6 +21,8 @@ OVERFLOWING = 1e140  # From about here on, the squares in a refit overflow.
 LEVEL = 1e-3  # A stride that changes the cost by less is level.
 JUMP = 1e-2  # A bracket that closes on a larger excess holds a jump, not a root.
 WIDEST_RATIO = 16.0  # A bracket with ends further apart is halved on a logarithmic scale.
+COLLAPSED = 1e-6  # Of the first step. So narrow an interval may only show that a slope is zero.
+VAST = 1e3  # An end that is so many times the value and the first step may be a pole.
 ACCURACY = 1e-8  # Of an end, relative to its bracket.
 
 
@@ -36,6 +38,66 @@ def ends_of(region: Region, one: Coordinate) -> tuple[float, float]:
         for side, found in ((-1, low), (1, high))
     )
     return float(first), float(second)
+
+
+def whole_interval(region: Region, one: Coordinate, linked: Array) -> tuple[float, float]:
+    """Like `ends_of`, with the values that a profile cannot reach by small steps from the fit.
+
+    `linked` are the positions of the parameters that can move the coordinate.
+    """
+    ends, step = ends_of(region, one), first_step(region, one)
+    if is_constant(region, one) or not 0 < region.rise < math.inf:
+        return ends
+    if ends[1] - ends[0] < COLLAPSED * step:
+        ends = _beyond_a_flat(region, one, linked, ends if one.error else (one.best, one.best))
+    for side, end in zip((-1, 1), ends, strict=True):
+        is_vast = abs(end) > VAST * max(abs(one.best), step)
+        if one.position is None and is_vast and _has_other_branch(region, one, side, ends):
+            return -math.inf, math.inf
+    return ends
+
+
+def _beyond_a_flat(
+    region: Region, one: Coordinate, linked: Array, ends: tuple[float, float]
+) -> tuple[float, float]:
+    """With no slope, as max(b, 0) has none at b < 0, go on from the parameters' own ends."""
+    low, high = ends
+    for j in linked[region.surface.parameters.movable[linked]].tolist():
+        other = _parameter(region, j)
+        for side in (-1, 1):
+            (profile := Profile(region, other)).end(side * first_step(region, other))
+            value = one.value(profile.inside.x)
+            if math.isfinite(value) and not low <= value <= high:
+                onward = Profile(region, one)
+                onward.inside = profile.inside._replace(value=value)
+                end = onward.end(value - one.best)
+                low, high = min(low, end, value), max(high, end, value)
+    return low, high
+
+
+def _parameter(region: Region, j: int) -> Coordinate:
+    unit = 1.0 * (np.arange(len(region.best)) == j)
+    error = math.sqrt(2 * region.rise * max(region.spread(unit)[j], 0.0)) / region.reach
+    best = float(region.best[j])
+    return Coordinate(
+        "a parameter", lambda x: x.item(j), lambda x: unit, j, np.array([j]), best, error
+    )
+
+
+def _has_other_branch(
+    region: Region, one: Coordinate, side: int, ends: tuple[float, float]
+) -> bool:
+    """Say whether the region goes on through a pole, as that of a ratio may (Fieller 1954)."""
+    if not math.isfinite(near := ends[side < 0]):
+        return False
+    size = max(abs(near), abs(one.best)) or 1.0
+    inverse = one._replace(
+        value=lambda x: float(np.reciprocal(np.float64(one.value(x)))), best=side / size, error=0.0
+    )
+    # Start where the quantity has the sign that it has on the way to the pole.
+    start = along(region, one, side * size * np.array([1.0, TOWARD_ZERO]))[-1].x
+    found = region.refit([inverse], [-side / (VAST * size)], start)
+    return found.excess < 0 and side * one.value(found.x) < -size
 
 
 def is_constant(region: Region, one: Coordinate) -> bool:

@@ -16,6 +16,9 @@ from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 
 RISE = 1e-5  # The second difference to aim for: a step of 0.003 standard errors.
+# Halving a step quarters its second difference, unless a kink makes it miss by this share. Then
+# steps of 1.4 standard errors are taken, if each side has the last share of their rise.
+KINK, WIDE_RISE, LOPSIDED = 0.2, 2.0, 0.02
 FIRST_STEP, LONGEST_STEP = 1e-4, 1e6  # Of a variable's size; and as a multiple of that first step.
 # A step is rescaled this often at most, until its rise is right to a factor. One rescaling changes
 # it by at most the largest factor, and a step out of the function's domain shrinks by the last.
@@ -57,13 +60,36 @@ class Curvature:
 
     def inverse(self, free: Array) -> Array:
         sizes = self.problem.space.to_host(self.problem.sizes(self.point.x))
+        steps = np.diag(FIRST_STEP * sizes)[free]
         if self.problem.hess is not None or self.problem.hessp is not None:
             hessian: Any = self.problem.hessian(self.point)
             hessian = hessian.toarray() if scipy.sparse.issparse(hessian) else hessian
             diagonal = hessian.diagonal()
             basis = np.diag(np.where(diagonal > 0, diagonal**-0.5, sizes))[:, free]
-            return _invert(basis, basis.T @ hessian @ basis, EXACT_LEAST * len(sizes), EXACT_LEAK)
-        basis = np.column_stack([self._fitted(step) for step in np.diag(FIRST_STEP * sizes)[free]])
+            found = _invert(basis, basis.T @ hessian @ basis, EXACT_LEAST * len(sizes), EXACT_LEAK)
+            is_doubtful = False
+        else:
+            found, is_doubtful = self._differenced(steps)
+        doubtful = is_doubtful | ~np.isfinite(found.diagonal()[free])
+        if not any(map(self._has_kink, steps[doubtful])):
+            return found
+        # Across many kinks the cost is a parabola again, with the curvature that sets the errors.
+        self.rise = WIDE_RISE
+        return _invert(*self._along_axes(steps), DIFFERENCED_LEAST, DIFFERENCED_LEAK)
+
+    def _has_kink(self, step: Array) -> bool:
+        """Say whether the cost is no parabola nearby, yet rises on both sides further out."""
+        near = self._fitted(step, self.rise)
+        whole, half = self._second_difference(near), self._second_difference(near / 2)
+        if abs(4 * half - whole) < KINK * whole:
+            return False
+        step = self._fitted(step, WIDE_RISE)
+        rises = [self._at(way).value - self.point.value for way in (step, -step)]
+        return all(LOPSIDED * WIDE_RISE < rise < math.inf for rise in rises)
+
+    def _along_axes(self, steps: Array) -> tuple[Array, Array]:
+        """Return a basis B of steps with the wanted rise, and BᵀHB."""
+        basis = np.column_stack([self._fitted(step, self.rise) for step in steps])
         coarse = self._measure(basis)
         for _ in range(MOST_ROTATIONS):  # Along these axes, correlations cost no accuracy.
             if not np.isfinite(coarse).all():
@@ -71,14 +97,19 @@ class Curvature:
             values, axes = np.linalg.eigh(coarse)
             if values[0] > WELL_CONDITIONED * values[-1]:
                 break
-            basis = np.column_stack([self._fitted(step) for step in (basis @ axes).T])
+            basis = np.column_stack([self._fitted(step, self.rise) for step in (basis @ axes).T])
             coarse = self._measure(basis)
+        return basis, coarse
+
+    def _differenced(self, steps: Array) -> tuple[Array, bool]:
+        """Return the inverse Hessian, and whether it depends on the length of the steps."""
+        basis, coarse = self._along_axes(steps)
         # Richardson's extrapolation, which also exposes a rise that is not quadratic.
         fine = (16 * self._measure(basis / 2) - coarse) / 3
         scale = np.maximum(abs(coarse.diagonal()), CLEAR_OF_NOISE * self.noise + 1e-300) ** -0.5
-        return _invert(
-            basis * scale, fine * scale * scale[:, None], DIFFERENCED_LEAST, DIFFERENCED_LEAK
-        )
+        matrix = fine * scale * scale[:, None]
+        is_steady = (abs(fine - coarse).diagonal() * scale**2 < KINK).all()
+        return _invert(basis * scale, matrix, DIFFERENCED_LEAST, DIFFERENCED_LEAK), not is_steady
 
     def _at(self, step: Array, ceiling: float = -math.inf) -> Point:
         return self.problem.compute(self.problem.space.from_host(self.x + step), ceiling)
@@ -86,14 +117,14 @@ class Curvature:
     def _second_difference(self, step: Array) -> float:
         return self._at(step).value + self._at(-step).value - 2 * self.point.value
 
-    def _fitted(self, step: Array) -> Array:
+    def _fitted(self, step: Array, wanted: float) -> Array:
         """Scale a step to the wanted rise, within the bounds and the function's domain."""
         longest = min(0.5 * np.min((self.room / abs(step))[step != 0]), LONGEST_STEP)
         length = min(1.0, longest)
         for _ in range(MOST_RESCALINGS):
             rise = abs(self._second_difference(length * step))
-            least = self.rise / LARGEST_FACTOR**2
-            factor = math.sqrt(self.rise / max(rise, least)) if rise < math.inf else RETREAT
+            least = wanted / LARGEST_FACTOR**2
+            factor = math.sqrt(wanted / max(rise, least)) if rise < math.inf else RETREAT
             if 1 / CLOSE_ENOUGH < factor < CLOSE_ENOUGH or (factor > 1 and length == longest):
                 break
             length = min(length * max(factor, 1 / LARGEST_FACTOR), longest)

@@ -1,6 +1,7 @@
 """The slopes that carry the errors of parameters into a function of them (the delta method)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ LEAST_STEP = 1e-9  # Relative to the parameter, so that the first step shows in 
 SHORTER, MOST_STEPS, STRAIGHT = 100, 4, 1e-3
 # A gradient with a smaller share along the directions that the data leave open has none.
 LEAK = 1e-5
+SAME_VALUE = 1e-12  # Relative. A function may round differently on arrays and on numbers.
 
 
 class Propagated(NamedTuple):
@@ -79,15 +81,21 @@ def each_value(function: Callable[..., Any], values: Sequence[Any]) -> Any:
         result = np.asarray(function(*values))
     except (TypeError, ValueError):
         result = np.empty(())
-    if result.shape == shape and result.dtype.kind in "fiub":
-        # One that sorts or takes a maximum would mix the entries, so compare with a plain call.
-        ends = [[np.broadcast_to(value, shape).flat[k] for value in values] for k in (0, -1)]
-        alone = [function(*one) for one in ends] if result.size else []
-        if np.allclose(
-            alone, result.flat[[0, -1][: len(alone)]], rtol=1e-12, atol=0, equal_nan=True
-        ):
-            return result.astype(float)
+    is_usable = result.shape == shape and result.dtype.kind in "fiub"
+    if is_usable and _is_elementwise(function, np.broadcast_arrays(*values), result):
+        return result.astype(float)
     return np.vectorize(function, otypes=[float])(*values)
+
+
+def _is_elementwise(function: Callable[..., Any], arrays: Sequence[Array], result: Array) -> bool:
+    """One that sorts or takes a maximum mixes the entries: try plain calls, and another order."""
+    if not result.size:
+        return True
+    alone = [function(*(one.flat[k] for one in arrays)) for k in (0, -1)]
+    agree = partial(np.allclose, rtol=SAME_VALUE, atol=0, equal_nan=True)
+    return agree(alone, result.flat[[0, -1]]) and agree(
+        function(*(np.roll(one, 1) for one in arrays)), np.roll(result, 1)
+    )
 
 
 def slopes_of(

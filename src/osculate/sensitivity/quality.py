@@ -83,9 +83,12 @@ def _agree(now: Array, before: Array, data: Array) -> bool:
 
 
 def r_squared(fit: Any) -> float:
-    """Compare the fit with the best constant, under the same weights."""
+    """Compare the fit with the best constant, under the same weights.
+
+    With errors in x the residuals are not vertical, so the comparison means nothing.
+    """
     data = fit.problem.residuals
-    if np.ptp(data.target) == 0 or not is_current(fit):
+    if fit.errors_in_x or np.ptp(data.target) == 0 or not is_current(fit):
         return math.nan
     y, ones = data.whiten(data.target), data.whiten(np.ones(data.target.size))
     spread = y - ones * (ones @ y) / (ones @ ones)
@@ -98,7 +101,7 @@ def information(fit: Any, penalty: float) -> float:
     if not fit.absolute_sigma:
         misfit = points * math.log(misfit / points) if misfit != 0 else -math.inf
         misfit += 2 * points * _mean_log_sigma(fit.problem.residuals.weight)
-    return float(misfit + penalty * (points - fit.dof))
+    return float(misfit + penalty * fit.free_parameters)
 
 
 def _mean_log_sigma(weight: Array) -> float:

@@ -34,7 +34,9 @@ from osculate.tape.sweeps.steps import BLOCK, FIRST_INPUT
 MOST_STEPS = 15  # Full steps that need more are no longer the quick way.
 SETTLED = 1e-8  # The squared length of the last step, in standard errors. One more follows it.
 RISE = 1.01  # The cost is that of each point's tangent, and so may seem to rise by this factor.
-OVERSHOOT = 1.001  # Of the first step. Symmetric data may make its exact end a saddle.
+# In standard errors. Symmetric data may make the start, or the first step's end, a saddle. So that
+# step ends this far off, and only steps that contract from there can settle.
+OFF_CENTRE = 1e-2
 
 
 class Tangents(NamedTuple):
@@ -139,11 +141,13 @@ def _descend(
             step[j], moved = factor[j, size], moved + factor[j, size] ** 2
         if not cost < RISE * last:
             return 0
-        if moved * sample.points < SETTLED * cost:
+        if count and moved * sample.points < SETTLED * cost:
             return 0 if _is_bent(sample, heap, p, own[0], sigma_x, slopes) else count + 1
+        for j in range(0 if count else size):
+            step[j] += OFF_CENTRE * math.sqrt(cost / (sample.points * (j + 1)))
         back_substitute(factor[:size], step)
         for j in range(size):
-            p[j] -= step[j] * (1.0 if count else OVERSHOOT)
+            p[j] -= step[j]
             if not bounds[0, j] < p[j] < bounds[1, j]:
                 return 0
         last = cost
