@@ -21,7 +21,7 @@ OVERFLOWING = 1e140  # From about here on, the squares in a refit overflow.
 LEVEL = 1e-3  # A stride that changes the cost by less is level.
 JUMP = 1e-2  # A bracket that closes on a larger excess holds a jump, not a root.
 WIDEST_RATIO = 16.0  # A bracket with ends further apart is halved on a logarithmic scale.
-COLLAPSED = 1e-6  # Of the first step. So narrow an interval may only show that a slope is zero.
+COLLAPSED = 1e-4  # Of the first step. So narrow an interval may only show that a slope is zero.
 VAST = 1e3  # An end that is so many times the value and the first step may be a pole.
 ACCURACY = 1e-8  # Of an end, relative to its bracket.
 
