@@ -296,3 +296,23 @@ def test_names_and_numbers_in_options(command):
         assert "cannot give the name" in command(*clash)[2]
     rows = csv.DictReader(command("--shared", "b", "--interval", "1/a[2]", "--csv")[1].splitlines())
     assert float(list(rows)[-1]["value"]) == pytest.approx(1 / 3, rel=0.01)
+
+
+def test_tied_parameters_of_many_fits_have_covariances():
+    tied = {"c": "a/8", "d": "tau*a/100"}
+    fit = curve_fit(DECAY + " + d", T, Y, START, tied=tied)
+    fits = fit_many(DECAY + " + d", T, Y[None], START, tied=tied)
+    assert fits.covariances[0] == pytest.approx(fit.covariance[np.triu_indices(4, 1)], rel=1e-4)
+
+
+def test_a_constraint_between_two_groups_leaves_the_covariance_small():
+    group, x = np.repeat(np.arange(300), 4), np.tile(np.arange(4.0), 300)
+    y = group + (0.5 + group % 2) * x + noise(2, 1200, 0.1)
+    model, options = "a + b*x + c*x^2", {"p0": [1, 1, 0], "shared": "c"}
+    fit = curve_fit(model, x, y, by=group, constraints=["a[0] == a[1]"], **options)
+    assert fit.covariance.shared.shape[1] <= 4
+    design = np.eye(300)[group]
+    design = np.hstack([design, design * x[:, None], x[:, None] ** 2])
+    merged = np.column_stack([design[:, 0] + design[:, 1], design[:, 2:]])
+    inverse = np.linalg.inv(merged.T @ merged) * fit.chi_squared / (1200 - 600)
+    np.testing.assert_allclose(fit.covariance.toarray()[1:, 1:], inverse, rtol=1e-5, atol=1e-10)

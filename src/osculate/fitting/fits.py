@@ -207,6 +207,25 @@ def fill_in_ties(layout: "Layout", x: Array, errors: Array, covariances: Array) 
         x[..., j], errors[..., j] = _derived(quantity.function, at, x, errors, covariances)
         if lacks_covariances(layout, name):
             errors[..., j] = np.nan
+        _fill_in_covariances(quantity.function, at, j, x, errors, covariances)
+
+
+def _fill_in_covariances(
+    function: Callable[..., Any], at: list[int], j: int, x: Array, errors: Array, covariances: Array
+) -> None:
+    """Parameter j is a function of those `at`, so Cov(j, k) = Σ slope_i Cov(i, k)."""
+    from osculate.sensitivity.propagation import slopes_of
+
+    slopes = slopes_of(function, *([one[..., i] for i in at] for one in (x, errors)))[1]
+    places = {frozenset(pair): n for n, pair in enumerate(np.transpose(kept_pairs(x.shape[-1])))}
+    for pair, place in places.items():
+        for k in pair - {j} if j in pair else ():
+            parts = [
+                errors[..., k] ** 2 if i == k else covariances[..., places[frozenset((i, k))]]
+                for i in at
+            ]
+            with np.errstate(all="ignore"):
+                covariances[..., place] = sum(map(np.multiply, slopes, parts))
 
 
 def lacks_covariances(layout: "Layout", name: str) -> bool:

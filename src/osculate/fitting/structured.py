@@ -154,10 +154,13 @@ def _fit(
         spread, uncertainty = with_flat_bounds_held(problem, outcome, *found)
     else:
         weights = problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
-        if active.texts:
-            inverse, rank, free = constrained_inverse(outcome, weights, active.normals, movable)
-        else:
+        if layout.groups:
             inverse, rank = groups.grouped_inverse(problem, outcome, weights)
+        if active.texts and layout.groups and rank == free:
+            inverse, taken = inverse.along(active.normals)
+            rank = free = free - taken
+        elif active.texts:  # The constraints may be what determines a parameter.
+            inverse, rank, free = constrained_inverse(outcome, weights, active.normals, movable)
         rank = rank if problem.residuals.count > free else free
         variance = variances_of(problem, outcome, rank, absolute)[0]
         of_cost = variances_of(problem, outcome, free, absolute)[1]

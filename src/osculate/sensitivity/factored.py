@@ -11,6 +11,9 @@ from osculate.arrays.space import Array
 from osculate.problems.inputs import require_memory
 
 SHARED = -1  # The group of a parameter that belongs to all of them.
+NEGLIGIBLE = (
+    1e-7  # Relative. Differences leave errors nearly this large in a constraint's gradient.
+)
 LARGEST_DENSE = 500  # Parameters. The matrix of so many takes 2 MB.
 
 
@@ -43,6 +46,27 @@ class FactoredCovariance:
             return FactoredCovariance(0 * self.shared, 0 * self.local, self.group, lost)
         size = math.sqrt(variance)
         return FactoredCovariance(size * self.shared, size * self.local, self.group, self.lost)
+
+    def along(self, normals: Any) -> tuple["FactoredCovariance", int]:
+        """Return the covariance along constraints with these sparse gradients, and their rank.
+
+        With a root B that is BZ, where Z spans the null space of NB. Only the groups that the
+        constraints touch join the shared root. Nothing may be `lost`.
+        """
+        touched = np.setdiff1d(self.group[normals.nonzero()[1]], [SHARED])
+        numbers = 4.0 * len(self) * len(touched) * self.local.shape[1]
+        require_memory(numbers, "A global fit whose constraints bind", "Use bounds or `tied`.")
+        members = np.equal.outer(self.group, touched)
+        own = (members[:, :, None] * self.local[:, None, :]).reshape(len(self), -1)
+        root = np.hstack([self.shared, own])
+        rows = normals @ root
+        sizes = np.linalg.norm(rows, axis=1, keepdims=True)
+        _, singular, right = np.linalg.svd(rows / np.where(sizes > 0, sizes, 1.0))
+        rank = int(np.count_nonzero(singular > NEGLIGIBLE))
+        shared = root @ right[rank:].T
+        shared[np.linalg.norm(shared, axis=1) < NEGLIGIBLE * np.linalg.norm(root, axis=1)] = 0.0
+        local = self.local * ~members.any(axis=1, keepdims=True)
+        return FactoredCovariance(shared, local, self.group, self.lost), rank
 
     def diagonal(self) -> Array:
         return self._variances(slice(None))
