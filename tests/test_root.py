@@ -116,3 +116,59 @@ def test_scipys_arguments():
     assert root(lambda x: (x - 2, "extra"), [1.0], has_aux=True).aux == "extra"
     with pytest.raises(ValueError, match=r"shape \(2, 2\)"):
         root(lambda x: x - 1, [0.0, 0], jac=lambda x: np.eye(3))
+
+
+NOW = 1.7e9  # A Unix time: a variable that is far larger than the scale of its equation.
+
+
+@pytest.mark.parametrize(
+    ("fun", "start", "reason"),
+    [
+        (lambda x: (x - NOW) ** 2 + 1e-2, NOW + 100, Reason.INFEASIBLE),
+        (lambda x: x**2 + 1e-3, 1e14, Reason.INFEASIBLE),
+        (lambda x: np.arctan(1e18 * (x - 1)) + 2, 1.0, Reason.INFEASIBLE),
+        (lambda x: 1 / (x - 1), 1 + 1e-11, Reason.PLATEAU),
+        (lambda x: np.exp(-x), 400.0, Reason.PLATEAU),
+        (lambda x: np.exp(-(x**2)), 20.0, Reason.PLATEAU),
+    ],
+)
+def test_short_step_or_underflow_is_no_root(fun, start, reason):
+    assert root(fun, [start]).reason == reason
+
+
+def test_steep_equations_are_followed_to_their_roots():
+    assert root(lambda x: np.exp(20 * (x - NOW)) - 1, [NOW + 1]).x - NOW == pytest.approx(
+        0, abs=1e-5
+    )
+    assert root(np.tan, [np.pi / 2]).fun == pytest.approx([0], abs=1e-12)
+    steep = lambda x: np.exp(50 * x) - 2
+    assert root(steep, [13.0], tol=0.05).x == pytest.approx([np.log(2) / 50], rel=0.05)
+
+
+@NAMED
+@pytest.mark.parametrize("answer", [0.0, 1.0])
+def test_double_root(answer, jac):
+    result = root(lambda x: np.sin(x - answer) ** 2, [answer + 0.5], jac=jac)
+    assert result.success
+    assert result.x == pytest.approx([answer], abs=1e-9)
+
+
+def test_vast_jacobian_makes_no_root():
+    result = root(lambda x: x - [1, 2], [3.0, 3], jac=lambda x: np.diag([1, 1e14]))
+    assert result.reason == Reason.BAD_GRADIENT
+
+
+def test_tolerance_is_not_met_by_a_least_residual():
+    assert root(lambda x: [x[0] ** 2 - 1, x[0] - 2], [5.0], tol=1e-6).reason == Reason.INFEASIBLE
+    assert root(lambda x: x - 1, [5.0], maxiter=0).reason == Reason.BUDGET
+
+
+def test_matrix_free_in_any_units():
+    solve = lambda fun, start: root(fun, start, method="krylov", jac="2-point")
+    rows = solve(lambda x: [1e9 * (x[0] ** 2 - 2), 1e-6 * (x[1] - 7)], [2.0, 2])
+    assert rows.x == pytest.approx([2**0.5, 7])
+    columns = solve(lambda x: (x / [1e6, 1e-6]) ** 2 - 2, [2e6, 2e-6])
+    assert columns.x / [1e6, 1e-6] == pytest.approx([2**0.5] * 2)
+    none = solve(lambda x: [1e12 * (x[0] ** 2 - 2), 1e-6 * (x[1] ** 2 + 1)], [2.0, 2])
+    assert none.reason == Reason.INFEASIBLE
+    assert "equation 1 " in none.message

@@ -35,8 +35,8 @@ OPTIONS = {
     **dict.fromkeys(("band", "jac_sparsity", "jac_options", "col_deriv", "disp"), unchecked),
     **dict.fromkeys(("tol_norm", "fnorm", "sigma_0", *WITHOUT_EFFECT), unchecked),
 }
-# Fewer than the 745 steps after which exp(-x) underflows, and so looks like a root.
-MOST_ITERATIONS = 500
+# Newton's method lowers an exponential e-fold a step, so it needs 710 from the largest float.
+MOST_ITERATIONS = 1000
 LARGEST_DENSE = 2000  # Variables. Beyond, products cost less than a dense Jacobian and its factor.
 # MINPACK's numbers where it has one, and negative ones for the other failures.
 STATUS = {Reason.CONVERGED: 1, Reason.BUDGET: 2, Reason.INFEASIBLE: 4}
@@ -95,7 +95,8 @@ def root(
         with_arguments(fun, args, {}) if args else fun, jac, args, variables, options
     )
     observe = partial(_observe, variables, callback, _tolerances(options, name))
-    limit = options.get("nit", options.get("maxiter")) or MOST_ITERATIONS
+    limit = options.get("nit", options.get("maxiter"))
+    limit = MOST_ITERATIONS if limit is None else limit
     halt, untraced, iterations, jacobians = None, None, 0, 0
     with np.errstate(all="ignore"):
         for may_trace in (True, False):
@@ -200,9 +201,9 @@ def _tolerances(options: Options, method: str) -> Options:
 
 
 def _observe(
-    variables: Variables, callback: Any, given: Options, run: Newton, move: Array, was_whole: bool
+    variables: Variables, callback: Any, given: Options, run: Newton, move: Array, is_decisive: bool
 ) -> Halt | None:
-    """As in SciPy, all the tolerances must hold. A step that was cut short meets none."""
+    """As in SciPy, all the tolerances must hold. Only a decisive step measures the error."""
     if callback is not None:
         try:
             callback(variables.export(run.x), variables.array(run.values.copy()))
@@ -211,7 +212,7 @@ def _observe(
     if len(given) == 1:
         return None
     norm = given["norm"]
-    step = norm(move) if was_whole else math.inf
+    step = norm(move) if is_decisive else math.inf
     measures = {"xatol": step, "xtol": step / np.float64(norm(run.x)), "fatol": norm(run.values)}
     measures["ftol"] = measures["fatol"] / np.float64(norm(run.first_values))
     if all(measure <= given.get(name, math.inf) for name, measure in measures.items()):

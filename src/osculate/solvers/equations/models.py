@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import LinearOperator
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.linalg.krylov import distance_to_sphere
@@ -17,6 +17,7 @@ FARTHEST_ROOT = 1e3  # In lengths. A row that is flatter than this is scaled by 
 ROW_MEMORY = 0.5  # A row's scale keeps this share, so that the merit changes only slowly.
 SINGULAR_STEP = 1e8  # In lengths. A longer Newton step may be only the rounding of a zero pivot.
 FIRST_FORCING, LEAST_FORCING = 1e-2, 1e-6  # The share of F that an iterative solve may leave.
+SAME_UNIT = 100.0  # An operator's scales within this factor of their median count as equal.
 
 
 class LinearModel(ABC):
@@ -37,6 +38,10 @@ class LinearModel(ABC):
     def terms(self, x: Array) -> Array:
         """Return the size of what each equation sums: Σ|Jᵢⱼxⱼ|."""
 
+    def _row_scales(self, slopes: Array, values: Array) -> Array:
+        rows = np.maximum(np.maximum(slopes, abs(values) / FARTHEST_ROOT), ROW_MEMORY * self.rows)
+        return np.where(rows > 0, rows, 1.0)
+
 
 class Dogleg(LinearModel):
     """For a matrix (Powell 1970)."""
@@ -51,8 +56,7 @@ class Dogleg(LinearModel):
             np.maximum.at(peaks := np.zeros(len(values)), matrix.indices, abs(matrix.data))
         if not peaks.sum() < math.inf:
             return False
-        rows = np.maximum(np.maximum(peaks, abs(values) / FARTHEST_ROOT), ROW_MEMORY * self.rows)
-        self.rows, self.lengths = np.where(rows > 0, rows, 1.0), lengths
+        self.rows, self.lengths = self._row_scales(peaks, values), lengths
         if isinstance(matrix, np.ndarray):
             matrix /= self.rows[:, None]
         else:
@@ -84,26 +88,40 @@ class Dogleg(LinearModel):
 class Krylov(LinearModel):
     """For an operator, which need have no transpose: an inexact Newton step, cut to the radius."""
 
-    rows, last_merit = 1.0, 0.0
+    last_values: Array | None = None
 
     def __init__(self, preconditioner: Any) -> None:
-        self.solve = krylov_solver(preconditioner)
+        self.preconditioner = preconditioner
+        self.solve = krylov_solver(None)
 
     def load(self, jacobian: Any, values: Array, lengths: Array) -> bool:
         if jacobian.shape[0] != jacobian.shape[1]:
             raise ValueError(
                 f"A matrix-free solve needs as many equations as variables, not {jacobian.shape}."
             )
-        merit = float(np.linalg.norm(values))
-        # The faster F falls, the more a close solve pays (Eisenstat and Walker 1996).
-        forcing = (merit / self.last_merit) ** 2 if self.last_merit else FIRST_FORCING
-        move = (
-            self.solve(jacobian, -values / merit, min(max(forcing, LEAST_FORCING), FIRST_FORCING))
-            * merit
+        self.jacobian = jacobian
+        if not np.isfinite(slopes := self.terms(lengths)).all():
+            return False
+        self.rows = rows = _levelled(self._row_scales(slopes, values))
+        self.units = units = _levelled(lengths)
+        scaled = LinearOperator(
+            jacobian.shape, lambda step: jacobian @ (units * step) / rows, dtype=float
         )
-        self.jacobian, self.values, self.last_merit = jacobian, values, merit
-        self.newton, self.image = move / lengths, jacobian @ move
+        if self.last_values is None and self.preconditioner is not None:
+            self.solve = krylov_solver(LinearOperator(jacobian.shape, self._invert, dtype=float))
+        self.values = values / rows
+        merit, forcing = float(np.linalg.norm(self.values)), FIRST_FORCING
+        # The faster F falls, the more a close solve pays (Eisenstat and Walker 1996).
+        if self.last_values is not None:
+            share = float(merit / np.linalg.norm(self.last_values / rows))
+            forcing = min(max(share * share, LEAST_FORCING), FIRST_FORCING)
+        step = self.solve(scaled, -self.values / merit, forcing) * merit
+        self.newton, self.image, self.last_values = step * units / lengths, scaled @ step, values
         return bool(np.isfinite(self.image).all())
+
+    def _invert(self, vector: Array) -> Array:
+        """Apply the caller's preconditioner in the current scales."""
+        return aslinearoperator(self.preconditioner) @ (vector * self.rows) / self.units
 
     def step_within(self, radius: float) -> tuple[Array, float]:
         share = min(radius / (float(np.linalg.norm(self.newton)) or 1.0), 1.0)
@@ -114,10 +132,17 @@ class Krylov(LinearModel):
         return sum(abs(self.jacobian @ (x * NUMPY.random(len(x), seed))) for seed in range(3))  # type: ignore[return-value]
 
 
+def _levelled(scales: Array) -> Array:
+    """Keep only the clear differences: uneven scales spoil the symmetry that speeds up GMRES."""
+    middle = np.partition(scales, len(scales) // 2)[len(scales) // 2]
+    return np.where((scales < SAME_UNIT * middle) & (SAME_UNIT * scales > middle), middle, scales)
+
+
 class MatrixFree(Source):
     """Products with another source's Jacobian, each by one difference."""
 
     name = "2-point"
+    lengths: Array  # A large move of each variable. The solver keeps it up to date.
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -128,10 +153,11 @@ class MatrixFree(Source):
         return values
 
     def jacobian(self, x: Array, values: Array) -> Any:
-        reach = math.sqrt(self.precision) * (NUMPY.largest(x) or 1.0)
+        reach, units = math.sqrt(self.precision), _levelled(self.lengths)
 
         def product(vector: Array) -> Array:
-            if not (size := NUMPY.largest(vector := np.ravel(vector).astype(float))):
+            vector = np.ravel(vector)
+            if not (size := NUMPY.largest(vector / units)):
                 return np.zeros(len(values))
             return (self.values(x + reach / size * vector) - values) * (size / reach)
 

@@ -1,11 +1,12 @@
 """The loop for F(x) = 0, and its verdict.
 
 A point is a root if F is down to its rounding or noise, or if Newton's step is negligible and does
-shrink F. A small F alone proves nothing, since it has units; nor does a least ‖F‖.
+shrink F. A small F alone proves nothing, since it has units; nor does a least ‖F‖. Nor does a steep
+slope, which a pole or a wrong Jacobian has too: F must be seen to grow as x leaves.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,18 @@ from osculate.problems.lengths import typical_lengths
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import Differenced, Given, Source
-from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel
+from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel, MatrixFree
 
 FIRST_RADIUS = 100.0  # In lengths for each variable, as in MINPACK.
 ACCEPTED, POOR, GOOD = 1e-4, 0.1, 0.5  # Shares of the expected decrease of the merit.
 NEGLIGIBLE = 1e-10  # Of each variable's size.
 CONTRACTION = 0.6  # At any root, even a multiple one, Newton's step leaves less of F than this.
+# It leaves a quarter or more at a multiple root, but also far from a root, or where there is none.
+# So only a step that leaves under the first share measures the error, and under the second ends a
+# run. Other steps go on until they are this share of x, a few roundings.
+DECISIVE, CONCLUSIVE, UNRESOLVED = 0.1, 1e-3, 1e-14
+GROWTH = 4.0  # Of F, over a move of √precision: far more than that lies between rounding and there.
+NEARLY_UNDERFLOWED = 1e-280  # An equation and its slope this small are about to look like a root.
 ROUNDINGS, MANY_ROUNDINGS = 4.0, 1e3  # Of an equation's terms: its noise at best, and at worst.
 NO_GAIN, IDLE_STEPS = 1e-4, 12  # A run is stuck after this many steps that gain a smaller share.
 ESCAPES = (1e-2, 0.3, -1.0)  # In lengths: moves off a point where ‖F‖ may have a saddle.
@@ -37,7 +44,8 @@ class Newton:
     def __init__(self, source: Source, x: Array, preconditioner: Any = None) -> None:
         self.source, self.preconditioner = source, preconditioner
         self.x, self.values = x, source.values(x)
-        self.first_values, self.was_whole = self.values, False
+        self.first_values = self.values
+        self.was_decisive = False  # Whether the last step was whole, and tells the error before it.
         self.typical = typical_lengths(NUMPY, x, 1 / np.where(x == 0, math.inf, x))
         self.radius = FIRST_RADIUS * math.sqrt(len(x))
         self.iterations = self.jacobians = self.idle_steps = 0
@@ -45,32 +53,36 @@ class Newton:
         self.escapes, self.ends = list(ESCAPES), list[tuple[Array, Array]]()
 
     def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None]) -> Halt:
-        """`observe` gets each move, and whether it was Newton's whole step. It may end the run."""
+        """`observe` gets each move, and whether it was decisive. It may end the run."""
         if not np.isfinite(self.values).all():
             return Halt(Reason.NOT_FINITE, "The equations are not finite at the start.")
         while self.values.any():
             if self.iterations >= limit:
                 return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.")
-            if NUMPY.largest(self.x / self.typical) > RUNAWAY:
-                return Halt(Reason.PLATEAU, "The equations near zero only as x runs off.")
             before, is_finite = self.x, self._linearize()
-            is_root = is_finite and self._take_last_step()
-            if is_root or (is_finite and self.idle_steps < IDLE_STEPS and self._take_step()):
-                halt = observe(self.x - before, self.was_whole) if self.x is not before else None
-                if is_root or halt:
-                    return halt or Halt(Reason.CONVERGED, "Found a root.")
-            elif halt := self._unstick(is_finite):
+            if NUMPY.largest(self.x / self.typical) > RUNAWAY or (is_finite and self._fades()):
+                return Halt(Reason.PLATEAU, "The equations near zero only as x runs off.")
+            is_root = is_finite and self._take_short_step() and self._grows_nearby()
+            if is_finite and self.x is before and not is_root and self.idle_steps < IDLE_STEPS:
+                self._take_step()
+            if self.x is not before and (halt := observe(self.x - before, self.was_decisive)):
+                return halt
+            if is_root:
+                break
+            if self.x is before and (halt := self._unstick(is_finite)):
                 return halt
         return Halt(Reason.CONVERGED, "Found a root.")
 
     def _linearize(self) -> bool:
+        self.lengths = np.maximum(abs(self.x), self.typical)
+        if isinstance(self.source, MatrixFree):
+            self.source.lengths = self.lengths
         if self.jacobian is None:
             self.jacobian, self.is_fresh = self.source.jacobian(self.x, self.values), True
             self.jacobians += 1
         if self.model is None:
             is_operator = hasattr(self.jacobian, "matvec")
             self.model = Krylov(self.preconditioner) if is_operator else Dogleg()
-        self.lengths = np.maximum(abs(self.x), self.typical)
         return self.model.load(self.jacobian, self.values, self.lengths)
 
     def _merit(self, values: Array) -> float:
@@ -84,8 +96,31 @@ class Newton:
             (abs(values) <= roundings * self.source.precision * self.model.terms(sizes)).all()
         )
 
-    def _take_last_step(self) -> bool:
-        """Say whether this is a root. Its last step is taken if it does no harm."""
+    def _fades(self) -> bool:
+        """Say whether an equation nears zero by underflow, as exp(x) does."""
+        assert self.model is not None
+        is_tiny = (abs(self.values) < NEARLY_UNDERFLOWED) & (self.values != 0)
+        if not is_tiny.any():
+            return False
+        return bool((self.model.terms(self.lengths)[is_tiny] < NEARLY_UNDERFLOWED).any())
+
+    def _nearby(self) -> Iterator[Array]:
+        """Yield F on both sides of x. One direction may by chance leave an equation as it is."""
+        reach = math.sqrt(self.source.precision) * self.lengths
+        for seed in (5, 6):
+            move = reach * NUMPY.random(len(self.x), seed)
+            yield self.source.values(self.x + move)
+            yield self.source.values(self.x - move)
+
+    def _grows_nearby(self) -> bool:
+        """Say whether each equation is far smaller here than nearby."""
+        is_open, nearby = self.values != 0, self._nearby()
+        while is_open.any() and (values := next(nearby, None)) is not None:
+            is_open &= ~(abs(values) > GROWTH * abs(self.values))
+        return not is_open.any()
+
+    def _take_short_step(self) -> bool:
+        """Take Newton's step if it is negligible and shrinks F. Say whether it shows a root."""
         assert self.model is not None
         move, precision = self.model.newton * self.lengths, self.source.precision
         size = NUMPY.largest(move / np.maximum(abs(self.x), LEAST_SIZE * self.typical))
@@ -95,26 +130,31 @@ class Newton:
         if not (is_rounding or size <= max(NEGLIGIBLE, ROUNDINGS * precision)):
             return False
         values = self.source.values(ahead := self.x + move)
-        contracts = self._merit(values) <= CONTRACTION * self._merit(self.values)
-        if contracts or self._is_rounding(values, ROUNDINGS):
-            self.x, self.values, self.was_whole = ahead, values, True
-            self.iterations += 1
-            return True
-        return is_rounding
+        old, new = self._merit(self.values), self._merit(values)
+        is_rounding = is_rounding or self._is_rounding(values, ROUNDINGS)
+        if not new < (old if is_rounding else CONTRACTION * old):
+            return is_rounding
+        self.was_decisive = new <= DECISIVE * old
+        if not self.was_decisive:  # Otherwise the Jacobian is good for another step as it is.
+            self._update_jacobian(self.model.newton, values - self.values, went_well=True)
+        self.x, self.values, self.is_fresh = ahead, values, False
+        self.iterations += 1
+        is_unresolved = size <= max(UNRESOLVED, ROUNDINGS * precision)
+        return is_rounding or is_unresolved or new <= CONCLUSIVE * old
 
-    def _take_step(self) -> bool:
-        """Shrink the radius until a step lowers the merit. Say whether one did."""
+    def _take_step(self) -> None:
+        """Shrink the radius until a step lowers the merit. If none does, x stays."""
         assert self.model is not None
         merit = self._merit(self.values)
         while True:
             step, expected = self.model.step_within(self.radius)
             size, ahead = math.sqrt(dot(step, step)), self.x + step * self.lengths
             if not (expected < merit and size > self.source.precision):
-                return False
+                return
             values = self.source.values(ahead)
             ratio = (merit - self._merit(values)) / (merit - expected)
             if not (ratio >= POOR or self.is_fresh):
-                return False
+                return
             if not ratio >= POOR:
                 self.radius = size / (2 if ratio > -1 else 4)
             elif ratio > GOOD:
@@ -122,11 +162,11 @@ class Newton:
             if ratio > ACCEPTED:
                 break
         self.idle_steps = (self.idle_steps + 1) * (self._merit(values) > (1 - NO_GAIN) * merit)
-        self.was_whole = size >= float(np.linalg.norm(self.model.newton)) * (1 - 1e-12)
-        self._update_jacobian(step, values - self.values, ratio > GOOD and self.was_whole)
+        was_whole = size >= float(np.linalg.norm(self.model.newton)) * (1 - 1e-12)
+        self.was_decisive = was_whole and self._merit(values) <= DECISIVE * merit
+        self._update_jacobian(step, values - self.values, ratio > GOOD and was_whole)
         self.x, self.values = ahead, values
         self.iterations += 1
-        return True
 
     def _update_jacobian(self, step: Array, change: Array, went_well: bool) -> None:
         """Dense differences cost n calls, so Broyden's update stands in while steps go well."""
@@ -161,7 +201,8 @@ class Newton:
         self.retreat()
         if not is_finite:
             return Halt(Reason.NOT_FINITE, "The Jacobian holds NaN or infinity.")
-        worst = int(np.argmax(abs(self.values)))
+        assert self.model is not None
+        worst = int(np.argmax(abs(self.values) / self.model.rows))
         message = (
             f"Found no root: equation {worst} gets no nearer to zero than {self.values[worst]:.3g}."
         )
@@ -170,13 +211,17 @@ class Newton:
     def retreat(self) -> None:
         """After a failure, go back to the least F of the places where the run was stuck."""
         ends = [*self.ends, (self.x, self.values)]
-        self.x, self.values = min(ends, key=lambda end: dot(end[1], end[1]))
+        # Each equation counts in its own scale, unless the run was cut short before it had one.
+        rows = self.model.rows if self.model and np.all(self.model.rows) else 1.0
+        self.x, self.values = min(ends, key=lambda end: np.linalg.norm(end[1] / rows))
 
     def _is_noise(self) -> bool:
         """At a jump through zero the table of differences looks noisy too, but only on one side."""
         assert self.model is not None
-        if self._is_rounding(self.values, MANY_ROUNDINGS):
+        if self._is_rounding(self.values, MANY_ROUNDINGS) and self._grows_nearby():
             return True
+        if all(GROWTH * self._merit(near) < self._merit(self.values) for near in self._nearby()):
+            return False  # A pole looks noisy on both sides.
         direction, rows = self.lengths * NUMPY.random(len(self.x), 2), self.model.rows
 
         def along(side: int, t: float) -> Array:
