@@ -1,6 +1,7 @@
 """`minimize` and `least_squares` with general constraints, against answers in closed form."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import scipy.optimize
 import scipy.sparse
 from constrained_families import FAMILIES, MODES, fault, tail, twice_the_sphere
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeWarning
+from scipy.sparse.linalg import aslinearoperator
 
 import osculate
 from osculate import Reason, least_squares, minimize
@@ -104,6 +106,7 @@ def test_steep_constraint_is_not_met_by_being_steep(jac):
     hyperbola = {"type": "eq", "fun": lambda x: x[0] * x[1] - 1}
     result = minimize(lambda x: x[0], [1, 1], jac=jac, bounds=(0, None), constraints=hyperbola)
     assert not result.success
+    assert result.constr_violation < 1e-6
 
 
 def test_underflow_does_not_meet_a_constraint():
@@ -300,3 +303,80 @@ def test_errors_of_a_fit_that_is_fixed_undetermined_or_failed():
     assert errors[2] == 0
     assert 0 < errors[1] < 0.2
     assert np.isnan(least_squares(decay, [1, 9, 1], max_nfev=1, stderr=True).stderr).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 1e-6}, {"jac": "2-point"}])
+@pytest.mark.parametrize(("start", "far"), [(0, 1e9), (1e9, 0), (1e12, 0)])
+def test_large_start_excuses_no_conflict(start, far, options):
+    conflict = LinearConstraint([[1, 0], [-1, 0], [0, 1]], [1.01, -1, far])
+    result = minimize(lambda x: x @ x, [start, start], constraints=conflict, **options)
+    assert result.reason == Reason.INFEASIBLE
+
+
+def test_large_coefficient_excuses_no_violation():
+    switched_off = LinearConstraint([[-1, 1e12], [0, -1]], 0)
+    result = minimize(lambda x: x[1] - x[0], [1, 1], bounds=(0, 1), constraints=switched_off)
+    assert result.x == pytest.approx([0, 0], abs=1e-6)
+
+
+def test_rounding_inside_a_constraint_is_no_conflict():
+    coarse = {"type": "eq", "fun": lambda x: (x[0] + 1e4) - 1e4 - 3e-13}
+    result = minimize(lambda x: np.sum((x - 1) ** 2), [2.0, 2], constraints=coarse)
+    assert result.success
+    assert result.x == pytest.approx([0, 1], abs=1e-9)
+
+
+def test_saddle_whose_steepest_way_down_is_barred():
+    saddle = lambda x: x[0] ** 2 + x[1] ** 2 + 4 * x[0] * x[1] - 0.01 * x[2] ** 2
+    box = LinearConstraint(np.eye(3), 0, 1)
+    assert minimize(saddle, np.zeros(3), constraints=box).fun == pytest.approx(-0.01)
+    idle = LinearConstraint(np.ones(3), ub=9)
+    assert minimize(saddle, np.zeros(3), bounds=(0, 1), constraints=idle).fun == pytest.approx(
+        -0.01
+    )
+
+
+def test_run_does_not_cycle_across_a_kink():
+    diamond = {"type": "ineq", "fun": lambda x: 1 - abs(x).sum()}
+    result = minimize(lambda x: np.sum((x - [2, 0.5]) ** 2), [0.0, 0], constraints=diamond)
+    assert result.reason in (Reason.STALLED, Reason.CONVERGED)
+    assert result.constr_violation < 1e-9
+
+
+def test_far_constraint_from_the_minimum_of_the_objective():
+    far = LinearConstraint([0, 1], 1e9)
+    result = minimize(lambda x: x @ x, [0, 0], jac="2-point", constraints=far)
+    assert result.success
+    assert result.x / 1e9 == pytest.approx([0, 1], abs=1e-6)
+
+
+def test_tolerance_does_not_excuse_a_wrong_gradient():
+    wrong = {"jac": lambda x: [3, 6], "method": "trust-constr", "options": {"gtol": 1e-4}}
+    assert minimize(tilt, [1, 0.5], constraints=CIRCLE, **wrong).reason == Reason.BAD_GRADIENT
+
+
+def test_bounds_are_named_only_in_a_conflict():
+    conflict = LinearConstraint([[1, 0], [-1, 0]], [2, -1])
+    assert "bounds" not in minimize(np.sum, [1, 1], bounds=(0, 5), constraints=conflict).message
+    assert "bounds" not in minimize(np.sum, [1, 1], l1=2, constraints=conflict).message
+    beyond = LinearConstraint([1, 0], 6)
+    assert "bounds" in minimize(np.sum, [1, 1], bounds=(0, 5), constraints=beyond).message
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_one_long_row_keeps_a_fit_sparse(is_given):
+    """With x₀ = 1, each other variable minimizes (x - 1)² + (Σx)² at zero."""
+    size = 3000
+    whole = scipy.sparse.vstack([scipy.sparse.eye_array(size), np.ones((1, size))]).tocsr()
+    first = aslinearoperator(np.eye(1, size))
+    pinned = NonlinearConstraint(lambda x: x[0], 1, 1, jac=lambda x: first)
+    given = {"jac": lambda x: whole} if is_given else {}
+    residuals = lambda x: np.append(x - 1, x.sum())
+    least_squares(residuals, np.zeros(3), constraints=CIRCLE)  # Compiling takes memory too.
+    tracemalloc.start()
+    result = least_squares(residuals, np.zeros(size), constraints=pinned, **given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.success
+    assert result.x == pytest.approx(np.eye(1, size)[0], abs=1e-8)
+    assert peak < 4 * size**2

@@ -50,6 +50,11 @@ def _read(given: Any, name: str, size: int) -> Constraint:
             f"A constraint must be a dict, a `LinearConstraint` or a `NonlinearConstraint`, "
             f"but {name} is {type(given).__name__}."
         )
+    if any(getattr(limit, "requires_grad", False) for limit in (given.lb, given.ub)):
+        raise ValueError(
+            f"The limits of {name} are constants, but one requires a gradient. "
+            "Subtract it inside the constraint's function."
+        )
     constraint = Constraint(name, lower=given.lb, upper=given.ub, keep_feasible=given.keep_feasible)
     if not hasattr(given, "fun"):
         constraint.matrix = _matrix(getattr(given, "A", None), name, size)

@@ -138,9 +138,9 @@ class Solve:
         if observer and (run.iterations or not self.earlier.nit):
             tell = observer.notify if run.iterations else observer.record
             tell(lambda: self.describe(self), lambda: NUMPY.largest(self.lagrangian_gradient()))
-        if self.test and run.progress.is_feasible(True) and (message := self.test(run)):
-            return Halt(Reason.CONVERGED, message)
-        return None
+        if not (self.test and run.progress.is_feasible(True)) or run.progress.violated().any():
+            return None
+        return Halt(Reason.CONVERGED, message) if (message := self.test(run)) else None
 
     @property
     def point(self) -> Iterate:

@@ -1,5 +1,7 @@
 """Hold a program's values against its derivatives: for noise, and for a caller's mistake."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
@@ -16,12 +18,22 @@ ROUNDINGS = 1e3  # What an output's many operations may add up to.
 
 def lagrangian_noise(run: Sqp, x: Array) -> float:
     """Measure the change in f + yᵀc that chance could explain."""
+    return _noise(run, x, lambda near: near.value + dot(run.step.multipliers, near.constraints))
+
+
+def is_violation_noise(run: Sqp, marked: Array) -> bool:
+    """Say whether chance could explain the violation of the marked constraints."""
+    rows = run.scales.rows[marked]
+    noise = _noise(run, run.point.x, lambda near: near.constraints[marked] / rows)
+    return NUMPY.largest(run.point.violations[marked] / rows) <= noise
+
+
+def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> float:
     move = 0.1 * NUMPY.random(len(x), 2) * np.maximum(abs(x), run.progress.lengths)
     direction = 10 * (beside(x, move, run.bounds) - x)
 
-    def along(t: float) -> float:
-        near = run.program.evaluate(np.clip(x + t * direction, *run.bounds))
-        return near.value + dot(run.step.multipliers, near.constraints)
+    def along(t: float) -> float | Array:
+        return quantity(run.program.evaluate(np.clip(x + t * direction, *run.bounds)))
 
     return DEVIATIONS * measure_noise(along, along(0.0))
 

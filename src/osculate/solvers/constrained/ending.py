@@ -6,9 +6,13 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, dot
 from osculate.problems.reasons import Halt, Reason
-from osculate.solvers.constrained.checks import lagrangian_noise, wrong_derivative
+from osculate.solvers.constrained.checks import (
+    is_violation_noise,
+    lagrangian_noise,
+    wrong_derivative,
+)
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.progress import VANISHED
+from osculate.solvers.constrained.progress import TINY_SHARE, VANISHED
 from osculate.solvers.constrained.site import ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
@@ -25,8 +29,12 @@ SWAMPED = 1e-3  # Noise of this share of the value and of its range leaves nothi
 # A run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
 # Out there secants are only rounding, so a learnt Hessian can no longer show that.
 LONG_WAY, FAINT_GAIN = 0.25, 1e-9
+MANY_CUTS = 100  # Steps. A smooth problem too may begin with fewer that the line search cuts.
 MOST_NAMED = 5  # Constraints in one message.
 CONFLICTING = 1e-3  # Of the penalty. A constraint with a larger multiplier is part of a conflict.
+UNOPPOSED = 0.1  # Of the conflict's terms in a variable. The objective accounts for a hundredth.
+RESTORED = 0.5  # A step that leaves this share of the violation is taken whatever it does to f.
+KINK = " Most steps were cut short, as at a kink: write `abs` and `max` as smooth constraints."
 
 
 class Ending:
@@ -36,7 +44,7 @@ class Ending:
         """`names` tells whose an output is."""
         self.run, self.program, self.names = run, run.program, names
         self.escapes, self.idle_limit, self.has_restarted = list(ESCAPES), IDLE_STEPS, False
-        self.has_drifted = False
+        self.has_drifted = self.has_shortened = False
         self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
@@ -48,10 +56,12 @@ class Ending:
             run.plan()
             if self.best is None or run.point.value < self.best[0].value:
                 self.best = (run.point, run.step) if run.progress.is_feasible(True) else self.best
-            if seen != (seen := run.iterations) and (halt := observe()):
-                return halt
+            is_new, seen = seen != run.iterations, run.iterations
+            if is_new and (halt := observe()):
+                return (halt.reason is Reason.CONVERGED and self._bad_derivative(False)) or halt
             if run.iterations >= limit and not run.is_settled():
-                return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.")
+                hint = KINK * (run.cut_steps > max(limit / 2, MANY_CUTS))
+                return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.{hint}")
             is_idle = run.progress.idle_steps >= self.idle_limit
             if not is_idle and (status := run.advance()) is Status.MOVED:
                 continue
@@ -60,7 +70,9 @@ class Ending:
                 return Halt(Reason.STALLED, NO_PROGRESS)
             if self.program.sharpen():
                 run.relinearize()
-            elif halt := self._when_idle() if is_idle else self._when_ended(status):
+                continue
+            halt = self._when_idle() if is_idle else self._when_ended(status)
+            if halt:
                 return halt
 
     def retreat(self) -> None:
@@ -68,15 +80,22 @@ class Ending:
         if self.best is not None:
             self.run.point, self.run.step = self.best
 
+    def _bad_derivative(self, is_suspected: bool) -> Halt | None:
+        if not (outputs := wrong_derivative(self.run, is_suspected)):
+            return None
+        message = f"The derivative of {self.names(outputs[0])} disagrees with its values."
+        return Halt(Reason.BAD_GRADIENT, message)
+
     def _when_ended(self, status: Status) -> Halt | None:
         run, progress = self.run, self.run.progress
-        if output := wrong_derivative(run, is_suspected=status is Status.STUCK):
-            message = f"The derivative of {self.names(output[0])} disagrees with its values."
-            return Halt(Reason.BAD_GRADIENT, message)
+        if halt := self._bad_derivative(is_suspected=status is Status.STUCK):
+            return halt
         if status is Status.SETTLED:
             return self._judge(True)
         if not progress.is_feasible(True):
             return self._restart() if progress.may_cure(run.step) else self._escape()
+        if self._shorten_lengths():
+            return None
         if progress.gain > LOST_IN_NOISE * progress.tolerance and not self.has_measured:
             self.has_measured = True
             progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
@@ -96,6 +115,8 @@ class Ending:
 
     def _judge(self, is_settled: bool) -> Halt | None:
         run, progress = self.run, self.run.progress
+        if self._shorten_lengths():
+            return None
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
         is_swamped = progress.fall > 0 and progress.noise > SWAMPED * size
@@ -115,11 +136,31 @@ class Ending:
         if finding.point.x is not run.point.x:
             if point := self.program.visit(finding.point.x):
                 run.jump_to(point)
+                if finding.reason is Reason.PLATEAU:  # A profile may end off the constraints.
+                    run.plan()
+                    if not progress.is_feasible(True):
+                        self.retreat()
             elif finding.reason is None:
                 return Halt(Reason.NOT_FINITE, "A lower point has no finite derivative.")
         elif finding.reason is None and run.take_step() is Status.STUCK:
             return self._restart()
         return None if finding.reason is None else Halt(finding.reason, finding.message)
+
+    def _shorten_lengths(self) -> bool:
+        """A length is only a guess. If one excuses a violation, go on with a far shorter one."""
+        run, point = self.run, self.run.point
+        if self.has_shortened or not (excused := run.progress.violated()).any():
+            return False
+        self.has_shortened = True
+        if is_violation_noise(run, excused):
+            return False
+        lengths = run.progress.lengths  # The run's parts all share this array.
+        is_involved = point.jacobian.magnitudes().transposed_dot(1.0 * excused) > 0
+        shorter = np.clip(abs(point.x), TINY_SHARE * lengths, lengths)
+        lengths[is_involved] = shorter[is_involved]
+        self.best, run.curvature.pairs = None, []
+        run.jump_to(point, forget=True)
+        return True
 
     def _restart(self) -> Halt | None:
         """What the run has learnt may be what misleads it. Forget it, once."""
@@ -130,9 +171,22 @@ class Ending:
             return None
         if run.search.met_nan:
             return Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinity.")
-        if not run.progress.is_feasible(True) and run.step.is_elastic:
-            return self._escape()
+        if not run.progress.is_feasible(True):
+            if self._restore():
+                return None
+            if run.step.is_elastic:
+                return self._escape()
         return Halt(Reason.STALLED, NO_PROGRESS)
+
+    def _restore(self) -> bool:
+        """The model of f may price the violation too low. Take a step that much reduces it."""
+        run, per_row = self.run, 1 / self.run.scales.rows
+        if self.best is not None or not (point := self.program.visit(run.step.end)):
+            return False
+        if not dot(point.violations, per_row) < RESTORED * dot(run.point.violations, per_row):
+            return False
+        run.jump_to(point, forget=True)
+        return True
 
     def _escape(self) -> Halt | None:
         """No step lowers the violation. Start again nearby, a few times, before giving up."""
@@ -157,7 +211,12 @@ class Ending:
         worst_first = involved[np.argsort(-point.violations[involved], kind="stable")]
         names = list(dict.fromkeys(self.names(int(outputs[k])) for k in worst_first[:MOST_NAMED]))
         names += [f"{len(involved) - MOST_NAMED} more"] * (len(involved) > MOST_NAMED)
-        names += ["the bounds"] * bool((point.x == self.run.bounds).any())
+        # A bound is part of the conflict if those constraints, together, push a variable past it.
+        weights = self.run.step.multipliers * (forces >= CONFLICTING * forces.max())
+        push = point.jacobian.transposed_dot(weights)
+        is_net = abs(push) > UNOPPOSED * point.jacobian.magnitudes().transposed_dot(abs(weights))
+        is_held = point.x == np.where(push > 0, *self.run.bounds)
+        names += ["the bounds"] * bool((is_net & is_held).any())
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
         return (
             f"Found no point that satisfies {listed}. "

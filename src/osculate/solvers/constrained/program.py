@@ -6,11 +6,13 @@ the residuals of a fit. Each finite limit on one of the others is a constraint.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from osculate.arrays.space import EMPTY, NUMPY, Array
 from osculate.compiled.kernels import kernel
@@ -19,6 +21,9 @@ from osculate.problems.losses import NEWTON, Loss
 from osculate.problems.sources import Source
 
 DENSE_GRAM = 0.1  # From this share of entries on, JᵀJ is formed sooner from a dense J.
+# A row of J stays out of JᵀJ if it would add this many times the entries of J, unless it is so
+# short that its square costs nothing.
+LONG_ROW, SHORT_ROW = 10.0, 200
 
 
 class Limits(NamedTuple):
@@ -129,9 +134,7 @@ class Program:
         blocks = []
         for source, part, (read, _) in zip(self.sources, self.parts, self.readers, strict=True):
             matrix = source.jacobian(point.x, point.outputs[part])
-            blocks.append(
-                read(matrix @ np.eye(len(point.x)) if hasattr(matrix, "matvec") else matrix)
-            )
+            blocks.append(read(_entries(matrix) if hasattr(matrix, "matvec") else matrix))
         whole = point.output_jacobian = stacked(blocks)
         point.gradient = whole.transposed_dot(self.weights(point, EMPTY))
         point.jacobian = self._constraint_rows(whole)
@@ -168,17 +171,19 @@ class Program:
             weights[: self.head] = local if roots is None else local * roots
         return weights
 
-    def known_hessian(self, point: Iterate, weights: Array) -> Triplets:
-        """Return the Lagrangian's Hessian, but for the sources that have none."""
+    def known_hessian(self, point: Iterate, weights: Array) -> tuple[Triplets, Array]:
+        """Return the Lagrangian's Hessian, but for the sources that have none, as M + BᵀB."""
         size, blocks = len(point.x), []
         for source, part, (_, read) in zip(self.sources, self.parts, self.readers, strict=True):
             matrix = source.hessian(point.x, weights[part]) if source.has_hessian else None
             if matrix is not None:
                 blocks.append(read(matrix))
         self.hessians += bool(blocks)
+        border = np.empty((0, size))
         if self.loss is not None:
-            blocks.append(self._gauss_newton(point))
-        return added(blocks) if blocks else no_entries((size, size))
+            gram, border = self._gauss_newton(point)
+            blocks.append(gram)
+        return added(blocks) if blocks else no_entries((size, size)), border
 
     def outputs_of(self, is_wanted: Callable[[Source], bool]) -> Array:
         """Mark the outputs of some sources."""
@@ -192,8 +197,27 @@ class Program:
         values = values if roots is None else values * roots[rows]
         return Triplets(rows, columns, values, (self.head, len(point.x)))
 
-    def _gauss_newton(self, point: Iterate) -> Triplets:
-        rows = self.residual_jacobian(point)
+    def _gauss_newton(self, point: Iterate) -> tuple[Triplets, Array]:
+        """Return JᵀJ of the short rows of J, and the long rows, which would fill it."""
+        rows, size = self.residual_jacobian(point), len(point.x)
+        most = max(math.sqrt(LONG_ROW * max(len(rows.values), size)), SHORT_ROW)
+        border = np.empty((0, size))
+        if size > most and (is_long := np.bincount(rows.rows, minlength=self.head) > most).any():
+            border, rows = rows.sparse_rows(is_long).toarray(), rows.selected(~is_long[rows.rows])
         is_dense = len(rows.values) >= DENSE_GRAM * math.prod(rows.shape)
         matrix = rows.dense() if is_dense else rows.sparse()
-        return Reader()(matrix.T @ matrix)
+        return Reader()(matrix.T @ matrix), border
+
+
+def _entries(operator: Any) -> Any:
+    """Return an operator as a sparse matrix: by rows if they are fewer and it has a transpose."""
+
+    def images(product: Callable[[Array], Array], count: int) -> Any:
+        units = (np.eye(1, count, k)[0] for k in range(count))
+        return scipy.sparse.vstack([scipy.sparse.csr_array([product(unit)]) for unit in units])
+
+    height, width = operator.shape
+    if height < width:
+        with suppress(NotImplementedError):
+            return images(operator.rmatvec, height)
+    return images(operator.matvec, width).T

@@ -123,15 +123,27 @@ class Progress:
         if NUMPY.largest(point.x / self.lengths) > RUNAWAY and point.value < self.start.value:
             raise Halt(Reason.UNBOUNDED, f"The value fell to {point.value:.3g}, as x ran off.")
 
+    @property
+    def allowed_share(self) -> float:
+        return max(FEASIBLE, ROUNDINGS * self.program.precision)
+
+    def violated(self, least_share: float = TINY_SHARE) -> Array:
+        """Mark the constraints that fail, if each variable counts as this share of its length."""
+        point = self.point
+        if not self.worst:
+            return point.violations > 0
+        sizes = np.maximum(abs(point.x), least_share * self.lengths)
+        terms = point.jacobian.magnitudes().dot(sizes) + abs(self.program.limits.targets)
+        return point.violations > self.allowed_share * terms
+
     def is_feasible(self, is_stuck: bool = False) -> bool:
-        point, share = self.point, max(FEASIBLE, ROUNDINGS * self.program.precision)
+        point, share = self.point, self.allowed_share
         if not self.worst or self.worst > CLEARLY_VIOLATED * share * len(point.x):
             return not self.worst
         is_lax = is_stuck or self.worst > CONTRACTED * self.last_worst
-        sizes = np.maximum(abs(point.x), self.lengths * (1.0 if is_lax else TINY_SHARE))
-        magnitudes, targets = point.jacobian.magnitudes(), abs(self.program.limits.targets)
-        if (point.violations > share * (magnitudes.dot(sizes) + targets)).any():
+        if self.violated(1.0 if is_lax else TINY_SHARE).any():
             return False
+        magnitudes, targets = point.jacobian.magnitudes(), abs(self.program.limits.targets)
         # A slope that has grown without end, as that of xy - 1 in x, excuses nothing by itself.
         first = self.start.jacobian.magnitudes().dot(self.lengths) + abs(self.start.constraints)
         return not (

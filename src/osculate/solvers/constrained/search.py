@@ -103,9 +103,12 @@ class Search:
         dearest = DEAREST * (self.price + self.subproblem.scales.value)
         if not (lowers_merit or rise + dearest * min(growth, 0.0) <= needed):
             return False
+        # Both ways past an entry need a margin, or a run could return to it for ever.
+        entries = ((value, dot(old, self.per_row)) for value, old in self.filter)
         return all(
-            trial.value <= value + noise or violation < (1 - FILTER_MARGIN) * dot(old, self.per_row)
-            for value, old in self.filter
+            trial.value <= value + noise - FILTER_MARGIN * self.price * old
+            or violation < (1 - FILTER_MARGIN) * old
+            for value, old in entries
         )
 
     def _strays(self, trial: Iterate) -> bool:

@@ -84,7 +84,7 @@ class Curvature:
         self.capacity = min(2 * size + SPARE_PAIRS, MOST_PAIRS) if self.is_dense else FEW_PAIRS
         self.pairs: list[Pair] = []
         self.has_moved = self.is_curved = np.zeros(size, bool)
-        self.read, self.no_border = Reader(), (np.empty((0, size)), np.empty(0))
+        self.read = Reader()
 
     def copy(self) -> "Curvature":
         """`learn` replaces what it changes, so a shallow copy is independent."""
@@ -114,9 +114,10 @@ class Curvature:
         """
         program, lengths = self.program, np.maximum(self.lengths, abs(point.x) / OUTGROWN)
         weights = program.weights(point, multipliers)
-        known = program.known_hessian(point, weights)
+        known, long_rows = program.known_hessian(point, weights)
+        ones = np.ones(len(long_rows))
         if program.has_hessian:
-            return Hessian(known, *self.no_border)
+            return Hessian(known, long_rows, ones)
         weights *= program.outputs_of(lambda source: not source.has_hessian)
         steps, changes = np.empty((2, len(self.pairs), len(lengths)))
         for k, pair in enumerate(self.pairs):
@@ -126,7 +127,7 @@ class Curvature:
             stiffest = np.max(abs(changes).max(axis=1) / abs(steps).max(axis=1))
             error = max(error, program.precision * stiffest * NUMPY.largest(point.x / lengths))
         first = self._first_diagonal(point, lengths, steps, changes, error)
-        if self.is_dense or is_frank or len(known.values):
+        if self.is_dense or is_frank or len(known.values) or len(long_rows):
             _symmetric_rank_one(
                 first, steps, changes, signs := np.empty(len(steps)), CLEAR_MISS * error
             )
@@ -134,9 +135,10 @@ class Curvature:
             changes, signs = _damped_bfgs(first, steps, changes)
         first, border = first / lengths**2, changes / lengths
         if not self.is_dense:
+            border, signs = np.vstack([long_rows, border]), np.append(ones, signs)
             return Hessian(added([known, diagonal(first)]), border, signs)
         learnt = np.diag(first) + (border.T * signs) @ border
-        return Hessian(added([known, self.read(learnt)]), *self.no_border)
+        return Hessian(added([known, self.read(learnt)]), long_rows, ones)
 
     def _first_diagonal(
         self, point: Iterate, lengths: Array, steps: Array, changes: Array, error: float

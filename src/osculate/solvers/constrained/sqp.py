@@ -40,6 +40,7 @@ class Sqp:
         self.scales = Scales(curvature.lengths, np.ones(len(start.constraints)), 1.0)
         self.previous: Iterate | None = None
         self.iterations, self.crawls, self.has_polished = 0, 0, False
+        self.cut_steps = 0  # Those that the line search shortened.
         self.was_whole = False  # Whether the last step was neither cut nor held by the radius.
 
     def branch(self, start: Iterate, bounds: Array) -> "Sqp":
@@ -105,6 +106,7 @@ class Sqp:
             return Status.STUCK
         point, length = found
         self.was_whole = length == 1 and step.size < self.steering.radius
+        self.cut_steps += length < 1
         self.steering.resize(step.size, length)
         self.multipliers = step.multipliers
         self.curvature.learn(self.point, point)

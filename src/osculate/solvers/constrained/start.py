@@ -24,7 +24,7 @@ def begin(program: Program, start: Iterate, bounds: Array, lengths: Array | None
         if not (near := next(filter(None, nudged), None)):
             raise Halt(Reason.NOT_FINITE, "A derivative holds NaN or infinity at the start.")
         start = near
-    lengths = _first_lengths(start, bounds) if lengths is None else lengths
+    lengths = _first_lengths(start, bounds) if lengths is None else lengths.copy()
     return Sqp(program, start, bounds, Curvature(program, lengths))
 
 

@@ -13,9 +13,11 @@ from osculate.solvers.constrained.interior import solve_inside
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.saddle import (
     AT_LOWER,
+    AT_UPPER,
     FREE,
     MOST_EXCHANGES,
     SHIFT_GROWTH,
+    SLACK,
     Saddle,
     Solution,
 )
@@ -195,17 +197,29 @@ class Subproblem:
             if self.multipliers is not None:
                 zero[self.rows] = self.multipliers / self.units[self.rows]
             solution = solve_inside(saddle, None if self.multipliers is None else zero)
-        if solution.shift > shift and solution.states.tobytes() != guess.tobytes():
-            solution = self._unshifted(saddle, solution, shift)
+        if solution.shift > shift:
+            states = self._with_idle_bounds(saddle, solution)
+            if states.tobytes() != guess.tobytes():
+                solution = self._unshifted(saddle, solution, states, shift)
         if solution.shift > shift:
             self.last_shift, self.last_share = solution.shift * self.scales.value, solution.shift
         return self._step(saddle, solution)
 
-    def _unshifted(self, saddle: Saddle, solution: Solution, least: float) -> Solution:
+    def _with_idle_bounds(self, saddle: Saddle, solution: Solution) -> Array:
+        """Return the states, holding also the variables that stay on a bound with no multiplier."""
+        states, size = solution.states.copy(), self.variables
+        stays = (states[:size] == FREE) & (abs(solution.z[:size]) <= SLACK)
+        states[:size][stays & (saddle.lower[:size] == 0)] = AT_LOWER
+        states[:size][stays & (saddle.upper[:size] == 0)] = AT_UPPER
+        return states
+
+    def _unshifted(
+        self, saddle: Saddle, solution: Solution, states: Array, least: float
+    ) -> Solution:
         """H may curve down only where the active set, now that it is known, bars the way."""
         for share in LESSER_SHIFTS:
             saddle.set_shift(max(share * solution.shift, least))
-            if found := saddle.exchange(np.zeros(len(solution.z)), solution.states, False, RETRIES):
+            if found := saddle.exchange(np.zeros(len(solution.z)), states, False, RETRIES):
                 return found
         return solution
 

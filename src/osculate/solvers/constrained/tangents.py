@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from osculate.solvers.constrained.sqp import Sqp
 LEAST_CURVATURE = 1e-11  # In the subproblem's units: less is lost in the rounding of its factor.
 FAINT_FORCE = 1e-8  # A constraint or bound with a smaller share of the forces may as well be idle.
 INVERSE_ITERATIONS = 8
+TOUCHING = 1e-8  # In lengths. An idle constraint or bound this near bars the way.
+BARRED = 1e-3  # Of a direction's largest move. One that crosses by less is only bent a little.
+MOST_FACES = 12  # Of the cone of feasible directions. To search them all is NP-hard.
 MOST_PROBES = 4  # Each is along the image of the last, as in Lanczos's method.
 NEARBY = 0.3  # In lengths. A step from further off says little of the curvature here.
 UNEXPLORED = 1e-2  # A unit vector with this much outside the steps' span is worth a probe.
@@ -48,10 +52,10 @@ class Tangents:
     def scales(self) -> Scales:
         return self.run.subproblem.scales
 
-    def _saddle(self, flat: bool, shift: float) -> Saddle:
+    def _saddle(self, flat: bool, shift: float, free: Array) -> Saddle:
         saddle = self.run.subproblem.saddle(math.inf, math.inf, flat=flat)
         saddle.free[:] = True
-        saddle.free[: len(self.free)] = self.free
+        saddle.free[: len(free)] = free
         saddle.set_shift(shift)
         return saddle
 
@@ -63,27 +67,50 @@ class Tangents:
         return z[: self.size]
 
     def weak_directions(self) -> Iterator[tuple[Array, float]]:
-        """Yield the least curvature over a length, after its direction, unless it is clear."""
+        """Yield the least curvature over a length, after its direction, unless it is clear.
+
+        If idle constraints bar both ways down, look again along those that bar each way.
+        """
+        faces = [self.free]
+        for free in islice(faces, MOST_FACES):
+            if (direction := self._weakest(free)) is None:
+                continue
+            curvature = dot(direction, self.run.subproblem.hessian.dot(direction))
+            yield direction, curvature
+            if curvature < -self.weak:
+                narrower = [self._narrowed(free, side * direction) for side in (1, -1)]
+                faces += narrower if all((face != free).any() for face in narrower) else []
+
+    def _narrowed(self, free: Array, direction: Array) -> Array:
+        """Return `free` with the bounds and constraints that bar this direction made to bind."""
+        point, (lengths, rows, _) = self.run.point, self.scales
+        room = abs(np.where(direction < 0, *self.run.bounds) - point.x) / lengths
+        is_held = (room <= TOUCHING) & (abs(direction) > BARRED * lengths)
+        binds = (point.constraints >= -TOUCHING * rows) & (
+            point.jacobian.dot(direction) > BARRED * rows
+        )
+        return np.concatenate([free[: self.size] & ~is_held, free[self.size :] | binds])
+
+    def _weakest(self, free: Array) -> Array | None:
         weak = max(self.weak / self.scales.value, LEAST_CURVATURE)
-        saddle = self._saddle(False, -weak)
+        saddle = self._saddle(False, -weak, free)
         if saddle.is_convex():
-            return
+            return None
         saddle.least_shift = weak
         if not saddle.convexify():
-            return
+            return None
         vector = NUMPY.random(self.size, 0)
         for _ in range(INVERSE_ITERATIONS):
             vector = self._solve(saddle, vector)
             if not (size := NUMPY.largest(vector)) > 1e-9 / (1 + saddle.shift):
-                return
+                return None
             vector /= size
-        direction = vector * self.scales.lengths
-        yield direction, dot(direction, self.run.subproblem.hessian.dot(direction))
+        return vector * self.scales.lengths
 
     def explore(self) -> bool:
         """Probe the tangents that no recent step has taken, and say whether there were any."""
         run, lengths = self.run, self.scales.lengths
-        saddle = self._saddle(True, 1.0)
+        saddle = self._saddle(True, 1.0, self.free)
         if not saddle.is_convex():
             return False
         explored = np.empty((0, self.size))
