@@ -11,6 +11,9 @@ from osculate.arrays.space import Array
 from osculate.problems.inputs import require_memory
 
 SHARED = -1  # The group of a parameter that belongs to all of them.
+NEGLIGIBLE = (
+    1e-7  # Relative. Differences leave errors nearly this large in a constraint's gradient.
+)
 LARGEST_DENSE = 500  # Parameters. The matrix of so many takes 2 MB.
 
 
@@ -44,9 +47,33 @@ class FactoredCovariance:
         size = math.sqrt(variance)
         return FactoredCovariance(size * self.shared, size * self.local, self.group, self.lost)
 
+    def along(self, normals: Any) -> tuple["FactoredCovariance", int]:
+        """Return the covariance along constraints with these sparse gradients, and their rank.
+
+        With a root B that is BZ, where Z spans the null space of NB. Only the groups that the
+        constraints touch join the shared root. Nothing may be `lost`.
+        """
+        touched = np.setdiff1d(self.group[normals.nonzero()[1]], [SHARED])
+        numbers = 4.0 * len(self) * len(touched) * self.local.shape[1]
+        require_memory(numbers, "A global fit whose constraints bind", "Use bounds or `tied`.")
+        members = np.equal.outer(self.group, touched)
+        own = (members[:, :, None] * self.local[:, None, :]).reshape(len(self), -1)
+        root = np.hstack([self.shared, own])
+        rows = normals @ root
+        sizes = np.linalg.norm(rows, axis=1, keepdims=True)
+        _, singular, right = np.linalg.svd(rows / np.where(sizes > 0, sizes, 1.0))
+        rank = int(np.count_nonzero(singular > NEGLIGIBLE))
+        shared = root @ right[rank:].T
+        shared[np.linalg.norm(shared, axis=1) < NEGLIGIBLE * np.linalg.norm(root, axis=1)] = 0.0
+        local = self.local * ~members.any(axis=1, keepdims=True)
+        return FactoredCovariance(shared, local, self.group, self.lost), rank
+
     def diagonal(self) -> Array:
-        finite = np.sum(self.shared**2, axis=1) + np.sum(self.local**2, axis=1)
-        return np.where(self.lost, math.inf, finite)
+        return self._variances(slice(None))
+
+    def _variances(self, at: Any) -> Array:
+        finite = np.sum(self.shared[at] ** 2, axis=-1) + np.sum(self.local[at] ** 2, axis=-1)
+        return np.where(self.lost[at], math.inf, finite)
 
     def __getitem__(self, key: Any) -> Any:
         i, j = (
@@ -54,10 +81,8 @@ class FactoredCovariance:
         )
         entries = np.sum(self.shared[i] * self.shared[j], axis=-1)
         entries += np.sum(self.local[i] * self.local[j], axis=-1) * (self.group[i] == self.group[j])
-        varies = self.diagonal() > 0
-        return np.where((self.lost[i] | self.lost[j]) & varies[i] & varies[j], math.inf, entries)[
-            ()
-        ]
+        both_vary = (self._variances(i) > 0) & (self._variances(j) > 0)
+        return np.where((self.lost[i] | self.lost[j]) & both_vary, math.inf, entries)[()]
 
     def toarray(self) -> Array:
         require_memory(4.0 * len(self) ** 2, "The whole covariance", "Index it for a part.")
