@@ -97,12 +97,17 @@ class Conditions:
     def unpack(self, z: Any, held: tuple[Any, Any, Any]) -> tuple[Any, Any]:
         """Return x and the multipliers. An entry of z that stands for a known one is zero."""
         is_held, binds, places = held
-        return self.xp.where(is_held, places, z[: self.size]), self.xp.where(
-            binds, z[self.size :], 0.0
-        )
+        if not len(binds):  # See `_join`.
+            return self.xp.where(is_held, places, z), self.xp.zeros_like(binds, dtype=z.dtype)
+        x, multipliers = z[: self.size], z[self.size :]
+        return self.xp.where(is_held, places, x), self.xp.where(binds, multipliers, 0.0)
 
     def pack(self, x: Any, multipliers: Any, held: tuple[Any, Any, Any]) -> Any:
-        return self.xp.concatenate([self.xp.where(held[0], 0.0, x), multipliers])
+        return self._join(self.xp.where(held[0], 0.0, x), multipliers)
+
+    def _join(self, head: Any, tail: Any) -> Any:
+        """An empty slice of a concatenation makes JAX 0.12 miscompile every callback beside it."""
+        return self.xp.concatenate([head, tail]) if len(tail) else head
 
     def value(self, x: Any) -> Any:
         """Return what was minimized."""
@@ -123,15 +128,15 @@ class Conditions:
         xp, limits, constant = self.xp, self.limits, self.library.from_host
 
         def lagrangian(both: Any) -> Any:
+            if len(both) == self.size:
+                return self.value(both)
             x, multipliers = both[: self.size], both[self.size :]
-            if not self.functions:
-                return self.value(x)
             outputs = xp.concatenate([function(x) for function in self.functions])[limits.outputs]
             violations = constant(limits.signs) * (outputs - constant(limits.targets))
             return self.value(x) + (multipliers * violations).sum()
 
-        gradient = self.library.gradient_of(lagrangian, xp.concatenate(self.unpack(z, held)))
-        return xp.where(xp.concatenate([held[0], ~held[1]]), z, gradient)
+        gradient = self.library.gradient_of(lagrangian, self._join(*self.unpack(z, held)))
+        return xp.where(self._join(held[0], ~held[1]), z, gradient)
 
 
 def balanced_inverse(xp: Any, matrix: Any) -> Any:
