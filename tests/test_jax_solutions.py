@@ -64,6 +64,36 @@ def test_many_variables_need_no_matrix():
     goal = jnp.linspace(1, 2, 3000)
     solve = lambda a: minimize(lambda x: jnp.sum((x - goal) ** 2 + a * x**2), 0 * goal).x.sum()
     assert jax.jit(jax.grad(solve))(3.0) == pytest.approx(-4500 / 16, rel=1e-5)
+    assert jax.jit(jax.jacfwd(solve))(3.0) == pytest.approx(-4500 / 16, rel=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [("float32", 1e4), ("float64", 1e9)])
+def test_more_equations_than_variables(dtype, weight):
+    def solve(a):
+        fun = lambda x: jnp.array([weight * (x[0] + x[1] - 1), x[0] - a**2, 2 * (x[0] - a**2)])
+        return root(fun, jnp.ones(2, dtype)).x[1]
+
+    found = jax.jit(lambda a: (jax.grad(solve)(a), jax.hessian(solve)(a)))(jnp.array(2, dtype))
+    assert np.array(found) == pytest.approx([-4, -2], rel=1e-4)
+
+
+SINGULAR = {
+    "few equations": lambda a: root(lambda x: x[:1] + 100 * x[1:] - a, jnp.ones(2)),
+    "flat minimum": lambda a: minimize(lambda x: jnp.sum((x - a) ** 4), jnp.ones(2)),
+    "large": lambda a: root(lambda x: (x - a) ** 3, jnp.ones(1001)),
+}
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("name", SINGULAR)
+def test_singular_conditions_give_nan(name, mode):
+    def solve(a):
+        result = SINGULAR[name](a)
+        return result.x[0], result.success
+
+    slope, success = jax.jit(mode(solve, has_aux=True))(1.0)
+    assert success
+    assert np.isnan(slope)
 
 
 def test_failure_is_reported_and_has_no_derivative():

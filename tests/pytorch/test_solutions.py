@@ -70,6 +70,20 @@ def test_what_has_no_derivative_raises():
         first.sum().backward()
 
 
+def test_more_equations_than_variables():
+    a = tensor(2.0).requires_grad_()
+    fun = lambda x: torch.stack([1e9 * (x.sum() - 1), x[0] - a**2, 2 * (x[0] - a**2)])
+    root(fun, START).x[1].backward()
+    assert a.grad.item() == pytest.approx(-4)
+
+
+@pytest.mark.parametrize("fun", [lambda x, a: x[:1] + 100 * x[1:] - a, lambda x, a: (x - a) ** 3])
+def test_singular_conditions_raise(fun):
+    result = root(fun, START, (tensor(1.0).requires_grad_(),))
+    with pytest.raises(RuntimeError, match="singular"):
+        result.x[0].backward()
+
+
 def test_constraints_in_single_precision():
     circle = {"type": "eq", "fun": lambda x: x @ x - 1}
     result = minimize(lambda x: 3 * x[0] + 4 * x[1], torch.tensor([1.0, 0.5]), constraints=circle)

@@ -16,6 +16,9 @@ from osculate.api.foreign_inputs import flat_side, flat_sides, open_library, wit
 from osculate.arrays.space import Array
 
 RUIZ_ROUNDS = 6  # Each halves the logarithm of the imbalance between rows and columns.
+RANK_ROUNDINGS = 10  # Singular values under this many roundings of the largest count as zero.
+# A free direction in x adds about 1 to the trace of I - K⁺K over x; rounding adds far less.
+LEAST_FREEDOM = 0.1
 # ρ(z), as in `problems.losses`, in operations that a library can differentiate.
 ROBUST: dict[str, Callable[[Any, Any], Any]] = {
     "soft_l1": lambda xp, z: 2 * xp.sqrt(1 + z),
@@ -139,11 +142,17 @@ class Conditions:
         return xp.where(self._join(held[0], ~held[1]), z, gradient)
 
 
-def balanced_inverse(xp: Any, matrix: Any) -> Any:
-    """Return a pseudo-inverse that ignores units. Redundant constraints leave no inverse."""
+def balanced_inverse(xp: Any, matrix: Any, size: int) -> tuple[Any, Any]:
+    """Return a pseudo-inverse that ignores units, and whether it fixes the first `size` unknowns.
+
+    Those are x. The others are multipliers, which redundant constraints leave free without harm.
+    """
     left = right = 1.0
     for _ in range(RUIZ_ROUNDS):
         rows, columns = (xp.amax(abs(matrix), axis) for axis in (1, 0))
         rows, columns = (xp.where(peaks > 0, peaks, 1.0) ** -0.5 for peaks in (rows, columns))
         matrix, left, right = matrix * rows[:, None] * columns, left * rows, right * columns
-    return xp.linalg.pinv(matrix) * right[:, None] * left  # type: ignore[index]
+    rounding = math.sqrt(max(matrix.shape)) * float(xp.finfo(matrix.dtype).eps)
+    inverse = xp.linalg.pinv(matrix, rtol=RANK_ROUNDINGS * rounding)
+    freedom = (1 - (inverse * matrix.T).sum(1))[:size].sum()
+    return inverse * right[:, None] * left, freedom < LEAST_FREEDOM  # type: ignore[index]

@@ -16,12 +16,13 @@ from osculate.api.conditions import Conditions, balanced_inverse
 from osculate.api.foreign_inputs import flat_side
 from osculate.api.results import Result
 from osculate.api.wrapping import Door, Inner
+from osculate.derivatives.jax_programs import jacobian
 
 LARGEST_DENSE = 1000  # Unknowns. Beyond, the derivative is found iteratively.
 GMRES_RESTART = 50
 COUNTS = ("success", "status", "reason", "nit", "nfev")  # What comes back as JAX integers.
 UNTRACEABLE = ("callback", "history", "return_all", "stderr", "preconditioner")
-_balanced_inverse = jax.jit(partial(balanced_inverse, jnp))
+_balanced_inverse = jax.jit(partial(balanced_inverse, jnp), static_argnums=1)
 
 
 def differentiable(door: Door, given: dict[str, Any]) -> Result:
@@ -56,14 +57,13 @@ def differentiable(door: Door, given: dict[str, Any]) -> Result:
     )
     result = Result(zip(COUNTS, counts, strict=True), success=counts[0] > 0)
     held = conditions.held(x, multipliers)
-    is_definite = conditions.door != "root" and not conditions.constraints
+    residual, is_determined = _square_residual(conditions, x)
+    validity = jnp.where(result.success & is_determined, 1, jnp.nan)
     z = jax.lax.custom_root(
-        partial(_square_residual(conditions, x), held=held),
+        partial(residual, held=held),
         conditions.pack(x, multipliers, held),
         lambda _, z: z,
-        lambda product, vector: (
-            _solve_linear(product, vector, is_definite) * jnp.where(result.success, 1, jnp.nan)
-        ),
+        lambda product, vector: _solve_linear(product, vector, conditions) * validity,
     )
     found, multipliers = conditions.unpack(z, held)
     found = x + (found - jax.lax.stop_gradient(found))  # A bound may differ from x by its rounding.
@@ -76,13 +76,16 @@ def differentiable(door: Door, given: dict[str, Any]) -> Result:
     return result
 
 
-def _square_residual(conditions: Conditions, x: Any) -> Callable[..., Any]:
-    """A custom root needs as many equations as unknowns. For other numbers, JᵀF = 0 serves."""
+def _square_residual(conditions: Conditions, x: Any) -> tuple[Callable[..., Any], Any]:
+    """Return as many equations as unknowns, and False if they are known to leave x free.
+
+    For other numbers of equations, J⁺F = 0 serves, with J⁺ a constant.
+    """
     if conditions.door != "root" or jax.eval_shape(conditions.fun, x).shape == x.shape:
-        return conditions.residual
-    return lambda z, held: conditions.library.gradient_of(
-        lambda x: jnp.sum(conditions.fun(x) ** 2), z
-    )
+        return conditions.residual, True
+    matrix = jax.lax.stop_gradient(jacobian(conditions.fun, x))
+    inverse, is_determined = _balanced_inverse(matrix, conditions.size)
+    return lambda z, held: (inverse @ conditions.fun(z)).astype(z.dtype), is_determined
 
 
 def _flat_arguments(conditions: Conditions) -> dict[str, Any]:
@@ -124,11 +127,13 @@ def _evaluate(program: Any, constants: list[Any], x: Any) -> Any:
     return jaxpr_as_fun(ClosedJaxpr(program.replace(constvars=program.constvars), constants))(x)[0]
 
 
-def _solve_linear(product: Callable[[Any], Any], vector: Any, is_definite: bool) -> Any:
-    """An iterative solve that fails gives NaN."""
+def _solve_linear(product: Callable[[Any], Any], vector: Any, conditions: Conditions) -> Any:
+    """Conditions that leave x free give NaN, as does an iterative solve that fails."""
     if len(vector) <= LARGEST_DENSE:
         matrix = jax.vmap(product, out_axes=1)(jnp.eye(len(vector), dtype=vector.dtype))
-        return _balanced_inverse(matrix) @ vector
+        inverse, is_determined = _balanced_inverse(matrix, conditions.size)
+        return inverse @ vector * jnp.where(is_determined, 1, jnp.nan)
+    is_definite = conditions.door != "root" and not conditions.constraints
     precision = float(jnp.finfo(vector.dtype).eps)
     method = cg if is_definite else partial(gmres, restart=GMRES_RESTART, maxiter=len(vector) // 5)
 
@@ -137,4 +142,11 @@ def _solve_linear(product: Callable[[Any], Any], vector: Any, is_definite: bool)
         left = jnp.linalg.norm(product(found) - wanted)
         return jnp.where(left <= precision**0.4 * jnp.linalg.norm(wanted), found, jnp.nan)
 
-    return jax.lax.custom_linear_solve(product, vector, solve, solve)
+    def solve_forward(product: Callable[[Any], Any], wanted: Any) -> Any:
+        """A singular system may have a solution for `wanted`, but has none for a random side."""
+        probe = np.zeros(len(wanted), wanted.dtype)
+        probe[: conditions.size] = np.random.default_rng(0).normal(size=conditions.size)
+        is_free = jnp.isnan(solve(product, jnp.asarray(probe))).any()
+        return jnp.where(is_free, jnp.nan, solve(product, wanted))
+
+    return jax.lax.custom_linear_solve(product, vector, solve_forward, solve)

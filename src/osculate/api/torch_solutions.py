@@ -75,7 +75,7 @@ def _attach(result: Result, conditions: Conditions) -> None:
                 f"The solve ended as '{result.reason}', so its answer has no derivative. To treat "
                 "it as a constant, `detach()` it."
             )
-        return _solve_transposed(residual, z, weights, conditions.door != "root")
+        return _solve_transposed(residual, z, weights, conditions)
 
     found, multipliers = conditions.unpack(Implicit.apply(residual, z.detach(), adjoint), held)
     found = x + (found - found.detach())  # A bound may differ from x by its rounding.
@@ -91,11 +91,20 @@ def _attach(result: Result, conditions: Conditions) -> None:
             )
 
 
-def _solve_transposed(residual: Tensor, z: Tensor, weights: Tensor, is_symmetric: bool) -> Tensor:
+def _solve_transposed(
+    residual: Tensor, z: Tensor, weights: Tensor, conditions: Conditions
+) -> Tensor:
     """Return u with uᵀ(∂G/∂z) = weights."""
     if len(z) <= LARGEST_DENSE or len(z) != len(residual):
         matrix = dense_jacobian(residual, Layout([z]))
-        return (weights @ balanced_inverse(torch, matrix)).to(residual)
+        inverse, is_determined = balanced_inverse(torch, matrix, conditions.size)
+        if not is_determined:
+            raise RuntimeError(
+                "The solution has no derivative that can be found: its conditions are singular, "
+                "so they leave x free in some direction. Check that the solution is unique, or "
+                "use float64. To treat it as a constant, `detach()` it."
+            )
+        return (weights @ inverse).to(residual)
 
     def product(vector: Array) -> Array:
         (image,) = pull_back([residual], [z], [torch.as_tensor(vector.ravel()).to(residual)])
@@ -110,7 +119,7 @@ def _solve_transposed(residual: Tensor, z: Tensor, weights: Tensor, is_symmetric
         share = precision**0.75
         found += (
             minres(operator, left, rtol=share)[0]
-            if is_symmetric
+            if conditions.door != "root"
             else restarted(operator, left, share)
         )
         left = wanted - product(found)
