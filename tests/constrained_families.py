@@ -162,7 +162,9 @@ def fault(family, mode, seed):
     values = np.array(case.rows(result.x / units))
     violation = np.max(np.maximum(case.lower - values, values - case.upper))
     excess = result.fun / weight - case.least
-    if result.reason not in case.reasons or (result.success and max(violation, abs(excess)) > 1e-7):
+    # On a tail, rounding decides whether differences lose the slope before the profile is done.
+    reasons = (*case.reasons, *[Reason.STALLED] * (family is tail and mode == "differences"))
+    if result.reason not in reasons or (result.success and max(violation, abs(excess)) > 1e-7):
         return f"{result.reason} at step {result.nit}: {excess=:.1e}, {violation=:.1e}"
     return None
 

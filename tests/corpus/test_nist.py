@@ -31,8 +31,10 @@ def test_certified_values_and_errors(name, start, jac, value_digits, error_digit
     fit = curve_fit(data.model, data.x, data.y, data.starts[start], jac=jac)
     assert (fit.derivatives == "tape") == (jac is None)
     assert_certified_squares(fit.chi_squared, data)
-    np.testing.assert_allclose(fit.x, data.values, rtol=10.0**-value_digits)
-    errors = np.array(list(fit.stderr.values()))
+    is_swapped = name == "MGH17" and fit.x[3] > fit.x[4]  # Its two exponentials are exchangeable.
+    order = [0, 2, 1, 4, 3] if is_swapped else slice(None)
+    np.testing.assert_allclose(fit.x[order], data.values, rtol=10.0**-value_digits)
+    errors = np.array(list(fit.stderr.values()))[order]
     if name == "Lanczos1":  # Its residuals are near rounding, so their size has only two digits.
         errors *= np.sqrt(data.squares / fit.chi_squared)
     np.testing.assert_allclose(errors, data.errors, rtol=10.0**-error_digits)

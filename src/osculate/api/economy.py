@@ -13,7 +13,7 @@ from functools import cached_property
 
 from osculate.api.assembly import METHODS
 from osculate.api.options import Options
-from osculate.problems.taped import DENSE_SHARE, TapedObjective
+from osculate.problems.taped import DENSE_SHARE, Restart, TapedObjective
 from osculate.solvers.minimize import Run
 from osculate.steps.model import Model
 
@@ -32,6 +32,9 @@ WINDOW = 8  # The fewest steps whose gain tells the rate of convergence.
 LEFT_AT_END = 1e-11  # The share of the fall that a quasi-Newton run leaves.
 # The rate may yet improve, so a change must not cost more than this many times the run so far.
 BOLDNESS = 3
+
+# Iterations. Newton's long first steps can enter a valley that leads nowhere, and that BFGS avoids.
+NEWTON_PATIENCE = 50
 
 
 class Economy:
@@ -53,7 +56,7 @@ class Economy:
         self.next_look = 2 * WINDOW
         usual = (LEAST_STEPS + STEPS_PER_VARIABLE * branch.size) * self.step
         is_open = branch.tape.scalars and not branch.tape.has_kinks and self.building < usual / 2
-        if is_open and self.newton < usual:
+        if is_open and problem.runs == 0 and self.newton < usual:
             self.method = "newton"
 
     @cached_property
@@ -72,6 +75,9 @@ class Economy:
         return NEWTON_STEPS * (self.gradient + hessian + factor + NEWTON_STEP)
 
     def watch(self, run: Run) -> None:
+        is_first_choice = self.method == "newton" and self.first_model is None
+        if is_first_choice and run.iterations > NEWTON_PATIENCE and "maxiter" not in self.options:
+            raise Restart(self.problem.start)
         if run.iterations < self.next_look or self.method in ("newton", "hessian-free"):
             return
         self.next_look = run.iterations + max(WINDOW, run.iterations // 4)

@@ -16,13 +16,13 @@ from osculate.arrays.space import Array
 from osculate.compiled.first_run import compile_ahead
 from osculate.problems.bounds import Box
 from osculate.problems.objective import Objective
-from osculate.problems.taped import LowerPoint, TapedObjective
+from osculate.problems.taped import Restart, TapedObjective
 from osculate.tape.function import FEW_VARIABLES, NOT_SMOOTH, TracedFunction, Untraceable
 from osculate.tape.program import GRAPH_JOBS, compile_interpreter
 from osculate.tape.trace import Call
 
 FEWEST_CALLS = 4  # To record the function, check it twice, and evaluate the start.
-MOST_RUNS = 4  # Each after the first starts beside a point where the tape had no slope.
+MOST_RUNS = 4  # A restart leaves a point where the tape had no slope, or gives up Newton's method.
 
 
 def _compile_solvers() -> None:
@@ -89,8 +89,8 @@ class TracedAttempt:
                     return solve(
                         problem, begin, x, first, scipy_method, own_options, callback, economy
                     )
-                except LowerPoint as lower:
-                    (x,) = lower.args
+                except Restart as restart:
+                    (x,) = restart.args
             raise Untraceable(NOT_SMOOTH)
         except Untraceable as error:
             self.evaluations, self.obstacle = problem.evaluations, str(error)

@@ -17,13 +17,14 @@ from osculate.tape.function import NOT_SMOOTH, TracedFunction, Untraceable, inwa
 DENSE_SHARE = 0.1  # Of a Hessian's entries. With more that are not zero, a dense factor is faster.
 FEW_DIFFERENCES = 50  # With more variables, a second try by differences takes too long.
 KINK = "The run stopped at a kink or a special case, where only values can show a minimum."
+KINK_REACH, LOPSIDED = 1e-5, 0.3  # Relative to x; and to the change, where a kink gives about 1.
 OFF_ZERO = 64 * EPSILON  # A relative move that takes a norm of exactly zero off its cusp.
 CLEAR_GAIN = 1e-10  # Of the value. The measured noise will not do: a special case inflates it.
 ABANDONED = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)  # The caller wants no more runs.
 
 
-class LowerPoint(Exception):
-    """The tape's slope at a bound or a zero has hidden a descent, to the x that this holds."""
+class Restart(Exception):
+    """The run should begin again, from the x that this holds."""
 
 
 class TapedObjective(Objective):
@@ -98,16 +99,25 @@ class TapedObjective(Objective):
         value = self._check(point.x)
         self._look_inward(point)
         if reason == Reason.BAD_GRADIENT and self.runs == 1 and not self.start.all():
-            raise LowerPoint(point.x)  # The probes that showed it have left those zeros.
+            raise Restart(point.x)  # The probes that showed it have left those zeros.
         is_stuck = reason in (Reason.STALLED, Reason.BAD_GRADIENT, Reason.NOT_FINITE)
-        is_stuck |= reason == Reason.PLATEAU and self.tape.branch.tape.has_kinks
+        is_stuck |= reason == Reason.PLATEAU and self._is_at_kink(point.x)
         if is_stuck and len(point.x) <= FEW_DIFFERENCES:
             raise Untraceable(NOT_SMOOTH if reason == Reason.NOT_FINITE else KINK)
         self.has_ended = True
         return Point(point.x, value, point.gradient)
 
+    def _is_at_kink(self, x: Array) -> bool:
+        """Say whether the gradient changes unevenly on the two sides of x, or not at all."""
+        if not self.tape.branch.tape.has_kinks:
+            return False
+        step = nearby(x, None, np.maximum(abs(x), abs(self.start)), KINK_REACH) - x
+        ahead, here, behind = (self.tape.gradient(self.inside(x + k * step)) for k in (1, 0, -1))
+        bend, change = abs(step) @ abs(ahead + behind - 2 * here), abs(step) @ abs(ahead - behind)
+        return not bend < LOPSIDED * change
+
     def _look_inward(self, point: Point) -> None:
-        """Raise `LowerPoint` if leaving bounds and zeros gains more than the slope at x shows."""
+        """Raise `Restart` if leaving bounds and zeros gains more than the slope at x shows."""
         x = point.x
         if self.box is None and x.all():
             return
@@ -121,7 +131,7 @@ class TapedObjective(Objective):
         shown = np.nansum(np.minimum(point.gradient * (trial - x), 0.0))
         gain = point.value - self.tape.values(trial).item()
         if gain > CLEAR_GAIN * abs(point.value) - 2 * shown:
-            raise LowerPoint(trial)
+            raise Restart(trial)
 
 
 def _drop_infinities(entries: Array) -> Array:
