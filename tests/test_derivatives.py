@@ -6,7 +6,7 @@ from black_box import black_box
 from objectives import ROSENBROCK, bowl
 from scipy.optimize import rosen
 
-from osculate import check_derivatives, least_squares, minimize
+from osculate import check_derivatives, least_squares, minimize, root
 from osculate.derivatives.noise import measure_noise
 
 TARGET = np.linspace(1, 2, 80)
@@ -138,3 +138,11 @@ def test_the_check_stays_within_bounds():
         return np.exp(x[0])
 
     assert check_derivatives(fun, [0.0], np.exp, bounds=[(0, None)])
+
+
+@pytest.mark.parametrize("ratio", [1e15, 1e20])
+@pytest.mark.parametrize("small", [lambda y: y - 7, lambda y: y**3 - 343, lambda y: np.log(y / 7)])
+def test_differences_keep_a_row_in_small_units(ratio, small):
+    result = root(lambda x: [ratio * (x[0] ** 2 - 2), small(x[1])], [2.0, 2], jac="2-point")
+    assert result.success
+    assert result.x == pytest.approx([2**0.5, 7])

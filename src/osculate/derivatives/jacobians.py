@@ -1,6 +1,7 @@
 """The Jacobian of a black box, by the cheapest differences that are accurate enough."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,11 @@ import numpy as np
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, GivenSteps, row_norms
-from osculate.derivatives.noise import measure_noise
+from osculate.derivatives.noise import OFFSETS, ROUGHNESS, measure_noise
+
+# A change of so many times a row's own noise is real, though few samples measured that noise.
+CLEAR_OF_NOISE = 1e4
+LEAST_NOISE = 1e-150  # A row with less has all but underflowed, and a ratio to it may overflow.
 
 
 @kernel
@@ -32,6 +37,13 @@ def _suits(
     for j in range(x.size):
         suits &= not free[j] or least < norms[j] * steps[j] / math.sqrt(BEST_RATIO) < 1e-4 * size
     return suits
+
+
+def _row_noises(changes: Array, residuals: Array) -> Array:
+    """Return each residual's noise from its changes at `OFFSETS`; infinite if it never changed."""
+    rounding = EPSILON * (abs(residuals) + abs(changes).max(axis=0))
+    noises = abs(ROUGHNESS[:, 1:] @ changes).max(axis=0) + rounding
+    return np.where(changes.any(axis=0) & (noises > LEAST_NOISE), noises, np.inf)
 
 
 class DifferencedJacobian:
@@ -58,6 +70,7 @@ class DifferencedJacobian:
         self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.
         self.largest = 0.0  # The largest norm of the data or the residuals so far.
         self.noise = 0.0  # As measured, if it was.
+        self.row_noises: Any = None  # That of each residual.
         self.precision = EPSILON  # The noise, relative to `size`.
         self.calibrated_for: Any = None  # The columns' norms when the steps were last fitted.
 
@@ -109,7 +122,15 @@ class DifferencedJacobian:
         direction = NUMPY.random(len(x), 2) * reach
         ahead = np.clip(x + 0.1 * direction, self.lower, self.upper) - x
         direction = 10 * ahead
-        self.noise = measure_noise(lambda t: self.function(x + t * direction), residuals)
+        samples: deque[Array] = deque(maxlen=len(OFFSETS) - 1)  # The last table of differences.
+
+        def along(t: float) -> Array:
+            values = self.function(x + t * direction)
+            samples.append(values - residuals)
+            return values
+
+        self.noise = measure_noise(along, residuals)
+        self.row_noises = _row_noises(np.array(samples), residuals) if self.noise else None
         # Residuals that were large far from here say nothing of the rounding now.
         norm = max(math.sqrt(NUMPY.dot(residuals, residuals)), self.data_size)
         self.size = max(norm, min(self.noise / EPSILON, 1e3 * self.largest)) or self.size
@@ -122,8 +143,13 @@ class DifferencedJacobian:
     def _without_noise(self, slopes: Array, widths: Array) -> Array:
         """Clear the columns that are nothing but noise: a step would follow them anywhere."""
         differences = self.differences
-        deaf = differences.signals(slopes) * widths < 2.5 * self.noise
-        return np.where(differences.spread(deaf, slopes), 0.0, slopes) if deaf.any() else slopes
+        is_noise = differences.signals(slopes) * widths < 2.5 * self.noise
+        if not is_noise.any():
+            return slopes
+        # The noise of a row in large units says nothing of a column that acts on other rows.
+        ratios = widths * (abs(self.matrix(slopes)).T @ (1 / self.row_noises))
+        is_noise &= ratios < CLEAR_OF_NOISE * len(self.row_noises)
+        return np.where(differences.spread(is_noise, slopes), 0.0, slopes)
 
     def sharpen(self) -> None:
         """Use central differences from now on, with steps fitted afresh."""
