@@ -46,6 +46,17 @@ def errors_in_x(random):
     return covers(curve_fit(decay, x, noisy(random), [3, 2, 0.5], 0.1, sigma_x=0.1), "tau", 2)
 
 
+def errors_in_x_of_a_black_box(random):
+    x = T + random.normal(0, 0.1, 24)
+    fit = curve_fit(decay, x, noisy(random), [3, 2, 0.5], 0.1, sigma_x=0.1, jac="2-point")
+    return [abs(fit.params["tau"] - 2) < stats.t(fit.dof).ppf(0.5 + LEVEL / 2) * fit.stderr["tau"]]
+
+
+def constrained(random):
+    fit = curve_fit(decay, T, noisy(random), [3, 2, 0.5], constraints=["a*tau == 6"])
+    return [abs(fit.params["tau"] - 2) < stats.t(fit.dof).ppf(0.5 + LEVEL / 2) * fit.stderr["tau"]]
+
+
 def binomial(random):
     counts = random.binomial(20, special.expit(T - 3))
     fit = curve_fit("expit(a + b*t)", T, counts, [-3, 1], loss="binomial", trials=20)
@@ -70,7 +81,11 @@ def nested_models(random):
 
 
 @pytest.mark.parametrize(
-    "run", [derived, tied, global_fit, errors_in_x, binomial, likelihood, contour, nested_models]
+    "run",
+    [
+        *(derived, tied, constrained, global_fit, errors_in_x, errors_in_x_of_a_black_box),
+        *(binomial, likelihood, contour, nested_models),
+    ],
 )
 def test_the_stated_rate(run):
     random = np.random.default_rng(0)
