@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,12 @@ class SquaresProblem:
 
     def drop_tape(self, cause: str) -> None:
         self.tape, self.untraced = None, cause
+
+    def on_tape(self) -> "SquaresProblem":
+        """Return the problem with the tape in place of the model. It may raise `Untraceable`."""
+        assert self.tape is not None
+        taped = Residuals(self.tape.values, self.residuals.target, self.residuals.weight)
+        return replace(self, residuals=taped)
 
     def taped_jacobian(self, x: Array) -> Any:
         """Return the model's, in the form that is quickest to solve with."""

@@ -28,6 +28,7 @@ class Outcome:
 
     residuals: Any = None  # At x, before any loss, if they are known.
     jacobian: Any = None
+    first_norms: Any = None  # Of the Jacobian's columns at the caller's start, if they are known.
     derivatives = "tape"
     cutoff = CUTOFF  # The relative error of the Jacobian, with a margin.
     is_noisy = False  # Whether the function was measured to be much noisier than rounding.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Halt, Reason
-from osculate.problems.squares import Residuals, SquaresProblem
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
@@ -117,9 +116,8 @@ def _run_tall(problem: SquaresProblem, parameters: Parameters, options: Options)
 def _run_called(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
     """Run the loop in Python: on the tape while that holds, and else on the function itself."""
     if problem.tape is not None:
-        taped = Residuals(problem.tape.values, problem.residuals.target, problem.residuals.weight)
         try:
-            return _run_in_python(replace(problem, residuals=taped), parameters, options)
+            return _run_in_python(problem.on_tape(), parameters, options)
         except Untraceable as error:
             problem.drop_tape(str(error))
     return _run_in_python(problem, parameters, options)
@@ -141,7 +139,9 @@ def _run_in_python(problem: SquaresProblem, parameters: Parameters, options: Opt
         outcome.derivatives = source.differences.scheme
         outcome.is_noisy = source.differences.precision > NOISY
     else:
-        outcome = _outcome(descent, *_drive(descent, options, descent.start(setup)))
+        is_finite, norms = descent.start(setup), descent.vectors[NORMS].copy()
+        outcome = _outcome(descent, *_drive(descent, options, is_finite))
+        outcome.first_norms = norms if parameters is problem.parameters else None
         outcome.derivatives = "tape" if problem.tape else "given"
     outcome.residuals, outcome.jacobian = source.residuals, source.jacobian
     return outcome

@@ -73,7 +73,9 @@ class FactoredSite(Site):
     @cached_property
     def scales(self) -> Array:
         """They change the residuals alike, whatever size a variable has by chance."""
-        norms = np.fmax(self.outcome.column_norms, self.trials.first_norms)
+        known = self.outcome.first_norms
+        first = self.trials.first_norms if known is None else known
+        norms = np.fmax(self.outcome.column_norms, first)
         return np.where(norms > 0, 1 / norms, self.spans)
 
     @cached_property

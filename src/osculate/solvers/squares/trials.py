@@ -53,6 +53,9 @@ class Trials:
         return self._at_start.column_norms if self._at_start else math.nan
 
     def cost(self, x: Array) -> float:
+        tape = self.problem.tape
+        if tape is not None and not (tape.scalars or tape.branch.tape.has_guards):
+            return self.problem.on_tape().cost(x)  # A large model takes far longer than its tape.
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)
         return math.inf
