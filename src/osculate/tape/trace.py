@@ -130,9 +130,12 @@ def trace(call: Call, x: Array, scalars: bool, order: int) -> Tape:
     inputs = x.copy() if own is None else np.append(x, own.values)
     adapter = Adapter(Recorder(inputs, len(x), scalars, order))
     result = _recorded(adapter, call, x, own, scalars)
-    recorder, has_effects = weakref.ref(adapter.tape), adapter.has_effects
+    recorder, may_keep_views = (
+        weakref.ref(adapter.tape),
+        adapter.has_effects and adapter.tape.watches,
+    )
     del adapter
-    if has_effects or recorder() is not None:  # Only a stand-in could still hold the recorder.
+    if may_keep_views or recorder() is not None:  # Only a stand-in could still hold the recorder.
         restore((call.function, call.extras))
     if isinstance(result, str):
         raise Untraceable(result)
