@@ -172,10 +172,10 @@ def test_a_banded_matrix_acts_as_its_dense_form(width, held):
 
 @pytest.mark.parametrize("exponent", range(-165, -149))
 def test_a_block_whose_squares_underflow_leaves_the_qr_factor_exact(exponent):
-    random, triangle = np.random.default_rng(0), np.zeros((3, 4))
+    random, r_factor = np.random.default_rng(0), np.zeros((3, 4))
     blocks = random.normal(size=(2, 4, 50))
     blocks[0, 1] *= 10.0**exponent  # The far tail of a peak.
     rows = np.hstack(blocks).T
     for block in blocks:
-        absorb(triangle, block, 50)
-    np.testing.assert_allclose(triangle[:, :3].T @ triangle, rows[:, :3].T @ rows, atol=1e-12)
+        absorb(r_factor, block, 50)
+    np.testing.assert_allclose(r_factor[:, :3].T @ r_factor, rows[:, :3].T @ rows, atol=1e-12)

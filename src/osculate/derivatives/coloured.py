@@ -115,5 +115,6 @@ class SparseJacobian(DifferencedJacobian):
             if not (self.free & (self.lengths * math.sqrt(EPSILON) > 1e-4 * lengths)).any():
                 break
         # Steps that mostly change nothing are lost in noise that is more than rounding.
-        deaf = np.count_nonzero(np.isinf(leverages[self.free])) > 0.5 * np.count_nonzero(self.free)
-        return None if deaf or np.isnan(leverages).any() else slopes
+        has_no_effect = np.isinf(leverages[self.free])
+        is_noisy = 2 * np.count_nonzero(has_no_effect) > has_no_effect.size
+        return None if is_noisy or np.isnan(leverages).any() else slopes

@@ -160,7 +160,7 @@ class Batch:
         problem = self._problem_for(chunk, k)
         residuals = (values - y[kept]) * entry(chunk.weights, k)[kept]
         cost = problem.loss.cost(residuals)
-        return agrees(cost, outcome) and outcome.generic
+        return agrees(cost, outcome) and outcome.is_generic
 
     def _fit_chunk(self, rows: slice, out: Array) -> tuple[Chunk, Outcomes, Array]:
         """Fill the rows of the fits that end plainly. Return all outcomes, and which those are."""
@@ -182,12 +182,12 @@ class Batch:
             arrays = chunk.owns, chunk.ys, chunk.weights, chunk.parameters
             settings = settings_for(self.options, "exact", size)
             ends = Outcomes(run_fits(problem.tape.branch, loss, *arrays, settings), size)
-            plain = (ends.reason == Reason.CONVERGED) & ends.firm & ~ends.still
+            plain = (ends.reason == Reason.CONVERGED) & ends.is_definite & ~ends.has_unmoved
             plain &= chunk.usable & (chunk.freedom > 0)
             plain &= ends.noise > 0  # Else squares have underflowed.
             if self.options.tolerances is not None and self.options.tolerances.needs_gradient:
                 plain &= ends.passed
-            if (edges := np.flatnonzero(plain & ~ends.generic)).size:
+            if (edges := np.flatnonzero(plain & ~ends.is_generic)).size:
                 plain[edges] = ~self._fall_inward(chunk, ends, edges)
             chi_squared = 2 * ends.cost[:, None]
             dispersion, (i, j) = self._dispersion(chunk, ends.x, chi_squared), kept_pairs(size)
@@ -244,7 +244,7 @@ class Batch:
         """Check the tape against real calls, as `curve_fit` would for fit k."""
         assert self.problem.tape is not None
         problem, outcomes = self._problem_for(chunk, k), [outcome]
-        if not outcome.generic:
+        if not outcome.is_generic:
             x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
             glance = settings_for(self.options.limited(1), "exact", self.size)
             start = beside(outcome.x, problem.parameters)

@@ -72,7 +72,7 @@ def _solved(traced: TracedFunction, curve: OrthogonalCurve, given: Parameters) -
         given.starting_at(found.parameters),
     )
     outcome = Outcome(run_fits(plain, PLAIN, *rows, start, settings)[0], given.size)
-    if not (outcome.reason is Reason.CONVERGED and outcome.firm):
+    if not (outcome.reason is Reason.CONVERGED and outcome.is_definite):
         return None
     curve.places = found.places[None]
     outcome.residuals = (curve.moved_to(curve.places)(outcome.x) - found.targets) * found.weights

@@ -101,12 +101,12 @@ class SchurFactor:
         rest, self.entries = np.zeros((len(self.kept), len(self.kept) + 1)), entries
         if not _eliminate(*self.structure, entries, self.diagonals, self.places, rest):
             return False
-        self.triangle, failure = lapack.dpotrf(rest.T[:-1], lower=True, clean=False)
+        self.cholesky, failure = lapack.dpotrf(rest.T[:-1], lower=True, clean=False)
         return not failure
 
     def solve(self, vector: Array) -> Array:
         x, given = vector.copy(), (*self.structure, self.entries, self.diagonals)
         _substitute(*given, self.eliminated, x, True)
-        x[self.kept] = lapack.dpotrs(self.triangle, x[self.kept], lower=True)[0]
+        x[self.kept] = lapack.dpotrs(self.cholesky, x[self.kept], lower=True)[0]
         _substitute(*given, self.eliminated[::-1].copy(), x, False)
         return x

@@ -1,6 +1,6 @@
 """QR factors built a block of rows at a time, so that no tall matrix is ever held.
 
-A `triangle` has shape (n, n + 1): the factor R, and beside it Qᵀ times the right-hand side.
+An `r_factor` has shape (n, n + 1): the factor R, and beside it Qᵀ times the right-hand side.
 """
 
 import numpy as np
@@ -14,8 +14,8 @@ SMALLEST_SQUARE = 1e-306
 
 
 @vector_kernel
-def reflect(triangle: Array, columns: Array, j: int, count: int, least: float) -> bool:
-    """Fold column j of a block into `triangle` by a Householder reflection.
+def reflect(r_factor: Array, columns: Array, j: int, count: int, least: float) -> bool:
+    """Fold column j of a block into `r_factor` by a Householder reflection.
 
     `columns[k, :count]` is column k of the block, which is overwritten. A column whose norm is
     not above `least` is left out, and False is returned.
@@ -25,16 +25,16 @@ def reflect(triangle: Array, columns: Array, j: int, count: int, least: float) -
         squared += columns[j, i] * columns[j, i]
     if squared <= max(least * least, SMALLEST_SQUARE):
         return False
-    corner = triangle[j, j]
+    corner = r_factor[j, j]
     pivot = -np.copysign(np.sqrt(corner * corner + squared), corner)
     head, inverse = corner - pivot, 1 / (pivot * (corner - pivot))
-    triangle[j, j] = pivot
-    for k in range(j + 1, triangle.shape[1]):
-        weight = head * triangle[j, k]
+    r_factor[j, j] = pivot
+    for k in range(j + 1, r_factor.shape[1]):
+        weight = head * r_factor[j, k]
         for i in range(count):
             weight += columns[j, i] * columns[k, i]
         weight *= inverse
-        triangle[j, k] += weight * head
+        r_factor[j, k] += weight * head
         for i in range(count):
             columns[k, i] += weight * columns[j, i]
     return True
@@ -48,10 +48,10 @@ def clear(matrix: Array) -> None:
 
 
 @kernel
-def absorb(triangle: Array, columns: Array, count: int) -> None:
-    """Fold a block of `count` rows into `triangle`."""
-    for j in range(len(triangle)):
-        reflect(triangle, columns, j, count, 0.0)
+def absorb(r_factor: Array, columns: Array, count: int) -> None:
+    """Fold a block of `count` rows into `r_factor`."""
+    for j in range(len(r_factor)):
+        reflect(r_factor, columns, j, count, 0.0)
 
 
 @jitable
@@ -61,34 +61,34 @@ def _between(start: int, stop: int) -> range:
 
 
 @vector_kernel
-def back_substitute(triangle: Array, vector: Array) -> None:
+def back_substitute(r_factor: Array, vector: Array) -> None:
     """Solve Rx = vector in place. Where the diagonal is zero, so is x."""
-    size = len(triangle)
+    size = len(r_factor)
     for j in range(size - 1, -1, -1):
         total = vector[j]
         for k in _between(j + 1, size):
-            total -= triangle[j, k] * vector[k]
-        vector[j] = total / triangle[j, j] if triangle[j, j] else 0.0
+            total -= r_factor[j, k] * vector[k]
+        vector[j] = total / r_factor[j, j] if r_factor[j, j] else 0.0
 
 
 @vector_kernel
-def solve_normal(triangle: Array, vector: Array) -> None:
+def solve_normal(r_factor: Array, vector: Array) -> None:
     """Solve RᵀRx = vector in place."""
-    size = len(triangle)
+    size = len(r_factor)
     for j in range(size):
-        entry = vector[j] = vector[j] / triangle[j, j] if triangle[j, j] else 0.0
+        entry = vector[j] = vector[j] / r_factor[j, j] if r_factor[j, j] else 0.0
         for k in _between(j + 1, size):
-            vector[k] -= triangle[j, k] * entry
-    back_substitute(triangle, vector)
+            vector[k] -= r_factor[j, k] * entry
+    back_substitute(r_factor, vector)
 
 
 @vector_kernel
-def squared_image(triangle: Array, vector: Array) -> float:
+def squared_image(r_factor: Array, vector: Array) -> float:
     """Return ‖R @ vector‖²."""
     total = 0.0
-    for j in range(len(triangle)):
+    for j in range(len(r_factor)):
         entry = 0.0
-        for k in _between(j, len(triangle)):
-            entry += triangle[j, k] * vector[k]
+        for k in _between(j, len(r_factor)):
+            entry += r_factor[j, k] * vector[k]
         total += entry * entry
     return total

@@ -27,7 +27,7 @@ def ties(one: Outcome, other: Outcome) -> bool:
 def is_better(new: Outcome, old: Outcome) -> bool:
     """The lower is better. Of two that fit equally well, a success beats a failure."""
     is_success = new.reason == Reason.CONVERGED
-    if old.reason == Reason.PLATEAU and not (is_success and new.firm):
+    if old.reason == Reason.PLATEAU and not (is_success and new.is_definite):
         return ceiling(new) < (1 - PLATEAU_TIE) * old.cost - old.slack - new.slack
     if ties(new, old):
         return is_success and old.reason != Reason.CONVERGED

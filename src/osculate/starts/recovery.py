@@ -61,7 +61,7 @@ def confirmed(
     problem: SquaresProblem, options: Options, outcome: Outcome, guess: Guesser | None
 ) -> Outcome:
     """Check a taped answer against a real call of the model; if they differ, drop the tape."""
-    if problem.tape is not None and not outcome.generic:
+    if problem.tape is not None and not outcome.is_generic:
         outcome = _restarted_inward(problem, options, outcome)
     if problem.tape is None:
         return outcome
@@ -118,7 +118,7 @@ def beside(x: Array, parameters: Parameters) -> Parameters:
 def _agrees_nearby(problem: SquaresProblem, outcome: Outcome) -> bool:
     """A term that the tape lacks may well vanish at a start, at a bound or at zero."""
     assert problem.tape is not None
-    if outcome.generic:
+    if outcome.is_generic:
         return True
     x = beside(outcome.x, problem.parameters).start
     return problem.tape.agrees_at(x, problem.residuals.model(x.copy()))
@@ -151,9 +151,9 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
-        if best.reason != Reason.CONVERGED or outcome.firm or is_better(outcome, best):
+        if best.reason != Reason.CONVERGED or outcome.is_definite or is_better(outcome, best):
             outcome = run_certified(problem, parameters, options, outcome)
-        is_sound = outcome.reason == Reason.CONVERGED and outcome.firm
+        is_sound = outcome.reason == Reason.CONVERGED and outcome.is_definite
         best = better(best, outcome)
         if best.reason == Reason.STOPPED or (is_sound and best.reason == Reason.CONVERGED):
             break

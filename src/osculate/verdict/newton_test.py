@@ -81,14 +81,14 @@ class NewtonTest:
         error = survey.accuracy(SECANT_POWERS) * survey.space.total(known.effects)
         if known.softness <= max(survey.weak, error):
             return False
-        contracts = self._take_last(known.step) is None and survey.shelf is None
+        contracts = self._take_last(known.step) is None and survey.uncontracted is None
         if contracts and survey.point is not old:
             left = survey.point.gradient @ known.root
             contracts = 0.5 * left @ left <= CONTRACTED * known.decrease
         if contracts:
             survey.is_spanned, survey.softest = True, known.flattest
         else:
-            survey.point, survey.shelf, survey.bend = old, None, None
+            survey.point, survey.uncontracted, survey.obstructed = old, None, None
         return contracts
 
     def _by_probes(self) -> Finding | None:
@@ -96,8 +96,8 @@ class NewtonTest:
         failures, newton = problem.failures, self._solve(self.model.precondition)
         if not self._is_negligible(newton) and (lower := self._descend(newton.step, 0.0)):
             if point.value - lower.value < LEAST_GAIN_RATIO * newton.decrease:
-                survey.bend = newton.step
-            return Finding(None, lower, is_obstructed=survey.bend is not None)
+                survey.obstructed = newton.step
+            return Finding(None, lower, is_obstructed=survey.obstructed is not None)
         is_misled = not (probes.is_curved or probes.is_undefined or probes.downward is not None)
         if is_misled and self._is_blocked(newton) and problem.revisions_left:
             return Finding(None, point, restart=True)  # The model has no way down at all.
@@ -193,14 +193,14 @@ class NewtonTest:
         new = survey.visit(old.x + step)
         is_far = survey.is_near_zero and reach > STEP_TOLERANCE
         if not (new.value <= old.value + survey.noise and survey.is_usable(new)):
-            survey.shelf, survey.bend = step, step if is_far else None
+            survey.uncontracted, survey.obstructed = step, step if is_far else None
             return None
         is_regular = is_far and 0 < new.value < SINGULAR_CUT * old.value
         if is_regular or new.value < old.value - UNEXPECTED * tolerance:
             return Finding(None, new)
         survey.point = new
         if dot(new.gradient, step) < CONTRACTED * dot(old.gradient, step) < 0:
-            survey.shelf = step
+            survey.uncontracted = step
         return None
 
     def _explain(self, newton: NewtonStep, met_failures: bool) -> Finding | None:
@@ -226,7 +226,7 @@ class NewtonTest:
             if wrong := stalls.check_slopes(problem, point, downhill, least):
                 return wrong
         if is_excused and not probes.is_undefined:
-            survey.shelf = newton.step if survey.space.largest(newton.step) > 0 else None
+            survey.uncontracted = newton.step if survey.space.largest(newton.step) > 0 else None
             return None
         promise = None if is_blocked else newton.decrease
         return stalls.stalled(point, promise, survey.noise, met_failures or probes.is_undefined)

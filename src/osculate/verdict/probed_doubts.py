@@ -17,12 +17,12 @@ CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)
 
 
 def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
-    if survey.bend is not None:
-        yield further_along(site, survey.bend)
-        if survey.shelf is None:  # The run goes on in any case.
+    if survey.obstructed is not None:
+        yield further_along(site, survey.obstructed)
+        if survey.uncontracted is None:  # The run goes on in any case.
             return
-    if survey.shelf is not None and not survey.stopping.is_large:
-        yield along(site, survey.shelf, is_weak=False, dips=(1,))
+    if survey.uncontracted is not None and not survey.stopping.is_large:
+        yield along(site, survey.uncontracted, is_weak=False, dips=(1,))
     weak, downward = survey.weak, None
     if not survey.is_spanned:
         downward = survey.model.negative_curvature(survey.point, survey.free)

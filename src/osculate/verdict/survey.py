@@ -25,8 +25,8 @@ class Survey:
     idle: Vector = None  # Marks the variables that have next to none.
     is_spanned = False  # Whether the run knows the curvature in every direction.
     is_midway = False  # Whether the run still sees steps, so that a look is optional.
-    shelf: Vector = None  # A Newton step that does not contract.
-    bend: Vector = None  # One that gains little of its promise.
+    uncontracted: Vector = None  # A Newton step that does not contract.
+    obstructed: Vector = None  # One that gains little of its promise.
     softest: Vector = None  # A move of curvature 1 along the flattest of those.
 
     def __init__(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from osculate.arrays.space import NUMPY, dot
+from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import (
     is_violation_noise,
@@ -12,7 +13,7 @@ from osculate.solvers.constrained.checks import (
     wrong_derivative,
 )
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.progress import TINY_SHARE, VANISHED
+from osculate.solvers.constrained.progress import TINY_SHARE
 from osculate.solvers.constrained.site import ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
@@ -100,7 +101,9 @@ class Ending:
             self.has_measured = True
             progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
             return None
-        is_lost = progress.gain <= LOST_IN_NOISE * max(progress.tolerance, VANISHED * progress.fall)
+        is_lost = progress.gain <= LOST_IN_NOISE * max(
+            progress.tolerance, NEAR_ZERO * progress.fall
+        )
         if is_lost and progress.residual <= max(NEARLY_STATIONARY, progress.blur):
             return self._judge(True)
         return self._restart()

@@ -8,13 +8,13 @@ from osculate.arrays.space import NUMPY, Array, dot
 from osculate.compiled.kernels import kernel
 from osculate.problems.bounds import is_free
 from osculate.problems.metric import LEAST_SIZE
+from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
 ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
-VANISHED = 1e-14  # A value that is this share of its range is heading for zero.
 HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
 SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
 FALL_SHARE = 1e-3  # Where all forces vanish, this share of the value's range stands for them.
@@ -113,7 +113,7 @@ class Progress:
         """Take note of a step of this size, in lengths."""
         self.highest, self.lowest = max(self.highest, point.value), min(self.lowest, point.value)
         is_idle = (
-            self.gain <= max(self.tolerance, VANISHED * self.fall)
+            self.gain <= max(self.tolerance, NEAR_ZERO * self.fall)
             and size > CONTRACTED * self.last_size
         )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
@@ -166,7 +166,7 @@ class Progress:
             return self.is_feasible()
         is_small = self.move <= SMALL_STEP and self.residual <= STATIONARY
         has_vanished = abs(self.point.value) <= min(
-            VANISHED * self.fall, self.gain / HEADING_FOR_ZERO
+            NEAR_ZERO * self.fall, self.gain / HEADING_FOR_ZERO
         )
         if is_small:
             is_done = self.gain <= self.tolerance or has_vanished

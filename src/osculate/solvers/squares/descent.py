@@ -28,7 +28,8 @@ IDLE_RATIO = 0.7  # Below the noise, a step is idle if its prediction is this sh
 IDLE_TO_CONVERGE, IDLE_TO_STALL = 3, 6  # Idle steps. One or two come by chance.
 FASTEST_RATE = 1e-4  # No step is trusted to leave less of its decrease undone.
 BELOW_ROUNDING = 0.01  # Of the cost that rounding alone would give.
-VANISHED, VANISHED_STEP = 1e-40, 1e-10  # Relative to the first cost and to x, at a singular root.
+# At a singular root: the cost that counts as zero, over the first; and the last step, over x.
+ZERO_COST, ZERO_STEP = 1e-40, 1e-10
 LAST_RISE = 1e-6  # The most that the last step may add to the cost, as a share, for all the noise.
 # A step that gains less of its prediction is no gain if noise explains it, or if it multiplies a
 # variable by this much: it has then followed a faint column to nowhere.
@@ -186,7 +187,7 @@ class Descent(ABC):
             left = min(left, (math.sqrt(predicted) - math.sqrt(self.jitter_rise)) ** 2)
         if left <= self.tolerance * self.cost or predicted <= BELOW_ROUNDING * self.rounding**2:
             return True
-        return self.cost <= VANISHED * self.first_cost and self.relative_step() <= VANISHED_STEP
+        return self.cost <= ZERO_COST * self.first_cost and self.relative_step() <= ZERO_STEP
 
     def conclude(self, predicted: float, noise: float) -> int:
         """Take the last step, which needs no new Jacobian."""

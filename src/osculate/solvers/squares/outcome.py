@@ -14,7 +14,7 @@ REASONS, CONVERGED = tuple(Reason), Reason.CONVERGED
 HEADER = 12
 VERDICT, COST, ITERATIONS, EVALUATIONS, JACOBIANS, PASSED, NOISE, FIRST_COST = range(8)
 # `vectors` defines the last three.
-FULL_RANK, STILL, FIRM, GENERIC = range(8, HEADER)
+FULL_RANK, HAS_UNMOVED, DEFINITE, GENERIC = range(8, HEADER)
 GTOL, FTOL, XTOL, FTOL_AND_XTOL = range(1, 5)  # SciPy's statuses for the caller's tests.
 MEASURED_MARGIN, GUESSED_MARGIN = 2, 100  # On the noise.
 
@@ -44,7 +44,8 @@ class Outcome:
         self.cost, self.first_cost, self.noise = head[COST], head[FIRST_COST], head[NOISE]
         self.iterations, self.evaluations = int(head[ITERATIONS]), int(head[EVALUATIONS])
         self.jacobians, self.full_rank = int(head[JACOBIANS]), head[FULL_RANK] > 0
-        self.still, self.firm, self.generic = head[STILL] > 0, head[FIRM] > 0, head[GENERIC] > 0
+        self.has_unmoved, self.is_generic = head[HAS_UNMOVED] > 0, head[GENERIC] > 0
+        self.is_definite = head[DEFINITE] > 0  # Whether JᵀJ alone proves a minimum.
         self.x, self.report = report[HEADER : HEADER + size], report
         self.is_dense = len(report) > HEADER + size
 
@@ -77,7 +78,9 @@ class Outcome:
     @property
     def is_plain(self) -> bool:
         """Whether it converged by the caller's own test, or where curvature is the proof."""
-        return self.reason is CONVERGED and (self.passed > 0 or (self.firm and not self.still))
+        return self.reason is CONVERGED and (
+            self.passed > 0 or (self.is_definite and not self.has_unmoved)
+        )
 
     @property
     def is_exact(self) -> bool:
@@ -100,8 +103,8 @@ class Outcomes:
     def __init__(self, reports: Array, size: int) -> None:
         self.reports, self.size = reports, size
         self.reason, self.cost, self.noise = (reports[:, k] for k in (VERDICT, COST, NOISE))
-        self.passed, self.full_rank, self.still, self.firm, self.generic = (
-            reports[:, k] > 0 for k in (PASSED, FULL_RANK, STILL, FIRM, GENERIC)
+        self.passed, self.full_rank, self.has_unmoved, self.is_definite, self.is_generic = (
+            reports[:, k] > 0 for k in (PASSED, FULL_RANK, HAS_UNMOVED, DEFINITE, GENERIC)
         )
         self.x = reports[:, HEADER : HEADER + size]
         # The diagonal of (JᵀJ)⁻¹.

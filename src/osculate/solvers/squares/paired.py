@@ -9,20 +9,20 @@ from osculate.linalg.subproblems import dogleg_weights
 from osculate.solvers.squares.descent import CONVERGED, DOGLEG, RUNNING, SLOW, Descent, Settings
 from osculate.solvers.squares.outcome import (
     COST,
+    DEFINITE,
     EVALUATIONS,
-    FIRM,
     FIRST_COST,
     FTOL,
     FTOL_AND_XTOL,
     FULL_RANK,
     GENERIC,
     GTOL,
+    HAS_UNMOVED,
     HEADER,
     ITERATIONS,
     JACOBIANS,
     NOISE,
     PASSED,
-    STILL,
     VERDICT,
     XTOL,
 )
@@ -44,8 +44,8 @@ from osculate.solvers.squares.vectors import (
     cosine,
     defer,
     draw_jitter,
-    is_any_still,
-    is_firm,
+    has_unmoved,
+    is_definite,
     is_generic,
     length_and_slope,
     optimality,
@@ -261,13 +261,16 @@ class PairedDescent(Descent):
         out[VERDICT], out[COST], out[PASSED] = verdict, self.cost, self.passed
         out[ITERATIONS], out[EVALUATIONS] = self.iterations, self.evaluations
         out[JACOBIANS], out[NOISE], out[FIRST_COST] = self.jacobians, self.noise(), self.first_cost
-        out[FULL_RANK], out[STILL] = self.solver.describe(out[HEADER:]), is_any_still(self.vectors)
+        out[FULL_RANK], out[HAS_UNMOVED] = (
+            self.solver.describe(out[HEADER:]),
+            has_unmoved(self.vectors),
+        )
         v, unseen = self.vectors, max(self.noise(), self.tolerance * self.cost)
         least = weak_curvature(unseen, self.first_cost)
         inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
         is_clear = out[FULL_RANK] > 0 and not is_swamped(unseen, self.cost, self.first_cost)
         out[GENERIC] = is_generic(v)
-        out[FIRM] = is_clear and is_firm(v, inverse, least, first_norm)
+        out[DEFINITE] = is_clear and is_definite(v, inverse, least, first_norm)
 
     def solve(self, damping: float) -> float:
         self.length, predicted = self.solver.solve(damping, False)

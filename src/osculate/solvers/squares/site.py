@@ -161,15 +161,15 @@ class FactoredSite(Site):
     def _off_ridge(self) -> Point | None:
         """Symmetry can hold variables at their start on a ridge. Nudge those, and run again."""
         outcome, x = self.outcome, self.point.x
-        if not outcome.still or self.is_exact:
+        if not outcome.has_unmoved or self.is_exact:
             return None
         # A move by its width changes the residuals by their own size.
         widths = np.fmin(math.sqrt(2 * outcome.cost) / outcome.column_norms, self.spans)
-        still = self.free & ~self._idle & (abs(x - self.parameters.start) <= NUDGE * widths)
-        if not still.any():
+        unmoved = self.free & ~self._idle & (abs(x - self.parameters.start) <= NUDGE * widths)
+        if not unmoved.any():
             return None
-        nudged = x + NUDGE * widths * still * NUMPY.random(len(x), 7)
-        return self._if_lower(self.floor(nudged, np.zeros_like(still), outcome.cost).point)
+        nudged = x + NUDGE * widths * unmoved * NUMPY.random(len(x), 7)
+        return self._if_lower(self.floor(nudged, np.zeros_like(unmoved), outcome.cost).point)
 
     def doubts(self) -> Iterator[Doubt]:
         return self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()

@@ -45,7 +45,7 @@ class Trials:
 
     @cached_property
     def _at_start(self) -> Outcome | None:
-        return self._glance(self.problem.parameters.start)
+        return self._linearized(self.problem.parameters.start)
 
     @property
     def first_norms(self) -> Array | float:
@@ -60,15 +60,15 @@ class Trials:
             return self.problem.cost(x)
         return math.inf
 
-    def _glance(self, x: Array) -> Outcome | None:
+    def _linearized(self, x: Array) -> Outcome | None:
         with suppress(*OUTSIDE_DOMAIN):
-            glance = linearized(self.problem, self.parameters.starting_at(x), self.options)
-            return glance if glance.cost < math.inf else None
+            there = linearized(self.problem, self.parameters.starting_at(x), self.options)
+            return there if there.cost < math.inf else None
         return None
 
     def column_norms(self, x: Array) -> Array:
-        glance = self._glance(x)
-        return x * math.nan if glance is None else glance.column_norms
+        there = self._linearized(x)
+        return x * math.nan if there is None else there.column_norms
 
     def floor(self, x: Array, held: Array, evaluations: int) -> Floor:
         """Minimize from x with some variables held."""
@@ -83,14 +83,14 @@ class Trials:
 
     def ranks_elsewhere(self, columns: Array) -> Iterator[int]:
         """Yield the rank of some columns of the Jacobian, at the start and at random points."""
-        others = map(self._glance, elsewhere(self.problem.parameters, RANK_LOOKS))
-        for glance in filter(None, chain([self._at_start], others)):
-            yield covariance_root(glance.r_factor, glance.cutoff, columns)[1].shape[1]
+        others = map(self._linearized, elsewhere(self.problem.parameters, RANK_LOOKS))
+        for there in filter(None, chain([self._at_start], others)):
+            yield covariance_root(there.r_factor, there.cutoff, columns)[1].shape[1]
 
     def starts_singular(self) -> bool:
         """Say whether a sparse Jacobian lacks a direction at the start already."""
-        glance = self._at_start
-        return bool(glance and glance.flattest and glance.flattest[1] <= least_singular(glance))
+        there = self._at_start
+        return bool(there and there.flattest and there.flattest[1] <= least_singular(there))
 
     def has_effect(self, j: int) -> bool:
         """Say whether the model uses parameter j at all."""

@@ -71,17 +71,17 @@ def draw_jitter(vectors: Array, change: float) -> None:
 
 
 @kernel
-def is_firm(vectors: Array, inverse: Array, least: float, first_norm: float) -> bool:
+def is_definite(vectors: Array, inverse: Array, least: float, first_norm: float) -> bool:
     """Say whether moving any variable by its span, and refitting, adds over `least` to ‖r‖².
 
     `inverse` is (JᵀJ)⁻¹, flat, and `first_norm` is ‖r‖ at the start.
     """
-    v, size, firm = vectors, vectors.shape[1], True
+    v, size, definite = vectors, vectors.shape[1], True
     for j in range(size):
         length = abs(v[START, j]) if v[START, j] else min(first_norm / v[PEAK, j], 1.0)
         span = max(abs(v[X, j]), length)
-        firm &= v[LOWER, j] == v[UPPER, j] or span > math.sqrt(least * inverse[j * (size + 1)])
-    return firm
+        definite &= v[LOWER, j] == v[UPPER, j] or span > math.sqrt(least * inverse[j * (size + 1)])
+    return definite
 
 
 @vector_kernel
@@ -164,13 +164,13 @@ def relative_step(vectors: Array) -> float:
 
 
 @kernel
-def is_any_still(vectors: Array) -> bool:
+def has_unmoved(vectors: Array) -> bool:
     """Say whether some variable is where it started, though no bound held it there."""
-    v, still = vectors, False
+    v, found = vectors, False
     for j in range(v.shape[1]):
         unmoved = abs(v[X, j] - v[START, j]) <= UNMOVED * (abs(v[START, j]) if v[START, j] else 1.0)
-        still |= unmoved and v[LOWER, j] < v[START, j] < v[UPPER, j]
-    return still
+        found |= unmoved and v[LOWER, j] < v[START, j] < v[UPPER, j]
+    return found
 
 
 @kernel
@@ -179,7 +179,7 @@ def is_generic(vectors: Array) -> bool:
 
     A term that a tape lacks may well vanish at a start, at a bound or at zero.
     """
-    v, generic = vectors, not is_any_still(vectors)
+    v, generic = vectors, not has_unmoved(vectors)
     for j in range(v.shape[1]):
         x, near = v[X, j], SPECIAL * abs(v[START, j])
         is_inside = v[LOWER, j] < x < v[UPPER, j]
