@@ -380,3 +380,63 @@ def test_one_long_row_keeps_a_fit_sparse(is_given):
     assert result.success
     assert result.x == pytest.approx(np.eye(1, size)[0], abs=1e-8)
     assert peak < 4 * size**2
+
+
+@NAMED
+@pytest.mark.parametrize("offset", [1e6, 1.7e9, 1e11])
+@pytest.mark.parametrize("kind", ["eq", "ineq"])
+def test_large_offset_excuses_no_conflict(kind, offset, jac):
+    apart = {"type": kind, "fun": lambda x: np.array([x[0] - x[1] - 0.1, x[1] - x[0]])}
+    fun = lambda x: np.sum((x - offset - 1) ** 2)
+    assert not minimize(fun, [offset] * 2, jac=jac, constraints=apart, maxiter=50).success
+
+
+@NAMED
+def test_conflict_at_a_unix_time_is_infeasible(jac):
+    now = 1.7e9
+    window = LinearConstraint([[1], [-1]], [now + 0.1, -now])
+    result = minimize(lambda x: (x[0] - now) ** 2, [now + 5], jac=jac, constraints=window)
+    assert result.reason == Reason.INFEASIBLE
+
+
+@NAMED
+def test_ripple_at_a_large_offset_is_no_noise(jac):
+    never = {"type": "eq", "fun": lambda x: np.cos(x[0]) + 1.001}
+    assert not minimize(lambda x: (x[1] - 1) ** 2, [1e12, 2], jac=jac, constraints=never).success
+
+
+def test_vast_start_hides_no_constraint():
+    fun, start = lambda x: x @ x, [1e16, 1e16]
+    both = LinearConstraint(np.ones((2, 2)), [1, 2], [1, 2])
+    assert minimize(fun, start, constraints=both).reason == Reason.INFEASIBLE
+    one = LinearConstraint([1, 1], 1, 1)
+    assert minimize(fun, start, constraints=one).x == pytest.approx([0.5, 0.5])
+
+
+def test_redundant_data_of_twelve_digits_are_no_conflict():
+    thirds = LinearConstraint([[1, 0], [3, 0]], *[[0.333333333333, 1]] * 2)
+    result = minimize(lambda x: x @ x, [2.0, 2], constraints=thirds)
+    assert result.success
+    assert result.x == pytest.approx([1 / 3, 0], abs=1e-9)
+
+
+@NAMED
+def test_vast_start_hides_no_constant_of_a_square(jac):
+    solve = lambda c: minimize(
+        lambda x: (x[1] - 1) ** 2, [1e13, 2], jac=jac, constraints={"type": "eq", "fun": c}
+    )
+    assert not solve(lambda x: x[0] ** 2 + 1e-3).success
+    found = solve(lambda x: x[0] ** 2 - 1)
+    assert not found.success or abs(found.x[0]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("power", [2, 5])
+@pytest.mark.parametrize("seed", range(5))
+def test_dependent_constraints_do_not_inflate_the_multipliers(seed, power):
+    """Vast ones that cancel would excuse any slope, and make the run crawl."""
+    slope, start = np.random.default_rng(seed).normal(size=(2, 4))
+    twice = {"type": "eq", "fun": lambda x: np.array([x @ x - 1, (x @ x) ** power - 1])}
+    result = minimize(lambda x: slope @ x, 1.01 * start / np.linalg.norm(start), constraints=twice)
+    assert result.fun == pytest.approx(-np.linalg.norm(slope))
+    assert result.nit < 30
+    assert abs(result.multipliers).max() < 100

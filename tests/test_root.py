@@ -6,6 +6,7 @@ import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator, splu
 
 from osculate import Reason, root
+from osculate.linalg import square
 
 NAMED = pytest.mark.parametrize("jac", [None, "2-point"])
 
@@ -172,3 +173,38 @@ def test_matrix_free_in_any_units():
     none = solve(lambda x: [1e12 * (x[0] ** 2 - 2), 1e-6 * (x[1] ** 2 + 1)], [2.0, 2])
     assert none.reason == Reason.INFEASIBLE
     assert "equation 1 " in none.message
+
+
+@NAMED
+@pytest.mark.parametrize("start", [1e12, 1e13, 1e14])
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: np.cos(x) + 1.001,
+        lambda x: [x[0] + x[1] - 1, x[0] + x[1] - 2],
+        lambda x: [x[0] - x[1] - 1, x[0] - x[1] - 2],
+        lambda x: [x[0] - 3e12, np.cos(x[1]) + 1.01],
+    ],
+)
+def test_large_offset_makes_no_root(fun, start, jac):
+    assert root(fun, [start, start + 1e4], jac=jac).reason == Reason.INFEASIBLE
+
+
+@NAMED
+def test_rounding_of_hidden_terms_is_no_conflict(jac):
+    matrix = np.random.default_rng(0).normal(size=(5, 2))
+    result = root(lambda x: (matrix @ x + 1e5) - 1e5 - matrix @ [1, 2], [0.0, 0], jac=jac)
+    assert result.success
+    assert result.x == pytest.approx([1, 2], abs=1e-9)
+
+
+@pytest.mark.parametrize("order", ["natural", "shuffled"])
+def test_sparse_factor_serves_later_jacobians(order, monkeypatch):
+    side, factors = 30, []
+    monkeypatch.setattr(square, "splu", lambda *a, **k: factors.append(1) or splu(*a, **k))
+    rows = np.random.default_rng(0).permutation(side**2) if order == "shuffled" else slice(None)
+    answer = np.outer(*[np.sin(np.linspace(0, 3, side))] * 2)
+    flow = lambda u: sum(np.diff(u, 2, axis, 0, 0) for axis in (0, 1)) - 1e-3 * np.exp(u)
+    result = root(lambda u: (flow(u) - flow(answer)).ravel()[rows], np.zeros((side, side)))
+    assert result.x == pytest.approx(answer, abs=1e-11)
+    assert len(factors) == 1 < result.njev

@@ -94,7 +94,10 @@ def root(
     equations = _equations(
         with_arguments(fun, args, {}) if args else fun, jac, args, variables, options
     )
-    observe = partial(_observe, variables, callback, _tolerances(options, name))
+    tolerances = _tolerances(options, name)
+    observe = (callback is not None or tolerances) and partial(
+        _observe, variables, callback, tolerances
+    )
     limit = options.get("nit", options.get("maxiter"))
     limit = MOST_ITERATIONS if limit is None else limit
     halt, untraced, iterations, jacobians = None, None, 0, 0
@@ -168,7 +171,7 @@ def _finish(run: Newton, sources: Sources, limit: float, observe: Any) -> Halt |
     """Return None if a tape proved unfaithful."""
     halt: Halt | None
     try:
-        halt = run.finish(limit, partial(observe, run))
+        halt = run.finish(limit, partial(observe, run) if observe else None)
     except Halt as early:
         halt = early
     except KeyboardInterrupt:
@@ -192,12 +195,15 @@ def _finish(run: Newton, sources: Sources, limit: float, observe: Any) -> Halt |
 
 def _tolerances(options: Options, method: str) -> Options:
     """In MINPACK's methods `ftol` is about a sum of squares, and says nothing of a root."""
-    given = {name: options[name] for name in ("xtol", "xatol", "ftol", "fatol") if name in options}
+    given: Options = {
+        name: options[name] for name in ("xtol", "xatol", "ftol", "fatol") if name in options
+    }
     if method == "lm":
         given.pop("ftol", None)
     if "tol" in options:
         given.setdefault("ftol" if method == "df-sane" else "xtol", options["tol"])
-    return given | {"norm": options.get("tol_norm") or options.get("fnorm") or NUMPY.largest}
+    norm = options.get("tol_norm") or options.get("fnorm") or NUMPY.largest
+    return given and given | {"norm": norm}
 
 
 def _observe(
@@ -209,7 +215,7 @@ def _observe(
             callback(variables.export(run.x), variables.array(run.values.copy()))
         except StopIteration:
             return Halt(Reason.STOPPED, "`callback` raised `StopIteration`.")
-    if len(given) == 1:
+    if not given:
         return None
     norm = given["norm"]
     step = norm(move) if is_decisive else math.inf

@@ -1,7 +1,6 @@
 """Newton's step for equations, from a Jacobian that is dense, sparse or only an operator."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,14 @@ import scipy.sparse
 from scipy.linalg.lapack import dgesv
 from scipy.sparse.linalg import lgmres, splu
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import NUMPY, Array
 
+SINGULAR_STEP = 1e8  # A longer solution may be only the rounding of a zero pivot.
+# Refinement ends at a correction of the first share of the solution. It gives up if one is more
+# than the second share of the last, which bounds it to eight solves.
+REFINED, SLOW_REFINEMENT = 1e-4, 0.25
+STRONG_DIAGONAL, LONG_ROW = 0.25, 100  # The largest entry of a scaled row is about one.
+PIVOT_THRESHOLD = 0.01  # Of its column: a smaller diagonal entry is no pivot.
 RANK_CUTOFF = 1e-12  # Of the largest singular value, once rows and columns are scaled.
 DAMPING = 1e-7  # On a singular sparse matrix. Its square acts as the cutoff does.
 # LGMRES runs in rounds of some restarts, with thirty products each. It ends at a round that leaves
@@ -18,20 +23,64 @@ DAMPING = 1e-7  # On a singular sparse matrix. Its square acts as the cutoff doe
 RESTARTS, MOST_ROUNDS, STAGNANT = 5, 100, 0.98
 
 
-def solve_square(matrix: Any, vector: Array) -> Array:
-    """Solve by LU. If the matrix is singular or not square, return the shortest best fit."""
-    is_dense, (height, width) = isinstance(matrix, np.ndarray), matrix.shape
-    if height == width:
-        with suppress(RuntimeError):
-            *_, found, singular = (
-                dgesv(matrix, vector) if is_dense else (splu(matrix).solve(vector), 0)
-            )
-            if not singular and np.isfinite(found).all():
-                return found
-    return shortest_fit(matrix, vector)
+class SquareSolver:
+    """Solves for one Jacobian after another, by LU if it can, and else for the shortest best fit.
+
+    A sparse factor costs as much as thirty solves, so it serves later matrices while it can.
+    """
+
+    factor: Any = None
+    scales: tuple[Array, Array]  # Of the rows and columns of the matrix that was factored.
+
+    def __call__(self, matrix: Any, vector: Array, rows: Array, columns: Array) -> Array:
+        """`matrix` is diag(rows)⁻¹·J·diag(columns)."""
+        found = None
+        if matrix.shape[0] == matrix.shape[1] and isinstance(matrix, np.ndarray):
+            found, is_singular = dgesv(matrix, vector)[2:]
+            found = None if is_singular else found
+        elif matrix.shape[0] == matrix.shape[1]:
+            found = self.factor and self._refined(matrix, vector, rows, columns)
+            if found is None:
+                self.factor = None  # Two factors may not fit in memory.
+                self.factor, self.scales = _sparse_lu(matrix), (rows, columns)
+                found = self.factor and self.factor.solve(vector)
+        if found is not None and NUMPY.largest(found) <= SINGULAR_STEP:
+            return found
+        self.factor = None
+        return _shortest_fit(matrix, vector)
+
+    def _refined(self, matrix: Any, vector: Array, rows: Array, columns: Array) -> Array | None:
+        """Solve by iterative refinement with the old factor. Return None if that is slow."""
+        into, out_of = rows / self.scales[0], self.scales[1] / columns
+        found = self.factor.solve(vector * into) * out_of
+        last = first = NUMPY.largest(found)
+        while last > REFINED * first:
+            correction = self.factor.solve((vector - matrix @ found) * into) * out_of
+            found, size = found + correction, NUMPY.largest(correction)
+            if not size <= SLOW_REFINEMENT * last:
+                return None
+            last = size
+        return found
 
 
-def shortest_fit(matrix: Any, vector: Array) -> Array:
+def _sparse_lu(matrix: Any) -> Any:
+    """Return None if the matrix is singular.
+
+    If its diagonal can serve as the pivots, an order for A + Aᵀ halves the fill. Finding that order
+    takes quadratic time for a long row or column.
+    """
+    longest = max(np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0))
+    settings: dict[str, Any] = {}
+    if longest <= LONG_ROW and abs(matrix.diagonal()).min() >= STRONG_DIAGONAL:
+        settings = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+        settings |= {"diag_pivot_thresh": PIVOT_THRESHOLD, "relax": 1, "panel_size": 4}
+    try:
+        return splu(matrix, **settings)
+    except RuntimeError:
+        return None
+
+
+def _shortest_fit(matrix: Any, vector: Array) -> Array:
     if isinstance(matrix, np.ndarray):
         return np.linalg.lstsq(matrix, vector, RANK_CUTOFF)[0]
     height, width = matrix.shape

@@ -10,10 +10,7 @@ from osculate.problems.sources import Given
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.solvers.constrained.start import beside
-
-TEST_STEPS = (1e-3, 1e-5)  # In lengths. Noise cannot explain the first, nor a kink the second.
-WRONG_SHARE = 1e-2  # Of the change that the derivatives predict.
-ROUNDINGS = 1e3  # What an output's many operations may add up to.
+from osculate.solvers.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
 
 def lagrangian_noise(run: Sqp, x: Array) -> float:
@@ -23,9 +20,15 @@ def lagrangian_noise(run: Sqp, x: Array) -> float:
 
 def is_violation_noise(run: Sqp, marked: Array) -> bool:
     """Say whether chance could explain the violation of the marked constraints."""
-    rows = run.scales.rows[marked]
-    noise = _noise(run, run.point.x, lambda near: near.constraints[marked] / rows)
-    return NUMPY.largest(run.point.violations[marked] / rows) <= noise
+    point, (lengths, rows, _), program = run.point, run.scales, run.program
+    values, rows = point.constraints[marked], rows[marked]
+    noise = _noise(run, point.x, lambda near: near.constraints[marked] / rows)
+    around = (
+        program.evaluate(np.clip(point.x + move, *run.bounds)).constraints[marked]
+        for move in moves_around(lengths, program.precision, is_wide=True)
+    )
+    is_small = NUMPY.largest(values / rows) <= noise
+    return is_small and crosses_zero(values, abs(values), around, program.precision)
 
 
 def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> float:
@@ -41,27 +44,26 @@ def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> 
 def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:
     """Return the outputs whose given derivatives disagree with their values.
 
-    The last step shows that at no cost, so calls are spent only to confirm a suspicion.
+    A past step shows that at no cost, so calls are spent only to confirm a suspicion.
     """
     program, point, lengths = run.program, run.point, run.subproblem.scales.lengths
     wrong = program.outputs_of(lambda source: isinstance(source, Given))
     if not wrong.any():
         return []
-    if not (is_suspected or (run.previous and (wrong & _disagrees(run, run.previous)).any())):
+    if not (is_suspected or (run.long_step and (wrong & _disagrees(run, *run.long_step)).any())):
         return []
     for share in TEST_STEPS:
         move = share * lengths * NUMPY.random(len(lengths), 4)
         if not (wrong.any() and (near := program.visit(beside(point.x, move, run.bounds)))):
             return []
-        wrong &= _disagrees(run, near)
+        wrong &= _disagrees(run, point, near)
     return np.flatnonzero(wrong).tolist()
 
 
-def _disagrees(run: Sqp, other: Iterate) -> Array:
-    """Mark the outputs whose change is not between what the slopes at the two ends predict."""
-    point, step = run.point, other.x - run.point.x
+def _disagrees(run: Sqp, point: Iterate, other: Iterate) -> Array:
+    step = other.x - point.x
     here, there = point.output_jacobian.dot(step), other.output_jacobian.dot(step)
     magnitudes = point.output_jacobian.magnitudes()
     rounding = run.program.precision * (abs(point.outputs) + magnitudes.dot(abs(point.x)))
-    allowed = abs(here - there) + WRONG_SHARE * magnitudes.dot(abs(step)) + ROUNDINGS * rounding
-    return abs(other.outputs - point.outputs - (here + there) / 2) > allowed
+    change = other.outputs - point.outputs
+    return mispredicted(change, here, there, magnitudes.dot(abs(step)), rounding)

@@ -12,15 +12,15 @@ from osculate.solvers.constrained.checks import (
     lagrangian_noise,
     wrong_derivative,
 )
+from osculate.solvers.constrained.feasibility import LEAST_SHARE
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.progress import TINY_SHARE
 from osculate.solvers.constrained.site import ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
 from osculate.solvers.constrained.subproblem import Step
+from osculate.solvers.zeros import restart_moves
 from osculate.verdict.certificate import certify
 
-ESCAPES = (1e-2, 0.3, -1.0)  # In lengths: moves off a point where the violation may have a saddle.
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanced.
@@ -44,8 +44,9 @@ class Ending:
     def __init__(self, run: Sqp, names: Callable[[int], str]) -> None:
         """`names` tells whose an output is."""
         self.run, self.program, self.names = run, run.program, names
-        self.escapes, self.idle_limit, self.has_restarted = list(ESCAPES), IDLE_STEPS, False
-        self.has_drifted = self.has_shortened = False
+        self.escapes = restart_moves(len(run.point.x))
+        self.idle_limit, self.has_restarted = IDLE_STEPS, False
+        self.has_drifted = self.has_checked_violation = False
         self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
@@ -56,7 +57,7 @@ class Ending:
         while True:
             run.plan()
             if self.best is None or run.point.value < self.best[0].value:
-                self.best = (run.point, run.step) if run.progress.is_feasible(True) else self.best
+                self.best = (run.point, run.step) if run.feasibility.holds(True) else self.best
             is_new, seen = seen != run.iterations, run.iterations
             if is_new and (halt := observe()):
                 return (halt.reason is Reason.CONVERGED and self._bad_derivative(False)) or halt
@@ -93,9 +94,9 @@ class Ending:
             return halt
         if status is Status.SETTLED:
             return self._judge(True)
-        if not progress.is_feasible(True):
-            return self._restart() if progress.may_cure(run.step) else self._escape()
-        if self._shorten_lengths():
+        if not self.run.feasibility.holds(True):
+            return self._restart() if run.feasibility.may_improve else self._escape()
+        if self._tighten():
             return None
         if progress.gain > LOST_IN_NOISE * progress.tolerance and not self.has_measured:
             self.has_measured = True
@@ -111,14 +112,14 @@ class Ending:
     def _when_idle(self) -> Halt | None:
         progress = self.run.progress
         self.idle_limit, progress.idle_steps = 2 * self.idle_limit, 0
-        if not progress.is_feasible(True):
+        if not self.run.feasibility.holds(True):
             return None
         is_done = progress.gain <= progress.tolerance and progress.residual <= NEARLY_STATIONARY
         return self._judge(is_done)
 
     def _judge(self, is_settled: bool) -> Halt | None:
         run, progress = self.run, self.run.progress
-        if self._shorten_lengths():
+        if self._tighten():
             return None
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
@@ -141,7 +142,7 @@ class Ending:
                 run.jump_to(point)
                 if finding.reason is Reason.PLATEAU:  # A profile may end off the constraints.
                     run.plan()
-                    if not progress.is_feasible(True):
+                    if not self.run.feasibility.holds(True):
                         self.retreat()
             elif finding.reason is None:
                 return Halt(Reason.NOT_FINITE, "A lower point has no finite derivative.")
@@ -149,17 +150,23 @@ class Ending:
             return self._restart()
         return None if finding.reason is None else Halt(finding.reason, finding.message)
 
-    def _shorten_lengths(self) -> bool:
-        """A length is only a guess. If one excuses a violation, go on with a far shorter one."""
-        run, point = self.run, self.run.point
-        if self.has_shortened or not (excused := run.progress.violated()).any():
+    def _tighten(self) -> bool:
+        """If a small violation is no noise, go on with none allowed, and with shorter lengths."""
+        run, point, feasibility = self.run, self.run.point, self.run.feasibility
+        if self.has_checked_violation or not feasibility.worst:
             return False
-        self.has_shortened = True
+        violated = feasibility.violated()
+        if not (excused := violated | feasibility.hidden_by_lengths()).any():
+            return False
+        if feasibility.is_consistent and not violated.any() and run.take_step(1) is Status.MOVED:
+            return True
+        self.has_checked_violation = True
         if is_violation_noise(run, excused):
             return False
+        feasibility.is_strict = True
         lengths = run.progress.lengths  # The run's parts all share this array.
         is_involved = point.jacobian.magnitudes().transposed_dot(1.0 * excused) > 0
-        shorter = np.clip(abs(point.x), TINY_SHARE * lengths, lengths)
+        shorter = np.clip(abs(point.x), LEAST_SHARE * lengths, lengths)
         lengths[is_involved] = shorter[is_involved]
         self.best, run.curvature.pairs = None, []
         run.jump_to(point, forget=True)
@@ -170,14 +177,18 @@ class Ending:
         run = self.run
         if not self.has_restarted:
             self.has_restarted, run.curvature.pairs = True, []
+            self.has_measured, run.progress.measured_noise = (
+                False,
+                0.0,
+            )  # It had the multipliers in it.
             run.jump_to(run.point, forget=True)
             return None
         if run.search.met_nan:
             return Halt(Reason.NOT_FINITE, "Every way down leads to NaN or infinity.")
-        if not run.progress.is_feasible(True):
+        if not run.feasibility.holds(True):
             if self._restore():
                 return None
-            if run.step.is_elastic:
+            if run.step.is_elastic or not run.feasibility.is_consistent:
                 return self._escape()
         return Halt(Reason.STALLED, NO_PROGRESS)
 
@@ -197,8 +208,7 @@ class Ending:
         known, now = self.least_violated, dot(run.point.violations, 1 / scales.rows)
         if known is None or now < dot(known[0].violations, 1 / scales.rows):
             known = self.least_violated = run.point, run.step
-        while self.escapes:
-            move = self.escapes.pop(0) * NUMPY.random(len(run.point.x), len(self.escapes))
+        for move in self.escapes:
             if point := self.program.visit(beside(run.point.x, move * scales.lengths, run.bounds)):
                 run.jump_to(point, forget=True)
                 return None

@@ -10,25 +10,21 @@ from osculate.problems.bounds import is_free
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
+from osculate.solvers.constrained.feasibility import Feasibility
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step, Subproblem
+from osculate.solvers.zeros import NEARLY_UNDERFLOWED
 
 ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
 HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
 SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
 FALL_SHARE = 1e-3  # Where all forces vanish, this share of the value's range stands for them.
+MOST_CANCELLATION = 10.0  # The terms count as at most this many times the objective's slope.
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
-# The violation that is allowed, as a share of a constraint's terms. In them, a variable near zero
-# counts as a tiny share of its length; or as all of it, once the violation has ceased to fall.
-FEASIBLE, TINY_SHARE = 1e-10, 1e-5
-CLEARLY_VIOLATED = 1e4  # In those shares for each variable: no terms are so large.
-FIRST_TERMS = 100.0  # Nor do the terms count as more than this many times those at the start.
-CONTRACTED = 0.9  # A step or a violation that keeps more of itself has ceased to shrink.
-LEAST_CURE = 1e-9  # Of the violation. Where a step promises less, that is at its least.
+CONTRACTED = 0.9  # A step that keeps more of itself has ceased to shrink.
 TINY = 1e-300  # What is divided by is at least this.
-NEARLY_UNDERFLOWED = 1e-280  # A constraint of this scale is about to look met, as exp(x) ≤ 0 does.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -69,12 +65,12 @@ class Progress:
     move = math.inf  # The step, relative to the variables' sizes.
     residual = blur = math.inf  # The share of the forces that is unbalanced; that noise can hide.
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
-    worst = math.inf  # The largest violation, in lengths.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
         self.program, self.lengths, self.start = program, lengths, start
         self.highest = self.lowest = start.value
-        self.measured_noise, self.last_size, self.last_worst = 0.0, math.inf, math.inf
+        self.measured_noise, self.last_size = 0.0, math.inf
+        self.feasibility = Feasibility(program, start, lengths)
         self.idle_steps = 0  # The last few that gained next to nothing, yet did not shrink.
 
     @property
@@ -83,19 +79,14 @@ class Progress:
         return self.highest - self.lowest
 
     def measure(self, point: Iterate, step: Step, subproblem: Subproblem) -> None:
-        self.point, (lengths, self.rows, _), multipliers = (
-            point,
-            subproblem.scales,
-            step.multipliers,
-        )
+        self.point, (lengths, self.rows, _) = point, subproblem.scales
+        self.feasibility.measure(point, step, self.rows)
+        multipliers = step.multipliers
         balance, size = np.empty((2, len(lengths))), abs(point.value)
         _balance(balance, point.jacobian[:3], (point.gradient, multipliers))
         vectors = point.x, step.direction, lengths, self.lengths
         terms, slope, strongest, self.move = _sizes(balance, subproblem.bounds, vectors)
-        self.lagrangian_gradient, self.worst = (
-            balance[0],
-            NUMPY.largest(point.violations / self.rows),
-        )
+        self.lagrangian_gradient = balance[0]
         rounding = ROUNDINGS * self.program.precision * (size + terms)
         self.noise = max(rounding, self.measured_noise, TINY)
         self.tolerance = max(self.noise, LEFT_TO_GAIN * min(size, self.fall))
@@ -106,7 +97,12 @@ class Progress:
         )
         self.slope_error = self.program.error * max(strongest, size)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
-        scale = max(strongest, min(size, self.fall), FALL_SHARE * self.fall, TINY)
+        # Vast multipliers of dependent constraints cancel. They excuse only the error of their sum.
+        counted = max(
+            MOST_CANCELLATION * NUMPY.largest(point.gradient * lengths),
+            strongest * SLOPE_ERRORS * self.program.error / STATIONARY,
+        )
+        scale = max(min(strongest, counted), min(size, self.fall), FALL_SHARE * self.fall, TINY)
         self.residual, self.blur = slope / scale, math.sqrt(self.noise / scale)
 
     def record(self, point: Iterate, size: float) -> None:
@@ -117,53 +113,21 @@ class Progress:
             and size > CONTRACTED * self.last_size
         )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
-        self.last_worst = self.worst
-        if self.worst and SMALL_STEP < size < math.inf and self.rows.min() < NEARLY_UNDERFLOWED:
+        self.feasibility.leave_point((point.x - self.point.x) * (size < math.inf))
+        is_under_way = self.feasibility.worst and SMALL_STEP < size < math.inf
+        if is_under_way and NUMPY.largest(1 / self.rows) * NEARLY_UNDERFLOWED > 1:
             raise Halt(Reason.INFEASIBLE, "A constraint comes near to holding only as x runs off.")
         if NUMPY.largest(point.x / self.lengths) > RUNAWAY and point.value < self.start.value:
             raise Halt(Reason.UNBOUNDED, f"The value fell to {point.value:.3g}, as x ran off.")
 
-    @property
-    def allowed_share(self) -> float:
-        return max(FEASIBLE, ROUNDINGS * self.program.precision)
-
-    def violated(self, least_share: float = TINY_SHARE) -> Array:
-        """Mark the constraints that fail, if each variable counts as this share of its length."""
-        point = self.point
-        if not self.worst:
-            return point.violations > 0
-        sizes = np.maximum(abs(point.x), least_share * self.lengths)
-        terms = point.jacobian.magnitudes().dot(sizes) + abs(self.program.limits.targets)
-        return point.violations > self.allowed_share * terms
-
-    def is_feasible(self, is_stuck: bool = False) -> bool:
-        point, share = self.point, self.allowed_share
-        if not self.worst or self.worst > CLEARLY_VIOLATED * share * len(point.x):
-            return not self.worst
-        is_lax = is_stuck or self.worst > CONTRACTED * self.last_worst
-        if self.violated(1.0 if is_lax else TINY_SHARE).any():
-            return False
-        magnitudes, targets = point.jacobian.magnitudes(), abs(self.program.limits.targets)
-        # A slope that has grown without end, as that of xy - 1 in x, excuses nothing by itself.
-        first = self.start.jacobian.magnitudes().dot(self.lengths) + abs(self.start.constraints)
-        return not (
-            point.violations
-            > share * (magnitudes.dot(abs(point.x)) + targets + FIRST_TERMS * first)
-        ).any()
-
-    def may_cure(self, step: Step) -> bool:
-        """Say whether the step promises to lower the violation by more than rounding does."""
-        now = dot(self.point.violations, 1 / self.rows)
-        return now - step.violation > max(LEAST_CURE, self.program.error) * now
-
     def is_negligible(self, step: Step) -> bool:
         """Say whether the step is not worth taking: for the value, and for the constraints."""
-        if step.is_elastic and not self.is_feasible():
-            return not self.may_cure(step) and self.move <= SMALL_STEP
+        if step.is_elastic and not self.feasibility.holds():
+            return not self.feasibility.may_improve and self.move <= SMALL_STEP
         if self.move <= self.program.precision and self.program.has_hessian:
             return True
         if self.is_level:  # Where the ground is level, a step follows only the derivatives' errors.
-            return self.is_feasible()
+            return self.feasibility.holds()
         is_small = self.move <= SMALL_STEP and self.residual <= STATIONARY
         has_vanished = abs(self.point.value) <= min(
             NEAR_ZERO * self.fall, self.gain / HEADING_FOR_ZERO
@@ -172,4 +136,4 @@ class Progress:
             is_done = self.gain <= self.tolerance or has_vanished
         else:
             is_done = self.gain <= self.noise and self.residual <= STATIONARY
-        return is_done and self.is_feasible()
+        return is_done and self.feasibility.holds()

@@ -163,7 +163,8 @@ class Search:
         expected = trial.value - point.value + dot(step.multipliers, bends)
         if not (is_refused or expected < abs(self.slope) / 2 + 2 * self.price * self.violation):
             return None
-        corrected = self.steering.solve(step.solution.shift, point.constraints + bends)
+        bent = point.constraints + bends
+        corrected = self.steering.relaxed(self.steering.solve(step.solution.shift, bent), bent)
         change = NUMPY.largest(
             (corrected.direction - step.direction) / self.subproblem.scales.lengths
         )

@@ -35,10 +35,12 @@ class Sqp:
         self.subproblem = Subproblem(program, bounds)
         self.steering = Steering(self.subproblem)
         self.progress = Progress(program, start, curvature.lengths)
+        self.feasibility = self.progress.feasibility
         self.search = Search(self.steering, self.progress)
         self.multipliers: Array | None = None
         self.scales = Scales(curvature.lengths, np.ones(len(start.constraints)), 1.0)
         self.previous: Iterate | None = None
+        self.long_step: tuple[Iterate, Iterate] | None = None  # The last that is above rounding.
         self.iterations, self.crawls, self.has_polished = 0, 0, False
         self.cut_steps = 0  # Those that the line search shortened.
         self.was_whole = False  # Whether the last step was neither cut nor held by the radius.
@@ -52,14 +54,14 @@ class Sqp:
         return other
 
     def is_settled(self) -> bool:
-        return self.progress.is_negligible(self.step) and self.progress.is_feasible()
+        return self.progress.is_negligible(self.step) and self.feasibility.holds()
 
     def advance(self) -> Status:
         """Take the planned step. Of negligible ones take the first, which adds several digits."""
         if not self.progress.is_negligible(self.step):
             self.has_polished = False
             return self.take_step()
-        if not self.progress.is_feasible():
+        if not self.feasibility.holds():
             return Status.STUCK
         if self.has_polished or not POLISHED < self.progress.move <= SMALL_STEP:
             return Status.SETTLED
@@ -110,6 +112,8 @@ class Sqp:
         self.steering.resize(step.size, length)
         self.multipliers = step.multipliers
         self.curvature.learn(self.point, point)
+        if length * step.size > math.sqrt(self.program.precision):
+            self.long_step = self.point, point
         self.previous, self.point = self.point, point
         self.iterations += 1
         self.progress.record(point, length * step.size)

@@ -5,8 +5,10 @@ have none. The penalty is then raised until the step does its share for feasibil
 and Waltz 2008). So where the constraints cannot hold, a run ends at their least violation.
 """
 
+import numpy as np
+
 from osculate.arrays.space import NUMPY, Array, dot
-from osculate.solvers.constrained.saddle import SHIFT_GROWTH
+from osculate.solvers.constrained.saddle import FREE, MOST_EXCHANGES, SHIFT_GROWTH
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
 # The radius, in lengths. It is only a guard, since the line search shortens a step more cheaply.
@@ -20,6 +22,9 @@ FAINT_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
 CONSISTENT = 1e-9  # A linearized violation, in lengths, that is only the solver's error.
 BLURRED, BLUR_ERRORS = 1e-12, 10.0  # A Jacobian's error that is more than rounding; a margin on it.
 MOST_SHIFTS = 10  # Each more than doubles the last, and one is nearly always enough.
+# A conflict is slight if it is this share of the violation. Multipliers are inflated by it if they
+# are this large, in the objective's scale, and fall to this share without it.
+SLIGHT_CONFLICT, INFLATED, DEFLATED = 0.1, 30.0, 0.1
 
 
 class Steering:
@@ -68,11 +73,34 @@ class Steering:
         else:
             step, largest = hard, NUMPY.largest(hard.solution.z[subproblem.rows])
             self.penalty = max(self.penalty, PENALTY_GROWTH * largest)
-        step = self._descending(step)
+        step = self._descending(self.relaxed(step, subproblem.point.constraints))
         if step.is_elastic and step.violation <= self._blur(step.size):
             step = step._replace(is_elastic=False)
         self.is_elastic = step.is_elastic
         return step
+
+    def relaxed(self, step: Step, constraints: Array) -> Step:
+        """Drop a slight conflict of the linearized constraints, if it inflates the multipliers.
+
+        Constraints that follow from each other conflict in second order.
+        """
+        subproblem = self.subproblem
+        largest, equations = NUMPY.largest(step.solution.z[subproblem.rows]), subproblem.is_equation
+        if largest < INFLATED or not step.violation:
+            return step
+        violations = np.where(equations, abs(constraints), constraints.clip(0))
+        if step.violation > SLIGHT_CONFLICT * dot(violations, 1 / subproblem.scales.rows):
+            return step
+        left = constraints + subproblem.point.jacobian.dot(step.direction)
+        left = np.where(equations, left, left.clip(0))
+        saddle = subproblem.saddle(self.radius, self.penalty, constraints - left)
+        states = step.solution.states.copy()
+        states[subproblem.rows][step.multipliers != 0] = FREE
+        solution = saddle.exchange(np.zeros(len(states)), states, True, MOST_EXCHANGES // 2)
+        if not solution or NUMPY.largest(solution.z[subproblem.rows]) > DEFLATED * largest:
+            return step
+        self.penalty = min(self.penalty, PENALTY_GROWTH**2)
+        return subproblem.step_of(saddle, solution)._replace(violation=step.violation)
 
     def _least_violation(self, radius: float, shift: float = 0.0) -> Step:
         return self.subproblem.solve(self.subproblem.saddle(radius, 1.0, flat=True), shift)

@@ -203,7 +203,7 @@ class Subproblem:
                 solution = self._unshifted(saddle, solution, states, shift)
         if solution.shift > shift:
             self.last_shift, self.last_share = solution.shift * self.scales.value, solution.shift
-        return self._step(saddle, solution)
+        return self.step_of(saddle, solution)
 
     def _with_idle_bounds(self, saddle: Saddle, solution: Solution) -> Array:
         """Return the states, holding also the variables that stay on a bound with no multiplier."""
@@ -223,7 +223,7 @@ class Subproblem:
                 return found
         return solution
 
-    def _step(self, saddle: Saddle, solution: Solution) -> Step:
+    def step_of(self, saddle: Saddle, solution: Solution) -> Step:
         point, scales, rows, whole = self.point, self.scales, self.rows, solution.z * self.units
         direction, multipliers, end = whole[: rows.start], whole[rows], np.empty(rows.start)
         size = _arrive(end, point.x, solution.z, scales.lengths, self.bounds)

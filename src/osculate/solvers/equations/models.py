@@ -8,22 +8,29 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
-from osculate.arrays.space import NUMPY, Array, dot
+from osculate.arrays.space import EMPTY, NUMPY, Array, dot
+from osculate.compiled.kernels import kernel
 from osculate.linalg.krylov import distance_to_sphere
-from osculate.linalg.square import krylov_solver, shortest_fit, solve_square
+from osculate.linalg.square import SquareSolver, krylov_solver
 from osculate.problems.sources import Source
 
 FARTHEST_ROOT = 1e3  # In lengths. A row that is flatter than this is scaled by its value.
 ROW_MEMORY = 0.5  # A row's scale keeps this share, so that the merit changes only slowly.
-SINGULAR_STEP = 1e8  # In lengths. A longer Newton step may be only the rounding of a zero pivot.
 FIRST_FORCING, LEAST_FORCING = 1e-2, 1e-6  # The share of F that an iterative solve may leave.
 SAME_UNIT = 100.0  # An operator's scales within this factor of their median count as equal.
+
+
+@kernel
+def _scale_rows(slopes: Array, values: Array, last: Array) -> None:
+    for i in range(len(slopes)):
+        scale = max(slopes[i], abs(values[i]) / FARTHEST_ROOT)
+        slopes[i] = max(scale, ROW_MEMORY * last[i] if len(last) else 0.0) or 1.0
 
 
 class LinearModel(ABC):
     """A step s moves x by lengths·s, and the merit is ‖F / rows‖."""
 
-    rows: Any = 0.0
+    rows: Array = EMPTY
     newton: Array
 
     @abstractmethod
@@ -32,29 +39,36 @@ class LinearModel(ABC):
 
     @abstractmethod
     def step_within(self, radius: float) -> tuple[Array, float]:
-        """Return a step, and the merit that the model expects there."""
+        """Return a step, `newton` itself if that fits, and the merit that the model expects."""
 
     @abstractmethod
     def terms(self, x: Array) -> Array:
         """Return the size of what each equation sums: Σ|Jᵢⱼxⱼ|."""
 
+    def merit(self, values: Array) -> float:
+        scaled = values / self.rows
+        return math.sqrt(dot(scaled, scaled))
+
     def _row_scales(self, slopes: Array, values: Array) -> Array:
-        rows = np.maximum(np.maximum(slopes, abs(values) / FARTHEST_ROOT), ROW_MEMORY * self.rows)
-        return np.where(rows > 0, rows, 1.0)
+        _scale_rows(slopes, values, self.rows)
+        return slopes
 
 
 class Dogleg(LinearModel):
     """For a matrix (Powell 1970)."""
 
+    def __init__(self) -> None:
+        self.solve = SquareSolver()
+
     def load(self, jacobian: Any, values: Array, lengths: Array) -> bool:
         if isinstance(jacobian, np.ndarray):
             matrix = jacobian * lengths
-            peaks = abs(matrix).max(axis=1)
+            peaks = np.maximum.reduce(abs(matrix), axis=1)
         else:
             matrix = scipy.sparse.csc_array(jacobian, dtype=float, copy=True)
             matrix.data *= np.repeat(lengths, np.diff(matrix.indptr))
             np.maximum.at(peaks := np.zeros(len(values)), matrix.indices, abs(matrix.data))
-        if not peaks.sum() < math.inf:
+        if not NUMPY.total(peaks) < math.inf:
             return False
         self.rows, self.lengths = self._row_scales(peaks, values), lengths
         if isinstance(matrix, np.ndarray):
@@ -62,9 +76,7 @@ class Dogleg(LinearModel):
         else:
             matrix.data /= self.rows[matrix.indices]
         self.matrix, self.values = matrix, values / self.rows
-        self.newton = solve_square(matrix, -self.values)
-        if NUMPY.largest(self.newton) > SINGULAR_STEP:
-            self.newton = shortest_fit(matrix, -self.values)
+        self.newton = self.solve(matrix, -self.values, self.rows, lengths)
         return True
 
     def step_within(self, radius: float) -> tuple[Array, float]:
@@ -79,7 +91,8 @@ class Dogleg(LinearModel):
             else:
                 share = distance_to_sphere(squared, dot(cauchy, rest), dot(rest, rest), radius)
                 step = cauchy + share * rest
-        return step, float(np.linalg.norm(self.values + self.matrix @ step))
+        left = self.values + self.matrix.dot(step)
+        return step, math.sqrt(dot(left, left))
 
     def terms(self, x: Array) -> Array:
         return abs(self.matrix) @ abs(x / self.lengths) * self.rows
@@ -125,7 +138,8 @@ class Krylov(LinearModel):
 
     def step_within(self, radius: float) -> tuple[Array, float]:
         share = min(radius / (float(np.linalg.norm(self.newton)) or 1.0), 1.0)
-        return share * self.newton, float(np.linalg.norm(self.values + share * self.image))
+        step = self.newton if share == 1 else share * self.newton
+        return step, float(np.linalg.norm(self.values + share * self.image))
 
     def terms(self, x: Array) -> Array:
         """Random signs keep the terms from cancelling."""

@@ -1,44 +1,35 @@
-"""The loop for F(x) = 0, and its verdict.
-
-A point is a root if F is down to its rounding or noise, or if Newton's step is negligible and does
-shrink F. A small F alone proves nothing, since it has units; nor does a least ‖F‖. Nor does a steep
-slope, which a pole or a wrong Jacobian has too: F must be seen to grow as x leaves.
-"""
+"""The loop for F(x) = 0: Newton's method in a trust region, with restarts where it sticks."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
-from osculate.derivatives.noise import DEVIATIONS, measure_noise
 from osculate.problems.lengths import typical_lengths
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import Differenced, Given, Source
+from osculate.solvers.equations.candidate import ROUNDINGS, Candidate
 from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel, MatrixFree
+from osculate.solvers.zeros import NEARLY_UNDERFLOWED, TEST_STEPS, mispredicted, restart_moves
 
 FIRST_RADIUS = 100.0  # In lengths for each variable, as in MINPACK.
-ACCEPTED, POOR, GOOD = 1e-4, 0.1, 0.5  # Shares of the expected decrease of the merit.
-NEGLIGIBLE = 1e-10  # Of each variable's size.
+ACCEPTED, POOR, GOOD = 1e-4, 0.1, 0.5  # Gain ratios: the merit's decrease over the expected one.
+NEGLIGIBLE = 1e-10  # A step, as a share of each variable's size.
+UNRESOLVED = 1e-14  # Such a step is a few dozen roundings of x.
 CONTRACTION = 0.6  # At any root, even a multiple one, Newton's step leaves less of F than this.
 # It leaves a quarter or more at a multiple root, but also far from a root, or where there is none.
 # So only a step that leaves under the first share measures the error, and under the second ends a
-# run. Other steps go on until they are this share of x, a few roundings.
-DECISIVE, CONCLUSIVE, UNRESOLVED = 0.1, 1e-3, 1e-14
-GROWTH = 4.0  # Of F, over a move of √precision: far more than that lies between rounding and there.
-NEARLY_UNDERFLOWED = 1e-280  # An equation and its slope this small are about to look like a root.
-ROUNDINGS, MANY_ROUNDINGS = 4.0, 1e3  # Of an equation's terms: its noise at best, and at worst.
+# run before x is unresolved.
+DECISIVE, CONCLUSIVE = 0.1, 1e-3
 NO_GAIN, IDLE_STEPS = 1e-4, 12  # A run is stuck after this many steps that gain a smaller share.
-ESCAPES = (1e-2, 0.3, -1.0)  # In lengths: moves off a point where ‖F‖ may have a saddle.
 RUNAWAY = 1e30  # In lengths.
-TEST_STEP, WRONG_SHARE = 1e-5, 0.05  # For the check of a given Jacobian.
 
 
 class Newton:
-    model: LinearModel | None = None
+    model: LinearModel
     jacobian: Any = None
 
     def __init__(self, source: Source, x: Array, preconditioner: Any = None) -> None:
@@ -47,29 +38,32 @@ class Newton:
         self.first_values = self.values
         self.was_decisive = False  # Whether the last step was whole, and tells the error before it.
         self.typical = typical_lengths(NUMPY, x, 1 / np.where(x == 0, math.inf, x))
+        self.least_sizes = LEAST_SIZE * self.typical
         self.radius = FIRST_RADIUS * math.sqrt(len(x))
         self.iterations = self.jacobians = self.idle_steps = 0
         self.is_fresh = False  # Whether the Jacobian was computed here, and not updated by secants.
-        self.escapes, self.ends = list(ESCAPES), list[tuple[Array, Array]]()
+        self.restarts = restart_moves(len(x))
+        self.ends: list[tuple[Array, Array]] = []  # x and F wherever the run was stuck.
 
-    def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None]) -> Halt:
+    def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None] | None) -> Halt:
         """`observe` gets each move, and whether it was decisive. It may end the run."""
-        if not np.isfinite(self.values).all():
+        if not NUMPY.largest(self.values) < math.inf:
             return Halt(Reason.NOT_FINITE, "The equations are not finite at the start.")
-        while self.values.any():
+        while NUMPY.largest(self.values):
             if self.iterations >= limit:
                 return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.")
             before, is_finite = self.x, self._linearize()
-            if NUMPY.largest(self.x / self.typical) > RUNAWAY or (is_finite and self._fades()):
+            if NUMPY.largest(self.x / self.typical) > RUNAWAY or (is_finite and self._underflows()):
                 return Halt(Reason.PLATEAU, "The equations near zero only as x runs off.")
-            is_root = is_finite and self._take_short_step() and self._grows_nearby()
+            is_root = is_finite and self._take_short_step() and self._candidate().crosses_zero()
             if is_finite and self.x is before and not is_root and self.idle_steps < IDLE_STEPS:
                 self._take_step()
-            if self.x is not before and (halt := observe(self.x - before, self.was_decisive)):
+            has_moved = self.x is not before
+            if has_moved and observe and (halt := observe(self.x - before, self.was_decisive)):
                 return halt
             if is_root:
                 break
-            if self.x is before and (halt := self._unstick(is_finite)):
+            if not has_moved and (halt := self._when_stuck(is_finite)):
                 return halt
         return Halt(Reason.CONVERGED, "Found a root.")
 
@@ -80,79 +74,59 @@ class Newton:
         if self.jacobian is None:
             self.jacobian, self.is_fresh = self.source.jacobian(self.x, self.values), True
             self.jacobians += 1
-        if self.model is None:
+        if not hasattr(self, "model"):
             is_operator = hasattr(self.jacobian, "matvec")
             self.model = Krylov(self.preconditioner) if is_operator else Dogleg()
         return self.model.load(self.jacobian, self.values, self.lengths)
 
-    def _merit(self, values: Array) -> float:
-        assert self.model is not None
-        return math.sqrt(dot(scaled := values / self.model.rows, scaled))
+    def _candidate(self) -> Candidate:
+        return Candidate(self.source, self.model, self.x, self.values, self.lengths)
 
-    def _is_rounding(self, values: Array, roundings: float) -> bool:
-        assert self.model is not None
-        sizes = np.maximum(abs(self.x), self.source.precision * self.typical)
-        return bool(
-            (abs(values) <= roundings * self.source.precision * self.model.terms(sizes)).all()
-        )
-
-    def _fades(self) -> bool:
-        """Say whether an equation nears zero by underflow, as exp(x) does."""
-        assert self.model is not None
-        is_tiny = (abs(self.values) < NEARLY_UNDERFLOWED) & (self.values != 0)
-        if not is_tiny.any():
+    def _underflows(self) -> bool:
+        """Say whether an equation nears zero together with its slope, as exp(x) does."""
+        if NUMPY.largest(1 / self.values) * NEARLY_UNDERFLOWED < 1:
             return False
-        return bool((self.model.terms(self.lengths)[is_tiny] < NEARLY_UNDERFLOWED).any())
-
-    def _nearby(self) -> Iterator[Array]:
-        """Yield F on both sides of x. One direction may by chance leave an equation as it is."""
-        reach = math.sqrt(self.source.precision) * self.lengths
-        for seed in (5, 6):
-            move = reach * NUMPY.random(len(self.x), seed)
-            yield self.source.values(self.x + move)
-            yield self.source.values(self.x - move)
-
-    def _grows_nearby(self) -> bool:
-        """Say whether each equation is far smaller here than nearby."""
-        is_open, nearby = self.values != 0, self._nearby()
-        while is_open.any() and (values := next(nearby, None)) is not None:
-            is_open &= ~(abs(values) > GROWTH * abs(self.values))
-        return not is_open.any()
+        is_tiny = (abs(self.values) < NEARLY_UNDERFLOWED) & (self.values != 0)
+        return is_tiny.any() and self.model.terms(self.lengths)[is_tiny].min() < NEARLY_UNDERFLOWED
 
     def _take_short_step(self) -> bool:
-        """Take Newton's step if it is negligible and shrinks F. Say whether it shows a root."""
-        assert self.model is not None
-        move, precision = self.model.newton * self.lengths, self.source.precision
-        size = NUMPY.largest(move / np.maximum(abs(self.x), LEAST_SIZE * self.typical))
-        is_rounding = size < math.sqrt(self.source.error) and self._is_rounding(
-            self.values, ROUNDINGS
-        )
-        if not (is_rounding or size <= max(NEGLIGIBLE, ROUNDINGS * precision)):
+        """Take Newton's step if it is negligible and shrinks F. Say whether it suggests a root."""
+        model, rounding = self.model, ROUNDINGS * self.source.precision
+        move = model.newton * self.lengths
+        size = NUMPY.largest(move / np.maximum(abs(self.x), self.least_sizes))
+        is_rounding = size < math.sqrt(self.source.error) and self._candidate().is_rounding()
+        if not (is_rounding or size <= max(NEGLIGIBLE, rounding)):
             return False
-        values = self.source.values(ahead := self.x + move)
-        old, new = self._merit(self.values), self._merit(values)
-        is_rounding = is_rounding or self._is_rounding(values, ROUNDINGS)
+        ahead = self.x + move
+        values = self.source.values(ahead)
+        old, new = model.merit(self.values), model.merit(values)
+        is_rounding = is_rounding or self._candidate()._replace(values=values).is_rounding()
         if not new < (old if is_rounding else CONTRACTION * old):
             return is_rounding
         self.was_decisive = new <= DECISIVE * old
         if not self.was_decisive:  # Otherwise the Jacobian is good for another step as it is.
-            self._update_jacobian(self.model.newton, values - self.values, went_well=True)
+            self._update_jacobian(model.newton, values, went_well=True)
         self.x, self.values, self.is_fresh = ahead, values, False
         self.iterations += 1
-        is_unresolved = size <= max(UNRESOLVED, ROUNDINGS * precision)
-        return is_rounding or is_unresolved or new <= CONCLUSIVE * old
+        if is_rounding:
+            return True
+        # What the linear model itself leaves of F may be a conflict between the equations.
+        is_consistent = model.step_within(math.inf)[1] <= DECISIVE * new
+        return is_consistent and (size <= max(UNRESOLVED, rounding) or new <= CONCLUSIVE * old)
 
     def _take_step(self) -> None:
         """Shrink the radius until a step lowers the merit. If none does, x stays."""
-        assert self.model is not None
-        merit = self._merit(self.values)
+        model = self.model
+        old = model.merit(self.values)
         while True:
-            step, expected = self.model.step_within(self.radius)
-            size, ahead = math.sqrt(dot(step, step)), self.x + step * self.lengths
-            if not (expected < merit and size > self.source.precision):
+            step, expected = model.step_within(self.radius)
+            size = math.sqrt(dot(step, step))
+            if not (expected < old and size > self.source.precision):
                 return
+            ahead = self.x + step * self.lengths
             values = self.source.values(ahead)
-            ratio = (merit - self._merit(values)) / (merit - expected)
+            new = model.merit(values)
+            ratio = (old - new) / (old - expected)
             if not (ratio >= POOR or self.is_fresh):
                 return
             if not ratio >= POOR:
@@ -161,47 +135,44 @@ class Newton:
                 self.radius = max(self.radius, 2 * size)
             if ratio > ACCEPTED:
                 break
-        self.idle_steps = (self.idle_steps + 1) * (self._merit(values) > (1 - NO_GAIN) * merit)
-        was_whole = size >= float(np.linalg.norm(self.model.newton)) * (1 - 1e-12)
-        self.was_decisive = was_whole and self._merit(values) <= DECISIVE * merit
-        self._update_jacobian(step, values - self.values, ratio > GOOD and was_whole)
+        self.idle_steps = self.idle_steps + 1 if new > (1 - NO_GAIN) * old else 0
+        was_whole = step is model.newton
+        self.was_decisive = was_whole and new <= DECISIVE * old
+        self._update_jacobian(step, values, ratio > GOOD and was_whole)
         self.x, self.values = ahead, values
         self.iterations += 1
 
-    def _update_jacobian(self, step: Array, change: Array, went_well: bool) -> None:
+    def _update_jacobian(self, step: Array, values: Array, went_well: bool) -> None:
         """Dense differences cost n calls, so Broyden's update stands in while steps go well."""
         if went_well and isinstance(self.source, Differenced) and self.source.is_dense:
-            miss = change - self.jacobian @ (step * self.lengths)
+            miss = values - self.values - self.jacobian @ (step * self.lengths)
             self.jacobian = self.jacobian + np.outer(miss, step / self.lengths / dot(step, step))
         else:
             self.jacobian = None
         self.is_fresh = False
 
-    def _unstick(self, is_finite: bool) -> Halt | None:
+    def _when_stuck(self, is_finite: bool) -> Halt | None:
         """Try better derivatives, then noise, then starts nearby."""
         self.idle_steps = 0
         if not self.is_fresh:
             self.jacobian = None
             return None
-        if is_finite and self._is_noise():
+        if is_finite and self._candidate().is_noise():
             return Halt(Reason.CONVERGED, "Found a root, to within the noise of the equations.")
-        if is_finite and self._is_jacobian_wrong():
+        if is_finite and isinstance(self.source, Given) and self._is_jacobian_wrong():
             return Halt(Reason.BAD_GRADIENT, "The Jacobian disagrees with the equations.")
         self.jacobian, self.radius = None, math.sqrt(len(self.x))
         if self.source.sharpen():
             return None
         self.ends.append((self.x, self.values))
-        while self.escapes:
-            x = self.x + self.escapes.pop(0) * self.lengths * NUMPY.random(
-                len(self.x), len(self.escapes)
-            )
-            if np.isfinite(values := self.source.values(x)).all():
+        for move in self.restarts:
+            x = self.x + move * self.lengths
+            if NUMPY.largest(values := self.source.values(x)) < math.inf:
                 self.x, self.values = x, values
                 return None
         self.retreat()
         if not is_finite:
             return Halt(Reason.NOT_FINITE, "The Jacobian holds NaN or infinity.")
-        assert self.model is not None
         worst = int(np.argmax(abs(self.values) / self.model.rows))
         message = (
             f"Found no root: equation {worst} gets no nearer to zero than {self.values[worst]:.3g}."
@@ -212,35 +183,15 @@ class Newton:
         """After a failure, go back to the least F of the places where the run was stuck."""
         ends = [*self.ends, (self.x, self.values)]
         # Each equation counts in its own scale, unless the run was cut short before it had one.
-        rows = self.model.rows if self.model and np.all(self.model.rows) else 1.0
+        rows = self.model.rows if hasattr(self, "model") and len(self.model.rows) else 1.0
         self.x, self.values = min(ends, key=lambda end: np.linalg.norm(end[1] / rows))
 
-    def _is_noise(self) -> bool:
-        """At a jump through zero the table of differences looks noisy too, but only on one side."""
-        assert self.model is not None
-        if self._is_rounding(self.values, MANY_ROUNDINGS) and self._grows_nearby():
-            return True
-        if all(GROWTH * self._merit(near) < self._merit(self.values) for near in self._nearby()):
-            return False  # A pole looks noisy on both sides.
-        direction, rows = self.lengths * NUMPY.random(len(self.x), 2), self.model.rows
-
-        def along(side: int, t: float) -> Array:
-            return self.source.values(self.x + side * t * direction) / rows
-
-        noise = min(measure_noise(partial(along, side), self.values / rows) for side in (1, -1))
-        return self._merit(self.values) <= DEVIATIONS * noise
-
     def _is_jacobian_wrong(self) -> bool:
-        if not isinstance(self.source, Given):
-            return False
-        assert self.model is not None
-        move = (
-            max(TEST_STEP, self.source.precision ** (1 / 3))
-            * self.lengths
-            * NUMPY.random(len(self.x), 4)
-        )
-        expected = self.jacobian @ move
-        ahead, behind = (self.source.values(self.x + way) - self.values for way in (move, -move))
-        allowed = WRONG_SHARE * self.model.terms(move) + abs(ahead + behind)
-        allowed += MANY_ROUNDINGS * self.source.precision * abs(self.values)
-        return bool((abs((ahead - behind) / 2 - expected) > allowed).any())
+        source, model, is_wrong = self.source, self.model, np.ones(len(self.values), bool)
+        moves = [share * self.lengths * NUMPY.random(len(self.x), 4) for share in TEST_STEPS]
+        rounding = source.precision * abs(self.values)
+        for move, here in [(move, self.jacobian @ move) for move in moves]:
+            values = source.values(self.x + move)
+            there = source.jacobian(self.x + move, values) @ move
+            is_wrong &= mispredicted(values - self.values, here, there, model.terms(move), rounding)
+        return bool(is_wrong.any())
