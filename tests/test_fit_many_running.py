@@ -14,7 +14,7 @@ import pytest
 import tqdm
 
 from osculate import fit_many
-from osculate.fitting import batch
+from osculate.fitting.many import batch
 
 X = np.linspace(0, 4, 64)
 decay = lambda x, a, rate: a * np.exp(-rate * x)

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
     from osculate.api.root import root
-    from osculate.fitting.comparison import compare_fits
+    from osculate.fitting.analysis.comparison import compare_fits
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
-    from osculate.fitting.fit_many import fit_many
-    from osculate.fitting.fits import Fits
     from osculate.fitting.likelihood import fit_likelihood
-    from osculate.fitting.old_pickles import load_pickle
+    from osculate.fitting.many.fit_many import fit_many
+    from osculate.fitting.many.fits import Fits
+    from osculate.fitting.stored.old_pickles import load_pickle
     from osculate.problems.reasons import Reason
     from osculate.reports.run_plots import plot_convergence, plot_paths
 
@@ -49,13 +49,13 @@ _HOMES = {
     "Reason": "problems.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
-    "load_pickle": "fitting.old_pickles",
+    "load_pickle": "fitting.stored.old_pickles",
     "curve_fit": "fitting.curve_fit",
     "fit_likelihood": "fitting.likelihood",
-    "compare_fits": "fitting.comparison",
+    "compare_fits": "fitting.analysis.comparison",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
-    "fit_many": "fitting.fit_many",
-    "Fits": "fitting.fits",
+    "fit_many": "fitting.many.fit_many",
+    "Fits": "fitting.many.fits",
     **dict.fromkeys(("plot_convergence", "plot_paths"), "reports.run_plots"),
 }
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from osculate.cli import groups, settings, table
-from osculate.cli.dataset import Dataset, load
+from osculate.cli import groups, settings
 from osculate.cli.output import check_folder, check_picture, print_json, save_picture, say
+from osculate.cli.reading import table
+from osculate.cli.reading.dataset import Dataset, load
 from osculate.cli.requests import Requests, report_rows
 from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_fit, write_csv
-from osculate.fitting.export import fields_of
+from osculate.fitting.stored.export import fields_of
 from osculate.problems.losses import LOSSES
 from osculate.reports.plots import literal
 from osculate.reports.report import as_text

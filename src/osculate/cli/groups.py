@@ -12,13 +12,13 @@ import numpy as np
 from scipy.optimize import OptimizeWarning
 
 from osculate.arrays.space import Array
-from osculate.cli.dataset import Dataset
 from osculate.cli.output import print_json, save_picture
+from osculate.cli.reading.dataset import Dataset
 from osculate.cli.requests import Requests, report_rows
 from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_groups, write_csv
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.fit_many import fit_many
+from osculate.fitting.many.fit_many import fit_many
 from osculate.fitting.parameters import NamedParameters
 from osculate.problems.reasons import Reason
 from osculate.reports import plots

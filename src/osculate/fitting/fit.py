@@ -21,7 +21,7 @@ from osculate.sensitivity.factored import FactoredCovariance
 from osculate.solvers.squares.options import DEFAULTS
 
 if TYPE_CHECKING:
-    from osculate.fitting.analysis import Contour, Derived, ProfileCurve
+    from osculate.fitting.analysis.queries import Contour, Derived, ProfileCurve
     from osculate.formula.layout import Layout
     from osculate.sensitivity.bands import Prediction
 
@@ -48,7 +48,7 @@ class Fit(Result):
 
         In a global fit, a parameter that is not shared gives arrays, in the order of `groups`.
         """
-        from osculate.fitting.analysis import derive
+        from osculate.fitting.analysis.queries import derive
 
         return derive(self, quantity)
 
@@ -57,7 +57,7 @@ class Fit(Result):
 
         `name` is a parameter, or a quantity as in `derive`.
         """
-        from osculate.fitting.analysis import interval
+        from osculate.fitting.analysis.queries import interval
 
         return interval(self, name, level)
 
@@ -66,13 +66,13 @@ class Fit(Result):
 
         By default the `values` span its interval at `level`.
         """
-        from osculate.fitting.analysis import profile
+        from osculate.fitting.analysis.queries import profile
 
         return profile(self, name, values, level)
 
     def contour(self, first: Any, second: Any, level: float = 0.95, points: int = 80) -> "Contour":
         """Return points around the region that covers two quantities together, at `level`."""
-        from osculate.fitting.analysis import contour
+        from osculate.fitting.analysis.queries import contour
 
         return contour(self, first, second, level, points)
 
@@ -112,27 +112,27 @@ class Fit(Result):
         they are peaks. `by` chooses groups to draw.
         Complex data, images, groups and likelihoods each get a picture of their own kind.
         """
-        from osculate.fitting.pictures import draw
+        from osculate.fitting.analysis.pictures import draw
         from osculate.reports.plots import Style
 
         return draw(self, ax, Style(level, logx, logy, terms), by)
 
     def to_frame(self) -> Any:
         """Return a pandas data frame with each parameter's `value`, `stderr` and `status`."""
-        from osculate.fitting.export import to_frame
+        from osculate.fitting.stored.export import to_frame
 
         return to_frame(self)
 
     def to_json(self) -> str:
         """Return the numbers and the formula, but not the data, as `osculate fit --json` would."""
-        from osculate.fitting.export import as_json, fields_of
+        from osculate.fitting.stored.export import as_json, fields_of
 
         return as_json(fields_of(self))
 
     @staticmethod
     def from_json(text: str | bytes, model: Any = None) -> "Fit":
         """Read what `to_json` or the command wrote. `model` is the function, if it was one."""
-        from osculate.fitting.from_json import from_json
+        from osculate.fitting.stored.from_json import from_json
 
         return from_json(text, model)
 
@@ -159,7 +159,7 @@ class Fit(Result):
         return problem
 
     def _group(self, problem: SquaresProblem, label: Any) -> SquaresProblem:
-        from osculate.fitting.groups import view_of_group
+        from osculate.fitting.groups.curve import view_of_group
 
         return view_of_group(problem, self.layout, self.layout.group_number(label))
 
@@ -179,7 +179,7 @@ class Fit(Result):
     @cached_property
     def problem(self) -> SquaresProblem:
         """What was fitted, for intervals, bands and plots. After a pickle it opens at first use."""
-        from osculate.fitting.storage import open_problem
+        from osculate.fitting.stored.pickles import open_problem
 
         return open_problem(vars(self)["stored_problem"], self.layout)
 
@@ -218,12 +218,12 @@ class Fit(Result):
         return sorted({*self.keys(), *DERIVED, *METHODS})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from osculate.fitting.storage import fit_state
+        from osculate.fitting.stored.pickles import fit_state
 
         return Fit, (), fit_state(self, DERIVED)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from osculate.fitting.storage import restore_fit
+        from osculate.fitting.stored.pickles import restore_fit
 
         restore_fit(self, state)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from osculate.api.squares_observer import watch
 from osculate.api.squares_options import checked_start
-from osculate.fitting import errors_in_x, groups
+from osculate.fitting import errors_in_x
 from osculate.fitting.constrained import (
     Active,
     Constraints,
@@ -18,7 +18,8 @@ from osculate.fitting.constrained import (
 )
 from osculate.fitting.fit import Fit
 from osculate.fitting.flat_bounds import with_flat_bounds_held
-from osculate.fitting.global_fit import (
+from osculate.fitting.groups import curve as groups
+from osculate.fitting.groups.solving import (
     prepare_groups,
     review_constrained,
     solve_groups,

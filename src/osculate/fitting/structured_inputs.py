@@ -7,7 +7,8 @@ import numpy as np
 
 from osculate.api.squares_options import new_parameters
 from osculate.arrays.space import Array
-from osculate.fitting import errors_in_x, groups
+from osculate.fitting import errors_in_x
+from osculate.fitting.groups import curve as groups
 from osculate.fitting.parameters import NamedParameters, limits_from
 from osculate.fitting.single import checked_data
 from osculate.fitting.structure import Structure

@@ -14,7 +14,7 @@ from osculate.problems.inputs import suggestion
 from osculate.problems.reasons import Reason
 
 if TYPE_CHECKING:
-    from osculate.fitting.analysis import Derived
+    from osculate.fitting.analysis.queries import Derived
     from osculate.formula.layout import Layout
 
 # With more parameters, the covariances would outweigh the other results twenty times over.
@@ -109,7 +109,7 @@ class Fits:
 
     def derive(self, quantity: Any) -> "Derived":
         """Return the `value` and `stderr` of "a/b", or of `lambda a, b: a / b`, for every fit."""
-        from osculate.fitting.analysis import Derived
+        from osculate.fitting.analysis.queries import Derived
         from osculate.formula.layout import Layout
 
         found = Layout(self.names, self.tied).quantity(quantity)
@@ -137,7 +137,7 @@ class Fits:
 
     def to_frame(self) -> Any:
         """Return a pandas data frame with a row for each fit, indexed by its place in `ys`."""
-        from osculate.fitting.export import pandas
+        from osculate.fitting.stored.export import pandas
 
         fits, library = self.compute() if data.is_lazy(self.x) else self, pandas()
         errors = np.where(fits.success[..., None], fits.stderr, np.nan)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.cli.cells import notation_advice
-from osculate.cli.header import SAMPLE_ROWS
-from osculate.cli.labels import ANY_LABEL
-from osculate.cli.quoting import LINE_BREAK
-from osculate.cli.rows import Rows
+from osculate.cli.reading.cells import notation_advice
+from osculate.cli.reading.header import SAMPLE_ROWS
+from osculate.cli.reading.labels import ANY_LABEL
+from osculate.cli.reading.quoting import LINE_BREAK
+from osculate.cli.reading.rows import Rows
+from osculate.cli.reading.source import Source
 from osculate.cli.settings import entries
-from osculate.cli.source import Source
 from osculate.formula.grammar import normalized
 from osculate.formula.model import require_column
 

@@ -16,7 +16,7 @@ import osculate
 from osculate.api.inverses import DenseInverse, inverse_from, plain_pairs
 from osculate.arrays.space import Array
 from osculate.fitting.fit import Fit
-from osculate.fitting.storage import sealed, stored_formula, stored_x
+from osculate.fitting.stored.pickles import sealed, stored_formula, stored_x
 from osculate.sensitivity.quality import witnesses
 
 

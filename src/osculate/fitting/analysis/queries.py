@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.fitting.analysis.likelihood_surface import LikelihoodSurface
+from osculate.fitting.analysis.squares_surface import SquaresSurface
 from osculate.fitting.constrained import Constraints
-from osculate.fitting.likelihood_surface import LikelihoodSurface
-from osculate.fitting.surface import SquaresSurface
 from osculate.formula.quantities import Quantity
 from osculate.problems.inputs import real_array, require_finite
 from osculate.problems.reasons import Reason

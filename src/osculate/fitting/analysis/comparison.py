@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from osculate.arrays.space import Array
-from osculate.fitting.export import pandas
 from osculate.fitting.fit import Fit
+from osculate.fitting.stored.export import pandas
 from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.reports.report import aligned, tables_as_html
 from osculate.sensitivity import quality

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.fitting.groups import grouped_curve, on_group, with_errors_in_x
+from osculate.fitting.groups.curve import grouped_curve, on_group, with_errors_in_x
 from osculate.fitting.single import choose_derivatives, solved
 from osculate.problems.data import Curve
 from osculate.problems.parameters import Parameters

@@ -12,12 +12,12 @@ import numpy as np
 from osculate.api.squares_options import checked_start
 from osculate.arrays.wrappers import has_units
 from osculate.compiled.threads import core_count
-from osculate.fitting.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan, row_width
-from osculate.fitting.chunks import Inputs
-from osculate.fitting.fits import MOST_CORRELATED, Fits, fill_in_ties, lacks_covariances
+from osculate.fitting.many.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan, row_width
+from osculate.fitting.many.chunks import Inputs
+from osculate.fitting.many.fits import MOST_CORRELATED, Fits, fill_in_ties, lacks_covariances
+from osculate.fitting.many.stacks import Values, as_traces
 from osculate.fitting.parameters import NamedParameters
 from osculate.fitting.single import as_the_loss_needs, require_enough_points
-from osculate.fitting.stacks import Values, as_traces
 from osculate.formula.layout import TiedModel
 from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite

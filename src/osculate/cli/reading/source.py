@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from osculate.cli.header import MOST_PREAMBLE, delimiter_without_header, find_header
+from osculate.cli.reading.header import MOST_PREAMBLE, delimiter_without_header, find_header
 from osculate.cli.streams import read_input
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.fitting.errors_in_x import orthogonal
-from osculate.fitting.groups import GroupedCurve, choose_group_derivatives
+from osculate.fitting.groups.curve import GroupedCurve, choose_group_derivatives
 from osculate.fitting.likelihood import Likelihood
 from osculate.fitting.single import choose_derivatives
 from osculate.formula.layout import Layout, TiedModel, bare

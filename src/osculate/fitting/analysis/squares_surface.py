@@ -12,7 +12,7 @@ from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.noise import measure_noise
 from osculate.fitting.constrained import Constraints, minimum_in, solve_within
 from osculate.fitting.errors_in_x import with_quick_jacobian
-from osculate.fitting.groups import grouped_inverse
+from osculate.fitting.groups.curve import grouped_inverse
 from osculate.problems.losses import FOR_ERRORS, Loss
 from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.parameters import Parameters

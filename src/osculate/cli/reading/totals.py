@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from osculate.cli.aggregates import Block, Match, running_totals
-from osculate.cli.labels import mentions_total, says_total
-from osculate.cli.table import Columns, Table
+from osculate.cli.reading.aggregates import Block, Match, running_totals
+from osculate.cli.reading.labels import mentions_total, says_total
+from osculate.cli.reading.table import Columns, Table
 
 CATEGORY_ROWS = 3  # A label on this many rows, most of which do not add up, names a kind of data.
 CATEGORY_SAMPLE = 8  # Rows that are tried to settle that.

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from osculate.cli.cells import is_number, width
-from osculate.cli.quoting import SEPARATORS, split
+from osculate.cli.reading.cells import is_number, width
+from osculate.cli.reading.quoting import SEPARATORS, split
 from osculate.cli.settings import entries
 from osculate.formula.grammar import normalized
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import EMPTY
-from osculate.fitting.export import FORMAT_VERSION, LISTS, OPTIONAL, STATISTICS, VARIES
 from osculate.fitting.fit import Fit
 from osculate.fitting.parameters import limits_from
-from osculate.fitting.storage import sealed
+from osculate.fitting.stored.export import FORMAT_VERSION, LISTS, OPTIONAL, STATISTICS, VARIES
+from osculate.fitting.stored.pickles import sealed
 from osculate.formula.grammar import constants_in, names_in, parse
 from osculate.problems.losses import LOSSES, Huber
 from osculate.problems.reasons import Reason

@@ -9,9 +9,9 @@ import numpy as np
 
 from osculate.arrays.space import EMPTY, Array
 from osculate.compiled.threads import map_in_threads
-from osculate.fitting.chunks import Chunk, Inputs, entry
 from osculate.fitting.fit import Fit
-from osculate.fitting.fits import kept_pairs
+from osculate.fitting.many.chunks import Chunk, Inputs, entry
+from osculate.fitting.many.fits import kept_pairs
 from osculate.fitting.parameters import default_start
 from osculate.fitting.single import apply_fit_options, fit_problem, quiet_fit
 from osculate.problems import data

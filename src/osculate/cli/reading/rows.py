@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from osculate.cli import quoting
-from osculate.cli.cells import SPREADSHEET_ERRORS, is_number
-from osculate.cli.source import Source
+from osculate.cli.reading import quoting
+from osculate.cli.reading.cells import SPREADSHEET_ERRORS, is_number
+from osculate.cli.reading.source import Source
 
 NO_COMMENT = "(?!)"  # A pattern that matches nothing.
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.fitting import groups
 from osculate.fitting.constrained import Constraints
 from osculate.fitting.errors_in_x import solve_orthogonal
-from osculate.fitting.group_review import review
-from osculate.fitting.group_starts import first_start, repaired
+from osculate.fitting.groups import curve as groups
+from osculate.fitting.groups.review import review
+from osculate.fitting.groups.starts import first_start, repaired
 from osculate.fitting.single import solved
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem

@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from osculate.cli.cells import is_number, is_word, width
-from osculate.cli.labels import mentions_total
-from osculate.cli.quoting import split
-from osculate.cli.table import Columns, Table
+from osculate.cli.reading.cells import is_number, is_word, width
+from osculate.cli.reading.labels import mentions_total
+from osculate.cli.reading.quoting import split
+from osculate.cli.reading.table import Columns, Table
 from osculate.formula.grammar import normalized
 
 STEADY_ROWS = 3  # This many good rows on end are data. Fewer may be numbers in a preamble.

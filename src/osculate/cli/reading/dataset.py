@@ -9,10 +9,10 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.cli import settings
-from osculate.cli.extent import Extent
-from osculate.cli.source import read_source
-from osculate.cli.table import Columns, Table
-from osculate.cli.totals import find_totals
+from osculate.cli.reading.extent import Extent
+from osculate.cli.reading.source import read_source
+from osculate.cli.reading.table import Columns, Table
+from osculate.cli.reading.totals import find_totals
 from osculate.formula.grammar import normalized
 from osculate.formula.model import Formula
 from osculate.problems.losses import LOSSES

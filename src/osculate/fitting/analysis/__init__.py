@@ -1,0 +1,1 @@
+"""What follows a fit: derived quantities, intervals, contours, comparisons and pictures."""

@@ -1,0 +1,1 @@
+"""`fit_many`: one model, fitted separately to many traces."""

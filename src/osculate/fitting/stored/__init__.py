@@ -1,0 +1,1 @@
+"""A fit as a data frame, as JSON and as a pickle."""
