@@ -45,6 +45,15 @@ def test_another_version_has_its_own_code(folder, monkeypatch, module):
     assert compiles()
 
 
+def extremes(a, b):
+    return min(a, b), max(a, b), max(a, 2, b), int(min(1.5, a))
+
+
+@pytest.mark.parametrize("pair", [(1.0, 3.0), (-2.5, 1), (np.nan, 1.0), (1.0, np.nan), (7, True)])
+def test_min_max_and_int_are_as_in_python(folder, pair):
+    np.testing.assert_equal(kernel(extremes)(*pair), extremes(*pair))
+
+
 def test_a_c_function_is_cached(folder):
     signature = numba.float64(numba.float64)
     for hits in (0, 1):

@@ -39,20 +39,20 @@ def test_a_read_only_package_keeps_the_hash_in_the_users_cache(monkeypatch):
 FIRST_FIT = """
 import signal, threading, numba, numpy as np, osculate
 from osculate.compiled import first_run as compilation
-from osculate.compiled import structs
+from osculate.compiled import separate
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 compilation.core_count = lambda: 2
-helpers, compiled, start, compile = [], [], compilation._start_python, structs.c_function
-compilation._start_python = lambda statement: helpers.append(start(statement)) or helpers[-1]
+helpers, compiled, start, compile = [], [], compilation._start_helper, separate.c_function
+compilation._start_helper = lambda *given: helpers.append(start(*given)) or helpers[-1]
 
-def compile_and_interrupt(*arguments):
-    compiled.append(compile(*arguments))
+def compile_and_interrupt(*arguments, **options):
+    compiled.append(compile(*arguments, **options))
     if len(compiled) == 1:
         signal.raise_signal(signal.SIGINT)
     return compiled[-1]
 
-structs.c_function = compile_and_interrupt
+separate.c_function = compile_and_interrupt
 settings = lambda: {name: value for name, value in vars(numba.config).items() if name.isupper()}
 before, t = settings(), np.linspace(0, 1, 20)
 try:

@@ -18,22 +18,25 @@ from osculate.problems.bounds import Box
 from osculate.problems.objective import Objective
 from osculate.problems.taped import Restart, TapedObjective
 from osculate.tape.function import FEW_VARIABLES, NOT_SMOOTH, TracedFunction, Untraceable
-from osculate.tape.program import GRAPH_JOBS, compile_interpreter
+from osculate.tape.program import GRAPH_JOBS, PROGRAM_JOBS
 from osculate.tape.trace import Call
 
 FEWEST_CALLS = 4  # To record the function, check it twice, and evaluate the start.
 MOST_RUNS = 4  # A restart leaves a point where the tape had no slope, or gives up Newton's method.
 
 
-def _compile_solvers() -> None:
-    """Minimize a function that comes with its derivatives, by both methods that may be chosen."""
+def _compile_solver(method: str) -> None:
+    """Minimize a function that comes with its derivatives."""
     start, both = np.ones(2), lambda x: (x @ x, 2 * x)
-    for method in ("newton", "bfgs"):
-        problem = Objective(both, True, lambda x: 2 * np.eye(2), None, start.shape, None)
-        solve(problem, partial(problem.evaluate, start), start, method, method, {}, None)
+    problem = Objective(both, True, lambda x: 2 * np.eye(2), None, start.shape, None)
+    solve(problem, partial(problem.evaluate, start), start, method, method, {}, None)
 
 
-FIRST_JOBS = [*GRAPH_JOBS, _compile_solvers, compile_interpreter]
+FIRST_JOBS = [
+    *GRAPH_JOBS,
+    *(partial(_compile_solver, m) for m in ("bfgs", "newton")),
+    *PROGRAM_JOBS,
+]
 
 
 @cache

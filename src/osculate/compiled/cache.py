@@ -10,6 +10,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +22,7 @@ from numba.core import serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
-from numba.core.runtime.nrt import rtsys
+from numba.core.runtime._nrt_python import c_helpers
 from numba.misc.appdirs import AppDirs
 
 import osculate
@@ -125,24 +126,31 @@ class DiskCache(NullCache):
         payload = _read(self._key(signature))
         if payload is None:
             return None
-        # Loading needs only Numba's runtime, and not the slow imports of its compiler.
-        rtsys.initialize(context)
+        _declare_runtime()
         return CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if not compiled.library.has_dynamic_globals:  # Those are addresses in this process.
-            (name, kind, (machine_code, _)), *rest = compiled._reduce()
+            (name, kind, (machine_code, _)), *rest, _ = compiled._reduce()
             library = name, kind, (machine_code, _symbols_of(compiled.library))
-            _write(self._key(signature), serialize.dumps((library, *rest)))
+            # Callees need no environments, and loading those would import Numba's compiler.
+            _write(self._key(signature), serialize.dumps((library, *rest, ())))
+
+
+@cache
+def _declare_runtime() -> None:
+    """Name the C functions of Numba's runtime. It would also compile some, which kernels hold."""
+    for name, address in c_helpers.items():
+        binding.add_symbol(name if name.startswith("_") else f"NRT_{name}", address)
 
 
 def _symbols_of(library: Any) -> bytes:
-    """Return bitcode that only names a library's functions.
+    """Return bitcode that only names a library's entry points.
 
     Numba stores all of it, for linking into other kernels, and parsing that is most of a load.
     Ours are never linked: a caller compiles its own copy.
     """
-    names = (function.name for function in library.get_defined_functions())
+    names = (one.name for one in library.get_defined_functions() if one.linkage.name == "external")
     stubs = "\n".join(f'define void @"{name}"() {{ ret void }}' for name in names)
     return binding.parse_assembly(stubs).as_bitcode()
 

@@ -1,15 +1,18 @@
-"""Compile a front door's kernels on two cores, the first time that it is used after installing."""
+"""Compile a front door's kernels on several cores, the first time that it is used."""
 
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from osculate.compiled import cache
 from osculate.compiled.kernels import JIT_DISABLED
 from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
+
+MOST_HELPERS = 3  # With these, the longest job sets the time. Each takes about 200 MB.
 
 _one_at_a_time = threading.RLock()  # Other threads wait here, and then find it done.
 
@@ -17,46 +20,62 @@ _one_at_a_time = threading.RLock()  # Other threads wait here, and then find it 
 def compile_ahead(module: str, what: str) -> None:
     """Run the module's `FIRST_JOBS`, each of which compiles some kernels, unless that is done.
 
-    A second process runs them from the other end, so the two meet in the cache.
+    Other processes take some of the jobs, and pass their code on through the cache.
     """
     with _one_at_a_time:
         check_cancelled()
         if JIT_DISABLED or cache.is_done(module):
             return
         print(f"osculate: compiling {what}; this takes some seconds, once.", file=sys.stderr)
-        jobs: Sequence[Callable[[], object]] = sys.modules[module].FIRST_JOBS
-        helper = _start_python(f"import {module}, {__name__} as run; run.help_with({module!r})")
-        try:
-            for job in jobs[:-1]:
-                job()
-            # The last job is the longest, and the helper has a start on it.
-            while helper and helper.poll() is None and not cache.is_done(f"{module}, last"):
-                check_cancelled()
-                with suppress(subprocess.TimeoutExpired):
-                    helper.wait(LONGEST_WAIT)
-            jobs[-1]()
-        finally:
-            if helper:
-                helper.kill()
-                helper.wait()
+        with suppress(OSError):  # Then this process does them all.
+            _share(module)
+        for job in _jobs(module):
+            job()
         cache.mark_done(module)
 
 
-def help_with(module: str) -> None:
-    """This is the second process."""
-    for job in sys.modules[module].FIRST_JOBS[::-1]:
-        job()
-        cache.mark_done(f"{module}, last")
+def _jobs(module: str) -> Sequence[Callable[[], object]]:
+    """They are listed longest first, so that the processes finish together."""
+    return sys.modules[module].FIRST_JOBS
 
 
-def _start_python(statement: str) -> subprocess.Popen[bytes] | None:
+def _share(module: str) -> None:
     # In a frozen or embedding application, the executable is the application itself.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if not is_python or core_count() == 1 or not cache.is_writable(cache.FOLDERS[-1]):
-        return None
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statement}"]
+    if not is_python or not cache.is_writable(cache.FOLDERS[-1]):
+        return
+    with TemporaryDirectory() as claims, ExitStack() as stack:
+        helpers = []
+        for _ in range(min(core_count() - 1, MOST_HELPERS)):
+            helpers.append(stack.enter_context(_start_helper(module, claims)))
+            stack.callback(helpers[-1].kill)
+        take_jobs(module, claims)
+        for helper in helpers:
+            while helper.poll() is None:
+                check_cancelled()
+                with suppress(subprocess.TimeoutExpired):
+                    helper.wait(LONGEST_WAIT)
+
+
+def take_jobs(module: str, claims: str) -> None:
+    """Do each job that no other process has claimed, by making a file in the folder `claims`."""
+    for number, job in enumerate(_jobs(module)):
+        try:
+            Path(claims, str(number)).touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        job()
+
+
+def _start_helper(module: str, claims: str) -> subprocess.Popen[bytes]:
+    # It makes little garbage, and has nothing to clean up.
+    script = f"""
+import gc, os, sys
+gc.disable()
+sys.path[:] = sys.argv[2:]
+import {module}, {__name__} as first_run
+first_run.take_jobs({module!r}, sys.argv[1])
+os._exit(0)"""
+    command = [sys.executable, "-c", script, claims, *sys.path]
     quiet = subprocess.DEVNULL
-    try:
-        return subprocess.Popen([*command, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet)
-    except OSError:
-        return None
+    return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)

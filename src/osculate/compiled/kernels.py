@@ -12,18 +12,19 @@ from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, register_jitable
 
 from osculate.compiled import cache
-from osculate.compiled.inner import InnerCompiler
 from osculate.compiled.interrupts import interruptible_compiler
+from osculate.compiled.pipeline import InnerCompiler, KernelCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 JIT_DISABLED = bool(cast(Any, numba.config).DISABLE_JIT)
 # Kernels allocate nothing, so they need not count references, which would dominate short calls.
 C_OPTIONS = {"error_model": "numpy", "_nrt": False}
-OPTIONS = C_OPTIONS | {"no_cfunc_wrapper": True}
+OPTIONS = C_OPTIONS | {"no_cfunc_wrapper": True, "pipeline_class": KernelCompiler}
 INNER_OPTIONS = OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": InnerCompiler}
 # Sums may be reordered so that they vectorize. NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "nsz"}
+FUSE = {"contract"}  # A product and a sum may round once, but nothing is reordered.
 
 _in_kernel = ContextVar("in_kernel", default=False)
 
@@ -32,6 +33,9 @@ class _Kernel(CPUDispatcher):
     """Python calls its machine code. Another kernel takes it in, as if it were `jitable`."""
 
     own_options: dict[str, Any]
+
+    def _compilation_chain_init_hook(self) -> None:
+        """Numba would search every installed package for extensions, which kernels do not use."""
 
     @cached_property
     def _numba_type_(self) -> Any:
@@ -87,8 +91,8 @@ def jitable(function: Function) -> Function:
 
 
 def fused_jitable(function: Function) -> Function:
-    """Like `jitable`. A product and a sum may round once, but nothing is reordered."""
-    return register_jitable(**INNER_OPTIONS, fastmath={"contract"})(function)
+    """Like `jitable`, with fused multiply-adds."""
+    return register_jitable(**INNER_OPTIONS, fastmath=FUSE)(function)
 
 
 def vector_jitable(function: Function) -> Function:
@@ -124,10 +128,11 @@ def constants(count: int) -> list[int]:
     return list(np.arange(count))
 
 
-def c_function(function: Callable[..., Any], signature: Any) -> Any:
+def c_function(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """Compile `function` now, to be called by its address."""
-    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, dict(C_OPTIONS))
-    compiled._cache = cache.DiskCache(function, C_OPTIONS)
+    kinds, options = (signature.args, signature.return_type), C_OPTIONS | options
+    compiled: Any = CFunc(function, kinds, {}, dict(options), KernelCompiler)
+    compiled._cache = cache.DiskCache(function, options)
     with interruptible_compiler():
         compiled.compile()
     return compiled

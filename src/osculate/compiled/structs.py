@@ -10,16 +10,15 @@ from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.core.typing.templates import AttributeTemplate
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate
 from numba.extending import (
     infer_getattr,
     intrinsic,
+    lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
     models,
@@ -27,9 +26,11 @@ from numba.extending import (
     register_model,
 )
 
-from osculate.compiled.kernels import INNER_OPTIONS, c_function
+from osculate.compiled.kernels import INNER_OPTIONS
+from osculate.compiled.separate import Separate, signature_of, type_of
 
 WORD_BYTES = 8  # The state is an array of int64.
+_METHODS: dict[tuple[Any, str], Any] = {}  # The types of separate methods, by class and name.
 
 
 class Struct(types.Type):
@@ -50,7 +51,9 @@ class _Fields(AttributeTemplate):
     key = Struct
 
     def generic_resolve(self, struct: Struct, name: str) -> Any:  # type: ignore[override]
-        return struct.layout[struct.names.index(name)] if name in struct.names else None
+        if name in struct.names:
+            return struct.layout[struct.names.index(name)]
+        return _METHODS.get((struct, name))
 
 
 @lower_getattr_generic(Struct)
@@ -70,14 +73,12 @@ class CompiledClass:
     """The compiled form of `source`.
 
     `examples` gives a value for each annotation that is not `int`, `float` or `bool`; for an object
-    held in a field, it gives that object's `CompiledClass`. Methods named in `separate` are called
-    through a table of addresses. Numba would otherwise copy them into each caller, and optimize
-    them again at every level.
+    held in a field, it gives that object's `CompiledClass`. Methods named in `separate` are each
+    compiled as a `Separate`.
     """
 
     def __init__(self, source: type, examples: dict[Any, Any], separate: tuple[str, ...]) -> None:
-        self.examples, self.separate = examples, {name: getattr(source, name) for name in separate}
-        self.functions: dict[str, Any] = {}
+        self.separate: list[Separate] = []
         hints = {
             name: hint
             for owner in source.__mro__
@@ -85,16 +86,16 @@ class CompiledClass:
         }
         held = {name: examples.get(hint) for name, hint in hints.items()}
         self.parts = {name: part for name, part in held.items() if isinstance(part, CompiledClass)}
-        fields = {name: self._type(hint) for name, hint in hints.items()}
+        examples = {hint: getattr(one, "struct", one) for hint, one in examples.items()}
+        fields = {name: type_of(hint, examples) for name, hint in hints.items()}
         kind = type(source.__name__, (Struct,), {})
         register_model(kind)(_Model)
-        self.struct = struct = kind(
-            source.__name__, {"table": types.CPointer(types.int64)} | fields
-        )
+        self.struct = struct = kind(source.__name__, fields)
         for name, method in inspect.getmembers(source, inspect.isfunction):
             if name in separate:
-                signature = self._signature(method)
-                _overload(kind, name, _through_table(name, separate.index(name), signature))
+                signature = signature_of(method, examples, struct)
+                self.separate.append(Separate(f"{struct}_{name}", method, signature))
+                _METHODS[struct, name] = _bound(struct, name, self.separate[-1])
             else:
                 _overload(kind, name, method)
 
@@ -105,67 +106,49 @@ class CompiledClass:
         # In a kernel, `view(state)` is the object in a copy of `blank`. It outlasts the call.
         self.view: Any = intrinsic(lambda context, state: (struct(state), attach))
 
-    def _type(self, hint: Any) -> Any:
-        example = self.examples[hint] if hint in self.examples else hint and hint()
-        return example.struct if isinstance(example, CompiledClass) else numba.typeof(example)
-
-    def _signature(self, method: Callable[..., Any]) -> Any:
-        *arguments, result = map(self._type, inspect.get_annotations(method).values())
-        return result(self.struct, *arguments)
-
     def _field_words(self) -> int:
         context = cpu_target.target_context
         return context.get_abi_sizeof(context.get_value_type(self.struct.layout)) // WORD_BYTES
 
+    def _words(self) -> int:
+        return self._field_words() + sum(part._words() for part in self.parts.values())
+
     def _attach(self, context: Any, builder: Any, words: Any) -> Any:
-        """Point the object at its table and its parts, wherever the state lies now."""
-        after_table = cgutils.gep_inbounds(builder, words, len(self.separate))
-        pointer = builder.bitcast(after_table, context.get_value_type(self.struct))
-        builder.store(words, cgutils.gep_inbounds(builder, pointer, 0, 0))
-        offset = len(self.separate) + self._field_words()
+        """Point the object at its parts, wherever the state lies now."""
+        pointer = builder.bitcast(words, context.get_value_type(self.struct))
+        offset = self._field_words()
         for name, part in self.parts.items():
             inner = part._attach(context, builder, cgutils.gep_inbounds(builder, words, offset))
             index = self.struct.names.index(name)
             builder.store(inner, cgutils.gep_inbounds(builder, pointer, 0, index))
-            offset += len(part.blank)
+            offset += part._words()
         return pointer
 
-    def compile(self, name: str) -> int:
-        """Compile or load a separate method, and return its address."""
-        if name not in self.functions:
-            method = self.separate[name]
-            self.functions[name] = c_function(method, self._signature(method))
-        return self.functions[name].address
+    def load(self) -> None:
+        for one in (*self.separate, *self.parts.values()):
+            one.load()
 
     @cached_property
     def blank(self) -> Any:
-        """The state of a new object: the table of addresses, its fields at zero, and its parts."""
-        table = np.array([self.compile(name) for name in self.separate], np.int64)
-        parts = (part.blank for part in self.parts.values())
-        return np.concatenate([table, np.zeros(self._field_words(), np.int64), *parts])
+        """The state of a new object, whose methods are ready: its fields and parts, at zero."""
+        self.load()
+        return np.zeros(self._words(), np.int64)
 
 
-def _through_table(name: str, index: int, declared: Any) -> Callable[..., Any]:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        given = zip(cgutils.unpack_tuple(builder, args[2]), signature.args[2], strict=True)
-        values = [
-            context.cast(builder, value, kind, wanted)
-            for (value, kind), wanted in zip(given, declared.args[1:], strict=True)
-        ]
-        result, *arguments = map(context.get_value_type, (declared.return_type, *declared.args))
-        function = builder.inttoptr(args[0], ir.FunctionType(result, arguments).as_pointer())
-        return builder.call(function, [args[1], *values])
+def _bound(struct: Struct, name: str, method: Separate) -> Any:
+    """Return the type of a separate method, and tell Numba how to call it."""
 
-    jump: Any = intrinsic(
-        lambda context, address, this, rest: (declared.return_type(address, this, rest), generate)
-    )
+    class Call(AbstractTemplate):
+        key = type(struct), name
 
-    def call(self: Any, *args: Any) -> Any:
-        return jump(self.table[index], self, args)
+        def generic(self, args: Any, kws: Any) -> Any:
+            return method.signature.replace(args=method.signature.args[1:], recvr=struct)
 
-    # Numba tells closures of one name apart by a counter, which another process would repeat.
-    call.__qualname__ = f"call_{declared.args[0]}_{name}"
-    return call
+    @lower_builtin(Call.key, type(struct), types.VarArg(types.Any))
+    def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return method.emit_call(context, builder, args, signature.args)
+
+    return types.BoundFunction(Call, struct)
 
 
 def _overload(kind: type, name: str, method: Callable[..., Any]) -> None:

@@ -15,7 +15,7 @@ from osculate.tape.sweeps import graph, rules
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
 from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
-from osculate.tape.sweeps.interpreter import evaluate, line_offset
+from osculate.tape.sweeps.interpreter import INTERPRETER, evaluate, line_offset
 from osculate.tape.sweeps.operations import ONE, OP, SIZE, ZERO, A, B, P, R
 from osculate.tape.sweeps.schedule import AT_POINT, CONSTANT, PLAN_COLUMNS, SPARE_ROWS, schedule
 from osculate.tape.trace import INTEGER, Tape
@@ -89,6 +89,7 @@ class Graph:
         self, outputs: Array, streamed: int = 0, hoists: bool = True
     ) -> tuple[Array, Layout]:
         """Turn `outputs` into locations. The first two are the guard and the value."""
+        INTERPRETER.load()  # Whatever runs steps gets them here.
         count = self.require_room()
         plan = np.empty((count + SPARE_ROWS, PLAN_COLUMNS), INTEGER)
         steps = np.empty((2 * count, st.COLUMNS), INTEGER)
@@ -191,11 +192,16 @@ class Program:
 
 
 _TABLE, _LIST, _NUMBERS = np.empty((0, 0), INTEGER), np.empty(0, INTEGER), np.empty(0)
+# Each compiles a kernel that every tape needs. The longest is first.
 GRAPH_JOBS = [
-    partial(compile_for, graph.load, _TABLE, _TABLE, 0),
-    partial(compile_for, rules.pull_back, _TABLE, 0, 0, False, _LIST),
+    INTERPRETER.load,
     partial(compile_for, schedule, _TABLE, _TABLE, _LIST, 0, 0, 0, 0, _LIST, _TABLE),
+    partial(compile_for, rules.pull_back, _TABLE, 0, 0, False, _LIST),
+    partial(compile_for, graph.load, _TABLE, _TABLE, 0),
 ]
-compile_interpreter = partial(
-    compile_for, evaluate, _TABLE, _NUMBERS, _NUMBERS, 0, 0, _TABLE, _NUMBERS
-)
+# Those of a `Program`.
+PROGRAM_JOBS = [
+    partial(compile_for, rules.push_forward, _TABLE, _LIST, _LIST, 0, _TABLE),
+    partial(compile_for, evaluate, _TABLE, _NUMBERS, _NUMBERS, 0, 0, _TABLE, _NUMBERS),
+    partial(compile_for, _node, _TABLE, *[0] * 8),
+]

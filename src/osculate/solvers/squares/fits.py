@@ -1,6 +1,6 @@
 """Fits on a tape with the whole loop compiled: one, or many in a row."""
 
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,11 @@ _EXAMPLES: dict[Any, Any] = {
     Workspace: Workspace(_MATRIX, _MATRIX),
 }
 SOLVER = CompiledClass(DenseQR, _EXAMPLES, ("solve", "apply_inverse", "predict"))
-SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("linearize", "sweep"))
+SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("sweep", "linearize"))
 DESCENT = CompiledClass(
     PairedDescent,
     _EXAMPLES | {Source: SOURCE, LinearSolver: SOLVER},
-    ("confine", "accelerate", "dogleg", "evaluate", "correct", "move", "advance"),
+    ("advance", "accelerate", "confine", "dogleg", "evaluate", "correct", "move"),
 )
 _descent_in = DESCENT.view
 # The last small fit's memory, by its layout: allocating is a tenth of such a fit. A user takes it
@@ -158,11 +158,7 @@ def _compile_fit_rows() -> None:
 FIRST_JOBS = [
     *GRAPH_JOBS,
     _compile_fit_rows,
-    *(
-        partial(owner.compile, name)
-        for owner in (DESCENT, SOLVER, SOURCE)
-        for name in owner.separate
-    ),
+    *(method.load for owner in (SOURCE, DESCENT, SOLVER) for method in owner.separate),
 ]
 
 

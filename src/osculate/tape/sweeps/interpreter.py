@@ -4,7 +4,8 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import Pointer, shifted
-from osculate.compiled.kernels import fused_jitable, jitable, kernel
+from osculate.compiled.kernels import FUSE, fused_jitable, jitable, kernel
+from osculate.compiled.separate import Separate, signature_of
 from osculate.tape.sweeps import arrays, elementary
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
@@ -203,8 +204,7 @@ def _run_numbers(
     return row
 
 
-@fused_jitable
-def run(
+def _run(
     steps: Array,
     heap: Pointer,
     data: Pointer,
@@ -241,6 +241,11 @@ def run(
                     _run_whole(heap, data, step)
         row += body
     return row
+
+
+_SIGNATURE = signature_of(_run, {Array: np.empty((0, 0), np.int64), tuple[int, int]: (0, 0)})
+INTERPRETER = Separate("interpreter", _run, _SIGNATURE, fastmath=FUSE)
+run = INTERPRETER.caller()
 
 
 @kernel
