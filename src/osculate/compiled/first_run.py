@@ -47,7 +47,8 @@ def _share(module: str) -> None:
     with TemporaryDirectory() as claims, ExitStack() as stack:
         helpers = []
         for _ in range(min(core_count() - 1, MOST_HELPERS)):
-            helpers.append(stack.enter_context(_start_helper(module, claims)))
+            helpers.append(_start_helper(module, claims))
+            stack.callback(helpers[-1].wait)
             stack.callback(helpers[-1].kill)
         take_jobs(module, claims)
         for helper in helpers:

@@ -125,8 +125,10 @@ class CompiledClass:
         return pointer
 
     def load(self) -> None:
-        for one in (*self.separate, *self.parts.values()):
-            one.load()
+        for method in self.separate:
+            method.load()
+        for part in self.parts.values():
+            part.load()
 
     @cached_property
     def blank(self) -> Any:

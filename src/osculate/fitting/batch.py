@@ -19,7 +19,7 @@ from osculate.problems.parameters import Parameters, no_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
-from osculate.solvers.squares.fits import run_fits
+from osculate.solvers.squares.fits import is_compilable, run_fits
 from osculate.solvers.squares.options import settings_for
 from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
 from osculate.solvers.squares.tall import taped_values
@@ -83,7 +83,7 @@ class Batch:
         curve = data.Curve(self.plan.model, self._x_from(first.owns[0]), first.ys[0])
         call = curve.as_call()
         problem.trace(call._replace(extras=(OwnData(curve.x),)) if self.inputs.predictors else call)
-        if problem.tape is not None and (curve.is_complex or not problem.is_compilable):
+        if problem.tape is not None and (curve.is_complex or not is_compilable(problem)):
             problem.drop_tape(ONE_BY_ONE)
 
     def _x_from(self, own: Any) -> Any:

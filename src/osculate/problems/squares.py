@@ -100,9 +100,3 @@ class SquaresProblem:
     @property
     def points(self) -> int:
         return self.residuals.count or self.residuals(self.parameters.start.copy()).size
-
-    @property
-    def is_compilable(self) -> bool:
-        """Whether kernels can compute the cost with no call of Python."""
-        is_plain = self.residuals.weight.ndim == 1 and self.loss.number >= 0
-        return is_plain and self.tape is not None and self.tape.branch.sweeps is not None

@@ -11,6 +11,7 @@ from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.certified import run_certified
+from osculate.solvers.squares.fits import is_compilable
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.ranges import require_range
@@ -148,7 +149,7 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
 
 def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
-    effort = RECOVERY_EFFORT // (1 if problem.is_compilable else BLACK_BOX_THRIFT)
+    effort = RECOVERY_EFFORT // (1 if is_compilable(problem) else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
         if best.reason != Reason.CONVERGED or outcome.is_definite or is_better(outcome, best):

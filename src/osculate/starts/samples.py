@@ -8,6 +8,7 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.problems.data import Curve, is_labelled
 from osculate.problems.squares import SquaresProblem
+from osculate.solvers.squares.fits import is_compilable
 from osculate.solvers.squares.outcome import Outcome
 from osculate.starts.search import spread_over, subset
 
@@ -36,7 +37,7 @@ class Sample:
             UNEXPLAINED
             if count >= ENOUGH_POINTS
             else 0.0
-            if self.problem.is_compilable
+            if is_compilable(self.problem)
             else SCARCELY_ANY
         )
         if len(self.rows) > 1 or not left < share * (y @ y):

@@ -9,6 +9,7 @@ from osculate.arrays.space import Array
 from osculate.problems.draws import Guesser, within_bounds
 from osculate.problems.losses import PLAIN
 from osculate.problems.squares import Residuals, SquaresProblem
+from osculate.solvers.squares.fits import is_compilable
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.run import run_each
 from osculate.starts.ranking import magnitude
@@ -149,7 +150,7 @@ def promising_starts(
     guesses = np.vstack([given.start, within_bounds(guess(random, count), given, random)])
     if (
         problem.tape is not None
-        and problem.is_compilable
+        and is_compilable(problem)
         and problem.tape.branch.points > MOST_POINTS
     ):
         problem = subset(problem, spread_over(problem.tape.branch.points, MOST_POINTS))

@@ -9,6 +9,7 @@ from osculate.problems.draws import within_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.certified import run_certified
+from osculate.solvers.squares.fits import is_compilable
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.ranges import require_range
@@ -154,7 +155,7 @@ class Search:
         return best
 
     def _round(self, sample: Sample, best: Outcome, first: bool) -> Array:
-        thrift = 1 if sample.problem.is_compilable else BLACK_BOX_THRIFT
+        thrift = 1 if is_compilable(sample.problem) else BLACK_BOX_THRIFT
         count = EFFORT * min(len(self.drawn), MOST_DIMENSIONS) // thrift + 1
         fresh = first or not best.cost < np.inf or not len(self.drawn)
         features = sample.without_outliers(sample.y - np.median(sample.y))

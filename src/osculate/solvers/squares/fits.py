@@ -12,6 +12,7 @@ from osculate.compiled.structs import CompiledClass
 from osculate.compiled.threads import check_cancelled
 from osculate.problems.losses import Loss
 from osculate.problems.parameters import Parameters
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.dense import DenseQR, new_matrices
 from osculate.solvers.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.solvers.squares.outcome import EVALUATIONS, Interrupted, Outcome, report_width
@@ -165,6 +166,15 @@ FIRST_JOBS = [
 @cache
 def prepare_kernels() -> None:
     compile_ahead(__name__, "the fitting kernels")
+
+
+def is_compilable(problem: SquaresProblem) -> bool:
+    """Say whether kernels can compute the cost with no call of Python."""
+    tape, is_plain = problem.tape, problem.residuals.weight.ndim == 1 and problem.loss.number >= 0
+    if tape is None or not (is_plain and tape.scalars):
+        return False
+    prepare_kernels()  # Before the next line compiles some of them by itself.
+    return tape.branch.sweeps is not None
 
 
 def _new_memory(sweeps: Sweeps, points: int, size: int) -> Memory:

@@ -16,7 +16,7 @@ from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
 from osculate.solvers.squares.differenced import DifferencedDescent
-from osculate.solvers.squares.fits import NO_OWN_DATA, prepare_kernels, run_fits
+from osculate.solvers.squares.fits import NO_OWN_DATA, is_compilable, run_fits
 from osculate.solvers.squares.options import Options, settings_for
 from osculate.solvers.squares.outcome import (
     COST,
@@ -50,9 +50,7 @@ INVERSE_ITERATIONS = 2  # Each costs a solve, and shrinks the stiff part by the 
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
-    if problem.tape is not None and problem.tape.scalars:
-        prepare_kernels()  # Before the next line compiles some of them by itself.
-    return problem.is_compilable and not options.matrix_free
+    return is_compilable(problem) and not options.matrix_free
 
 
 def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
