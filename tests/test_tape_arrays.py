@@ -13,7 +13,7 @@ from scipy import integrate, interpolate, ndimage, signal, special, stats
 from scipy.spatial import distance
 
 from osculate.tape.distributions import FAMILIES
-from osculate.tape.function import TracedFunction
+from osculate.tape.function import TracedFunction, trace_function
 from osculate.tape.trace import Call
 
 RANDOM = np.random.default_rng(0)
@@ -350,3 +350,14 @@ def test_a_distribution(name):
         tape = TracedFunction(Call(evaluate, (given, *fixed), spread=True), start, True, 1)
         np.testing.assert_allclose(tape.values(start), expected, rtol=1e-9, atol=1e-13)
         check(lambda p, f=evaluate, at=given[finite]: f(at, *fixed, *p), start)
+
+
+def test_the_columns_of_picked_rows_share_one_index():
+    picked = np.random.default_rng(0).integers(0, 50, 1000)
+    x = np.linspace(0, 1, 200)
+    traced = trace_function(lambda x: np.prod(x.reshape(-1, 4)[picked], axis=1).sum(), x)
+    rows, expected = x.reshape(-1, 4)[picked], np.zeros((50, 4))
+    for j in range(4):
+        np.add.at(expected[:, j], picked, np.delete(rows, j, axis=1).prod(axis=1))
+    np.testing.assert_allclose(traced.gradient(x), expected.ravel())
+    assert traced.branch.tape.data.size < 2 * len(picked)

@@ -47,13 +47,12 @@ def row_of_cells(tape: Recorder, cells: Array) -> int:
         if rise or run == 1:
             return row_of_run(tape, first, run)
         return tape.emit_array(op.FILL, run, row_of_run(tape, first))
-    sources = flat >> ROW_SHIFT
-    if (sources != sources[0]).any():
+    least = int(flat.min())
+    if least >> ROW_SHIFT != flat.max() >> ROW_SHIFT:
         return _assembled(tape, flat)
-    index = tape.array(flat & ENTRY_MASK)
-    return tape.emit_array(
-        op.GATHER, len(flat), first >> ROW_SHIFT, c=index, details=(run, rise, 0)
-    )
+    # Counted from the least, the columns of `table[picked]` all have one index, which is kept once.
+    index, details = tape.array(flat - least), (run, rise, least & ENTRY_MASK)
+    return tape.emit_array(op.GATHER, len(flat), least >> ROW_SHIFT, c=index, details=details)
 
 
 def placed(tape: Recorder, size: int, pieces: list[tuple[int, int, int]]) -> int:
@@ -69,7 +68,9 @@ def scattered(tape: Recorder, chain: int, size: int, row: int, places: Array) ->
     run, rise = find_runs(places)
     if run == len(places) and (rise or run == 1):
         return tape.emit_array(op.PLACE, size, row, chain, details=(int(places[0]), run, 0))
-    return tape.emit_array(op.SCATTER, size, row, chain, tape.array(places), details=(run, rise, 0))
+    least = int(places.min())
+    index = tape.array(places - least)
+    return tape.emit_array(op.SCATTER, size, row, chain, index, details=(run, rise, least))
 
 
 def _assembled(tape: Recorder, flat: Array) -> int:

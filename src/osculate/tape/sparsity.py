@@ -134,7 +134,7 @@ class Entries:
         if operation in (op.GATHER, op.SCATTER):
             if self.nodes[c, OP] != op.DATA:  # Its places change from point to point.
                 raise TooDense
-            index = self.graph.data[self.nodes[c, P] :][: self.nodes[c, SIZE]].astype(int)
+            index = self.graph.data[self.nodes[c, P] :][: self.nodes[c, SIZE]].astype(int) + r
             pair = index, self._counting(len(index))
             outs, ins = pair if operation == op.SCATTER else pair[::-1]
         elif operation in (op.SLICE, op.REVERSE):

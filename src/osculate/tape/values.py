@@ -119,7 +119,7 @@ class Values:
             case op.SEARCH:
                 return 1.0 * np.searchsorted(a[1:-1], c, "right")
             case op.GATHER:
-                return a[c.astype(int)]
+                return a[c.astype(int) + r]
             case op.SLICE:
                 return a[p : p + size]
             case op.SUM:
@@ -127,7 +127,7 @@ class Values:
             case op.PLACE:
                 b[p : p + len(a)] += a
             case op.SCATTER:
-                np.add.at(b, c.astype(int), a)
+                np.add.at(b, c.astype(int) + r, a)
             case op.MATMUL:
                 return _matmul(a.reshape(size // (p * q), -1), b, p, q, r)
             case op.CONVOLVE:

@@ -143,13 +143,13 @@ def _run_move(heap: Pointer, data: Pointer, step: Array, start: int, count: int)
     elif operation == op.SEARCH:
         arrays.search(out, a, c, step[st.SIZE_OF_A] - 1, count)
     elif operation == op.GATHER:
-        arrays.gather(out, a, c, step[P], step[Q], start, count)
+        arrays.gather(out, shifted(a, step[R]), c, step[P], step[Q], start, count)
     elif operation == op.SUM:
         arrays.add_compensated(out, arrays.total(a, count))
     elif operation == op.PLACE:
         arrays.add_to(shifted(out, step[P] + start), a, count)
     else:
-        arrays.scatter(out, a, c, step[P], step[Q], start, count)
+        arrays.scatter(shifted(out, step[R]), a, c, step[P], step[Q], start, count)
 
 
 @jitable

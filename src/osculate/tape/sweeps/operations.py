@@ -25,13 +25,13 @@ LESS, LESS_EQUAL, EQUAL = range(20, 23)
 CALL = 23  # The library's function number p, of q operands. It has no derivative.
 FILL = 24  # The number a, repeated.
 SEARCH = 25  # For each c, the interval of the rising array a that holds it, or the nearest.
-GATHER = 26  # a[c]. In each run of p entries, c rises by q at a time.
+GATHER = 26  # a[r + c]. In each run of p entries, c rises by q at a time.
 SLICE = 27  # a[p : p + size]
 
 # Links of a chain, which starts at ZEROS. Each adds a to the link b, which nothing else may use.
 SUM = 28  # b + Σa
 PLACE = 29  # b[p : p + len(a)] += a. As it is recorded, q is len(a).
-SCATTER = 30  # b[c] += a, with runs as in GATHER.
+SCATTER = 30  # b[r + c] += a, with runs as in GATHER.
 ZEROS = 31
 
 # Of whole arrays.

@@ -100,11 +100,11 @@ def add_product(nodes: Array, total: int, a: int, b: int) -> int:
 
 @jitable
 def _extended(
-    nodes: Array, chain: int, operation: int, a: int, c: int, size: int, p: int, q: int
+    nodes: Array, chain: int, operation: int, a: int, c: int, size: int, like: int
 ) -> int:
-    """Add a link to a chain of this size, which is ZERO if it has none yet."""
+    """Add a link with node `like`'s details to a chain, which is ZERO if it has none yet."""
     chain = chain or node(nodes, op.ZEROS, ZERO, ZERO, ZERO, size, 0, 0, 0)
-    return node(nodes, operation, a, chain, c, size, p, q, 0)
+    return node(nodes, operation, a, chain, c, size, nodes[like, P], nodes[like, Q], nodes[like, R])
 
 
 @jitable
@@ -124,7 +124,7 @@ def _tangent(nodes: Array, k: int) -> int:
             total = tangent
         elif is_link(operation):
             tangent = widened(nodes, tangent, nodes[operand, SIZE])
-            total = _extended(nodes, total, operation, tangent, c, size, p, q)
+            total = _extended(nodes, total, operation, tangent, c, size, k)
         else:  # It is linear in each operand.
             tangent = widened(nodes, tangent, nodes[operand, SIZE])
             left, right = a if side else tangent, tangent if side else b
@@ -168,7 +168,7 @@ def _transposed(nodes: Array, k: int, side: int, adjoint: int) -> int:
         if nodes[adjoint, SIZE] == 1:
             return adjoint
         taking = op.SLICE if operation == op.PLACE else op.GATHER
-        return node(nodes, taking, adjoint, ZERO, nodes[k, C], size, p, q, 0)
+        return node(nodes, taking, adjoint, ZERO, nodes[k, C], size, p, q, r)
     left, right = widened(nodes, adjoint, nodes[k, SIZE]), other
     if operation == op.MATMUL:
         inner = nodes[nodes[k, A], SIZE] * q // nodes[k, SIZE]
@@ -208,7 +208,7 @@ def _pass_back(nodes: Array, k: int, side: int, by_point: bool) -> None:
     if link:
         term = widened(nodes, product(nodes, adjoint, factor), nodes[k, SIZE])
         chain, index = nodes[operand, ADJOINT_CHAIN], nodes[k, C] if link == op.SCATTER else ZERO
-        chain = _extended(nodes, chain, link, term, index, size, nodes[k, P], nodes[k, Q])
+        chain = _extended(nodes, chain, link, term, index, size, k)
         nodes[operand, ADJOINT_CHAIN] = chain
     else:
         nodes[operand, ADJOINT] = add_product(nodes, nodes[operand, ADJOINT], adjoint, factor)
