@@ -37,6 +37,14 @@ def squared_length(vector: Array, scale: Array) -> float:
 
 
 @vector_kernel
+def weighted_dot(left: Array, weights: Array, right: Array) -> float:
+    total = 0.0
+    for i in range(left.size):
+        total += left[i] * (weights[i] * right[i])
+    return total
+
+
+@vector_kernel
 def _total(vector: Array) -> float:
     total = 0.0
     for i in range(vector.size):
@@ -56,6 +64,13 @@ def move(x: Vector, length: float, direction: Vector) -> Vector:
     out = np.empty(len(x))
     _move(out, x, length, direction)
     return out
+
+
+@kernel
+def add_squares(total: Array, vector: Array, factor: float) -> None:
+    """Add (factor * vector)² to `total`, in place."""
+    for i in range(total.size):
+        total[i] += (factor * vector[i]) ** 2
 
 
 @kernel
@@ -147,11 +162,13 @@ class Space:
 
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
     dot = staticmethod(dot)
+    weighted_dot = staticmethod(weighted_dot)
     squared_length = staticmethod(squared_length)
     total = staticmethod(_total)
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
     move = staticmethod(move)
+    add_squares = staticmethod(add_squares)
     # These take the matrices of `diagonal_matrix`.
     multiply = staticmethod(multiply)
     add_outer = staticmethod(add_outer)

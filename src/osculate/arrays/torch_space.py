@@ -31,6 +31,15 @@ class TorchSpace(Space):
         return float(torch.dot(left, right))
 
     @staticmethod
+    def weighted_dot(left: Vector, weights: Vector, right: Vector) -> float:
+        return float(torch.dot(left, weights * right))
+
+    @staticmethod
+    def add_squares(total: Vector, vector: Vector, factor: float) -> None:
+        scaled = factor * vector
+        total.addcmul_(scaled, scaled)
+
+    @staticmethod
     def squared_length(vector: Vector, scale: Vector) -> float:
         return float(torch.dot(vector, vector / scale))
 

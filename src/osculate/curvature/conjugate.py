@@ -46,15 +46,15 @@ class Conjugate(Steepest):
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         dot = self.space.dot
-        scaled = self.scale * gradient
-        direction, squared = -scaled, dot(scaled, gradient)
+        uphill = scaled = self.scale * gradient
+        squared = dot(scaled, gradient)
         weight = self._weight(gradient, scaled, squared) if self.age else 0.0
         if weight:
-            bent = self.space.move(direction, weight, self.step)
+            bent = self.space.move(scaled, -weight, self.step)
             bent = bent if free is None else bent * free
             slope = dot(bent, gradient)
-            if slope < -SUFFICIENT_DESCENT * squared:
-                direction, squared = bent, -slope
+            if slope > SUFFICIENT_DESCENT * squared:
+                uphill, squared = bent, slope
             else:
                 weight = 0.0
         self.age *= bool(weight)
@@ -63,7 +63,7 @@ class Conjugate(Steepest):
         if self.curvature > 0 and squared > 0:
             length = min(max(length, self.curvature / squared), MAX_LENGTHENING * length)
         self.trial_length = length
-        return length * direction, -length * squared
+        return -length * uphill, -length * squared
 
     def _weight(self, gradient: Vector, scaled: Vector, squared: float) -> float:
         """Return the multiple of the last step to add to the descent direction; zero restarts."""
@@ -76,7 +76,7 @@ class Conjugate(Steepest):
         if is_hager_zhang:
             return (with_change - dot(gradient, self.step) / self.factor) / self.curvature
         # Both classic formulas weigh the last direction, of which the step is a multiple.
-        previous = dot(self.gradient, self.scale * self.gradient)
+        previous = self.space.weighted_dot(self.gradient, self.scale, self.gradient)
         top = squared if self.formula == "fletcher-reeves" else max(with_change, 0.0)
         return top / (previous * self.step_length) if previous * self.step_length > 0 else 0.0
 

@@ -15,6 +15,8 @@ from osculate.steps.trust import QuadraticModel
 Preconditioner = Callable[[Vector, Vector], Vector]  # (x, v) -> about H(x)⁻¹v
 # The forcing term: the share of the squared residual that a solve may leave.
 MIN_FORCING, MAX_FORCING = 1e-6, 1e-2
+# But a solve may leave this share of a negligible decrease, so long as it cuts the residual at all.
+UNSOLVED_SHARE, LOOSEST_FORCING = 0.1, 0.5
 MAX_LOOSE_STEPS = 100  # Steps after which loose solves are suspected of missing a narrow valley.
 SLOW = 10  # Products after which a better scale may save more than it costs.
 MAX_SOLVES = 30  # For one step. Each at least doubles the damping, so they span a factor of 10⁹.
@@ -41,6 +43,7 @@ class HessianFree(QuadraticModel):
         super().reset(scale if self.metric is None else 1 / self.metric)
         self.informed, self.forcing = True, MAX_FORCING
         self.previous: Vector = None
+        self.compliance = 0.0  # The most that a solve has gained for a unit of squared residual.
         self.factor, self.diagonal = 1.0, self.scale  # The second is the scale times the first.
         # The last step solved for, and the curvature along it, which CG gives for free.
         self.solved: Vector = None
@@ -68,14 +71,15 @@ class HessianFree(QuadraticModel):
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         dot, change = self.space.dot, masked_gradient(old, new, free, self.problem) - old.gradient
         self.scale = self.rescaling.revised(self.scale, new, free)
-        curvature, squared = dot(new.x - old.x, change), dot(change, self.scale * change)
+        curvature = dot(new.x - old.x, change)
+        squared = self.space.weighted_dot(change, self.scale, change)
         if curvature > 0 and squared > 0:
             self.factor = curvature / squared
         self.diagonal = self.factor * self.scale
         # Solve as closely as the gradient has just fallen (Eisenstat and Walker 1996).
         gradient = old.gradient if free is None else old.gradient * free
-        before = dot(gradient, scaled := self.scale * gradient)
-        after = before + 2 * dot(scaled, change) + squared
+        before = self.space.weighted_dot(gradient, self.scale, gradient)
+        after = before + 2 * self.space.weighted_dot(gradient, self.scale, change) + squared
         self.forcing = (
             min(max(after / before, MIN_FORCING), MAX_FORCING) if before > 0 else MAX_FORCING
         )
@@ -113,14 +117,21 @@ class HessianFree(QuadraticModel):
 
     def _solve(self, solver: ConjugateSolver, gradient: Vector, radius: float) -> Exit:
         """Run CG, within `radius` if that is finite, and note the curvature along its step."""
+        first, forcing = solver.remaining, self.forcing
+        if (most_gain := self.compliance * first) > 0:
+            needless = UNSOLVED_SHARE * self.negligible(self.point.value) / most_gain
+            forcing = max(forcing, min(needless, LOOSEST_FORCING))
+        before = solver.decrease
         why, _ = truncated_cg(
             solver,
             self.limit,
-            self.forcing,
+            forcing,
             stop_on_stall=True,
             to_boundary=partial(self._to_boundary, radius) if radius < math.inf else None,
             is_last=self._learn_scale,
         )
+        if first > 0:
+            self.compliance = max(self.compliance, (solver.decrease - before) / first)
         self.solved = solver.step
         self.solved_curvature = -2 * (solver.decrease + self.space.dot(solver.step, gradient))
         return why

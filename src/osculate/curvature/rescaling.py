@@ -40,8 +40,8 @@ class Rescaling:
         """`product` multiplies by the Hessian. `patience` is the wait for `revised`, in steps."""
         self.space, self.product, self.next_review = space, product, patience
         self.seen = self.gathered = 0
-        self.steps: Vector = 0.0
-        self.changes: Vector = 0.0
+        self.steps: Vector = None
+        self.changes: Vector = None
 
     @property
     def is_due(self) -> bool:
@@ -53,8 +53,10 @@ class Rescaling:
         self.seen += 1
         wanted = self.seen > self.next_review - WINDOW and self.gathered < MAX_GATHERED
         if wanted and (curvature := self.space.dot(step, change)) > 0:
-            self.steps += step * (step / curvature)
-            self.changes += (scale * change) ** 2 / curvature
+            if not self.gathered:
+                self.steps, self.changes = self.space.zeros(len(step)), self.space.zeros(len(step))
+            self.space.add_squares(self.steps, step, curvature**-0.5)
+            self.space.add_squares(self.changes, scale * change, curvature**-0.5)
             self.gathered += 1
 
     def revised(self, scale: Vector, point: Point, free: Vector | None) -> Vector:
@@ -66,7 +68,7 @@ class Rescaling:
 
     def _take_sums(self) -> tuple[Vector, Vector]:
         sums = self.steps, self.changes
-        self.steps, self.changes, self.gathered = 0.0, 0.0, 0
+        self.steps, self.changes, self.gathered = None, None, 0
         return sums
 
     def reviewed(

@@ -48,7 +48,7 @@ class Steepest(Model):
     def measure(self, step: Vector, change: Vector) -> float:
         """Fit the factor to a step and its change in gradient, and return their product."""
         curvature = self.space.dot(step, change)
-        squared = self.space.dot(change, self.scale * change)
+        squared = self.space.weighted_dot(change, self.scale, change)
         if curvature > 0 and squared > 0:
             self.factor, self.informed = curvature / squared, True
         return curvature

@@ -62,6 +62,8 @@ class Run:
 
     def restart(self) -> None:
         """Forget the curvature, so that the next step is one of gradient descent."""
+        if self.given is None:
+            self.model.negligible = self.stopping.negligible
         self.model.reset(self.problem.first_inverse(self.point.x, self.gradient))
         self.control.reset()
 

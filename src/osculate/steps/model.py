@@ -27,6 +27,8 @@ class Model(ABC):
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.space = problem, problem.space
+        # From a value, the decrease that would not be worth a step. The run sets it.
+        self.negligible: Callable[[float], float] = lambda value: 0.0
 
     def reset(self, scale: Vector) -> None:
         """Forget everything, and take diag(scale) as the inverse Hessian."""
