@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.special as special
 
-from osculate.tape import functions
-from osculate.tape import special as special_rules
 from osculate.tape.function import TracedFunction
+from osculate.tape.library import special as special_rules
+from osculate.tape.library import ufuncs
 from osculate.tape.trace import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -73,7 +73,7 @@ def test_random_expressions_match_numpy_and_complex_steps():
 
 
 LOGICAL = {"invert", "bitwise_and", "bitwise_or", "bitwise_xor"}  # NumPy takes no floats for these.
-TABLES = functions.SLOPES, functions.SPELLED, special_rules.SLOPES, special_rules.SMOOTH
+TABLES = ufuncs.SLOPES, ufuncs.SPELLED, special_rules.SLOPES, special_rules.SMOOTH
 NAMES = {name for table in TABLES for names in table for name in names.split() if "." not in name}
 NAMES -= LOGICAL | {"clip", "wofz"}
 POSITIVE = "voigt_profile gammainc gammaincc betainc stdtr jv yv iv kv ive kve huber pseudo_huber"

@@ -12,8 +12,8 @@ import scipy.sparse.linalg
 from scipy import integrate, interpolate, ndimage, signal, special, stats
 from scipy.spatial import distance
 
-from osculate.tape.distributions import FAMILIES
 from osculate.tape.function import TracedFunction, trace_function
+from osculate.tape.library.distributions import FAMILIES
 from osculate.tape.trace import Call
 
 RANDOM = np.random.default_rng(0)

@@ -18,7 +18,7 @@ import scipy.special
 from black_box import black_box
 
 from osculate import curve_fit, fit_many, least_squares, minimize
-from osculate.tape import recorder, reuse
+from osculate.tape.recording import recorder, reuse
 
 T = np.linspace(0, 5, 40)
 Y = 3 * np.exp(-0.8 * T)
@@ -528,3 +528,17 @@ def test_a_message_does_not_stop_the_tape(capsys):
     assert (
         "Round only the answer" in minimize(lambda x: np.round(valley(x), 9), [0.0, 0.0]).untraced
     )
+
+
+def test_a_loop_that_branches_on_each_point_is_recorded_once():
+    values, recordings = np.random.default_rng(0).normal(2, 3, 200), [0]
+
+    def huber(p):
+        recordings[0] += type(p) is not np.ndarray
+        return sum(e * e / 2 if abs(e) < 1 else abs(e) - 0.5 for e in (v - p[0] for v in values))
+
+    result = minimize(huber, [0.3])
+    assert result.success
+    assert "np.where" in result.untraced
+    assert abs(np.clip(values - result.x, -1, 1).sum()) < 1e-3
+    assert recordings == [1]

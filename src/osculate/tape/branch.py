@@ -10,7 +10,7 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.program import Graph, Layout, Program, with_room
-from osculate.tape.recorder import MOST_NUMBERS
+from osculate.tape.recording.recorder import MOST_NUMBERS
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import ONE
 from osculate.tape.trace import INTEGER, Tape

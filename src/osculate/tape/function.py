@@ -24,6 +24,9 @@ KEPT_BRANCHES = 4
 # differences would have.
 RECORDING_CALLS, FREE_RECORDINGS = 20, 10
 FREE_ROWS = 20_000  # A long tape gets fewer free recordings: they share so many rows.
+MANY_GUARDS = (
+    30  # With more, as from an `if` on each point, one failure foretells many: none is free.
+)
 JUMP = 10  # A slope that changes this many times more over one half of a step has jumped.
 NEARBY = 1e-3  # Relative to a variable: how far it is moved to check the slope.
 NUDGE = 1e-7  # The same, to leave a branch that holds at little more than one point.
@@ -56,7 +59,7 @@ class TracedFunction:
         self.others: list[Branch] = []
         try:
             self.branch = first_branch(call, x, scalars, order)
-            if self.branch.tape.has_guards and self._is_thin(x):
+            if self.branch.tape.guards and self._is_thin(x):
                 self.branch.may_be_thin = True
                 self._change_branch(nearby(x, inside, share=NUDGE))
         except Untraceable as error:
@@ -110,7 +113,9 @@ class TracedFunction:
         is_new = found is None
         if found is None:
             self.recordings += 1
-            free = min(FREE_RECORDINGS, 1 + FREE_ROWS // len(self.branch.tape.code))
+            tape = self.branch.tape
+            free = min(FREE_RECORDINGS, 1 + FREE_ROWS // len(tape.code))
+            free *= tape.guards <= MANY_GUARDS
             if (self.recordings - free) * RECORDING_CALLS > self.runs * len(x):
                 raise Untraceable(BRANCHES_OFTEN)
             with np.errstate(all="ignore"):

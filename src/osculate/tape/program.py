@@ -10,7 +10,8 @@ from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import cython_address
 from osculate.compiled.kernels import compile_for, kernel
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
+from osculate.tape.recording.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
+from osculate.tape.recording.values import convolution, on_host
 from osculate.tape.sweeps import graph, rules
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
@@ -19,7 +20,6 @@ from osculate.tape.sweeps.interpreter import INTERPRETER, evaluate, line_offset
 from osculate.tape.sweeps.operations import ONE, OP, SIZE, ZERO, A, B, P, R
 from osculate.tape.sweeps.schedule import AT_POINT, CONSTANT, PLAN_COLUMNS, SPARE_ROWS, schedule
 from osculate.tape.trace import INTEGER, Tape
-from osculate.tape.values import convolution, on_host
 
 Built = TypeVar("Built")
 MOST_NODES = 2**22  # With their plan and steps, they take over a gigabyte.

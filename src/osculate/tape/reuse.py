@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
-from osculate.tape.adapter import MISSING
+from osculate.tape.adapting.adapter import MISSING
+from osculate.tape.adapting.usage import usage_of
 from osculate.tape.branch import Branch
-from osculate.tape.standin import PLAIN
+from osculate.tape.recording.standin import PLAIN
 from osculate.tape.trace import Call, trace
-from osculate.tape.usage import usage_of
 
 KEPT_MODELS = 8
 MOST_BYTES = 200_000  # Of arrays. With more, a fit takes far longer than its recording.
@@ -133,7 +133,7 @@ def first_branch(call: Call, x: Array, scalars: bool, order: int) -> Branch:
     reads, branch = _reads_of(function), Branch(trace(call, x, scalars, order))
     tape = branch.tape
     is_light = tape.code.nbytes + tape.data.nbytes <= MOST_TAPE_BYTES
-    is_kept = reads and is_light and not tape.has_guards
+    is_kept = reads and is_light and not tape.guards
     _kept[id(function)] = Kept(arguments, reads, branch.copy()) if is_kept else Kept(arguments)
     return branch
 

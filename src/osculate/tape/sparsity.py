@@ -12,12 +12,12 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 from osculate.tape.program import Graph
+from osculate.tape.recording.values import stacked_factors
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import rules
 from osculate.tape.sweeps.arrays import find_runs
 from osculate.tape.sweeps.graph import ACTIVE
 from osculate.tape.sweeps.operations import FIRST_VARIABLE, ONE, OP, SIDES, SIZE, ZERO, P
-from osculate.tape.values import stacked_factors
 
 MOST_TERMS = 32  # Of one adjoint. More are merged, lest they double at each level of a stencil.
 ELEMENTWISE_SHARE = 0.02  # Of an entry's cost, where it needs no index of its own.

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
-from osculate.tape import products, signals  # noqa: F401  They enter their rules in the table.
-from osculate.tape.adapter import Adapter
-from osculate.tape.complexes import is_complex
-from osculate.tape.leftovers import restore
+from osculate.tape.adapting.adapter import Adapter
+from osculate.tape.adapting.leftovers import restore
+from osculate.tape.adapting.usage import NO_USAGE
+from osculate.tape.library import products, signals  # noqa: F401  They enter their rules in the table.
+from osculate.tape.library.complexes import is_complex
+from osculate.tape.library.selection import resolved
 from osculate.tape.obstacles import Untraceable, describe_error
-from osculate.tape.recorder import CURRENT, Recorder
-from osculate.tape.selection import resolved
-from osculate.tape.standin import StandIn, operand
+from osculate.tape.recording.recorder import CURRENT, Recorder
+from osculate.tape.recording.standin import StandIn, operand
+from osculate.tape.recording.traced import NO_ROW, Traced, as_traced, traced
+from osculate.tape.recording.values import HostFunction
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import FIRST_VARIABLE, ZERO
-from osculate.tape.traced import NO_ROW, Traced, as_traced, traced
-from osculate.tape.usage import NO_USAGE
-from osculate.tape.values import HostFunction
 
 INTEGER = np.dtype(np.int64)
 MOST_PIECES = 32
@@ -42,7 +42,7 @@ class Tape(NamedTuple):
     inputs: int  # The variables and the conditions.
     points: int  # The size of the output.
     is_pointwise: bool
-    has_guards: bool
+    guards: int
     has_kinks: bool
     needs_python: bool  # For a factorization or an FFT.
     calls: tuple[str, ...]
@@ -232,7 +232,7 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
         len(tape.inputs),
         output.size,
         tape.is_pointwise,
-        tape.guard != ZERO,
+        tape.guards,
         tape.has_kinks,
         tape.needs_python,
         tuple(tape.calls),

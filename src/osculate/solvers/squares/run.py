@@ -64,7 +64,7 @@ def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Ou
             outcome = Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))
         else:
             outcome = _run_tall(problem, parameters, options)
-        if outcome.reason is Reason.NOT_FINITE and branch.tape.has_guards:
+        if outcome.reason is Reason.NOT_FINITE and branch.tape.guards:
             outcome = _run_called(problem, parameters, options)  # It follows a change of branch.
     if outcome.reason == Reason.INTERRUPTED:
         raise Interrupted(outcome)
@@ -76,7 +76,7 @@ def run_each(problem: SquaresProblem, parameters: Parameters, options: Options) 
     size = parameters.size
     if problem.tape and runs_compiled(problem, options):
         reports = _run_compiled(problem, parameters, options)
-        is_left = (reports[:, VERDICT] == NOT_FINITE) & problem.tape.branch.tape.has_guards
+        is_left = (reports[:, VERDICT] == NOT_FINITE) & problem.tape.branch.tape.guards
     else:
         reports = np.zeros((len(parameters.start), report_width(size)))
         is_left = np.ones(len(reports), bool)

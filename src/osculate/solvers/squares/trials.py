@@ -54,7 +54,7 @@ class Trials:
 
     def cost(self, x: Array) -> float:
         tape = self.problem.tape
-        if tape is not None and not (tape.scalars or tape.branch.tape.has_guards):
+        if tape is not None and not (tape.scalars or tape.branch.tape.guards):
             return self.problem.on_tape().cost(x)  # A large model takes far longer than its tape.
         with suppress(*OUTSIDE_DOMAIN):
             return self.problem.cost(x)

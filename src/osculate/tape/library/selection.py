@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.complexes import is_complex
-from osculate.tape.elementwise import select
+from osculate.tape.library.complexes import is_complex
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import (
+from osculate.tape.recording.elementwise import select
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import (
     EXTENSIONS,
     SEQUENCES,
     Options,
@@ -23,7 +23,7 @@ from osculate.tape.standin import (
     numbers,
     operand,
 )
-from osculate.tape.traced import NUMBERS, UNARY, Mask, Traced, cells_for, from_cells
+from osculate.tape.recording.traced import NUMBERS, UNARY, Mask, Traced, cells_for, from_cells
 
 DEPENDENT_INDEX = "an index that depends on the variables"
 

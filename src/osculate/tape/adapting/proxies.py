@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import FLOAT
-from osculate.tape.layout import writable
-from osculate.tape.recorder import CURRENT
-from osculate.tape.standin import StandIn, follow, open_tape
-from osculate.tape.traced import as_traced, as_tuple
+from osculate.tape.library.rearranging import writable
+from osculate.tape.recording.recorder import CURRENT
+from osculate.tape.recording.standin import StandIn, follow, open_tape
+from osculate.tape.recording.traced import as_traced, as_tuple
 
 
 class Wrapper:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from osculate.tape.complexes import Complex, follows_complex
-from osculate.tape.elementwise import frozen, select, times
-from osculate.tape.functions import Slope, called, smooth
-from osculate.tape.standin import StandIn, follows
+from osculate.tape.library.complexes import Complex, follows_complex
+from osculate.tape.library.ufuncs import Slope, called, smooth
+from osculate.tape.recording.elementwise import frozen, select, times
+from osculate.tape.recording.standin import StandIn, follows
+from osculate.tape.recording.traced import Traced, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import Traced, traced
 
 ROOT_PI, ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 LARGE_BETA = 100  # Above this sum, the gamma functions in a beta function may overflow.

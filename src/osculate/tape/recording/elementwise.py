@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.tape.cells import row_of_cells, row_of_run
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import StandIn, open_tape
+from osculate.tape.recording.cells import row_of_cells, row_of_run
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import StandIn, open_tape
+from osculate.tape.recording.traced import NO_ROW, NUMBERS, Mask, Traced, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import NO_ROW, NUMBERS, Mask, Traced, traced
 
 Shape = tuple[int, ...]
 LONG = 16  # Points that repay a row of their own. Whole arrays need so many for each part.

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from osculate.tape.cells import scattered
-from osculate.tape.elementwise import (
+from osculate.tape.library.matrices import on_host
+from osculate.tape.library.ufuncs import negated, smooth, truth
+from osculate.tape.obstacles import Untraceable
+from osculate.tape.recording.cells import scattered
+from osculate.tape.recording.elementwise import (
     apply,
     from_parts,
     frozen,
@@ -19,13 +22,10 @@ from osculate.tape.elementwise import (
     parts_for,
     select,
 )
-from osculate.tape.functions import negated, smooth, truth
-from osculate.tape.matrices import on_host
-from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import StandIn, follows
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import StandIn, follows
+from osculate.tape.recording.traced import Mask, Traced, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import Mask, Traced, traced
 
 Axes = tuple[int, ...]
 

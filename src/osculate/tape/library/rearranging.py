@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.cells import placed, scattered
-from osculate.tape.complexes import Complex, is_complex
-from osculate.tape.elementwise import from_numbers, is_boolean, tape_of
+from osculate.tape.library.complexes import Complex, is_complex
+from osculate.tape.library.selection import resolved
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.selection import resolved
-from osculate.tape.standin import (
+from osculate.tape.recording.cells import placed, scattered
+from osculate.tape.recording.elementwise import from_numbers, is_boolean, tape_of
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import (
     SEQUENCES,
     StandIn,
     follow,
@@ -23,8 +23,8 @@ from osculate.tape.standin import (
     open_tape,
     operand,
 )
+from osculate.tape.recording.traced import Mask, Traced, as_traced, cells_for, from_cells, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import Mask, Traced, as_traced, cells_for, from_cells, traced
 
 # Each only moves the entries of its first argument, or puts zeros among them.
 MOVING = (

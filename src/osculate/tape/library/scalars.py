@@ -8,9 +8,9 @@ import numpy as np
 from scipy import special
 
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import RULES, StandIn, follows, open_tape
-from osculate.tape.traced import NUMBERS, Traced
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import RULES, StandIn, follows, open_tape
+from osculate.tape.recording.traced import NUMBERS, Traced
 
 # Each has the name of NumPy's function, but for those with a second name here.
 SAME = "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh"

@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.elementwise import apply, chained, frozen, is_boolean, select, tape_of, times
 from osculate.tape.obstacles import Untraceable, describe
-from osculate.tape.standin import StandIn, follow, follows, open_tape, operand
+from osculate.tape.recording.elementwise import (
+    apply,
+    chained,
+    frozen,
+    is_boolean,
+    select,
+    tape_of,
+    times,
+)
+from osculate.tape.recording.standin import StandIn, follow, follows, open_tape, operand
+from osculate.tape.recording.traced import UNARY, Mask, Traced, traced
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
-from osculate.tape.traced import UNARY, Mask, Traced, traced
 
 # Whole powers up to this are products, which are fast for a negative base too.
 MOST_MULTIPLIED = 16

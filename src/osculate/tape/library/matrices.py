@@ -16,14 +16,21 @@ import numpy as np
 from scipy.linalg import lapack
 
 from osculate.arrays.space import Array
-from osculate.tape.complexes import follows_complex
-from osculate.tape.elementwise import chained, frozen, second_order, select, tape_of, times
-from osculate.tape.functions import smooth
+from osculate.tape.library.complexes import follows_complex
+from osculate.tape.library.ufuncs import smooth
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.standin import StandIn, follows
+from osculate.tape.recording.elementwise import (
+    chained,
+    frozen,
+    second_order,
+    select,
+    tape_of,
+    times,
+)
+from osculate.tape.recording.standin import StandIn, follows
+from osculate.tape.recording.traced import Traced, as_traced, traced
+from osculate.tape.recording.values import HostFunction
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import Traced, as_traced, traced
-from osculate.tape.values import HostFunction
 
 Shape = tuple[int, ...]
 SignAndLogarithm = namedtuple("SignAndLogarithm", ["sign", "logabsdet"])

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.distributions import as_distribution
-from osculate.tape.interpolation import PlainSpline, is_spline
-from osculate.tape.proxies import Joiner, Proxy, Scope, Watched, Wrapper
-from osculate.tape.recorder import Recorder
-from osculate.tape.scalars import REPLACED
-from osculate.tape.standin import PLAIN, follow, open_tape, rule_for
-from osculate.tape.usage import NO_USAGE, Usage, is_foreign, usage_of
+from osculate.tape.adapting.proxies import Joiner, Proxy, Scope, Watched, Wrapper
+from osculate.tape.adapting.usage import NO_USAGE, Usage, is_foreign, usage_of
+from osculate.tape.library.distributions import as_distribution
+from osculate.tape.library.interpolation import PlainSpline, is_spline
+from osculate.tape.library.scalars import REPLACED
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import PLAIN, follow, open_tape, rule_for
 
 MOST_ITEMS = 256  # A longer list or dict holds data, and is not searched for functions.
 MOST_DEPTH = 30  # Of objects within objects. A longer chain, such as a linked list, is data too.

@@ -62,11 +62,6 @@ def convolution(a: Array, b: Array, offset: int, size: int, by_fft: bool) -> Arr
     return np.pad(full, margins)[max(offset, 0) :][:size]
 
 
-@np.errstate(all="ignore")
-def _quietly(function: Callable[..., Array], *args: Any) -> Array:
-    return function(*args)
-
-
 class Values:
     """It shares the recorder's lists, and so sees what is recorded later."""
 
@@ -82,6 +77,10 @@ class Values:
         self.rows: dict[int, Array] = {}
 
     def __getitem__(self, wanted: int) -> Array:
+        return self.rows[wanted] if wanted in self.rows else self._computed(wanted)
+
+    @np.errstate(all="ignore")
+    def _computed(self, wanted: int) -> Array:
         rows, code, pending = self.rows, self.code, [wanted]
         while wanted not in rows:
             row = pending[-1]
@@ -95,12 +94,10 @@ class Values:
             elif missing := [one for one in (a, b, c) if one not in rows]:
                 pending += missing
             elif operation < op.CALL:
-                rows[row] = _quietly(ELEMENTWISE[operation], rows[a], rows[b], rows[c])
+                rows[row] = ELEMENTWISE[operation](rows[a], rows[b], rows[c])
             else:
                 details = code[4 * row + 4 : 4 * row + 8]
-                rows[row] = _quietly(
-                    self._with_details, operation, rows[a], rows[b], rows[c], details
-                )
+                rows[row] = self._with_details(operation, rows[a], rows[b], rows[c], details)
         return rows[wanted]
 
     def _with_details(

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.proxies import Proxy, Watched, Wrapper, owner_of
-from osculate.tape.standin import PLAIN, StandIn
-from osculate.tape.usage import is_foreign, usage_of
+from osculate.tape.adapting.proxies import Proxy, Watched, Wrapper, owner_of
+from osculate.tape.adapting.usage import is_foreign, usage_of
+from osculate.tape.recording.standin import PLAIN, StandIn
 
 LAST_ITEMS = 256  # Of a list or a dict. What a call adds to a long one is at its end.
 MOST_HOLDERS = 2_000  # A stand-in that is not found among so many still acts as its value.

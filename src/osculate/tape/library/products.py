@@ -8,15 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.cells import scattered
-from osculate.tape.complexes import follows_complex, is_complex
-from osculate.tape.elementwise import LONG, from_numbers, is_in_parts, number_rows, tape_of
+from osculate.tape.library.complexes import follows_complex, is_complex
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import EXTENSIONS, Options, Rule, follows
+from osculate.tape.recording.cells import scattered
+from osculate.tape.recording.elementwise import (
+    LONG,
+    from_numbers,
+    is_in_parts,
+    number_rows,
+    tape_of,
+)
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import EXTENSIONS, Options, Rule, follows
+from osculate.tape.recording.traced import Traced, as_traced, traced
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import ONE, ZERO
-from osculate.tape.traced import Traced, as_traced, traced
 
 FEW_TERMS = 4  # A product with so few terms in each entry is written out.
 

@@ -7,26 +7,36 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
-from osculate.tape import cells as cell_arrays
-from osculate.tape.cells import ROW_SHIFT
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import Recorder
-from osculate.tape.standin import REAL_STAND_INS, RULES, StandIn, follow, operand
+from osculate.tape.recording import cells as cell_arrays
+from osculate.tape.recording.cells import ROW_SHIFT
+from osculate.tape.recording.recorder import Recorder
+from osculate.tape.recording.standin import REAL_STAND_INS, RULES, StandIn, follow, operand
 from osculate.tape.sweeps import operations as op
 
 NO_ROW = -1
 NUMBERS = frozenset((float, int, np.float64, np.int64))
+OPERATORS: dict[int, Callable[[Any, Any], Any]] = {
+    op.ADD: operator.add,
+    op.SUBTRACT: operator.sub,
+    op.MULTIPLY: operator.mul,
+    op.DIVIDE: operator.truediv,
+    op.LESS: operator.lt,
+    op.LESS_EQUAL: operator.le,
+}
 _new = object.__new__
 
 
 def _arithmetic(operation: int, ufunc: np.ufunc, is_reflected: bool = False) -> Any:
     """Arithmetic on operands of one shape is most of any function, so it takes a short way."""
+    plain = OPERATORS[operation]
 
     def method(self: "Traced", other: Any) -> Any:
         tape, kind, shape, row = self.tape, type(other), self.shape, NO_ROW
         code = tape.code
         if self.row < 0 or len(code) >> 2 > tape.limit:
-            pass
+            if kind in NUMBERS and not tape.is_open:  # The rest of a long loop comes this way.
+                return plain(other, self.value()) if is_reflected else plain(self.value(), other)
         elif kind is Traced:
             if other.tape is tape and (not shape or not other.shape or other.shape == shape):
                 row, shape = other.row, shape or other.shape
@@ -187,6 +197,8 @@ class Traced(StandIn):
         is_number = type(value) is Traced and value.tape is self.tape and not value.shape
         if is_number and type(index) is int and self.tape.is_open:
             self.write(index, value.row << ROW_SHIFT)
+        elif type(index) is int and type(value) in NUMBERS and not self.tape.is_open:
+            self.value()[index] = value
         else:
             follow(operator.setitem, (self, as_tuple(index), value), rule=RULES["assignment"])
 

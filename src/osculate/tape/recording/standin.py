@@ -11,7 +11,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.tape.obstacles import Untraceable, public_part
-from osculate.tape.recorder import CURRENT, Recorder
+from osculate.tape.recording.recorder import CURRENT, Recorder
 
 Options = dict[str, Any]
 # How a rule extends to complex numbers and to entries under a mask, and what it is given:

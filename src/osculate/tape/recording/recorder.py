@@ -10,9 +10,9 @@ import numpy as np
 
 from osculate.arrays.space import FLOAT, Array
 from osculate.tape.obstacles import Untraceable, describe
+from osculate.tape.recording.values import HostFunction, Values
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.operations import OPENING_CONSTANTS, ZERO
-from osculate.tape.values import HostFunction, Values
 
 MOST_ROWS = 500_000  # Recording them takes a second, and their derivatives a gigabyte.
 ROWS_PER_VARIABLE = 50_000  # With more, differences end before the programs would be built.
@@ -44,6 +44,7 @@ class Recorder:
     is_open = True
     obstacle: str | None = None
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
+    guards = 0  # Those answers.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
     has_kinks = needs_python = False
     assigns = watches = False  # What the code may do to plain arrays; see `usage.Usage`.
@@ -168,3 +169,4 @@ class Recorder:
         if len(values) > 1:
             changes = self.emit_array(op.SUM, 1, changes, self.emit_array(op.ZEROS, 1))
         self.guard = self.emit(op.ADD, self.guard, changes)
+        self.guards += 1

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from osculate.tape.elementwise import select, tape_of, times
-from osculate.tape.functions import smooth
+from osculate.tape.library.reductions import taken
+from osculate.tape.library.ufuncs import smooth
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.reductions import taken
-from osculate.tape.standin import Rule, StandIn, follow, follows, open_tape, operand
+from osculate.tape.recording.elementwise import select, tape_of, times
+from osculate.tape.recording.standin import Rule, StandIn, follow, follows, open_tape, operand
+from osculate.tape.recording.traced import as_traced, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import as_traced, traced
 
 MOST_KNOTS = 2000  # Of a spline through traced values, which takes their number squared.
 

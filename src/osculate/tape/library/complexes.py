@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import FLOAT
-from osculate.tape.elementwise import broadcast_shape, select, tape_of
-from osculate.tape.functions import MOST_MULTIPLIED, smooth
+from osculate.tape.library.ufuncs import MOST_MULTIPLIED, smooth
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.standin import (
+from osculate.tape.recording.elementwise import broadcast_shape, select, tape_of
+from osculate.tape.recording.standin import (
     EXTENSIONS,
     SEQUENCES,
     Options,
@@ -22,7 +22,7 @@ from osculate.tape.standin import (
     numbers,
     operand,
 )
-from osculate.tape.traced import Traced, as_traced
+from osculate.tape.recording.traced import Traced, as_traced
 
 COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 

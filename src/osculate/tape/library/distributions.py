@@ -25,11 +25,11 @@ from scipy.special import (
     xlogy,
 )
 
-from osculate.tape.elementwise import select, tape_of
-from osculate.tape.functions import smooth
+from osculate.tape.library.special import student_log_density
+from osculate.tape.library.ufuncs import smooth
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.special import student_log_density
-from osculate.tape.standin import Rule, StandIn, follow, operand
+from osculate.tape.recording.elementwise import select, tape_of
+from osculate.tape.recording.standin import Rule, StandIn, follow, operand
 
 Formula = Callable[..., Any]
 LOG_ROOT_TWO_PI, LOG_TWO, INF = 0.5 * math.log(2 * math.pi), math.log(2), math.inf

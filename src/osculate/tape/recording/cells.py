@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.tape.recorder import Recorder
+from osculate.tape.recording.recorder import Recorder
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps.arrays import find_runs
 

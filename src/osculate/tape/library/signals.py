@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.tape.elementwise import frozen, tape_of
-from osculate.tape.matrices import linear_map, solution
+from osculate.tape.library.matrices import linear_map, solution
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.standin import StandIn, follows
+from osculate.tape.recording.elementwise import frozen, tape_of
+from osculate.tape.recording.standin import StandIn, follows
+from osculate.tape.recording.traced import Traced, as_traced, traced
 from osculate.tape.sweeps import operations as op
-from osculate.tape.traced import Traced, as_traced, traced
 
 MOST_TAPS = 1500  # With more that are not zero, an FFT is faster.
 # The modes of scipy.ndimage, by the names that `np.pad` has for them.
