@@ -18,7 +18,8 @@ import scipy.special
 from black_box import black_box
 
 from osculate import curve_fit, fit_many, least_squares, minimize
-from osculate.tape.recording import recorder, reuse
+from osculate.tape import reuse
+from osculate.tape.recording import recorder
 
 T = np.linspace(0, 5, 40)
 Y = 3 * np.exp(-0.8 * T)
