@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from osculate.problems.reasons import Reason
     from osculate.reports.run_plots import plot_convergence, plot_paths
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Fit",
     "FitError",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from osculate.api.results import with_advice
 from osculate.arrays.space import EMPTY, Array

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from osculate.arrays.space import EPSILON, Array
 from osculate.compiled.kernels import kernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.linalg import solve_triangular
+import scipy
 
 from osculate.arrays.space import EMPTY, EPSILON, Array
 from osculate.problems.losses import PLAIN, Loss
@@ -38,7 +38,7 @@ class Residuals:
 
     def whiten(self, rows: Array) -> Array:
         if self.weight.ndim == 2:
-            return solve_triangular(self.weight, rows, lower=True, check_finite=False)
+            return scipy.linalg.solve_triangular(self.weight, rows, lower=True, check_finite=False)
         if self.weight.size and not isinstance(rows, np.ndarray):  # A sparse Jacobian stays CSC.
             weighted: Any = rows.tocsc(copy=True)
             weighted.data *= self.weight[weighted.indices]

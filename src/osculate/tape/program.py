@@ -93,7 +93,8 @@ class Graph:
         count = self.require_room()
         plan = np.empty((count + SPARE_ROWS, PLAN_COLUMNS), INTEGER)
         steps = np.empty((2 * count, st.COLUMNS), INTEGER)
-        first_phase, addresses = CONSTANT if hoists else AT_POINT, _addresses(self.tape.calls)
+        first_phase = CONSTANT if hoists else AT_POINT
+        addresses = _addresses(self.tape.needs_blas, self.tape.calls)
         given = outputs, 2, self.inputs, first_phase, streamed, addresses
         layout = Layout(*schedule(self.nodes, plan, *given, steps))
         if layout.heap > MOST_NUMBERS:
@@ -114,8 +115,10 @@ def with_room(tape: Tape, order: int, growth: int, build: Callable[[Graph], Buil
 
 
 @cache
-def _addresses(calls: tuple[str, ...]) -> Array:
-    products = [cython_address("scipy.linalg.cython_blas", name) for name in ("dgemv", "dgemm")]
+def _addresses(needs_blas: bool, calls: tuple[str, ...]) -> Array:
+    """Importing SciPy's BLAS takes a third of a short script's time, so it waits for a need."""
+    blas = partial(cython_address, "scipy.linalg.cython_blas")
+    products = [blas("dgemv"), blas("dgemm")] if needs_blas else [0, 0]
     return np.array([*products, *[0] * len(OWN_FUNCTIONS), *map(_special_address, calls)], INTEGER)
 
 

@@ -11,7 +11,13 @@ from osculate.arrays.space import FLOAT, Array
 from osculate.tape.adapting.adapter import Adapter
 from osculate.tape.adapting.leftovers import restore
 from osculate.tape.adapting.usage import NO_USAGE
-from osculate.tape.library import products, signals  # noqa: F401  They enter their rules in the table.
+from osculate.tape.library import (  # noqa: F401  They enter their rules in the table.
+    matrices,
+    products,
+    reductions,
+    signals,
+    special,
+)
 from osculate.tape.library.complexes import is_complex
 from osculate.tape.library.selection import resolved
 from osculate.tape.obstacles import Untraceable, describe_error
@@ -45,6 +51,7 @@ class Tape(NamedTuple):
     guards: int
     has_kinks: bool
     needs_python: bool  # For a factorization or an FFT.
+    needs_blas: bool
     calls: tuple[str, ...]
     hosts: list[HostFunction]
 
@@ -235,6 +242,7 @@ def _finished(tape: Recorder, output: Any, call: Call, size: int, scalars: bool)
         tape.guards,
         tape.has_kinks,
         tape.needs_python,
+        tape.needs_blas,
         tuple(tape.calls),
         tape.hosts,
     )

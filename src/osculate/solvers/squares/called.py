@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.linalg import aslinearoperator
+import scipy
 
 from osculate.arrays.space import EPSILON, Array, dot
 from osculate.compiled.kernels import vector_kernel
@@ -28,6 +27,8 @@ def transposed_product(jacobian: Any, vector: Array) -> Array:
 
 
 def weighted_rows(jacobian: Any, weights: Array) -> Any:
+    from scipy.sparse.linalg import aslinearoperator
+
     rows = scipy.sparse.diags_array(weights)
     return aslinearoperator(rows) @ jacobian if hasattr(jacobian, "matvec") else rows @ jacobian
 

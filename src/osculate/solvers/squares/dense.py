@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import blas, lapack
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
@@ -184,9 +184,9 @@ class DenseQR(LinearSolver):
             _fold(self.fresh, np.ascontiguousarray(columns), residuals, self.block)
         elif not self._factor_gram(columns, residuals):
             stacked = np.vstack([columns, residuals]).T
-            factor = lapack.dgeqrt(min(LAPACK_BLOCK, *stacked.shape), stacked, overwrite_a=True)[0][
-                :size
-            ]
+            factor = scipy.linalg.lapack.dgeqrt(
+                min(LAPACK_BLOCK, *stacked.shape), stacked, overwrite_a=True
+            )[0][:size]
             self.fresh[: len(factor)] = np.triu(factor)
         return self.adopt(cost)
 
@@ -199,12 +199,12 @@ class DenseQR(LinearSolver):
         gram = np.asarray(shared @ shared.T)
         norms = np.sqrt(gram.diagonal())
         upper = cholesky(gram / np.outer(norms, norms), np.zeros(len(gram)), self.algebra)
-        reciprocal = 0.0 if upper is None else lapack.dtrcon(upper.T, uplo="L")[0]
+        reciprocal = 0.0 if upper is None else scipy.linalg.lapack.dtrcon(upper.T, uplo="L")[0]
         self.ill_conditioned = not reciprocal > LEAST_RECIPROCAL_CONDITION
         if upper is not None and not self.ill_conditioned:
             self.fresh[:, :-1] = upper * norms
             slopes = np.asarray(shared @ view(residuals)) / norms
-            self.fresh[:, -1] = blas.dtrsv(upper.T, slopes, lower=True)
+            self.fresh[:, -1] = scipy.linalg.blas.dtrsv(upper.T, slopes, lower=True)
         return not self.ill_conditioned
 
     def adopt(self, cost: float) -> float:

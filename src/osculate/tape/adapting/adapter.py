@@ -17,7 +17,6 @@ import numpy as np
 
 from osculate.tape.adapting.proxies import Joiner, Proxy, Scope, Watched, Wrapper
 from osculate.tape.adapting.usage import NO_USAGE, Usage, is_foreign, usage_of
-from osculate.tape.library.distributions import as_distribution
 from osculate.tape.library.interpolation import PlainSpline, is_spline
 from osculate.tape.library.scalars import REPLACED
 from osculate.tape.recording.recorder import Recorder
@@ -77,6 +76,8 @@ class Adapter:
         if not is_foreign(module if isinstance(module, str) else kind.__module__):
             return self._function(item) if kind is FunctionType else self._object(item, usage)
         if kind.__module__.startswith("scipy.stats"):
+            from osculate.tape.library.distributions import as_distribution
+
             return as_distribution(item)
         if is_spline(item):
             return PlainSpline(item)

@@ -13,7 +13,7 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.tape.library.complexes import follows_complex
@@ -69,7 +69,7 @@ def _checked(result: Any) -> Any:
 
 
 def _lu(order: int, matrix: Array, _: Array) -> Array:
-    factor, pivots = _checked(lapack.dgetrf(matrix.reshape(order, order).T))
+    factor, pivots = _checked(scipy.linalg.lapack.dgetrf(matrix.reshape(order, order).T))
     return np.append(factor.T, pivots)
 
 
@@ -77,7 +77,9 @@ def _lu_solve(order: int, is_transposed: bool, right: Array, factor: Array) -> A
     if not np.isfinite(factor[-1]):
         raise np.linalg.LinAlgError
     parts = factor[:-order].reshape(order, order).T, factor[-order:].astype(np.intc)
-    return _checked(lapack.dgetrs(*parts, right.reshape(order, -1), trans=not is_transposed))
+    return _checked(
+        scipy.linalg.lapack.dgetrs(*parts, right.reshape(order, -1), trans=not is_transposed)
+    )
 
 
 def _lu_determinant(order: int, factor: Array, _: Array) -> Array:
@@ -94,19 +96,21 @@ def _triangular_solve(
     order: int, lower: bool, is_transposed: bool, right: Array, matrix: Array
 ) -> Array:
     triangle, sides = matrix.reshape(order, order).T, right.reshape(order, -1)
-    return _checked(lapack.dtrtrs(triangle, sides, lower=not lower, trans=not is_transposed))
+    return _checked(
+        scipy.linalg.lapack.dtrtrs(triangle, sides, lower=not lower, trans=not is_transposed)
+    )
 
 
 def _cholesky(shape: Shape, matrix: Array, _: Array) -> Array:
     if len(shape) > 2:
         return np.linalg.cholesky(matrix.reshape(shape))
-    return _checked(lapack.dpotrf(matrix.reshape(shape).T)).T
+    return _checked(scipy.linalg.lapack.dpotrf(matrix.reshape(shape).T)).T
 
 
 def _triangular_inverse(shape: Shape, lower: Array, _: Array) -> Array:
     if len(shape) > 2:
         return np.linalg.inv(lower.reshape(shape))
-    return _checked(lapack.dtrtri(lower.reshape(shape).T)).T
+    return _checked(scipy.linalg.lapack.dtrtri(lower.reshape(shape).T)).T
 
 
 def _inverse_of(function: Callable[..., Array], factor: Any) -> Callable[[Any], Traced]:
@@ -288,8 +292,10 @@ def _solve_banded(l_and_u: Any, ab: Any, b: Any, **rest: Any) -> Any:
 
 def _banded_solve(below: int, above: int, is_transposed: bool, right: Array, bands: Array) -> Array:
     padded = np.pad(bands.reshape(below + above + 1, -1), ((below, 0), (0, 0)))
-    factor, pivots = _checked(lapack.dgbtrf(padded, below, above))
-    return _checked(lapack.dgbtrs(factor, below, above, right, pivots, trans=is_transposed))
+    factor, pivots = _checked(scipy.linalg.lapack.dgbtrf(padded, below, above))
+    return _checked(
+        scipy.linalg.lapack.dgbtrs(factor, below, above, right, pivots, trans=is_transposed)
+    )
 
 
 @follows("numpy.linalg.slogdet")

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recording.recorder import Recorder
@@ -25,10 +25,10 @@ SPELLED = {
     "dist": lambda p, q: np.linalg.norm(np.subtract(p, q)),
     "fsum": np.sum,
     "prod": np.prod,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "gamma": special.gamma,
-    "lgamma": special.gammaln,
+    "erf": lambda x: scipy.special.erf(x),
+    "erfc": lambda x: scipy.special.erfc(x),
+    "gamma": lambda x: scipy.special.gamma(x),
+    "lgamma": lambda x: scipy.special.gammaln(x),
     "floor": lambda x: int(np.floor(x)),
     "ceil": lambda x: int(np.ceil(x)),
 }

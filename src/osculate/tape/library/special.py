@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from osculate.tape.library.complexes import Complex, follows_complex
 from osculate.tape.library.ufuncs import Slope, called, smooth
@@ -54,7 +54,9 @@ def _by_shape(name: str, which: int, scale: Callable[[Any], Any] = _shape_scale)
         step = SHAPE_STEP * frozen(scale(shape))
 
         def at(offset: int) -> Any:
-            return getattr(special, name)(*args[:which], shape + offset * step, *args[which + 1 :])
+            return getattr(scipy.special, name)(
+                *args[:which], shape + offset * step, *args[which + 1 :]
+            )
 
         return sum(weight * (at(k) - at(-k)) for k, weight in enumerate(STENCIL, 1)) / step
 
@@ -62,15 +64,23 @@ def _by_shape(name: str, which: int, scale: Callable[[Any], Any] = _shape_scale)
 
 
 def _gamma_density(a: Any, x: Any) -> Any:
-    return np.exp(special.xlogy(a - 1, x) - x - special.gammaln(a))
+    return np.exp(scipy.special.xlogy(a - 1, x) - x - scipy.special.gammaln(a))
 
 
 def _beta_density(a: Any, b: Any, x: Any) -> Any:
-    return np.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
+    return np.exp(
+        scipy.special.xlogy(a - 1, x)
+        + scipy.special.xlog1py(b - 1, -x)
+        - scipy.special.betaln(a, b)
+    )
 
 
 def student_log_density(x: Any, df: Any) -> Any:
-    scale = special.gammaln(0.5 * df + 0.5) - special.gammaln(0.5 * df) - 0.5 * np.log(math.pi * df)
+    scale = (
+        scipy.special.gammaln(0.5 * df + 0.5)
+        - scipy.special.gammaln(0.5 * df)
+        - 0.5 * np.log(math.pi * df)
+    )
     return scale - (0.5 * df + 0.5) * np.log1p(x * x / df)
 
 
@@ -78,7 +88,7 @@ def _bessel(name: str, first: float, second: float, own: float = 0.0) -> tuple[S
     """The slope by x is first·f(v - 1) + second·f(v + 1) + own·sign(x)·f(v)."""
 
     def slope(order: Any, x: Any, y: Any) -> Any:
-        function, growth = getattr(special, name), own * np.sign(x) if own else 0.0
+        function, growth = getattr(scipy.special, name), own * np.sign(x) if own else 0.0
         return first * function(order - 1, x) + second * function(order + 1, x) + growth * y
 
     return _by_shape(name, 0, lambda order: ORDER_SCALE), slope
@@ -108,31 +118,31 @@ SLOPES: dict[str, Slope | tuple[Slope, ...]] = {
     "dawsn": lambda x, y: 1 - 2 * x * y,
     "ndtr": lambda x, y: _bell(x),
     "ndtri": lambda x, y: 1 / _bell(y),
-    "log_ndtr": lambda x, y: ROOT_TWO / ROOT_PI / special.erfcx(-x / ROOT_TWO),
-    "gamma": lambda x, y: y * special.psi(x),
-    "rgamma": lambda x, y: -y * special.psi(x),
-    "gammaln": lambda x, y: special.psi(x),
-    "loggamma": lambda x, y: special.psi(x),
+    "log_ndtr": lambda x, y: ROOT_TWO / ROOT_PI / scipy.special.erfcx(-x / ROOT_TWO),
+    "gamma": lambda x, y: y * scipy.special.psi(x),
+    "rgamma": lambda x, y: -y * scipy.special.psi(x),
+    "gammaln": lambda x, y: scipy.special.psi(x),
+    "loggamma": lambda x, y: scipy.special.psi(x),
     "psi": lambda x, y: _trigamma(x),
     "exp1": lambda x, y: -np.exp(-x) / x,
     "expi": lambda x, y: np.exp(x) / x,
-    "j0": lambda x, y: -special.j1(x),
-    "j1": lambda x, y: special.j0(x) - _over(y, x),
-    "y0": lambda x, y: -special.y1(x),
-    "y1": lambda x, y: special.y0(x) - y / x,
-    "i0": lambda x, y: special.i1(x),
-    "i1": lambda x, y: special.i0(x) - _over(y, x),
-    "i0e": lambda x, y: special.i1e(x) - np.sign(x) * y,
-    "i1e": lambda x, y: special.i0e(x) - _over(y, x) - np.sign(x) * y,
-    "k0": lambda x, y: -special.k1(x),
-    "k1": lambda x, y: -special.k0(x) - y / x,
-    "k0e": lambda x, y: y - special.k1e(x),
-    "k1e": lambda x, y: y - special.k0e(x) - y / x,
+    "j0": lambda x, y: -scipy.special.j1(x),
+    "j1": lambda x, y: scipy.special.j0(x) - _over(y, x),
+    "y0": lambda x, y: -scipy.special.y1(x),
+    "y1": lambda x, y: scipy.special.y0(x) - y / x,
+    "i0": lambda x, y: scipy.special.i1(x),
+    "i1": lambda x, y: scipy.special.i0(x) - _over(y, x),
+    "i0e": lambda x, y: scipy.special.i1e(x) - np.sign(x) * y,
+    "i1e": lambda x, y: scipy.special.i0e(x) - _over(y, x) - np.sign(x) * y,
+    "k0": lambda x, y: -scipy.special.k1(x),
+    "k1": lambda x, y: -scipy.special.k0(x) - y / x,
+    "k0e": lambda x, y: y - scipy.special.k1e(x),
+    "k1e": lambda x, y: y - scipy.special.k0e(x) - y / x,
     "ellipk": lambda m, y: _elliptic_slope(
-        (special.ellipe(m) / (1 - m) - y) / (2 * m), m, 1, 9 / 8, 75 / 64
+        (scipy.special.ellipe(m) / (1 - m) - y) / (2 * m), m, 1, 9 / 8, 75 / 64
     ),
     "ellipe": lambda m, y: _elliptic_slope(
-        (y - special.ellipk(m)) / (2 * m), m, -1, -3 / 8, -15 / 64
+        (y - scipy.special.ellipk(m)) / (2 * m), m, -1, -3 / 8, -15 / 64
     ),
     "jv": _bessel("jv", 0.5, -0.5),
     "yv": _bessel("yv", 0.5, -0.5),
@@ -148,7 +158,7 @@ SLOPES: dict[str, Slope | tuple[Slope, ...]] = {
     ),
     "stdtr": (_by_shape("stdtr", 0), lambda df, x, y: np.exp(student_log_density(x, df))),
     "owens_t": (
-        lambda h, a, y: -_bell(h) * (special.ndtr(a * h) - 0.5),
+        lambda h, a, y: -_bell(h) * (scipy.special.ndtr(a * h) - 0.5),
         lambda h, a, y: _bell(h) * _bell(a * h) / (1 + a * a),
     ),
 }
@@ -169,12 +179,14 @@ def _trigamma(x: Any) -> Any:
 
 
 def _beta(a: Any, b: Any) -> Any:
-    direct = special.gamma(a) * special.gamma(b) / special.gamma(a + b)
-    return select((a > 0) & (b > 0) & (a + b > LARGE_BETA), np.exp(special.betaln(a, b)), direct)
+    direct = scipy.special.gamma(a) * scipy.special.gamma(b) / scipy.special.gamma(a + b)
+    return select(
+        (a > 0) & (b > 0) & (a + b > LARGE_BETA), np.exp(scipy.special.betaln(a, b)), direct
+    )
 
 
 def _box_cox(logarithm: Any, power: Any) -> Any:
-    return logarithm * special.exprel(power * logarithm)
+    return logarithm * scipy.special.exprel(power * logarithm)
 
 
 def _exprel(x: Any) -> Any:
@@ -257,7 +269,9 @@ SMOOTH: dict[str, Callable[..., Any]] = {
     "entr": lambda x: select(x < 0, -math.inf, -times(x, np.log(x))),
     "rel_entr": _relative_entropy,
     "kl_div": lambda x, y: _relative_entropy(x, y) - x + y,
-    "betaln": lambda a, b: special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b),
+    "betaln": lambda a, b: (
+        scipy.special.gammaln(a) + scipy.special.gammaln(b) - scipy.special.gammaln(a + b)
+    ),
     "beta": _beta,
     "exprel": _exprel,
     "boxcox": lambda x, power: _box_cox(np.log(x), power),
@@ -266,7 +280,7 @@ SMOOTH: dict[str, Callable[..., Any]] = {
     "pseudo_huber": lambda d, r: r * r / (1 + np.sqrt(1 + (r / d) ** 2)),
     "voigt_profile": _voigt_profile,
     "wofz": _faddeeva,
-    "numpy.i0": special.i0,
+    "numpy.i0": lambda x: scipy.special.i0(x),
 }
 
 for _name, _spelling in SMOOTH.items():

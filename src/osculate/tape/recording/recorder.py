@@ -46,7 +46,7 @@ class Recorder:
     guard = ZERO  # The row that counts the answers which are no longer those that were given.
     guards = 0  # Those answers.
     is_pointwise = True  # Whether each point of each array depends only on the same of others.
-    has_kinks = needs_python = False
+    has_kinks = needs_python = needs_blas = False
     assigns = watches = False  # What the code may do to plain arrays; see `usage.Usage`.
 
     def __init__(self, inputs: Array, size: int, scalars: bool, order: int) -> None:
@@ -107,6 +107,7 @@ class Recorder:
         self.code += size, *details
         if operation > op.FILL:
             self.is_pointwise = False
+            self.needs_blas |= operation == op.MATMUL
         return row
 
     def constant(self, number: float) -> int:
