@@ -71,6 +71,9 @@ def __getattr__(name: str) -> Any:
         home = import_module(f"osculate.{_HOMES[name]}")
     finally:
         if collects:
+            if not gc.get_freeze_count():  # This moves them to the oldest generation, unscanned.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
     return globals().setdefault(name, getattr(home, name))
 

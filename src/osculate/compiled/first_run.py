@@ -9,10 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from osculate.compiled import cache
+from osculate.compiled.containers import memory_limit
 from osculate.compiled.kernels import JIT_DISABLED
 from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
 
-MOST_HELPERS = 3  # With these, the longest job sets the time. Each takes about 200 MB.
+MOST_PROCESSES = 4  # With these, the longest job sets the time.
+PROCESS_BYTES = 2**29  # Twice what each takes.
 
 _one_at_a_time = threading.RLock()  # Other threads wait here, and then find it done.
 
@@ -46,7 +48,7 @@ def _share(module: str) -> None:
         return
     with TemporaryDirectory() as claims, ExitStack() as stack:
         helpers = []
-        for _ in range(min(core_count() - 1, MOST_HELPERS)):
+        for _ in range(1, int(min(core_count(), memory_limit() / PROCESS_BYTES, MOST_PROCESSES))):
             helpers.append(_start_helper(module, claims))
             stack.callback(helpers[-1].wait)
             stack.callback(helpers[-1].kill)
