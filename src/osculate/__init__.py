@@ -11,17 +11,17 @@ if TYPE_CHECKING:
     from osculate.api.minimize import minimize
     from osculate.api.results import Result
     from osculate.api.root import root
-    from osculate.fitting.comparison import compare_fits
+    from osculate.fitting.analysis.comparison import compare_fits
     from osculate.fitting.curve_fit import curve_fit
     from osculate.fitting.fit import Fit, FitError
-    from osculate.fitting.fit_many import fit_many
-    from osculate.fitting.fits import Fits
     from osculate.fitting.likelihood import fit_likelihood
-    from osculate.fitting.old_pickles import load_pickle
+    from osculate.fitting.many.fit_many import fit_many
+    from osculate.fitting.many.fits import Fits
+    from osculate.fitting.stored.old_pickles import load_pickle
     from osculate.problems.reasons import Reason
     from osculate.reports.run_plots import plot_convergence, plot_paths
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Fit",
     "FitError",
@@ -49,13 +49,13 @@ _HOMES = {
     "Reason": "problems.reasons",
     "check_derivatives": "api.checking",
     "least_squares": "api.least_squares",
-    "load_pickle": "fitting.old_pickles",
+    "load_pickle": "fitting.stored.old_pickles",
     "curve_fit": "fitting.curve_fit",
     "fit_likelihood": "fitting.likelihood",
-    "compare_fits": "fitting.comparison",
+    "compare_fits": "fitting.analysis.comparison",
     **dict.fromkeys(("Fit", "FitError"), "fitting.fit"),
-    "fit_many": "fitting.fit_many",
-    "Fits": "fitting.fits",
+    "fit_many": "fitting.many.fit_many",
+    "Fits": "fitting.many.fits",
     **dict.fromkeys(("plot_convergence", "plot_paths"), "reports.run_plots"),
 }
 
@@ -71,6 +71,9 @@ def __getattr__(name: str) -> Any:
         home = import_module(f"osculate.{_HOMES[name]}")
     finally:
         if collects:
+            if not gc.get_freeze_count():  # This moves them to the oldest generation, unscanned.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
     return globals().setdefault(name, getattr(home, name))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.linalg import solve_triangular
+import scipy
 
 from osculate.arrays.space import EMPTY, EPSILON, Array
 from osculate.problems.losses import PLAIN, Loss
@@ -38,7 +38,7 @@ class Residuals:
 
     def whiten(self, rows: Array) -> Array:
         if self.weight.ndim == 2:
-            return solve_triangular(self.weight, rows, lower=True, check_finite=False)
+            return scipy.linalg.solve_triangular(self.weight, rows, lower=True, check_finite=False)
         if self.weight.size and not isinstance(rows, np.ndarray):  # A sparse Jacobian stays CSC.
             weighted: Any = rows.tocsc(copy=True)
             weighted.data *= self.weight[weighted.indices]
@@ -100,9 +100,3 @@ class SquaresProblem:
     @property
     def points(self) -> int:
         return self.residuals.count or self.residuals(self.parameters.start.copy()).size
-
-    @property
-    def is_compilable(self) -> bool:
-        """Whether kernels can compute the cost with no call of Python."""
-        is_plain = self.residuals.weight.ndim == 1 and self.loss.number >= 0
-        return is_plain and self.tape is not None and self.tape.branch.sweeps is not None

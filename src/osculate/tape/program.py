@@ -10,16 +10,16 @@ from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import cython_address
 from osculate.compiled.kernels import compile_for, kernel
 from osculate.tape.obstacles import Untraceable
-from osculate.tape.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
+from osculate.tape.recording.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
+from osculate.tape.recording.values import convolution, on_host
 from osculate.tape.sweeps import graph, rules
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
 from osculate.tape.sweeps.elementary import OWN_FUNCTIONS
-from osculate.tape.sweeps.interpreter import evaluate, line_offset
+from osculate.tape.sweeps.interpreter import INTERPRETER, evaluate, line_offset
 from osculate.tape.sweeps.operations import ONE, OP, SIZE, ZERO, A, B, P, R
 from osculate.tape.sweeps.schedule import AT_POINT, CONSTANT, PLAN_COLUMNS, SPARE_ROWS, schedule
 from osculate.tape.trace import INTEGER, Tape
-from osculate.tape.values import convolution, on_host
 
 Built = TypeVar("Built")
 MOST_NODES = 2**22  # With their plan and steps, they take over a gigabyte.
@@ -89,10 +89,12 @@ class Graph:
         self, outputs: Array, streamed: int = 0, hoists: bool = True
     ) -> tuple[Array, Layout]:
         """Turn `outputs` into locations. The first two are the guard and the value."""
+        INTERPRETER.load()  # Whatever runs steps gets them here.
         count = self.require_room()
         plan = np.empty((count + SPARE_ROWS, PLAN_COLUMNS), INTEGER)
         steps = np.empty((2 * count, st.COLUMNS), INTEGER)
-        first_phase, addresses = CONSTANT if hoists else AT_POINT, _addresses(self.tape.calls)
+        first_phase = CONSTANT if hoists else AT_POINT
+        addresses = _addresses(self.tape.needs_blas, self.tape.calls)
         given = outputs, 2, self.inputs, first_phase, streamed, addresses
         layout = Layout(*schedule(self.nodes, plan, *given, steps))
         if layout.heap > MOST_NUMBERS:
@@ -113,8 +115,10 @@ def with_room(tape: Tape, order: int, growth: int, build: Callable[[Graph], Buil
 
 
 @cache
-def _addresses(calls: tuple[str, ...]) -> Array:
-    products = [cython_address("scipy.linalg.cython_blas", name) for name in ("dgemv", "dgemm")]
+def _addresses(needs_blas: bool, calls: tuple[str, ...]) -> Array:
+    """Importing SciPy's BLAS takes a third of a short script's time, so it waits for a need."""
+    blas = partial(cython_address, "scipy.linalg.cython_blas")
+    products = [blas("dgemv"), blas("dgemm")] if needs_blas else [0, 0]
     return np.array([*products, *[0] * len(OWN_FUNCTIONS), *map(_special_address, calls)], INTEGER)
 
 
@@ -191,11 +195,16 @@ class Program:
 
 
 _TABLE, _LIST, _NUMBERS = np.empty((0, 0), INTEGER), np.empty(0, INTEGER), np.empty(0)
+# Each compiles a kernel that every tape needs. The longest is first.
 GRAPH_JOBS = [
-    partial(compile_for, graph.load, _TABLE, _TABLE, 0),
-    partial(compile_for, rules.pull_back, _TABLE, 0, 0, False, _LIST),
+    INTERPRETER.load,
     partial(compile_for, schedule, _TABLE, _TABLE, _LIST, 0, 0, 0, 0, _LIST, _TABLE),
+    partial(compile_for, rules.pull_back, _TABLE, 0, 0, False, _LIST),
+    partial(compile_for, graph.load, _TABLE, _TABLE, 0),
 ]
-compile_interpreter = partial(
-    compile_for, evaluate, _TABLE, _NUMBERS, _NUMBERS, 0, 0, _TABLE, _NUMBERS
-)
+# Those of a `Program`.
+PROGRAM_JOBS = [
+    partial(compile_for, rules.push_forward, _TABLE, _LIST, _LIST, 0, _TABLE),
+    partial(compile_for, evaluate, _TABLE, _NUMBERS, _NUMBERS, 0, 0, _TABLE, _NUMBERS),
+    partial(compile_for, _node, _TABLE, *[0] * 8),
+]

@@ -12,12 +12,12 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 from osculate.tape.program import Graph
+from osculate.tape.recording.values import stacked_factors
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import rules
 from osculate.tape.sweeps.arrays import find_runs
 from osculate.tape.sweeps.graph import ACTIVE
 from osculate.tape.sweeps.operations import FIRST_VARIABLE, ONE, OP, SIDES, SIZE, ZERO, P
-from osculate.tape.values import stacked_factors
 
 MOST_TERMS = 32  # Of one adjoint. More are merged, lest they double at each level of a stencil.
 ELEMENTWISE_SHARE = 0.02  # Of an entry's cost, where it needs no index of its own.
@@ -134,7 +134,7 @@ class Entries:
         if operation in (op.GATHER, op.SCATTER):
             if self.nodes[c, OP] != op.DATA:  # Its places change from point to point.
                 raise TooDense
-            index = self.graph.data[self.nodes[c, P] :][: self.nodes[c, SIZE]].astype(int)
+            index = self.graph.data[self.nodes[c, P] :][: self.nodes[c, SIZE]].astype(int) + r
             pair = index, self._counting(len(index))
             outs, ins = pair if operation == op.SCATTER else pair[::-1]
         elif operation in (op.SLICE, op.REVERSE):

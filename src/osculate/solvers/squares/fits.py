@@ -1,6 +1,6 @@
 """Fits on a tape with the whole loop compiled: one, or many in a row."""
 
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from osculate.compiled.structs import CompiledClass
 from osculate.compiled.threads import check_cancelled
 from osculate.problems.losses import Loss
 from osculate.problems.parameters import Parameters
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.dense import DenseQR, new_matrices
 from osculate.solvers.squares.descent import NOT_FINITE, RUNNING, Settings
 from osculate.solvers.squares.outcome import EVALUATIONS, Interrupted, Outcome, report_width
@@ -48,11 +49,11 @@ _EXAMPLES: dict[Any, Any] = {
     Workspace: Workspace(_MATRIX, _MATRIX),
 }
 SOLVER = CompiledClass(DenseQR, _EXAMPLES, ("solve", "apply_inverse", "predict"))
-SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("linearize", "sweep"))
+SOURCE = CompiledClass(TapedSource, _EXAMPLES | {DenseQR: SOLVER}, ("sweep", "linearize"))
 DESCENT = CompiledClass(
     PairedDescent,
     _EXAMPLES | {Source: SOURCE, LinearSolver: SOLVER},
-    ("confine", "accelerate", "dogleg", "evaluate", "correct", "move", "advance"),
+    ("advance", "accelerate", "confine", "dogleg", "evaluate", "correct", "move"),
 )
 _descent_in = DESCENT.view
 # The last small fit's memory, by its layout: allocating is a tenth of such a fit. A user takes it
@@ -158,17 +159,22 @@ def _compile_fit_rows() -> None:
 FIRST_JOBS = [
     *GRAPH_JOBS,
     _compile_fit_rows,
-    *(
-        partial(owner.compile, name)
-        for owner in (DESCENT, SOLVER, SOURCE)
-        for name in owner.separate
-    ),
+    *(method.load for owner in (SOURCE, DESCENT, SOLVER) for method in owner.separate),
 ]
 
 
 @cache
 def prepare_kernels() -> None:
     compile_ahead(__name__, "the fitting kernels")
+
+
+def is_compilable(problem: SquaresProblem) -> bool:
+    """Say whether kernels can compute the cost with no call of Python."""
+    tape, is_plain = problem.tape, problem.residuals.weight.ndim == 1 and problem.loss.number >= 0
+    if tape is None or not (is_plain and tape.scalars):
+        return False
+    prepare_kernels()  # Before the next line compiles some of them by itself.
+    return tape.branch.sweeps is not None
 
 
 def _new_memory(sweeps: Sweeps, points: int, size: int) -> Memory:

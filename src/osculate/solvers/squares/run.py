@@ -16,7 +16,7 @@ from osculate.solvers.squares.called import CalledSource, DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
 from osculate.solvers.squares.differenced import DifferencedDescent
-from osculate.solvers.squares.fits import NO_OWN_DATA, prepare_kernels, run_fits
+from osculate.solvers.squares.fits import NO_OWN_DATA, is_compilable, run_fits
 from osculate.solvers.squares.options import Options, settings_for
 from osculate.solvers.squares.outcome import (
     COST,
@@ -50,9 +50,7 @@ INVERSE_ITERATIONS = 2  # Each costs a solve, and shrinks the stiff part by the 
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
-    if problem.tape is not None and problem.tape.scalars:
-        prepare_kernels()  # Before the next line compiles some of them by itself.
-    return problem.is_compilable and not options.matrix_free
+    return is_compilable(problem) and not options.matrix_free
 
 
 def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Outcome:
@@ -66,7 +64,7 @@ def run(problem: SquaresProblem, parameters: Parameters, options: Options) -> Ou
             outcome = Outcome(_run_compiled(problem, parameters, options)[0], len(parameters.start))
         else:
             outcome = _run_tall(problem, parameters, options)
-        if outcome.reason is Reason.NOT_FINITE and branch.tape.has_guards:
+        if outcome.reason is Reason.NOT_FINITE and branch.tape.guards:
             outcome = _run_called(problem, parameters, options)  # It follows a change of branch.
     if outcome.reason == Reason.INTERRUPTED:
         raise Interrupted(outcome)
@@ -78,7 +76,7 @@ def run_each(problem: SquaresProblem, parameters: Parameters, options: Options) 
     size = parameters.size
     if problem.tape and runs_compiled(problem, options):
         reports = _run_compiled(problem, parameters, options)
-        is_left = (reports[:, VERDICT] == NOT_FINITE) & problem.tape.branch.tape.has_guards
+        is_left = (reports[:, VERDICT] == NOT_FINITE) & problem.tape.branch.tape.guards
     else:
         reports = np.zeros((len(parameters.start), report_width(size)))
         is_left = np.ones(len(reports), bool)

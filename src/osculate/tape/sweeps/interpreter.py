@@ -4,7 +4,8 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import Pointer, shifted
-from osculate.compiled.kernels import fused_jitable, jitable, kernel
+from osculate.compiled.kernels import FUSE, fused_jitable, jitable, kernel
+from osculate.compiled.separate import Separate, signature_of
 from osculate.tape.sweeps import arrays, elementary
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
@@ -142,13 +143,13 @@ def _run_move(heap: Pointer, data: Pointer, step: Array, start: int, count: int)
     elif operation == op.SEARCH:
         arrays.search(out, a, c, step[st.SIZE_OF_A] - 1, count)
     elif operation == op.GATHER:
-        arrays.gather(out, a, c, step[P], step[Q], start, count)
+        arrays.gather(out, shifted(a, step[R]), c, step[P], step[Q], start, count)
     elif operation == op.SUM:
         arrays.add_compensated(out, arrays.total(a, count))
     elif operation == op.PLACE:
         arrays.add_to(shifted(out, step[P] + start), a, count)
     else:
-        arrays.scatter(out, a, c, step[P], step[Q], start, count)
+        arrays.scatter(shifted(out, step[R]), a, c, step[P], step[Q], start, count)
 
 
 @jitable
@@ -203,8 +204,7 @@ def _run_numbers(
     return row
 
 
-@fused_jitable
-def run(
+def _run(
     steps: Array,
     heap: Pointer,
     data: Pointer,
@@ -241,6 +241,11 @@ def run(
                     _run_whole(heap, data, step)
         row += body
     return row
+
+
+_SIGNATURE = signature_of(_run, {Array: np.empty((0, 0), np.int64), tuple[int, int]: (0, 0)})
+INTERPRETER = Separate("interpreter", _run, _SIGNATURE, fastmath=FUSE)
+run = INTERPRETER.caller()
 
 
 @kernel
