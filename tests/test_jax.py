@@ -136,6 +136,19 @@ def test_nested_programs_are_reused_on_new_data(loss):
     assert jax_programs._kept.cache_info().hits == hits + 1
 
 
+def test_a_change_that_only_a_custom_rule_reads_is_seen():
+    state = {}
+
+    def loss(x):
+        scaled = jax.custom_jvp(lambda x: x)
+        scaled.defjvp(lambda x, moves: (x[0], state["slope"] * moves[0]))
+        return jax.lax.cond(x[0] < 9, lambda x: scaled(x).sum(), jnp.sum, x)
+
+    for state["slope"] in (2.0, 3.0):
+        gradient = jax_programs.compiled(jax_programs.gradient_and_value, loss, jnp.zeros(1))
+        assert gradient(jnp.zeros(1))[0] == state["slope"]
+
+
 def test_a_custom_rule_does_not_defeat_reuse():
     hits = []
     for _ in range(2):

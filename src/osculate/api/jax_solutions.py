@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.scipy.sparse.linalg import cg, gmres
 from scipy.optimize import Bounds
 
@@ -16,7 +15,7 @@ from osculate.api.conditions import Conditions, balanced_inverse
 from osculate.api.foreign_inputs import flat_side
 from osculate.api.results import Result
 from osculate.api.wrapping import Door, Inner
-from osculate.derivatives.jax_programs import jacobian
+from osculate.derivatives.jax_programs import bare_program, evaluate, jacobian
 
 LARGEST_DENSE = 1000  # Unknowns. Beyond, the derivative is found iteratively.
 GMRES_RESTART = 50
@@ -49,7 +48,7 @@ def differentiable(door: Door, given: dict[str, Any]) -> Result:
             door,
             _flat_arguments(conditions),
             conditions.constraints,
-            [trace.jaxpr for trace in traces],
+            [bare_program(trace) for trace in traces],
         ),
         (*shapes, jax.ShapeDtypeStruct((len(COUNTS),), jnp.int32)),
         *jax.lax.stop_gradient(inputs),
@@ -106,7 +105,7 @@ def _solve(
     """Run on the host, where every array has its numbers."""
     start, bounds, l1, constants = inputs
     fun, *functions = (
-        partial(_evaluate, program, values)
+        partial(evaluate, program, values)
         for program, values in zip(programs, constants, strict=True)
     )
     if bounds is not None:
@@ -121,10 +120,6 @@ def _solve(
     numbers = result.x, result.get("multipliers", []), result.get("constr_violation", 0.0)
     counts = np.array([result[name] for name in COUNTS], np.int32)
     return *(np.asarray(part, start.dtype) for part in numbers), counts
-
-
-def _evaluate(program: Any, constants: list[Any], x: Any) -> Any:
-    return jaxpr_as_fun(ClosedJaxpr(program.replace(constvars=program.constvars), constants))(x)[0]
 
 
 def _solve_linear(product: Callable[[Any], Any], vector: Any, conditions: Conditions) -> Any:

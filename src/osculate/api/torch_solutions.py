@@ -20,7 +20,7 @@ from osculate.derivatives.torch_dependence import Implicit, Undifferentiable, re
 from osculate.derivatives.torch_passes import dense_jacobian, pull_back
 from osculate.linalg.square import krylov_solver
 from osculate.problems.inputs import has_constraints
-from osculate.problems.libraries import leaves
+from osculate.problems.tensors import tensors_in
 
 LARGEST_DENSE = 500  # Unknowns. Beyond, an iterative solve takes fewer passes than a matrix does.
 MOST_ROUNDS = 5  # Of an iterative solve, each on what the last has left.
@@ -39,7 +39,7 @@ class Watch:
             result = function(x, *args, **kwargs)
             if is_first:
                 is_first = False
-                self.depends |= reaches_other_leaves(_tensors_in(result), _tensors_in(x))
+                self.depends |= reaches_other_leaves(tensors_in(result), tensors_in(x))
             return result
 
         return call
@@ -53,7 +53,7 @@ def differentiable(door: Door, given: dict[str, Any]) -> Result:
             replace(one, fun=one.fun and watch.over(one.fun)) for one in constraints
         ]
     result = door(**given | changes | {"fun": Inner(watch.over(given["fun"]))})
-    settings = _tensors_in([given.get("bounds"), given.get("options", {}).get("l1")])
+    settings = tensors_in([given.get("bounds"), given.get("options", {}).get("l1")])
     if watch.depends or any(tensor.requires_grad for tensor in settings):
         _attach(result, Conditions(door.__name__, given))
     return result
@@ -85,7 +85,7 @@ def _attach(result: Result, conditions: Conditions) -> None:
     if conditions.door != "minimize":
         result["fun"] = conditions.fun(found)
     for key in ("jac", "grad"):
-        if _tensors_in(result.get(key)):
+        if tensors_in(result.get(key)):
             result[key] = library.map_arrays(
                 result[key], lambda part: Undifferentiable.apply(part, found)
             )
@@ -127,7 +127,3 @@ def _solve_transposed(
         "The derivative of the solution could not be found: its conditions are singular or too "
         "badly scaled. Check that the solution is unique, or use float64."
     )
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

@@ -16,6 +16,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, find_top_trac
 
 Function = Callable[..., Any]
 
+KEPT_PROGRAMS = 16
+RULES = ("custom_jvp_call", "custom_vjp_call")
 UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -69,8 +71,8 @@ def weighted_hessian(function: Function, x: Any, weights: Any) -> Any:
     return hessian(lambda x: jnp.vdot(function(x), weights), x)
 
 
-def values(function: Function, x: Any) -> Any:
-    return function(x)
+def values(function: Function, *vectors: Any) -> Any:
+    return function(*vectors)
 
 
 def jacobian(function: Function, x: Any) -> Any:
@@ -117,7 +119,7 @@ def _structure(part: Any) -> Hashable:
         if "callback" in step.params:  # It would keep alive all that it closes over.
             raise TypeError
         # A custom derivative rule is a new object in each trace, and has done its work by now.
-        ruled = step.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call"))
+        ruled = step.primitive.name.startswith(RULES)
         settings = (
             (key, _structure(value))
             for key, value in step.params.items()
@@ -129,27 +131,64 @@ def _structure(part: Any) -> Hashable:
     return shapes, len(part.invars), tuple(map(describe, part.eqns)), *map(name, part.outvars)
 
 
-def _compile(jaxpr: Jaxpr) -> Function:
-    return jax.jit(lambda constants, *x: jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*x)[0])
+def _is_plain(part: Any) -> bool:
+    """Say whether a part of a program has no custom rule, and no arrays of its own."""
+    if isinstance(part, ClosedJaxpr):
+        if part.consts:
+            return False
+        part = part.jaxpr
+    if not isinstance(part, Jaxpr):
+        return not isinstance(part, tuple | list) or all(map(_is_plain, part))
+    return all(
+        not step.primitive.name.startswith(RULES) and _is_plain(list(step.params.values()))
+        for step in part.eqns
+    )
 
 
-@lru_cache(maxsize=16)
-def _kept(program: Program) -> Function:
-    return _compile(program.jaxpr)
+def bare_program(traced: ClosedJaxpr) -> Jaxpr:
+    """From JAX 0.12 a jaxpr holds the values of its constants, unless they are replaced so."""
+    return traced.jaxpr.replace(constvars=traced.jaxpr.constvars)
+
+
+def evaluate(jaxpr: Jaxpr, constants: list[Any], *vectors: Any) -> Any:
+    return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*vectors)[0]
+
+
+def _compile(derivative: Function, jaxpr: Jaxpr) -> Function:
+    def run(constants: list[Any], *vectors: Any) -> Any:
+        return derivative(partial(evaluate, jaxpr, constants), *vectors)
+
+    return jax.jit(run)
+
+
+@lru_cache(maxsize=KEPT_PROGRAMS)
+def _kept(derivative: Function, program: Program) -> Function:
+    return _compile(derivative, program.jaxpr)
+
+
+def _trace(function: Function, *vectors: Any) -> tuple[Jaxpr, list[Any]]:
+    """Return a function's operations, and the arrays that it closes over."""
+    # A new lambda, since JAX remembers the trace of a function that it has seen.
+    traced = jax.make_jaxpr(lambda *vectors: function(*vectors))(*vectors)
+    constants = [jnp.array(one) if isinstance(one, np.ndarray) else one for one in traced.consts]
+    return bare_program(traced), constants
 
 
 def compiled(derivative: Function, function: Function, *vectors: Any) -> Function:
-    """Return `derivative` of `function` for such vectors, compiled unless it branches on values."""
+    """Return `derivative` of `function` for such vectors, compiled unless it branches on values.
+
+    The function's own trace tells its derivative, and takes a third of the time. But a custom rule
+    may read what the function does not, and only the derivative's trace shows that.
+    """
     try:
-        # A new lambda, since JAX remembers the trace of a function that it has seen.
-        traced = jax.make_jaxpr(lambda *vectors: derivative(function, *vectors))(*vectors)
+        jaxpr, constants = _trace(function, vectors[0])
+        if not _is_plain(jaxpr):
+            whole = partial(derivative, partial(evaluate, jaxpr, constants))
+            (jaxpr, constants), derivative = _trace(whole, *vectors), values
     except UNTRACEABLE:
         return lambda *vectors: derivative(function, *map(jnp.asarray, vectors))
-    # From JAX 0.12 a jaxpr holds the values of its constants, unless they are replaced like this.
-    jaxpr = traced.jaxpr.replace(constvars=traced.jaxpr.constvars)
     try:
-        run = _kept(Program(_structure(jaxpr), jaxpr))
+        run = _kept(derivative, Program(_structure(jaxpr), jaxpr))
     except TypeError:
-        run = _compile(jaxpr)
-    constants = [jnp.array(one) if isinstance(one, np.ndarray) else one for one in traced.consts]
+        run = _compile(derivative, jaxpr)
     return partial(run, constants)

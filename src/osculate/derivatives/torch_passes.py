@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from osculate.arrays.torch_layout import Layout
 from osculate.linalg.krylov import Operator
 
 # Passes run together until they hold about this many rows of the output, or of the parameters.
-BATCH_ROWS = 2**15
+BATCH_ROWS, LARGEST_BATCH = 2**17, 64
 
 
 def pull_back(
@@ -79,6 +80,23 @@ def dense_jacobian(output: Tensor, layout: Layout) -> Tensor:
     return _images(row, output.numel(), layout.size, layout, False)
 
 
+def dense_hessian(parts: Sequence[Tensor | None], layout: Layout) -> Tensor:
+    """Return the Jacobian of a gradient, from its parts. If small, its symmetry is check enough."""
+    with torch.enable_grad():
+        gradient, size = layout.join(parts, layout.dtype), layout.size
+
+    def row(unit: Tensor) -> Tensor:
+        return layout.join(pull_back([gradient], layout.tensors, [unit]), layout.dtype)
+
+    if 1 < size <= LARGEST_BATCH and gradient.requires_grad:
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            matrix = torch.vmap(row)(torch.eye(size, dtype=layout.dtype, device=layout.device))
+            entries = matrix.numpy(force=True)
+            if (abs(entries - entries.T) <= layout.epsilon ** (1 / 3) * abs(entries)).all():
+                return matrix
+    return dense_jacobian(gradient, layout)
+
+
 def _columns(output: Tensor, layout: Layout) -> Tensor | None:
     """Take the shorter way, if the function has the second derivatives for it."""
     try:
@@ -93,7 +111,7 @@ def _columns(output: Tensor, layout: Layout) -> Tensor | None:
 def _images(operator: Operator, count: int, width: int, layout: Layout, together: bool) -> Tensor:
     """Return the image of each unit vector as a row; `together`, if every operation allows."""
     matrix = torch.empty(count, width, dtype=layout.dtype, device=layout.device)
-    batch = max(1, min(64, BATCH_ROWS // max(count, width)))
+    batch = max(1, min(LARGEST_BATCH, BATCH_ROWS // max(count, width)))
     places, together = torch.arange(count, device=layout.device), together and batch > 1
     for start in range(0, count, batch):
         units = (places[start : start + batch, None] == places).to(layout.dtype)

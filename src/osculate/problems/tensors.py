@@ -1,6 +1,6 @@
 """Functions of torch tensors, with every derivative from autograd."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from osculate.arrays.space import NUMPY, Array, Vector
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace, widest_float
-from osculate.derivatives.torch_passes import dense_jacobian, pull_back
+from osculate.derivatives.torch_passes import dense_hessian, dense_jacobian, pull_back
 from osculate.problems.libraries import Library, leaves, not_a_number
 
 # Devices whose memory NumPy shares, so that the compiled kernels can serve them.
@@ -29,6 +29,8 @@ class Tensors(Library):
         self.layout = Layout([_variable(leaf, like) for leaf in leaves(x0)])
         self.shapes = [tuple(shape) for shape in self.layout.shapes]
         self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
+        # One real tensor on the host needs no splitting or joining, which costs as much as a pass.
+        self.is_plain = isinstance(x0, Tensor) and x0.is_cpu and x0.dtype == self.layout.dtype
         self.graph: Any = None
         self.graph_at: Vector = None  # Where `graph`, a result and its variables, was recorded.
 
@@ -40,8 +42,21 @@ class Tensors(Library):
         return self.to_host(tensor) if self.space is NUMPY else tensor.detach()
 
     def _parts(self, vector: Vector) -> list[Tensor]:
+        if self.is_plain and self.space is NUMPY:
+            return [torch.as_tensor(vector.reshape(self.shapes[0]), dtype=self.layout.dtype)]
         flat = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
         return self.layout.split(flat)
+
+    def _gathered(self, parts: Sequence[Any]) -> Vector:
+        """Return a private vector from a derivative for each tensor, or None for zeros."""
+        if (
+            self.is_plain
+            and self.space is NUMPY
+            and parts[0] is not None
+            and not parts[0].is_sparse
+        ):
+            return parts[0].numpy(force=True).astype(float, order="C").reshape(-1)
+        return self._vector(self.layout.join(parts, self.wide))
 
     def flatten(self, form: Any) -> Vector:
         parts = []
@@ -53,7 +68,7 @@ class Tensors(Library):
                     f"A derivative must be shaped like x, {tuple(like.shape)}, "
                     f"not {tuple(parts[-1].shape)}."
                 )
-        return self._vector(self.layout.join(parts, self.wide))
+        return self._gathered(parts)
 
     def export(self, vector: Vector) -> Any:
         return _rebuild(self.form, (part.clone() for part in self._parts(vector)))
@@ -78,12 +93,12 @@ class Tensors(Library):
         """Return the result and the variables. The function gets copies that it may overwrite."""
         variables = [part.detach().requires_grad_() for part in self._parts(x)]
         result = self.function(_rebuild(self.form, (part.clone() for part in variables)))
-        for part in _tensors_in(result):
+        for part in tensors_in(result):
             if part.is_floating_point():
                 self.precision = max(self.precision, torch.finfo(part.dtype).eps)
         return result, self.layout.over(variables)
 
-    def _differentiate(self, x: Vector, again: bool) -> tuple[Tensor, Tensor, Layout]:
+    def _differentiate(self, x: Vector, again: bool) -> tuple[Tensor, Sequence[Any], Layout]:
         with torch.enable_grad():
             value, variables = self._call(x)
             if isinstance(value, float) and value - value != 0:  # A plain inf or NaN: "not here".
@@ -93,7 +108,7 @@ class Tensors(Library):
             parts = pull_back([value], variables.tensors, [None], create_graph=again)
             if all(part is None for part in parts) and bool(value.isfinite()):
                 raise _detached()
-            return value, variables.join(parts, self.wide), variables
+            return value, parts, variables
 
     def value_and_gradient(self, x: Vector) -> tuple[float, Vector]:
         """Once second derivatives have been asked for, it keeps the graph that they need."""
@@ -101,7 +116,7 @@ class Tensors(Library):
         value, gradient, variables = self._differentiate(x, again)
         if again:
             self.graph_at, self.graph = x, (gradient, variables)
-        return float(value.detach()), self._vector(gradient)
+        return value.item(), self._gathered(gradient)
 
     def _gradient_graph(self, x: Vector) -> Any:
         if x is not self.graph_at:
@@ -110,12 +125,10 @@ class Tensors(Library):
 
     def hessian_product(self, x: Vector, vector: Vector) -> Vector:
         gradient, variables = self._gradient_graph(x)
-        weights = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
-        parts = pull_back([gradient], variables.tensors, [weights])
-        return self._vector(variables.join(parts, self.wide))
+        return self._gathered(pull_back(gradient, variables.tensors, self._parts(vector)))
 
     def hessian(self, x: Vector) -> Array:
-        return self.to_host(dense_jacobian(*self._gradient_graph(x)))
+        return self.to_host(dense_hessian(*self._gradient_graph(x)))
 
     def _residuals(self, x: Vector) -> tuple[Tensor, Layout]:
         with torch.enable_grad():
@@ -163,10 +176,10 @@ class Tensors(Library):
             residuals, variables = self._residuals(x)
             by = torch.as_tensor(weights).to(residuals)
             parts = pull_back([residuals], variables.tensors, [by], create_graph=True)
-            return self.to_host(dense_jacobian(variables.join(parts, self.wide), variables))
+            return self.to_host(dense_hessian(parts, variables))
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
