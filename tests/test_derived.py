@@ -10,7 +10,7 @@ from black_box import black_box
 from scipy import optimize, stats
 
 from osculate import curve_fit, fit_many
-from osculate.sensitivity import intervals
+from osculate.sensitivity import contours, intervals
 
 X = np.linspace(1, 5, 30)
 Y = 2 + 0.5 * X + np.random.default_rng(0).normal(0, 0.3, 30)
@@ -229,3 +229,16 @@ def test_a_black_box_interval_takes_few_calls():
 
     ends = optimize.brentq(excess, 0.5, fit.x[1]), optimize.brentq(excess, fit.x[1], 9)
     assert (low, high) == pytest.approx(ends)
+
+
+@pytest.mark.parametrize("pair", [("a", "tau"), ("a*tau", "c/a")])
+def test_newtons_contour_is_that_of_refits(pair, monkeypatch):
+    t = np.linspace(0, 10, 40)
+    y = 3 * np.exp(-t / 2) + 0.5 + np.random.default_rng(0).normal(0, 0.2, 40)
+    fit = curve_fit("a*exp(-t/tau) + c", t, y, [3, 2, 0.5])
+    with monkeypatch.context() as patch:
+        patch.delattr(contours, "_bracketed")
+        followed = np.asarray(fit.contour(*pair, points=12))
+    monkeypatch.setattr(contours, "_followed", lambda *given: None)
+    bracketed = np.asarray(fit.contour(*pair, points=12))
+    assert (followed - bracketed) / np.ptp(bracketed, axis=0) == pytest.approx(0, abs=2e-4)

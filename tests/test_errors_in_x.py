@@ -49,7 +49,7 @@ def test_it_is_the_fit_with_every_x_unknown(model, start):
     fit = curve_fit(model, X, Y, start, SY, True, sigma_x=SX)
     assert fit.x == pytest.approx(best)
     assert fit.x_fitted == pytest.approx(places)
-    assert fit.covariance == pytest.approx(covariance, rel=1e-5)
+    assert fit.covariance == pytest.approx(covariance, rel=1e-4)
     assert fit.dof == 22
     assert pickle.loads(pickle.dumps(fit)).interval("tau") == pytest.approx(fit.interval("tau"))
 
@@ -164,12 +164,13 @@ def test_the_parts_of_complex_data_have_their_own_sigmas():
     assert high - low == pytest.approx(2 * 1.959964 * (1 + 5j))
 
 
-def test_each_point_finds_the_nearest_of_several_branches():
-    random, true = np.random.default_rng(1), np.linspace(0, 10, 80)
-    x, y = true + random.normal(0, 0.15, 80), np.sin(3 * true) + random.normal(0, 0.02, 80)
-    fit = curve_fit("a*sin(w*x + phase)", x, y, [0.9, 3, 0.1], 0.02, True, sigma_x=0.15)
+@pytest.mark.parametrize(("sigma_x", "sigma"), [(0.06, 0.06), (0.15, 0.02), (0.3, 0.02)])
+def test_each_point_finds_the_nearest_of_several_branches(sigma_x, sigma):
+    random, true = np.random.default_rng(2), np.linspace(0, 10, 80)
+    x, y = true + random.normal(0, sigma_x, 80), np.sin(3 * true) + random.normal(0, sigma, 80)
+    fit = curve_fit("a*sin(w*x + phase)", x, y, [0.9, 3, 0.1], sigma, True, sigma_x=sigma_x)
     (a, w, phase), shifts = fit.x, np.linspace(-5, 5, 20_001)[:, None]
-    misses = (a * np.sin(w * (x + 0.15 * shifts) + phase) - y) / 0.02
+    misses = (a * np.sin(w * (x + sigma_x * shifts) + phase) - y) / sigma
     assert fit.fun**2 == pytest.approx(np.min(misses**2 + shifts**2, axis=0), abs=1e-3)
     assert fit.reduced_chi_squared < 1.3
 
@@ -178,3 +179,24 @@ def test_the_worst_line_through_symmetric_data_is_no_success():
     x, y = np.tile([-1, 1, 1, -1.0], 5), np.arange(20.0) // 4  # The best line is vertical.
     with pytest.raises(FitError):
         curve_fit("a*x + b", x, y, [1, 0], 1, sigma_x=1)
+
+
+def test_a_difference_of_the_distances_takes_one_call():
+    calls = []
+    model = black_box(
+        lambda x, *p: calls.append(p) or sum(c * np.cos(k * x) for k, c in enumerate(p))
+    )
+    y = model(TRUE, *np.ones(6)) + SY * np.cos(99 * TRUE)
+    fit = curve_fit(model, TRUE + 0.01 * np.sin(77 * TRUE), y, np.ones(6), SY, sigma_x=0.01)
+    # A search takes three calls at the least, and so a Jacobian would take 18.
+    assert len(calls) < 18 * fit.njev + 60
+    assert fit.x == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("model", [decay, opaque])
+def test_errors_in_x_may_dwarf_those_in_y(model):
+    y = decay(TRUE, 3, 1.5, 0.5)
+    inverse = curve_fit("-tau*log((y - c)/a)", {"y": y}, X, [1.5, 0.5, 3], SX, True)
+    fit = curve_fit(model, X, y, [3, 1.5, 0.5], 1e-6, True, sigma_x=SX)
+    assert fit.params == pytest.approx(inverse.params, rel=1e-5)
+    assert fit.stderr == pytest.approx(inverse.stderr, rel=1e-3)

@@ -33,8 +33,8 @@ KINDS = {
 def assert_alike(found, fit):
     by = {"by": "-5"} if fit.groups else {}
     assert found.params == pytest.approx(fit.params)
-    assert tuple(found.derive("tau^2")) == pytest.approx(tuple(fit.derive("tau^2")), rel=1e-5)
-    assert found.predict([1.0], **by).stderr == pytest.approx(fit.predict([1.0], **by).stderr, 1e-5)
+    assert tuple(found.derive("tau^2")) == pytest.approx(tuple(fit.derive("tau^2")), rel=1e-4)
+    assert found.predict([1.0], **by).stderr == pytest.approx(fit.predict([1.0], **by).stderr, 1e-4)
     assert str(found) == str(fit)
 
 

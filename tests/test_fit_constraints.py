@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.linalg
 from black_box import black_box
 
 from osculate import Fit, FitError, Reason, curve_fit, fit_likelihood
@@ -114,3 +115,34 @@ def test_the_shares_of_a_multinomial():
         )
         assert one.free_parameters == 2
     assert fit.interval("r") == pytest.approx(tied.interval("r"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "constraints",
+    [
+        ["a + b == 1"],
+        ["a + b == c", "a <= 0.2"],
+        ["a == 2*b", "a + b == 3*c"],
+        ["a + b == 1", "2*a + 2*b == 2", "a[0] == a[1]", "c == 0.4"],
+        ["a == c", "a == 0.3"],
+    ],
+)
+def test_constraints_in_every_group_keep_the_covariance_factored(constraints):
+    random, count = np.random.default_rng(0), 12
+    group, x = np.repeat(np.arange(count), 6), random.uniform(-1, 1, 6 * count)
+    y = 0.3 + 0.6 * x + 0.4 * x**2 + random.normal(0, 0.1, len(x))
+    given = {"by": group, "shared": "c", "constraints": constraints}
+    fit = curve_fit("a + b*x + c*x^2", x, y, [0, 0, 0], 0.1, True, **given)
+    assert fit.factors.shared.shape[1] <= 5
+
+    a, b, c = np.split(np.eye(2 * count + 1), [count, 2 * count])
+    rows = {"a + b == 1": a + b, "a + b == c": a + b - c, "a == 2*b": a - 2 * b, "a == c": a - c}
+    rows |= {"a + b == 3*c": a + b - 3 * c, "a[0] == a[1]": a[0] - a[1], "c == 0.4": c}
+    rows |= {"a <= 0.2": a[a @ fit.x > 0.2 - 1e-9], "a == 0.3": a, "2*a + 2*b == 2": a + b}
+    basis = scipy.linalg.null_space(np.vstack([rows[text] for text in constraints]))
+    design = (a[group] + b[group] * x[:, None] + c * x[:, None] ** 2) @ basis / 0.1
+    expected = basis @ np.linalg.inv(design.T @ design) @ basis.T
+    np.testing.assert_allclose(fit.covariance, expected, atol=1e-10)
+    assert fit.dof == len(x) - basis.shape[1]
+    equations = np.vstack([rows[text] for text in constraints if "==" in text])
+    assert fit.free_parameters == scipy.linalg.null_space(equations).shape[1]

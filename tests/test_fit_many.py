@@ -234,3 +234,14 @@ def test_a_broken_model_raises_at_once():
 def test_what_is_wrong_for_every_fit_raises(changes, message):
     with pytest.raises(ValueError, match=message):
         fit_many(peak, **{"x": X, "ys": YS, "p0": START} | changes)
+
+
+@pytest.mark.parametrize("place", [17, 299])
+def test_a_branch_that_the_tape_misses_is_found_in_any_one_fit(place):
+    def model(x, k):
+        return (2 * k if isinstance(k, float) and k > 5 else k) * x
+
+    x, slopes = np.arange(1.0, 9), np.linspace(1, 2, 300)
+    slopes[place] = 12
+    fits = fit_many(model, x, slopes[:, None] * x + 0.01 * np.cos(9 * x), [1.0])
+    assert fits.params["k"] == pytest.approx(np.where(slopes == 12, 6, slopes), abs=1e-3)

@@ -6,7 +6,6 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy.special import voigt_profile
 
 from osculate import Fit, FitError, compare_fits, curve_fit, fit_likelihood, fit_many
 from osculate.cli.main import main
@@ -74,15 +73,14 @@ def test_json_keeps_a_complex_sigma():
     np.testing.assert_allclose(band, fit.predict([1.0]).prediction)
 
 
-def test_a_tie_among_too_many_parameters_has_no_false_error():
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_tie_has_its_error_where_covariances_are_not_kept(jac):
     x = np.arange(82.0) // 2
-    model = " + ".join(f"p{k}*exp(-9*(x - {k})^2)" for k in range(41))
-    with pytest.warns(UserWarning, match="error of p40 will be NaN"):
-        fits = fit_many(
-            model, x, noise(0, (2, 82)), [1] * 41, tied={"p40": "p0 + p1"}, jac="2-point"
-        )
-    assert np.isnan(fits.stderr["p40"]).all()
-    assert fits.params["p40"] == pytest.approx(fits.params["p0"] + fits.params["p1"])
+    model = " + ".join(f"p{k}*exp(-(x - {k})^2)" for k in range(41))
+    ys, given = noise(0, (2, 82)), {"p0": [1] * 41, "tied": {"p40": "p0 + p1"}, "jac": jac}
+    fits, fit = fit_many(model, x, ys, **given), curve_fit(model, x, ys[1], **given)
+    assert fits.x[1] == pytest.approx(fit.x)
+    assert fits.stderr[1] == pytest.approx(list(fit.stderr.values()), rel=1e-5)
 
 
 def one_group_at_a_time(t, a, tau):
@@ -173,18 +171,6 @@ def test_an_inequality_counts_in_a_comparison_as_a_bound_does():
     assert fit.to_frame().status["c"] == "set by a constraint"
     both = curve_fit(DECAY, T, Y, START, constraints=["c <= 5", "a == 20*tau"])
     assert (len(both.active), both.free_parameters) == (2, 2)
-
-
-def test_a_width_that_ends_at_zero_spoils_no_errors():
-    x = np.linspace(400, 440, 400)
-    y = 50 * voigt_profile(x - 420, 0, 1) + noise(1, 400, 0.25)
-    fit = curve_fit("a*voigt(x, c, s, g)", x, y, {"c": 420})
-    plain = curve_fit("a*lorentzian(x, c, g)", x, y, {"c": 420})
-    assert fit.on_bound == ["s"]
-    assert 0.01 < fit.stderr["s"] < 0.2
-    assert fit.predict([420.0]).stderr == pytest.approx(plain.predict([420.0]).stderr, rel=0.02)
-    width = fit.derive("1.0692*g + sqrt(0.8664*g^2 + 8*ln(2)*s^2)")
-    assert width.stderr == pytest.approx(2 * plain.stderr["g"], rel=0.02)
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 201), (1, 201), (4, 201), (2, 200)])

@@ -13,12 +13,10 @@ from osculate.api.results import ADVICE, Result
 from osculate.arrays.space import Array
 from osculate.formula.layout import Layout
 from osculate.formula.quantities import Relation, relations_from
-from osculate.problems.inputs import require_memory
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
-from osculate.sensitivity.arrow import inverse_along
-from osculate.sensitivity.constrained import tangent_basis
+from osculate.sensitivity.conditioning import along_constraints
 from osculate.sensitivity.factored import FactoredCovariance
 from osculate.sensitivity.surfaces import Minimum
 from osculate.solvers.squares.certified import run_certified
@@ -74,9 +72,11 @@ class Constraints:
         """Count the model's parameters. Like a bound, an inequality that binds takes none away."""
         if not (self.equations and active.texts):
             return int(movable.sum())
-        normals = active.normals[: self.equations].toarray()[:, movable]
-        sizes = abs(normals).max(axis=0)
-        return int(movable.sum() - np.linalg.matrix_rank(normals / np.where(sizes > 0, sizes, 1)))
+        normals, layout = active.normals[: self.equations], self.layout
+        sizes = abs(normals).max(axis=0).toarray().ravel()
+        scales = movable / np.where(sizes > 0, sizes, 1.0)
+        unit = FactoredCovariance.of_errors(scales, layout.index, layout.is_local)
+        return int(movable.sum()) - along_constraints(unit, normals)[1]
 
     def linked_to(self, support: Array) -> Array:
         """Return these positions, and those that share a constraint with one of them."""
@@ -191,19 +191,3 @@ def _reordered(
         is_as_good = other.cost <= (1 + SAME_COST) * best.cost + best.slack
         best = other if is_as_good and other.reason == Reason.CONVERGED else best
     return best
-
-
-def constrained_inverse(
-    outcome: Outcome, weights: Array | None, normals: Any, movable: Array
-) -> tuple[FactoredCovariance, int, int]:
-    """Return Z(ZᵀJᵀJZ)⁻¹Zᵀ, where Z spans the moves along the constraints; JZ's rank; and Z's."""
-    if outcome.is_dense:
-        factor = outcome.r_factor
-    else:
-        numbers = 4.0 * math.prod(outcome.jacobian.shape)
-        require_memory(numbers, "A global fit whose constraints bind", "Use bounds or `tied`.")
-        factor = outcome.jacobian.toarray() * (1.0 if weights is None else weights[:, None])
-    norms = np.linalg.norm(factor, axis=0)
-    scales = 1 / np.where(norms > 0, norms, 1.0)
-    basis = tangent_basis(normals, movable, scales)
-    return *inverse_along(factor, basis, scales, outcome.cutoff), basis.shape[1]

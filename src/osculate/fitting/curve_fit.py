@@ -5,17 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from osculate.api.squares_options import new_parameters
+from osculate.fitting.arguments import Arguments, as_the_loss_needs
 from osculate.fitting.fit import Fit, checked_fit
-from osculate.fitting.parameters import NamedParameters, implied_bounds
-from osculate.fitting.single import as_the_loss_needs, quiet_fit
-from osculate.fitting.structure import Structure
-from osculate.problems.inputs import require_finite, starting_point
-from osculate.problems.parameters import Parameters, no_bounds
-
-PLAIN_STARTS = (np.ndarray, list, tuple)
-# With any of these, a fit with errors in x goes the general way.
-NOT_EASY = ("nan_policy", "options", "jac", "full_output", "progress", "callback")
+from osculate.fitting.parameters import Settings, parameters_of
+from osculate.fitting.single import quiet_fit
 
 
 def curve_fit(
@@ -108,57 +101,23 @@ def curve_fit(
         ydata, sigma = as_the_loss_needs(options.get("loss"), ydata, sigma, trials, table)
         if trials is not None and sigma.ndim:  # A vector would not broadcast, as a `sigma`.
             sigma = np.broadcast_to(sigma, ydata.shape)
-    rest: dict[str, Any] = {
-        "sigma": sigma,
-        "absolute_sigma": absolute_sigma,
-        "nan_policy": nan_policy,
-        "options": options,
-        "jac": jac,
-        "check_finite": check_finite,
-        "full_output": full_output,
-        "progress": progress,
-        "callback": callback,
-    }
+    given = Arguments(
+        sigma,
+        absolute_sigma,
+        nan_policy,
+        options,
+        jac,
+        check_finite,
+        full_output,
+        progress,
+        callback,
+    )
     with np.errstate(all="ignore"):
         if tied is constraints is by is shared is sigma_x is None:
-            fit = quiet_fit(f, xdata, ydata, *_parameters(f, p0, bounds, fixed), **rest)
+            fit = quiet_fit(f, xdata, ydata, *parameters_of(f, p0, bounds, fixed), given)
         else:
+            from osculate.fitting.structured import Structure, structured_fit
+
             structure = Structure(tied, constraints, by, shared, sigma_x).with_columns(f, table)
-            fit = _with_structure(f, xdata, ydata, (p0, bounds, fixed), structure, rest)
+            fit = structured_fit(f, xdata, ydata, Settings(p0, bounds, fixed), structure, given)
     return checked_fit(fit)
-
-
-def _with_structure(
-    f: Any, xdata: Any, ydata: Any, settings: Any, structure: Structure, rest: dict[str, Any]
-) -> Fit:
-    has_only_sigma_x = all(part is None for part in structure[:-1])
-    if (
-        has_only_sigma_x
-        and rest["check_finite"] is not False
-        and not any(rest[name] for name in NOT_EASY)
-    ):
-        from osculate.fitting.easy_errors_in_x import easy_fit
-
-        parameters, names = _parameters(f, *settings)
-        start, lower, upper, _ = parameters
-        if names is None or ((lower < start) & (start < upper)).all():
-            given = rest["sigma"], structure.sigma_x, rest["absolute_sigma"]
-            if (fit := easy_fit(f, xdata, ydata, parameters, *given)) is not None:
-                fit.update({} if names is None else {"names": names})
-                return fit
-    from osculate.fitting.structured import structured_fit
-
-    return structured_fit(f, xdata, ydata, settings, structure, **rest)
-
-
-def _parameters(f: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, list[str] | None]:
-    """Return the parameters, with NaN for a start that is not given; and the names, if needed."""
-    if bounds is None and fixed is None and isinstance(p0, PLAIN_STARTS) and not implied_bounds(f):
-        start = starting_point(p0, "p0").ravel()
-        return Parameters(start, *no_bounds(len(start))), None
-    given = NamedParameters(f, p0, bounds, fixed)
-    if max(given.start.ndim, given.lower.ndim, given.upper.ndim) > 1:
-        raise ValueError("`p0` and `bounds` must have one number for each parameter.")
-    if p0 is not None and not isinstance(p0, Mapping):
-        require_finite(given.start, "p0")
-    return new_parameters(given.start, (given.lower, given.upper), given.names), given.names

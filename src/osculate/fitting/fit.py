@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from osculate.sensitivity.bands import Prediction
 
 METHODS = ("derive", "interval", "profile", "contour", "predict", "plot", "to_frame", "to_json")
-MOST_NAMED = 10  # Parameters, in a message.
 
 
 class Fit(Result):
@@ -42,6 +41,13 @@ class Fit(Result):
     options = DEFAULTS  # Profiles are refitted by the same method.
     witnesses: Array
     unpacked: tuple[Any, ...]
+    stored_problem: Any = None  # After a pickle or JSON, the plain data from which `problem` opens.
+    json: dict[str, Any] | None = None  # The fields that it was read from. Then it has no data.
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether it is from `fit_likelihood`, and so has no curve and no residuals."""
+        return bool(self.loss == quality.LIKELIHOOD)
 
     def derive(self, quantity: Any) -> "Derived":
         """Return the `value` and `stderr` of "a/b", or of `lambda a, b: a / b`.
@@ -86,13 +92,13 @@ class Fit(Result):
         """
         from osculate.sensitivity.bands import predict
 
-        if self.loss == quality.LIKELIHOOD:
+        if self.is_likelihood:
             raise ValueError("A likelihood has no curve to predict. Use `derive` for a quantity.")
         if self.groups and by is None and x is not None:
             raise ValueError(
                 f"Name a group for the new x, as in predict(x, by={self.groups[0]!r})."
             )
-        problem = self._checked_problem(with_data=x is None and "json" in vars(self))
+        problem = self._checked_problem(with_data=x is None and self.json is not None)
         return predict(self, problem if by is None else self._group(problem, by), x, level, sigma)
 
     def plot(
@@ -137,14 +143,14 @@ class Fit(Result):
         return from_json(text, model)
 
     def _checked_problem(self, with_data: bool) -> Any:
-        if "json" in vars(self):
+        if self.json:
             if with_data:
                 raise ValueError("JSON does not hold the data, which this needs. A pickle does.")
-            if vars(self)["stored_problem"]["model"] is None:
+            if self.stored_problem["model"] is None:
                 raise ValueError("JSON holds no function: pass it, as in from_json(text, model).")
             return self.problem
         problem: Any = self.problem
-        if self.loss == quality.LIKELIHOOD:
+        if self.is_likelihood:
             is_current = problem.is_current(self)
         else:
             is_current = (quality.is_current if with_data else quality.has_same_model)(self)
@@ -181,7 +187,7 @@ class Fit(Result):
         """What was fitted, for intervals, bands and plots. After a pickle it opens at first use."""
         from osculate.fitting.stored.pickles import open_problem
 
-        return open_problem(vars(self)["stored_problem"], self.layout)
+        return open_problem(self.stored_problem, self.layout)
 
     def __repr__(self) -> str:
         from osculate.reports.report import as_text
@@ -254,6 +260,8 @@ class Fit(Result):
 def checked_fit(fit: Fit) -> Fit:
     """Raise for a failure, and warn of undetermined parameters, on behalf of a front door."""
     if not fit["success"]:
+        from osculate.reports.report import MOST_NAMED
+
         best = dict(zip(fit.names[:MOST_NAMED], fit.x.tolist(), strict=False))
         raise FitError(f"Optimal parameters not found: {fit.message} Best point: {best}", fit)
     if dict.get(fit, "undetermined"):

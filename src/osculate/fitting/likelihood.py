@@ -4,6 +4,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 
 from osculate.api.minimize import minimize
 from osculate.api.results import Result
-from osculate.api.squares_options import checked_start, new_parameters
+from osculate.api.squares_options import checked_start
 from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints
 from osculate.fitting.fit import Fit, checked_fit
 from osculate.fitting.parameters import NamedParameters
-from osculate.fitting.ties import tie_entries, with_tied_rows, without_tied
+from osculate.fitting.ties import layout_entries, with_tied_rows, without_tied
 from osculate.formula.layout import Layout
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
@@ -25,18 +26,8 @@ from osculate.sensitivity.quality import LIKELIHOOD
 from osculate.sensitivity.surfaces import Spring
 
 SAME_COST = 1e-6  # A function that now gives a value further from the fit's has changed.
-VERDICT = (
-    "success",
-    "reason",
-    "status",
-    "message",
-    "method",
-    "derivatives",
-    "untraced",
-    "nit",
-    "nfev",
-    "njev",
-)
+VERDICT = ("success", "reason", "status", "message", "method", "derivatives", "untraced")
+COUNTS = ("nit", "nfev", "njev")
 
 
 def fit_likelihood(
@@ -87,12 +78,9 @@ def fit_likelihood(
         raise TypeError(f"`nll` must be a function, not {nll!r}.")
     if points is not None and not points >= 1:
         raise ValueError(f"`points` must be the number of observations, not {points!r}.")
-    given = NamedParameters(nll, p0, bounds, fixed, _names(nll, p0, [fixed, tied]))
-    if max(given.start.ndim, given.lower.ndim, given.upper.ndim) > 1:
-        raise ValueError("`p0` and `bounds` must have one number for each parameter.")
+    given = NamedParameters(nll, p0, bounds, fixed, _names(nll, p0, [fixed, tied]), tied)
     layout = Layout(given.names, tied)
-    parameters = new_parameters(given.start, (given.lower, given.upper), given.names)
-    parameters, limits = without_tied(layout, parameters, given.fixed)
+    parameters, limits = without_tied(layout, given.of_one_fit())
     parameters = checked_start(parameters, given.names)
     for j in np.flatnonzero(~np.isfinite(parameters.start)):
         raise ValueError(f"`p0` must give {given.names[j]} a finite start.")
@@ -146,8 +134,9 @@ class Likelihood:
     def cost(self, x: Array) -> float:
         return float(self.of_vector(x))
 
+    @cached_property
     def exploring(self) -> "Likelihood":
-        """Return one that gives NaN where the function raises, as it may far from the fit."""
+        """One that gives NaN where the function raises, as it may far from the fit."""
         nll = self.nll
 
         def function(**parameters: Any) -> Any:
@@ -166,10 +155,8 @@ class Likelihood:
     def of_free(self, start: Array, movable: Array) -> Callable[[Any], Any]:
         """Return the cost as a function of some parameters, with the rest at their start."""
         nll, layout = self.nll, self.layout
-        given, free = (
-            dict(zip(layout.names, start, strict=True)),
-            list(compress(layout.names, movable)),
-        )
+        given = dict(zip(layout.names, start, strict=True))
+        free = list(compress(layout.names, movable))
         ties = [(name, *layout.quantity(name)[1:]) for name in layout.ties]
 
         def cost(z: Any) -> Any:
@@ -196,12 +183,12 @@ class Likelihood:
             x[free] = z
             return x
 
-        def drawn(z: Array) -> float:
+        def with_springs(z: Array) -> float:
             return cost(z) + 0.5 * sum(spring(whole(z)) ** 2 for spring in springs)
 
         limits = parameters.bounds.T[free]
         result = minimize(
-            drawn if springs else cost,
+            with_springs if springs else cost,
             parameters.start[free],
             bounds=limits if np.isfinite(limits).any() else None,
             constraints=constraints.for_solver(),
@@ -234,7 +221,9 @@ def _fit(problem: Likelihood, constraints: Constraints, result: Result, points: 
     active = constraints.active_in(result)
     count = constraints.free_count(active, free)
     name = getattr(problem.nll, "__name__", type(problem.nll).__name__)
-    fit = Fit({key: result[key] for key in VERDICT if key in result} | tie_entries(layout))
+    fit = Fit(
+        {key: result[key] for key in VERDICT + COUNTS if key in result} | layout_entries(layout)
+    )
     fit.update(
         x=x,
         covariance=covariance,

@@ -5,14 +5,37 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.api.squares_options import split_bounds
+from osculate.api.squares_options import new_parameters, split_bounds
 from osculate.arrays.space import Array
-from osculate.problems.inputs import real_array, suggestion
-from osculate.problems.parameters import Parameters
+from osculate.problems.curve import Model
+from osculate.problems.inputs import real_array, require_finite, starting_point, suggestion
+from osculate.problems.parameters import Parameters, no_bounds
+
+PLAIN_STARTS = (np.ndarray, list, tuple)
+
+
+class Settings(NamedTuple):
+    """What the caller said of the parameters."""
+
+    p0: Any
+    bounds: Any
+    fixed: Any
+
+
+def parameters_of(model: Any, p0: Any, bounds: Any, fixed: Any) -> tuple[Parameters, Any]:
+    """Return those of one curve, with NaN for a start not given; and the names, if needed."""
+    if bounds is fixed is None and isinstance(p0, PLAIN_STARTS) and not _implied_bounds(model):
+        start = starting_point(p0, "p0").ravel()
+        return Parameters(start, *no_bounds(len(start))), None
+    given = NamedParameters(model, p0, bounds, fixed)
+    if p0 is not None and not isinstance(p0, Mapping):
+        require_finite(given.start, "p0")
+    return given.of_one_fit(), given.names
 
 
 def _takes_a_number(argument: inspect.Parameter) -> bool:
@@ -22,8 +45,23 @@ def _takes_a_number(argument: inspect.Parameter) -> bool:
     )
 
 
+def _is_plain(model: Any) -> bool:
+    """Say whether a function's code shows all its signature. `inspect` takes as long as a fit."""
+    if type(model) is not FunctionType:
+        return False
+    return not (model.__defaults__ or model.__code__.co_kwonlyargcount or vars(model))
+
+
 def parameter_names(model: Callable[..., Any], count: int | None) -> list[str]:
     """Name `count` parameters after the model's arguments; all of them if `count` is None."""
+    if isinstance(model, Model) and count in (None, len(model.parameters)):
+        return list(model.parameters)
+    if (
+        _is_plain(model)
+        and count in (None, (taken := model.__code__.co_argcount) - 1)
+        and taken > 1
+    ):
+        return list(model.__code__.co_varnames[1:taken])
     try:
         arguments = list(inspect.signature(model).parameters.values())
     except ValueError:  # A built-in function or a ufunc.
@@ -40,6 +78,8 @@ def parameter_names(model: Callable[..., Any], count: int | None) -> list[str]:
 
 
 def _require_enough_starts(model: Callable[..., Any], count: int) -> None:
+    if _is_plain(model) and model.__code__.co_argcount == count + 1:
+        return
     with suppress(ValueError):  # A built-in function has no signature.
         signature = inspect.signature(model)
         try:
@@ -85,28 +125,40 @@ class NamedParameters:
                 _require_enough_starts(model, len(names))
             self.names = names = list(names)
         self.lower, self.upper = self._bounds(bounds)
-        for name, (low, high) in implied_bounds(model).items():
+        for name, (low, high) in _implied_bounds(model).items():
             if name in (tied or ()):
                 continue
             j = names.index(name)
             self.lower[..., j] = np.where(self.lower[..., j] == -np.inf, low, self.lower[..., j])
             self.upper[..., j] = np.where(self.upper[..., j] == np.inf, high, self.upper[..., j])
-        self.fixed: list[str] = []
+        if fixed is not None:
+            self._fix(fixed, tied)
+
+    def of_one_fit(self) -> Parameters:
+        if max(self.start.ndim, self.lower.ndim, self.upper.ndim) > 1:
+            raise ValueError("`p0` and `bounds` must have one number for each parameter.")
+        return new_parameters(self.start, (self.lower, self.upper), self.names)
+
+    def _fix(self, fixed: Any, tied: Any) -> None:
+        names = self.names
         if isinstance(fixed, Mapping):
             values = self._by_name(fixed, np.nan, "fixed")
             self.start = np.where([fixed.get(name) is None for name in names], self.start, values)
-        if fixed is not None:
-            self.fixed = fixed = [fixed] if isinstance(fixed, str) else list(fixed)
-            _known(fixed, names, "fixed")
-            held = np.isin(names, fixed)
-            for name in np.array(names)[held & np.isnan(self.start).reshape(-1, len(names)).all(0)]:
+        fixed = [fixed] if isinstance(fixed, str) else list(fixed)
+        _known(fixed, names, "fixed")
+        held = np.array([name in fixed for name in names])
+        outside = held & ((self.start < self.lower) | (self.start > self.upper))
+        for name in fixed:
+            j = names.index(name)
+            if name in (tied or ()):
+                raise ValueError(f"{name} is both fixed and tied: choose one.")
+            if np.isnan(self.start[..., j]).all():
                 raise ValueError(f"{name} is fixed but has no value: give it in `fixed` or `p0`.")
-            outside = held & ((self.start < self.lower) | (self.start > self.upper))
-            for name in np.array(names)[outside.reshape(-1, len(names)).all(0)]:
+            if outside[..., j].all():
                 raise ValueError(f"{name} is fixed outside its bounds.")
-            # Of many fits, one whose bound is NaN fails alone.
-            self.lower = np.where(outside, np.nan, np.where(held, self.start, self.lower))
-            self.upper = np.where(held, self.start, self.upper)
+        # Of many fits, one whose bound is NaN fails alone.
+        self.lower = np.where(outside, np.nan, np.where(held, self.start, self.lower))
+        self.upper = np.where(held, self.start, self.upper)
 
     @staticmethod
     def _names_for(model: Callable[..., Any], p0: Mapping[str, Any] | None) -> list[str]:
@@ -129,7 +181,7 @@ class NamedParameters:
 
     def _bounds(self, bounds: Any) -> tuple[Array, Array]:
         if bounds is None:
-            bounds = {}
+            return np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
         if not isinstance(bounds, Mapping):
             lower, upper = split_bounds(bounds)
         else:
@@ -156,15 +208,14 @@ def limits_from(pair: Any) -> tuple[Any, Any]:
     return -np.inf if pair[0] is None else pair[0], np.inf if pair[1] is None else pair[1]
 
 
-def implied_bounds(model: Any) -> Mapping[str, tuple[float, float]]:
-    """Return those of the widths of a formula's line shapes."""
-    return model.limits if hasattr(type(model), "peaks") else {}
+def _implied_bounds(model: Any) -> Mapping[str, tuple[float, float]]:
+    return model.limits if isinstance(model, Model) else {}
 
 
 def with_defaults(parameters: Parameters) -> tuple[Parameters, Array | None]:
     """Fill in the starts that were not given. Return which those are, if there are any."""
     start, lower, upper, _ = parameters
-    if not (unknown := np.isnan(start)).any():
+    if not np.count_nonzero(unknown := np.isnan(start)):
         return parameters, None
     return parameters.starting_at(np.where(unknown, default_start(lower, upper), start)), unknown
 

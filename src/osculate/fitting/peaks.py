@@ -3,6 +3,7 @@
 The general search draws each parameter by itself, and seldom gets several peaks right at once.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,18 @@ from osculate.formula.shapes import SHARE
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import DEFAULTS
+from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.run import run
 from osculate.starts.guesses import rows_of
+from osculate.starts.samples import Sample
 from osculate.starts.search import exploring, linear_parameters, with_linear_solved
 
 FEWEST_UNKNOWN = 4  # Two peaks' heights and widths. For fewer, the search is quick as it is.
 # So many widths are tried, from the spacing of the points up to this share of their range.
 WIDTHS, WIDEST = 8, 0.2
-NARROWEST = 1e-2  # The share of its first value that a width keeps in the first run.
+# In the first runs a width keeps this share of its first value. At zero it may have no slope.
+NARROWEST = 1e-2
+NARROWEST_PLACED = 0.5  # While peaks are placed: the share of the narrowest width that is tried.
 SHORT_RUN = 15  # Evaluations, to settle the peaks placed so far.
 SMOOTHING = 100  # A peak is looked for among so many running means of the residuals.
 
@@ -45,14 +50,20 @@ def start_peaks(problem: SquaresProblem, unknown: Array) -> None:
     # A baseline that is far off hides the peaks in its rounding, so look again once it is solved.
     linear |= linear_parameters(explored, _best_of(explored, guesses[1:2], linear)[None]) & is_open
     start = _best_of(explored, np.vstack([guesses, start]), linear)
+    is_width = is_open & ~linear
     if peaks:
-        start = _placed(explored, x, start, peaks, linear, widths)
-    # A step that takes a width below zero may meet NaN, and stall there. A bound lets it slide.
-    lower, upper = problem.parameters.bounds
-    lower = np.where(is_open & ~linear & (start > 0), np.maximum(lower, NARROWEST * start), lower)
-    outcome = run(explored, Parameters(start, lower, upper), DEFAULTS.limited(SHORT_RUN))
+        outcome = _Placer(explored, x, peaks, linear, widths).best(start, is_width)
+    else:
+        outcome = _settled(explored, start, is_width)
     if outcome.cost < np.inf:
         problem.parameters = problem.parameters.starting_at(outcome.x.copy())
+
+
+def _settled(problem: SquaresProblem, start: Array, is_width: Array) -> Outcome:
+    """A step that takes a width below zero may meet NaN, and stall there. A bound lets it slide."""
+    lower, upper = problem.parameters.bounds
+    lower = np.where(is_width & (start > 0), np.maximum(lower, NARROWEST * start), lower)
+    return run(problem, Parameters(start, lower, upper), DEFAULTS.limited(SHORT_RUN))
 
 
 def _best_of(problem: SquaresProblem, guesses: Array, linear: Array) -> Array:
@@ -71,34 +82,66 @@ def _unplaced(problem: SquaresProblem, unknown: Array) -> list[list[int]]:
     return list(found.values())
 
 
-def _placed(
-    problem: SquaresProblem,
-    x: Array,
-    start: Array,
-    peaks: list[list[int]],
-    linear: Array,
-    widths: Array,
-) -> Array:
-    """Put one peak after another where the most is left to explain. Those to come have no area."""
-    given, order = problem.parameters, np.argsort(x)
-    areas = [_area_of(problem, start, peak[0], linear, widths[0]) for peak in peaks]
-    window = np.hanning(len(x) // SMOOTHING + 3)
-    for k, (centre, *own) in enumerate(peaks):
-        later = np.zeros(len(start), bool)
-        later[[j for area in areas[k + 1 :] for j in area]] = True
-        start[areas[k]] = start[later] = 0.0
-        left = problem.residuals(given.clip(start))[order]
-        left = np.convolve(left - np.median(left), window, "same")
-        guesses = np.tile(start, (2, len(widths), 1))
-        guesses[..., centre] = x[order[[np.argmin(left), np.argmax(left)]], None]
-        guesses[..., own] = widths[:, None]
-        partial = exploring(problem)
-        partial.parameters = given.starting_at(given.clip(start)).holding(later, 0.0)
-        start = _best_of(partial, guesses.reshape(-1, len(start)), linear & ~later)
-        waiting = list({j for peak in peaks[k + 1 :] for j in peak} - {centre, *own})
-        held = partial.parameters.starting_at(start).holding(waiting, start[waiting])
-        start = run(problem, held, DEFAULTS.limited(SHORT_RUN)).x.copy()
-    return given.clip(start)
+class _Placer:
+    """Puts one peak after another where the most is left to explain. Those to come have no area."""
+
+    def __init__(
+        self,
+        problem: SquaresProblem,
+        x: Array,
+        peaks: list[list[int]],
+        linear: Array,
+        widths: Array,
+    ) -> None:
+        self.problem, self.peaks, self.linear, self.widths = problem, peaks, linear, widths
+        self.x, self.order = x, np.argsort(x)
+        self.window = np.hanning(len(x) // SMOOTHING + 3)
+
+    def best(self, start: Array, is_width: Array) -> Outcome:
+        """A broad dip may explain more than one peak does, so try peaks of one sign first."""
+        problem, outcomes = self.problem, []
+        areas = [
+            _area_of(problem, start, peak[0], self.linear, self.widths[0]) for peak in self.peaks
+        ]
+        start = start.copy()
+        start[[j for area in areas for j in area]] = 0.0
+        left = self._unexplained(start)
+        sign = 1 if left.max() > -left.min() else -1
+        for signs in ((sign,), (-sign,), (sign, -sign)):
+            outcomes.append(_settled(problem, self._placed(start.copy(), areas, signs), is_width))
+            residuals = problem.residuals(outcomes[-1].x.copy())
+            if Sample(problem, self.x[None]).leaves_only_noise(residuals):
+                break
+        return min(outcomes, key=lambda outcome: np.nan_to_num(outcome.cost, nan=np.inf))
+
+    def _unexplained(self, x: Array) -> Array:
+        left = self.problem.residuals(self.problem.parameters.clip(x))[self.order]
+        return np.convolve(left - np.median(left), self.window, "same")
+
+    def _placed(self, start: Array, areas: list[list[int]], signs: tuple[int, ...]) -> Array:
+        given, peaks, widths = self.problem.parameters, self.peaks, self.widths
+        narrowest = given.clip(np.full(len(start), NARROWEST_PLACED * widths[-1]))
+        for k, (centre, *own) in enumerate(peaks):
+            later = np.zeros(len(start), bool)
+            later[[j for area in areas[k + 1 :] for j in area]] = True
+            start[areas[k]] = start[later] = 0.0
+            extremes = np.argmax(np.outer(signs, self._unexplained(start)), axis=1)
+            guesses = np.tile(start, (len(signs), len(widths), 1))
+            guesses[..., centre] = self.x[self.order[extremes], None]
+            guesses[..., own] = widths[:, None]
+            so_far = given.starting_at(given.clip(start)).holding(later, 0.0)
+            partial = replace(self.problem, parameters=so_far)
+            start = _best_of(partial, guesses.reshape(-1, len(start)), self.linear & ~later)
+
+            lower, upper = so_far.bounds
+            placed = [j for _, *its_widths in peaks[: k + 1] for j in its_widths]
+            lower[placed] = narrowest[placed]
+            waiting = list({j for peak in peaks[k + 1 :] for j in peak} - {centre, *own})
+            held = Parameters(np.maximum(start, lower), lower, upper).holding(
+                waiting, start[waiting]
+            )
+            start = run(self.problem, held, DEFAULTS.limited(SHORT_RUN)).x.copy()
+        return given.clip(start)
 
 
 def _area_of(

@@ -1,7 +1,6 @@
 """Tied parameters: held still during a fit, and given their values and errors after it."""
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,10 @@ from osculate.sensitivity.factored import FactoredCovariance
 from osculate.sensitivity.propagation import propagate
 
 
-def without_tied(
-    layout: Layout, parameters: Parameters, fixed: Collection[str]
-) -> tuple[Parameters, list[str]]:
+def without_tied(layout: Layout, parameters: Parameters) -> tuple[Parameters, list[str]]:
     """Hold the tied parameters. Their bounds become constraints, which are returned too."""
     if not layout.ties:
         return parameters, []
-    for name in layout.ties.keys() & set(fixed):
-        raise ValueError(f"{name} is both fixed and tied: choose one.")
     limits: list[str] = []
     for name in layout.ties:
         at = np.atleast_1d(layout.positions[name])
@@ -48,7 +43,7 @@ def with_tied_rows(
     return whole
 
 
-def tie_entries(layout: Layout) -> dict[str, Any]:
+def layout_entries(layout: Layout) -> dict[str, Any]:
     """Return what a fit stores of its layout."""
     shared = [name for name in layout.parameters if layout.groups and name not in layout.local]
     return {

@@ -3,21 +3,20 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from osculate.formula.shapes import SHAPES
+from osculate.formula.shapes import RANGES
 from osculate.problems.inputs import suggestion
 
 MOST_CHARACTERS, MOST_DEPTH = 4000, 50
 
 
-def _compare(relation: np.ufunc, left: Any, right: Any) -> Any:
-    return relation(left, right) * 1.0  # NumPy's booleans add as "or".
+def _as_number(relation: np.ufunc) -> Callable[[Any, Any], Any]:
+    return lambda left, right: relation(left, right) * 1.0  # NumPy's booleans add as "or".
 
 
 def _where(condition: Any, yes: Any, no: Any) -> Any:
@@ -39,13 +38,13 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "max": (np.maximum, 2),
     "pow": (np.power, 2),
     "where": (_where, 3),
-    **{name: (shape.function, len(shape.ranges)) for name, shape in SHAPES.items()},
+    **{shape.__name__: (shape, len(ranges)) for shape, ranges in RANGES.items()},
 }
 _RELATIONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 # Each operator, and how tightly it binds. A sign binds less than a power: -x^2 is -(x^2).
-SIGN, POWER = 4, 5
+COMPARISON, SIGN, POWER = 1, 4, 5
 OPERATORS: dict[str, tuple[Callable[..., Any], int]] = {
-    **{symbol: (partial(_compare, relation), 1) for symbol, relation in _RELATIONS.items()},
+    **{symbol: (_as_number(relation), COMPARISON) for symbol, relation in _RELATIONS.items()},
     "+": (np.add, 2),
     "-": (np.subtract, 2),
     "*": (np.multiply, 3),
@@ -119,14 +118,44 @@ def terms_of(steps: Steps) -> list[Steps]:
     return terms
 
 
-def evaluate(steps: Steps, values: Mapping[str, Any]) -> Any:
-    stack: list[Any] = []
+def as_function(
+    steps: Steps, names: Sequence[str], constants: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Return the function that takes the values of `names`, in that order."""
+    positions, numbers = {name: k for k, name in enumerate(names)}, list[Any]()
+    calls: list[Any] = []  # A function, or None to push a value.
+    counts = []  # The number of its arguments, or the position of the value.
     for step in steps:
+        calls.append(step.function if isinstance(step, Apply) else None)
         if isinstance(step, Apply):
-            stack[-step.arguments :] = [step.function(*stack[-step.arguments :])]
+            counts.append(step.arguments)
+        elif isinstance(step, Name) and step.text in positions:
+            counts.append(positions[step.text])
         else:
-            stack.append(values[step.text] if isinstance(step, Name) else step)
-    return stack[0]
+            counts.append(len(names) + len(numbers))
+            numbers.append(constants[step.text] if isinstance(step, Name) else step)
+    return _stack_machine(tuple(calls), tuple(counts), tuple(numbers))
+
+
+def _stack_machine(
+    calls: tuple[Any, ...], counts: tuple[int, ...], numbers: tuple[Any, ...]
+) -> Callable[..., Any]:
+    """The closure holds only tuples, so that the tape sees that it is pure."""
+
+    def function(*arguments: Any) -> Any:
+        values, stack = arguments + numbers, []
+        for call, k in zip(calls, counts, strict=True):
+            if call is None:
+                stack.append(values[k])
+            else:
+                stack[-k:] = (call(*stack[-k:]),)
+        return stack[0]
+
+    return function
+
+
+def evaluate(steps: Steps, values: Mapping[str, Any]) -> Any:
+    return as_function(steps, (), values)()
 
 
 def parse(text: str) -> tuple[Steps, Steps]:
@@ -169,16 +198,16 @@ class _Parser:
         hint = " Put a column name with spaces or signs in `backquotes`." if named else ""
         return ValueError(f"The formula {found} where it needs {wanted}.{hint}")
 
-    def expression(self, least: int = 1) -> Steps:
+    def expression(self, least: int = COMPARISON) -> Steps:
         self.depth += 1
         if self.depth > MOST_DEPTH:
             raise ValueError(f"The formula is nested more than {MOST_DEPTH} levels deep.")
         steps, compared = self.operand(), False
         while self.token in OPERATORS and OPERATORS[self.token][1] >= least:
             function, strength = OPERATORS[self.advance()]
-            if compared and strength == 1:
+            if compared and strength == COMPARISON:
                 raise ValueError("Comparisons do not chain: write (a < x) * (x < b).")
-            compared = strength == 1
+            compared = strength == COMPARISON
             steps += self.expression(SIGN if strength == POWER else strength + 1)
             steps.append(Apply(function, 2))
         self.depth -= 1

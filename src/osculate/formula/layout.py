@@ -10,6 +10,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.formula.quantities import Quantity, quantity_from, require_parameter
+from osculate.problems.curve import Model
 
 
 class Layout:
@@ -66,6 +67,11 @@ class Layout:
         columns = zip(self.parameters, self.index.T, strict=True)
         whole = {name: at if name in self.local else int(at[0]) for name, at in columns}
         return whole | {name: j for j, name in enumerate(self.names)}
+
+    @cached_property
+    def is_local(self) -> Array:
+        """Marks the model's parameters that have a value in each group."""
+        return np.array([name in self.local for name in self.parameters])
 
     @cached_property
     def is_tied(self) -> Array:
@@ -145,19 +151,26 @@ def _checked_ties(parameters: list[str], tied: Mapping[str, Any]) -> dict[str, Q
     return ties
 
 
-class TiedModel:
+class TiedModel(Model):
     """A model that ignores the values given for its tied parameters, and computes its own."""
 
     def __init__(self, model: Callable[..., Any], names: list[str], tied: Mapping[str, Any]):
         self.model, self.layout = model, Layout(names, tied)
-        self.quantities = [self.layout.quantity(name) for name in names]
+        self.parameters, self.limits = names, {}
+        quantities = map(self.layout.quantity, names)
+        self.rules = tuple((one.function, tuple(map(names.index, one.names))) for one in quantities)
+        self.function = _tied(model.function if isinstance(model, Model) else model, self.rules)
 
     def __call__(self, x: Any, *parameters: Any) -> Any:
-        known = dict(zip(self.layout.parameters, parameters, strict=True))
-        return self.model(x, *(one.function(*map(known.get, one.names)) for one in self.quantities))
+        return _tied(self.model, self.rules)(x, *parameters)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TiedModel, (self.model, self.layout.parameters, self.layout.tied)
+
+
+def _tied(model: Callable[..., Any], rules: tuple[Any, ...]) -> Callable[..., Any]:
+    """Each rule is a parameter's function, and the positions of its arguments."""
+    return lambda x, *given: model(x, *[rule(*[given[j] for j in at]) for rule, at in rules])
 
 
 def bare(model: Any) -> Any:

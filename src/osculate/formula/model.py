@@ -1,7 +1,8 @@
 """A formula as a model: which of its names are data, and which are parameters."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from osculate.formula.grammar import (
     Apply,
     Name,
+    Steps,
+    as_function,
     constants_in,
     evaluate,
     names_in,
@@ -17,12 +20,15 @@ from osculate.formula.grammar import (
     parse,
     terms_of,
 )
-from osculate.formula.shapes import PLACE, SHAPES
+from osculate.formula.shapes import PLACE, RANGES
+from osculate.problems.curve import Model
 from osculate.problems.data import is_lazy, numeric
 from osculate.problems.inputs import suggestion
 
+KEPT_FORMULAS = 16  # A loop of fits then parses once, and the tape knows the model again.
 
-class Formula:
+
+class Formula(Model):
     """A model `f(x, *parameters)`, where x is one predictor, or several stacked.
 
     Parameters are in order of first appearance. `declared` are names that the caller has said are
@@ -41,6 +47,22 @@ class Formula:
         self.predictors = [name for name in names if name in columns]
         self.parameters = [name for name in names if name not in columns]
         self._check(columns, declared)
+        self.function = self._function_of(self.right)
+        # A line shape's width is not negative.
+        arguments = (argument for peak in self.peaks() for argument in peak)
+        self.limits = {name: limits for name, limits in arguments if name and limits != PLACE}
+
+    def _function_of(self, steps: Steps) -> Callable[..., Any]:
+        """Return an expression as a function of x and the parameters."""
+        rows = len(self.predictors)
+        names = [*(self.predictors or [""]), *self.parameters]
+        function = as_function(steps, names, self.constants)
+        if rows <= 1:
+            return function
+        return lambda x, *parameters: function(*x, *parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.text, [*self.predictors, *self.responses], self.parameters)
 
     def _check(self, columns: Collection[str], declared: Collection[str]) -> None:
         for name in self.parameters:
@@ -78,34 +100,28 @@ class Formula:
         return inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
     def __call__(self, x: Any, *parameters: Any) -> Any:
-        return evaluate(self.right, self._values(x, parameters))
+        return self.function(self._checked(x, parameters), *parameters)
 
     def terms(self, x: Any, *parameters: Any) -> Iterator[tuple[list[str], Any]]:
         """Yield the parameters and the values of each term, if the formula is a sum."""
-        values = self._values(x, parameters)
+        x = self._checked(x, parameters)
         for term in terms_of(self.right):
-            yield [one for one in names_in(term) if one in self.parameters], evaluate(term, values)
+            names = [one for one in names_in(term) if one in self.parameters]
+            yield names, self._function_of(term)(x, *parameters)
 
     def peaks(self) -> Iterator[list[tuple[str | None, tuple[float, float]]]]:
         """Yield each line shape's arguments: the parameter, if it is just one, and its range."""
-        ranges = {shape.function: shape.ranges for shape in SHAPES.values()}
         for end, step in enumerate(self.right):
-            if isinstance(step, Apply) and step.function in ranges:
-                names = [
-                    names_in(one) if len(one) == 1 else [] for one in operands(self.right, end)
-                ]
-                plain = [
-                    next((one for one in some if one in self.parameters), None) for some in names
-                ]
-                yield list(zip(plain, ranges[step.function], strict=True))
+            if isinstance(step, Apply) and step.function in RANGES:
+                names = map(self._parameter_in, operands(self.right, end))
+                yield list(zip(names, RANGES[step.function], strict=True))
 
-    @property
-    def limits(self) -> dict[str, tuple[float, float]]:
-        """The bounds that go without saying: a line shape's width is not negative."""
-        arguments = (argument for peak in self.peaks() for argument in peak)
-        return {name: limits for name, limits in arguments if name and limits != PLACE}
+    def _parameter_in(self, steps: Steps) -> str | None:
+        names = names_in(steps)
+        return names[0] if len(steps) == 1 and names and names[0] in self.parameters else None
 
-    def _values(self, x: Any, parameters: tuple[Any, ...]) -> dict[str, Any]:
+    def _checked(self, x: Any, parameters: tuple[Any, ...]) -> Any:
+        """Return x as `function` takes it."""
         if len(parameters) != len(self.parameters):
             raise ValueError(
                 f"The formula has {len(self.parameters)} parameters "
@@ -114,8 +130,7 @@ class Formula:
         x = self.select(x) if _is_table(x) else x
         if len(self.predictors) > 1 and len(x) != len(self.predictors):
             raise ValueError(f"The formula needs values for {', '.join(self.predictors)}.")
-        data = dict(zip(self.predictors, x if len(self.predictors) > 1 else [x], strict=False))
-        return self.constants | data | dict(zip(self.parameters, parameters, strict=True))
+        return x
 
     def select(self, table: Any) -> Any:
         """Return the model's x from a table. A constant model gets the row numbers."""
@@ -180,6 +195,19 @@ def column_or(given: Any, table: Any, what: str) -> Any:
     return columns[normalized(given)]
 
 
+@lru_cache(maxsize=KEPT_FORMULAS)
+def _variable_of(text: str) -> str:
+    names = names_in(parse(text)[1])
+    return "t" if "t" in names and "x" not in names else "x"
+
+
+@lru_cache(maxsize=KEPT_FORMULAS)
+def _formula_for(text: str, columns: tuple[str, ...], declared: tuple[str, ...]) -> Formula:
+    model = Formula(text, columns, declared)
+    model.require_data(columns)
+    return model
+
+
 def bind_formula(
     text: str, x: Any, y: Any, sigma: Any, *settings: Any
 ) -> tuple[Formula, Any, Any, Any]:
@@ -189,11 +217,9 @@ def bind_formula(
     """
     declared = [name for given in settings if isinstance(given, Mapping) for name in given]
     if not _is_table(x):
-        names = names_in(parse(text)[1])
-        x = {"t" if "t" in names and "x" not in names else "x": x}
+        x = {_variable_of(text): x}
     columns = _columns(x)
-    model = Formula(text, columns, declared)
-    model.require_data(columns)
+    model = _formula_for(text, tuple(columns), tuple(declared))
     if y is None:
         y = model.response(columns)
     elif len(model.left) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from osculate.formula.grammar import TOKEN, constants_in, evaluate, names_in, normalized, parse
+from osculate.formula.grammar import TOKEN, as_function, constants_in, names_in, normalized, parse
 from osculate.problems.inputs import suggestion
 
 # A quoted name, or else one with a group's label, as in a[3].
@@ -68,11 +68,7 @@ def quantity_from(given: Any, known: Collection[str]) -> Quantity:
             listed = list(known)[:MOST_LISTED]
             raise ValueError(f"There is no parameter {name!r}.{suggestion(name, listed)}")
         require_parameter(name, known, repr(given))
-
-    def function(*values: Any) -> Any:
-        return evaluate(steps, constants | dict(zip(names, values, strict=True)))
-
-    return Quantity(normalized(given), names, function)
+    return Quantity(normalized(given), names, as_function(steps, names, constants))
 
 
 def _with_labels_quoted(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import voigt_profile
@@ -33,14 +33,10 @@ def pseudo_voigt(x: Any, centre: Any, gamma: Any, share: Any) -> Any:
     return bell + share * (lorentzian(x, centre, gamma) - bell)
 
 
-class Shape(NamedTuple):
-    function: Callable[..., Any]
-    ranges: tuple[tuple[float, float], ...]  # Of each argument.
-
-
-SHAPES = {
-    "gaussian": Shape(gaussian, (PLACE, PLACE, WIDTH)),
-    "lorentzian": Shape(lorentzian, (PLACE, PLACE, WIDTH)),
-    "voigt": Shape(voigt, (PLACE, PLACE, WIDTH, WIDTH)),
-    "pseudo_voigt": Shape(pseudo_voigt, (PLACE, PLACE, WIDTH, SHARE)),
+# The range of each argument.
+RANGES: dict[Callable[..., Any], tuple[tuple[float, float], ...]] = {
+    gaussian: (PLACE, PLACE, WIDTH),
+    lorentzian: (PLACE, PLACE, WIDTH),
+    voigt: (PLACE, PLACE, WIDTH, WIDTH),
+    pseudo_voigt: (PLACE, PLACE, WIDTH, SHARE),
 }

@@ -1,8 +1,7 @@
-"""The data of a fit, checked and made flat, and the model as a function of its parameters."""
+"""The data of a fit, checked and made flat."""
 
-import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +11,8 @@ from scipy.linalg import LinAlgError, cholesky
 from osculate.arrays.space import EMPTY, FLOAT, Array
 from osculate.arrays.wrappers import has_units, plain_array
 from osculate.problems.inputs import real_array, require_finite
-from osculate.tape.trace import Call
 
+MOST_ASYMMETRY = 1e-6  # Relative, of a covariance matrix. It allows for rounding to float32.
 OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
 
 
@@ -245,7 +244,7 @@ def weights_from(sigma: Array | None, y: Array) -> Array:
     if sigma.shape != (y.size, y.size) or sigma.dtype.kind == "c":
         raise _wrong_shape(sigma, y)
     require_finite(sigma, "sigma")
-    if abs(sigma - sigma.T).max() > 1e-6 * abs(sigma).max():
+    if abs(sigma - sigma.T).max() > MOST_ASYMMETRY * abs(sigma).max():
         raise ValueError("`sigma`, as a covariance matrix, must be symmetric.")
     try:
         return np.kron(np.eye(parts), cholesky(sigma, lower=True))
@@ -259,61 +258,3 @@ def flat(values: Array) -> Array:
         return np.concatenate([values.real.ravel(), values.imag.ravel()])
     values = values.ravel()
     return values if values.flags.writeable else values.copy()
-
-
-class Curve:
-    """The model at the data's x, as a function of a vector of parameters."""
-
-    writes_to_x = False  # Then it gets a new x at every call.
-    axes: tuple[Any, ...] = ()  # The names of the data's axes, if they have any.
-
-    def __init__(self, model: Callable[..., Any], x: Any, y: Array) -> None:
-        self.model, self.x = model, protected(x)
-        self.shape, self.is_complex = y.shape, y.dtype.kind == "c"
-
-    def at(self, x: Any, parameters: Any) -> Any:
-        return self.model(self._shielded(x), *parameters)
-
-    def as_call(self) -> Call:
-        """Return the same call, for the tape to make."""
-        return Call(self.model, (self._shielded(self.x),), True, None, self.shape, self.is_complex)
-
-    def _shielded(self, x: Any) -> Any:
-        """The model may not change the caller's x."""
-        if type(x) is not np.ndarray and is_labelled(x):
-            return x.copy(deep=hasattr(x, "dtype"))
-        return x.copy() if self.writes_to_x else x
-
-    def __call__(self, parameters: Array) -> Array:
-        try:
-            values = self.at(self.x, parameters.flat)  # An array's own iterator is slow to end.
-        except (ValueError, TypeError) as error:
-            if not (isinstance(self.x, np.ndarray) and re.search("read-?only", str(error))):
-                raise
-            self.writes_to_x = True
-            values = self.at(self.x, parameters)
-        plain = type(values) is np.ndarray and values.dtype is FLOAT and not self.is_complex
-        if plain and values.shape == self.shape:
-            return values.ravel()
-        values = self._shaped(plain_array(aligned(values, self.axes), "f(x)"))
-        if parameters.dtype.kind == "c":  # A complex step.
-            return values.ravel()
-        if values.dtype.kind == "c" and not self.is_complex:
-            raise ValueError(
-                "The model gives complex values but `ydata` is real. Make `ydata` complex, or "
-                "return the part that was measured."
-            )
-        return flat(values.astype(complex if self.is_complex else float))
-
-    def _shaped(self, values: Array) -> Array:
-        if values.dtype.kind not in "fiubc":
-            raise ValueError(f"The model must return numbers, but it gave {values.dtype}.")
-        if values.size == np.prod(self.shape) and min(values.ndim, len(self.shape)) == 1:
-            return values
-        try:
-            return np.broadcast_to(values, self.shape)
-        except ValueError:
-            raise ValueError(
-                f"The lengths do not match: the model gives shape {values.shape} for `xdata`, "
-                f"but `ydata` has shape {self.shape}."
-            ) from None

@@ -12,7 +12,7 @@ import numpy as np
 
 from osculate.arrays.space import Array, dot
 from osculate.compiled.kernels import jitable, kernel
-from osculate.problems.data import Curve, protected
+from osculate.problems.curve import Curve
 
 # The step of the differences in x, in units of sigma_x, and at least in units of x's last place.
 STEP, LEAST_STEP = 1e-3, 1e3
@@ -22,10 +22,16 @@ SETTLED, SETTLED_AMONG_SEVERAL = 2e-3, 1e-6
 LEAST_MOVE, MOST_STEPS = 1e-5, 40  # A failing step is halved down to so many sigmas.
 LEAST_CURVATURE = 0.1  # The share of Gauss-Newton's curvature that a step assumes at least.
 ROUNDING = 1e-9  # A squared distance may rise by this share, and still count as no worse.
-# The curve is bent if, so many sigmas to both sides of a point, its second difference is this
-# share of its chord. Then a search also starts at these shifts, and keeps what is clearly nearer.
-SIGHT, MOST_BEND = 2.0, 0.25
-OTHER_STARTS, SAME_DISTANCE = (-3.0, -1.5, 0.0, 1.5, 3.0), 1e-6
+# A turn's sharpness is the curve's second difference, so many sigmas to both sides of a point, over
+# its chord. A point may be near two parts of the curve if it lies 1/sharpness sigmas inside the
+# turn: that is rare in a sharp one, and common in a very sharp one.
+BEND_SPAN, SHARP, VERY_SHARP = 2.0, 0.25, 1.0
+# Searches on a curve that `is_bent` also start at these shifts, in sigmas.
+OTHER_STARTS = (-3.0, -1.5, 0.0, 1.5, 3.0)
+SAME_DISTANCE = 1e-6  # In sigmas. A search is no more exact.
+# The distances follow the model's values to first order if no parameter has moved by more than a
+# forward difference does, and they change by less than this share of their norm.
+DIFFERENCE_STEP, LINEAR_CHANGE = 1e-7, 1e-3
 
 
 class Projection(NamedTuple):
@@ -36,11 +42,25 @@ class Projection(NamedTuple):
     cosines: Array  # A distance's derivative by the model's value, in units of sigma.
 
 
+class Anchor(NamedTuple):
+    """The last projection."""
+
+    parameters: Array
+    projection: Projection
+    curve: Curve | None = None  # At its places, once a difference has needed it.
+    values: Any = None  # That curve's.
+
+
+@jitable
+def _sharpness(behind: Any, centre: Any, ahead: Any, weight: Any) -> Any:
+    """Return its square, from the values at x and at `BEND_SPAN` sigmas to each side."""
+    bend, rise = (ahead + behind - 2 * centre) * weight, (ahead - behind) * weight
+    return bend * bend / (4 * BEND_SPAN**2 + rise * rise)
+
+
 @jitable
 def is_sharp(behind: Any, centre: Any, ahead: Any, weight: Any) -> Any:
-    """Say whether the model's values at x, and `SIGHT` sigmas to each side, show a sharp turn."""
-    bend, rise = (ahead + behind - 2 * centre) * weight, (ahead - behind) * weight
-    return bend * bend > MOST_BEND**2 * (4 * SIGHT**2 + rise * rise)
+    return _sharpness(behind, centre, ahead, weight) > SHARP**2
 
 
 @kernel
@@ -112,17 +132,21 @@ class OrthogonalCurve(Curve):
     So plain least squares on it is orthogonal distance regression, with any bounds and loss.
     """
 
-    is_bent = False  # Whether it turns so sharply that a point may be near two parts of it.
+    is_bent = False  # Whether a point may be near two parts of it, and so needs several searches.
 
     def __init__(self, curve: Curve, y: Array, weight: Array, sigma_x: Array) -> None:
         """`sigma_x` has a row for each predictor. `y` and `weight` are those of `Residuals`."""
-        vars(self).update(vars(curve))
-        self.curve, self.sigma_x = curve, sigma_x
+        super().__init__(curve.model, curve.x, y.reshape(curve.shape))
+        self.curve, self.sigma_x, self.axes = curve, sigma_x, curve.axes
         self.rows = x = np.asarray(curve.x, float).reshape(sigma_x.shape).copy()
         self.y, self.weights = y, weight if weight.size else np.ones(len(y))
         # Each search starts from the places that suited the best parameters so far.
         self.places, self.least = x, math.inf
-        self.last: tuple[bytes, Projection] | None = None
+        self.anchor: Anchor | None = None
+
+    @property
+    def plain(self) -> Curve:
+        return self.curve
 
     @cached_property
     def steps(self) -> Array:
@@ -140,47 +164,80 @@ class OrthogonalCurve(Curve):
         return self.curve.at(x, parameters)
 
     def __call__(self, parameters: Array) -> Array:
-        return self.y + self.projection(parameters).distances / self.weights
+        distances = self._to_first_order(parameters)
+        distances = self.projection(parameters).distances if distances is None else distances
+        return self.y + distances / self.weights
 
-    def moved_to(self, places: Array) -> Curve:
-        """Return the plain curve at other values of x."""
-        curve = object.__new__(type(self.curve))
-        vars(curve).update(vars(self.curve))
-        curve.x = protected(places.reshape(np.shape(self.x)))
-        return curve
+    def _to_first_order(self, parameters: Array) -> Array | None:
+        """The nearest places stay put to first order, so a difference takes one call, no search."""
+        if (anchor := self.anchor) is None:
+            return None
+        moves = abs(parameters - anchor.parameters)
+        if not np.count_nonzero(moves) or np.count_nonzero(
+            moves > DIFFERENCE_STEP * abs(parameters)
+        ):
+            return None
+        (places, distances, cosines), curve, values = anchor[1:]
+        if curve is None:
+            curve = self.curve.moved_to(places)
+            values = curve(anchor.parameters).copy()
+            self.anchor = anchor._replace(curve=curve, values=values)
+        change = (curve(parameters) - values) * self.weights * cosines
+        is_small = dot(change, change) <= LINEAR_CHANGE**2 * dot(distances, distances)
+        return distances + change if is_small else None
 
-    def check_bends(self, parameters: Array) -> bool:
-        """Find out whether the curve `is_bent`, and say whether that is news."""
-        if self.is_bent:
-            return False
-        centre = self.moved_to(self.rows)(parameters)
-        for shift in self._shifts(SIGHT):
-            ahead, behind = (self.moved_to(self.rows + way)(parameters) for way in (shift, -shift))
-            self.is_bent |= bool(is_sharp(behind, centre, ahead, self.weights).any())
-        return self.is_bent
+    def sharpness(self, parameters: Array) -> float:
+        """Return that of the sharpest turn near the data."""
+        centre, moved_to, most = self.curve(parameters).copy(), self.curve.moved_to, 0.0
+        for shift in BEND_SPAN * self._shifts():
+            ahead, behind = (moved_to(self.rows + way)(parameters) for way in (shift, -shift))
+            most = np.fmax.reduce(_sharpness(behind, centre, ahead, self.weights), initial=most)
+        return math.sqrt(most)
 
-    def _shifts(self, sigmas: float) -> Array:
-        """Return, for each predictor that has errors, a move in it alone."""
-        alone = np.eye(len(self.rows))[self.sigma_x.any(axis=1), :, None]
-        return sigmas * alone * self.sigma_x
+    def finds_nearer(self, parameters: Array) -> bool:
+        """Look for nearer places. They lie within a point's distance, so start from its ends."""
+        before = self.known_projection(parameters)
+        reach = np.fmin(abs(before.distances), max(OTHER_STARTS))
+        if (after := self._nearest(parameters, before, (-reach, reach))) is not before:
+            self.adopt(parameters, after)
+        return after is not before
+
+    def _shifts(self) -> Array:
+        """Return, for each predictor that has errors, a move of one sigma in it alone."""
+        return np.eye(len(self.rows))[self.sigma_x.any(axis=1), :, None] * self.sigma_x
 
     def projection(self, parameters: Array) -> Projection:
         found = self._search(parameters, self.places)
-        for sigmas in OTHER_STARTS if self.is_bent else ():
-            for shift in self._shifts(sigmas):
-                other = self._search(parameters, self.rows + shift)
-                is_nearer = abs(other.distances) < abs(found.distances) - SAME_DISTANCE
-                found = Projection._make(map(partial(np.where, is_nearer), other, found))
+        found = self._nearest(parameters, found, OTHER_STARTS) if self.is_bent else found
+        self.adopt(parameters, found)
+        return found
+
+    def adopt(self, parameters: Array, found: Projection) -> None:
         if (total := dot(found.distances, found.distances)) < self.least:
             self.places, self.least = found.places, total
-        self.last = parameters.tobytes(), found
+        self.anchor = Anchor(parameters.copy(), found)
+
+    def known_projection(self, parameters: Array) -> Projection:
+        """Like `projection`, but it reuses the last one if that is for the same parameters."""
+        anchor = self.anchor
+        is_known = anchor and anchor.parameters.tobytes() == parameters.tobytes()
+        return anchor.projection if anchor and is_known else self.projection(parameters)
+
+    def _nearest(self, parameters: Array, found: Projection, starts: Any) -> Projection:
+        """Return `found` itself, unless searches from these shifts, in sigmas, end nearer."""
+        for shift in self._shifts():
+            for sigmas in starts:
+                other = self._search(parameters, self.rows + sigmas * shift)
+                is_nearer = abs(other.distances) < abs(found.distances) - SAME_DISTANCE
+                if is_nearer.any():
+                    found = Projection._make(map(partial(np.where, is_nearer), other, found))
         return found
 
     def _search(self, parameters: Array, start: Array) -> Projection:
         y, weights, x = self.y, self.weights, self.rows
         trial, nudged, least = start.copy(), start.copy(), np.full(len(y), np.inf)
         found = Projection(x.copy(), np.full(len(y), np.nan), np.zeros(len(y)))
-        curve, sides = self.moved_to(nudged), np.empty((2, *x.shape))
+        curve, sides = self.curve.moved_to(nudged), np.empty((2, *x.shape))
         rows = tuple(zip(x, self.sigma_x, *self.units, trial, found.places, *sides, strict=True))
         for _ in range(MOST_STEPS):
             for k, step in enumerate(self.steps):
@@ -193,8 +250,3 @@ class OrthogonalCurve(Curve):
                 break
             nudged[:] = trial
         return found
-
-    def known_projection(self, parameters: Array) -> Projection:
-        """Like `projection`, but a Jacobian may reuse that of the residuals just before it."""
-        last = self.last
-        return last[1] if last and last[0] == parameters.tobytes() else self.projection(parameters)

@@ -50,9 +50,9 @@ class Seen:
 
     def __init__(self, fit: Any, problem: SquaresProblem) -> None:
         data: Any = problem.residuals
-        self.curve = getattr(data.model, "curve", data.model)  # Errors in x wrap it.
+        self.curve = data.model.plain
         self.y, self.fitted, sigma = data.target, self.curve(fit.x), data_sigma(problem)
-        self.sigma_x, self.row = getattr(data.model, "sigma_x", None), _varying_row(self.curve)
+        self.sigma_x, self.row = data.model.sigma_x, _varying_row(self.curve)
         factor = (
             1.0 if fit.absolute_sigma else scatter(fit)
         )  # Else only ratios of sigmas are known.

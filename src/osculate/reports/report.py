@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from osculate.problems.losses import loss_named
-from osculate.sensitivity.quality import LIKELIHOOD, correlation_of
+from osculate.sensitivity.quality import correlation_of
 
 STRONG = 0.8  # Correlations of at least this size are listed.
 MOST_CORRELATIONS, MOST_GROUPS, MOST_NAMED = 10, 20, 10  # What a reader can take in.
@@ -124,7 +124,7 @@ def printable(label: str) -> str:
 
 
 def _statistics(fit: Any) -> list[tuple[str, str]]:
-    if fit.loss == LIKELIHOOD:
+    if fit.is_likelihood:
         rows = [("−log L", f"{fit.cost:.3f}"), ("AIC", f"{fit.aic:.2f}")]
         return rows + [("BIC", f"{fit.bic:.2f}")] * bool(fit.points)
     misfit = loss_named(fit.loss).misfit
@@ -166,7 +166,7 @@ def notes(fit: Any) -> list[str]:
     said = []
     if fit.on_bound:
         effect = "The errors take no account of that; a profile interval does."
-        if fit.loss == LIKELIHOOD:
+        if fit.is_likelihood:
             effect = "There the Hessian gives no error; a profile interval does."
         said.append(
             f"{listed(fit.on_bound)} {'are' if fit.on_bound[1:] else 'is'} on a bound. {effect}"
@@ -197,7 +197,7 @@ def _head(fit: Any) -> tuple[list[str], str]:
     facts = (
         [f"{fit.points:,} points{groups}", f"{fit.dof:,} degrees of freedom"] if fit.points else []
     )
-    if fit.loss == LIKELIHOOD:
+    if fit.is_likelihood:
         facts, source = [*facts[:1], "maximum likelihood"], "the Hessian"
     else:
         kind = loss_named(fit.loss)

@@ -5,13 +5,11 @@ group, beside it that group's rows K of the shared columns, and below them one t
 inverse has L⁻¹ on the diagonal, and -L⁻¹KS⁻¹ above S⁻¹.
 """
 
-from typing import Any
-
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.sensitivity.factored import SHARED, FactoredCovariance
-from osculate.solvers.squares.rank import LEAK_LIMITS, LEAK_MARGIN
+from osculate.sensitivity.inverses import leaks, pseudo_inverse, square_r_factor
 
 
 def arrow_inverse(
@@ -34,16 +32,16 @@ def arrow_inverse(
     columns[count:] /= norms[common][:, None]
 
     rows = _eliminate(columns, members, count, cutoff)
-    own_root, own_null, own_inverse, own_least = _invert(rows[:, :, :count], cutoff)
-    root, null, _, least = _invert(_triangle(columns[count:].T), cutoff)
+    own_root, own_null, own_inverse, own_least = pseudo_inverse(rows[:, :, :count], cutoff)
+    root, null, _, least = pseudo_inverse(square_r_factor(columns[count:].T), cutoff)
     follow = -own_inverse @ rows[:, :, count:]  # How a group's best values move with shared ones.
 
     shared, local = np.zeros((len(norms), len(common))), np.zeros((len(norms), count))
     shared[common], shared[own], local[own] = root, follow @ root, own_root
     group, lost = np.full(len(norms), SHARED), np.zeros(len(norms), bool)
     group[own] = np.arange(len(own))[:, None]
-    lost[common] = _leaks(null, least, cutoff)
-    lost[own] = _leaks(own_null, own_least, cutoff) | _leaks(follow @ null, least, cutoff)
+    lost[common] = leaks(null, least, cutoff)
+    lost[own] = leaks(own_null, own_least, cutoff) | leaks(follow @ null, least, cutoff)
     rank = np.count_nonzero(root.any(axis=0)) + np.count_nonzero(own_root.any(axis=1))
     factors = movable[:, None] / norms[:, None]
     return FactoredCovariance(shared * factors, local * factors, group, lost & movable), int(rank)
@@ -60,38 +58,3 @@ def _eliminate(columns: Array, members: Array, count: int, cutoff: float) -> Arr
             rows[:, j, k] = np.bincount(members, unit * columns[k])
             columns[k] -= unit * rows[members, j, k]
     return rows
-
-
-def _triangle(matrix: Array) -> Any:
-    """Return the square R of a QR factorization, even of a matrix with too few rows."""
-    rows, columns = matrix.shape
-    return np.linalg.qr(np.pad(matrix, ((0, max(columns - rows, 0)), (0, 0))), mode="r")
-
-
-def _invert(triangles: Array, cutoff: float) -> tuple[Array, Array, Array, Array]:
-    """Return a root of (RᵀR)⁺, a basis of R's null space, R⁺, and the least singular value kept."""
-    left, singular, right = np.linalg.svd(triangles)
-    kept, axes = singular > 2 * cutoff, right.mT
-    singular = np.where(kept, singular, np.inf)
-    root = axes / singular[..., None, :]
-    return root, axes * ~kept[..., None, :], root @ left.mT, singular.min(axis=-1, initial=1.0)
-
-
-def _leaks(null: Array, least: Array, cutoff: float) -> Array:
-    """Mark the parameters that have a share in the null space, beyond what J's error explains."""
-    return (
-        np.linalg.norm(null, axis=-1)
-        > np.clip(LEAK_MARGIN * cutoff / least, *LEAK_LIMITS)[..., None]
-    )
-
-
-def inverse_along(
-    factor: Array, basis: Array, scales: Array, cutoff: float
-) -> tuple[FactoredCovariance, int]:
-    """Return Z(ZᵀJᵀJZ)⁻¹Zᵀ and JZ's rank. `scales` give the columns of J unit length."""
-    axes = np.linalg.qr(basis / scales[:, None])[0] * basis.any(axis=1, keepdims=True)
-    root, null, _, least = _invert(_triangle(factor * scales @ axes), cutoff)
-    inverse = FactoredCovariance.of_root(
-        scales[:, None] * axes @ root, _leaks(axes @ null, least, cutoff)
-    )
-    return inverse, int(np.count_nonzero(root.any(axis=0)))

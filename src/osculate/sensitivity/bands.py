@@ -15,7 +15,8 @@ from osculate.sensitivity.quality import quantile, scatter
 
 Model = Callable[[Array], Array]
 
-FIRST_STEP, MOST_STEPS = 1e-2, 12  # In standard errors. Each further step is a tenth as long.
+# The first step, in standard errors, is shortened by a factor, at most so often.
+FIRST_STEP, SHORTER, MOST_STEPS = 1e-2, 10, 12
 LEAST_MOVE = 1e-10  # Relative to a parameter.
 # Ratios of a second difference to the first: one that is good enough, and one that says nothing.
 STRAIGHT, ROUGH = 1e-4, 0.1
@@ -95,7 +96,7 @@ def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any)
 
 def _effect_of_x(fit: Any, curve: Any, x: Any, at_data: bool) -> Any:
     """Return the deviation in y that a new point's `sigma_x` is worth, or None if it is unknown."""
-    sigma_x = getattr(curve, "sigma_x", None)
+    sigma_x = curve.sigma_x
     if sigma_x is None or (not at_data and np.ptp(sigma_x, axis=1).any()):
         return None
     x, total = np.asarray(x, float), 0.0
@@ -139,14 +140,14 @@ def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array
         ahead, behind = (model(np.clip(middle + way, *bounds)) for way in (step, -step))
         bend = ahead + behind - 2 * (value if np.array_equal(middle, x) else model(middle))
         rise, bend = (np.linalg.norm(one[np.isfinite(value)]) for one in (ahead - behind, bend))
-        blur = float(bend / rise) if bend else 0.0
-        if blur >= least and least < ROUGH:  # Rounding has taken over.
+        roughness = float(bend / rise) if bend else 0.0
+        if roughness >= least and least < ROUGH:  # Rounding has taken over.
             break
-        if blur < least:
-            best, least = (ahead - behind) / (2 * length), blur
+        if roughness < least:
+            best, least = (ahead - behind) / (2 * length), roughness
         if least < STRAIGHT:
             break
-        length /= 10
+        length /= SHORTER
     return best
 
 

@@ -18,6 +18,7 @@ from osculate.solvers.constrained.sqp import Sqp
 REDUNDANT = 1e-8  # A normal this close to the span of the others adds no constraint.
 ROUNDING = 1e-12  # An entry of an orthonormal basis below this is zero: the variable is fixed.
 NO_CURVATURE = 1e3  # In errors of a curvature matrix with a unit diagonal.
+SHARE_OF_ROOM = 0.1  # The longest difference, as a share of the way to a bound.
 LEAK = 1e-4  # A variable with this share in a direction of no curvature is undetermined.
 
 
@@ -98,7 +99,7 @@ def _image(run: Sqp, direction: Array) -> Array:
     """Return the Lagrangian's Hessian times a direction, by a central difference."""
     x, program = run.point.x, run.program
     room = np.minimum(x - run.bounds[0], run.bounds[1] - x) / abs(direction)
-    length = min(program.error ** (1 / 3), 0.1 * room[direction != 0].min())
+    length = min(program.error ** (1 / 3), SHARE_OF_ROOM * room[direction != 0].min())
     ends = [program.visit(x + side * direction) for side in (length, -length)]
     ahead, behind = (
         x * math.nan

@@ -55,12 +55,7 @@ def estimate(
     if not outcome.is_dense or not outcome.cost < math.inf:
         return np.where(both, math.inf, 0.0), Uncertainty(None, 0.0, math.inf, math.inf)
     lost, root = undetermined(outcome, movable)
-    # A redundant parameter uses up no degree of freedom.
-    rank = root.shape[1] if problem.residuals.count > size else size
-    variances = (
-        variances_of(problem, outcome, rank, absolute)[0],
-        variances_of(problem, outcome, size, absolute)[1],
-    )
+    variances = variances_of(problem, outcome, size, absolute, root.shape[1])
     lost |= not variances[0] < math.inf
     covariance = np.where(both, root @ root.T * variances[0], 0.0)
     covariance[np.logical_or.outer(lost, lost) & both] = math.inf
@@ -68,9 +63,13 @@ def estimate(
 
 
 def variances_of(
-    problem: SquaresProblem, outcome: Outcome, size: int, absolute: bool
+    problem: SquaresProblem, outcome: Outcome, size: int, absolute: bool, rank: int | None = None
 ) -> tuple[float, float]:
     """Return `Uncertainty.variance` and `cost_variance`, for `size` free parameters."""
+    if rank is not None and rank < size < problem.residuals.count:
+        # A redundant parameter uses up no degree of freedom.
+        by_rank, by_size = (variances_of(problem, outcome, one, absolute) for one in (rank, size))
+        return by_rank[0], by_size[1]
     if problem.loss.is_robust:
         found = robust_dispersion(problem.loss, outcome.residuals[None], size, absolute)
         return float(found.of_estimate[0]), float(found.of_cost[0])

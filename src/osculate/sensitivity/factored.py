@@ -11,9 +11,6 @@ from osculate.arrays.space import Array
 from osculate.problems.inputs import require_memory
 
 SHARED = -1  # The group of a parameter that belongs to all of them.
-NEGLIGIBLE = (
-    1e-7  # Relative. Differences leave errors nearly this large in a constraint's gradient.
-)
 LARGEST_DENSE = 500  # Parameters. The matrix of so many takes 2 MB.
 
 
@@ -33,6 +30,15 @@ class FactoredCovariance:
     def of_root(cls, root: Array, lost: Array) -> "FactoredCovariance":
         return cls(root, root[:, :0], np.full(len(root), SHARED), lost)
 
+    @classmethod
+    def of_errors(cls, errors: Array, index: Array, is_local: Array) -> "FactoredCovariance":
+        """Return a diagonal one. `index` has a row of positions for each group."""
+        root, group = np.zeros((len(errors), index.shape[1])), np.full(len(errors), SHARED)
+        root[index, np.arange(index.shape[1])] = errors[index]
+        group[index[:, is_local]] = np.arange(len(index))[:, None]
+        shared, local = (root[:, root.any(axis=0) & (is_local == kind)] for kind in (False, True))
+        return cls(shared, local, group, np.zeros(len(errors), bool))
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.group), len(self.group)
@@ -47,26 +53,10 @@ class FactoredCovariance:
         size = math.sqrt(variance)
         return FactoredCovariance(size * self.shared, size * self.local, self.group, self.lost)
 
-    def along(self, normals: Any) -> tuple["FactoredCovariance", int]:
-        """Return the covariance along constraints with these sparse gradients, and their rank.
-
-        With a root B that is BZ, where Z spans the null space of NB. Only the groups that the
-        constraints touch join the shared root. Nothing may be `lost`.
-        """
-        touched = np.setdiff1d(self.group[normals.nonzero()[1]], [SHARED])
-        numbers = 4.0 * len(self) * len(touched) * self.local.shape[1]
-        require_memory(numbers, "A global fit whose constraints bind", "Use bounds or `tied`.")
-        members = np.equal.outer(self.group, touched)
-        own = (members[:, :, None] * self.local[:, None, :]).reshape(len(self), -1)
-        root = np.hstack([self.shared, own])
-        rows = normals @ root
-        sizes = np.linalg.norm(rows, axis=1, keepdims=True)
-        _, singular, right = np.linalg.svd(rows / np.where(sizes > 0, sizes, 1.0))
-        rank = int(np.count_nonzero(singular > NEGLIGIBLE))
-        shared = root @ right[rank:].T
-        shared[np.linalg.norm(shared, axis=1) < NEGLIGIBLE * np.linalg.norm(root, axis=1)] = 0.0
-        local = self.local * ~members.any(axis=1, keepdims=True)
-        return FactoredCovariance(shared, local, self.group, self.lost), rank
+    def plus(self, other: "FactoredCovariance") -> "FactoredCovariance":
+        shared, local = np.hstack([self.shared, other.shared]), np.hstack([self.local, other.local])
+        group = np.maximum(self.group, other.group)
+        return FactoredCovariance(shared, local, group, self.lost | other.lost)
 
     def diagonal(self) -> Array:
         return self._variances(slice(None))

@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 
 from osculate.arrays.space import Array
 from osculate.sensitivity.direct import direct_end
-from osculate.sensitivity.surfaces import BLURRED, Coordinate, Refit, Region
+from osculate.sensitivity.surfaces import MOST_NOISE, Coordinate, Refit, Region
 
 FIRST_STRIDE = 0.3  # Of the linear interval. Short strides keep a refit in the valley of the last.
 LEAST_STRIDE = 100  # In units of the value's last place, so that a stride has some digits.
@@ -49,7 +49,7 @@ def whole_interval(region: Region, one: Coordinate, linked: Array) -> tuple[floa
     if is_constant(region, one) or not 0 < region.rise < math.inf:
         return ends
     if ends[1] - ends[0] < COLLAPSED * step:
-        ends = _beyond_a_flat(region, one, linked, ends if one.error else (one.best, one.best))
+        ends = _ends_without_slope(region, one, linked, ends if one.error else (one.best, one.best))
     for side, end in zip((-1, 1), ends, strict=True):
         is_vast = abs(end) > VAST * max(abs(one.best), step)
         if one.position is None and is_vast and _has_other_branch(region, one, side, ends):
@@ -57,7 +57,7 @@ def whole_interval(region: Region, one: Coordinate, linked: Array) -> tuple[floa
     return ends
 
 
-def _beyond_a_flat(
+def _ends_without_slope(
     region: Region, one: Coordinate, linked: Array, ends: tuple[float, float]
 ) -> tuple[float, float]:
     """With no slope, as max(b, 0) has none at b < 0, go on from the parameters' own ends."""
@@ -117,9 +117,8 @@ def first_step(region: Region, one: Coordinate) -> float:
     size = max(abs(one.best), abs(start) if math.isfinite(start) else 0.0) or 1.0
     # A vast error says that the cost is flat here, and nothing of where that ends.
     step = min(region.reach * one.error, size) if one.error > 0 else size
-    if (
-        region.surface.is_constrained
-    ):  # The error is along the constraint; the profile may leave it.
+    # The error is along the constraint; the profile may leave it.
+    if region.surface.is_constrained:
         step = max(step, OFF_CONSTRAINT * size)
     return max(step, LEAST_STRIDE * math.ulp(one.best))
 
@@ -158,7 +157,7 @@ class Profile:
             if (end := self._advance(value, bound)) is not None:
                 return end
             was_level, self.is_level = self.is_level, abs(self.inside.share - before.share) < LEVEL
-            if was_level and not self.is_level and self._is_blurred(self.inside):
+            if was_level and not self.is_level and self._is_lost_in_noise(self.inside):
                 break
             self.is_level |= was_level and not self.inside.is_sound  # Such a change proves nothing.
         return bound
@@ -203,7 +202,7 @@ class Profile:
             return self.coordinate.value(self.inside.x)
         if abs(outside.value) <= SMALLEST:
             return 0.0
-        if self.is_level and self._is_blurred(outside):
+        if self.is_level and self._is_lost_in_noise(outside):
             return bound
         if outside.is_sound or (self.inside.is_sound and outside.excess <= JUMP):
             return outside.value
@@ -216,10 +215,10 @@ class Profile:
             )
         return outside.value
 
-    def _is_blurred(self, refit: Refit) -> bool:
+    def _is_lost_in_noise(self, refit: Refit) -> bool:
         """Say whether rounding has outgrown the profile, as where huge terms cancel."""
         region, noise = self.region, self.region.surface.noise(refit.x)
-        if not noise > BLURRED * region.rise:
+        if not noise > MOST_NOISE * region.rise:
             return False
         return noise > NOISE_GROWTH * region.surface.noise(region.best)
 

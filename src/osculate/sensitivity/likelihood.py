@@ -4,6 +4,7 @@ A quasi-Newton matrix only has to give good steps, and may be far from the Hessi
 """
 
 import math
+import sys
 from itertools import combinations
 from typing import Any
 
@@ -106,7 +107,10 @@ class Curvature:
         basis, coarse = self._along_axes(steps)
         # Richardson's extrapolation, which also exposes a rise that is not quadratic.
         fine = (16 * self._measure(basis / 2) - coarse) / 3
-        scale = np.maximum(abs(coarse.diagonal()), CLEAR_OF_NOISE * self.noise + 1e-300) ** -0.5
+        scale = (
+            np.maximum(abs(coarse.diagonal()), CLEAR_OF_NOISE * self.noise + sys.float_info.min)
+            ** -0.5
+        )
         matrix = fine * scale * scale[:, None]
         is_steady = (abs(fine - coarse).diagonal() * scale**2 < KINK).all()
         return _invert(basis * scale, matrix, DIFFERENCED_LEAST, DIFFERENCED_LEAK), not is_steady

@@ -123,10 +123,10 @@ def _slope(
         above, below = value + step, value - step
         ahead, behind = at(above), at(below)
         bend = abs(ahead + behind - 2 * centre)
-        blur = np.where(bend == 0, 0.0, bend / abs(ahead - behind))
-        better = (blur < least) | np.isnan(best)
+        roughness = np.where(bend == 0, 0.0, bend / abs(ahead - behind))
+        better = (roughness < least) | np.isnan(best)
         best = np.where(better, (ahead - behind) / (above - below), best)
-        least = np.fmin(blur, least)
+        least = np.fmin(roughness, least)
         if np.all((least < STRAIGHT) | (error == 0) | np.isnan(centre)):
             break
         step = np.where(least < STRAIGHT, step, step / SHORTER)

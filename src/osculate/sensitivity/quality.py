@@ -21,7 +21,7 @@ def reduced_chi_squared(fit: Any) -> float:
 
 
 def is_robust(fit: Any) -> bool:
-    return fit.loss != LIKELIHOOD and loss_named(fit.loss).is_robust
+    return not fit.is_likelihood and loss_named(fit.loss).is_robust
 
 
 def quantile(fit: Any, level: float) -> float:

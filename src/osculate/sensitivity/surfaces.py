@@ -1,12 +1,14 @@
 """The cost around a fit, as profiles and contours explore it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import NUMPY, Array
+from osculate.derivatives.noise import measure_noise
 from osculate.problems.parameters import Parameters
 
 # A derived quantity is held by a spring that is this many times stiffer than the cost, in length.
@@ -14,7 +16,7 @@ from osculate.problems.parameters import Parameters
 STIFFNESS = 100.0
 NEAR_ZERO = 1e-2  # Toward zero a spring is made stiffer still, by at most this factor's inverse.
 OUT_OF_REACH = 10.0  # A spring that gives so many times more than it should has met a limit.
-BLURRED = 1e-2  # Rounding above this share of the rise leaves a refit without meaning.
+MOST_NOISE = 1e-2  # Rounding above this share of the rise leaves a refit without meaning.
 MOST_EXCESS = 100.0  # It stands for NaN too: where the model is undefined counts as outside.
 
 
@@ -55,22 +57,38 @@ class Local(NamedTuple):
     inverse: Callable[[Array], Array] | None  # It multiplies by the inverse Hessian, if known.
 
 
-class Surface(Protocol):
+class Surface(ABC):
+    """A fit's cost. Where the caller's function raises, it is NaN."""
+
+    problem: Any  # Its `cost` ignores the constraints.
     parameters: Parameters
+    constraints: Any
     is_constrained: bool  # Whether a constraint is active at the fit.
 
-    def cost(self, x: Array) -> float:
-        """Return the cost, or infinity where a constraint is violated."""
-
     def allows(self, x: Array) -> bool:
-        """Say whether x meets the constraints."""
+        return bool(self.constraints.hold_at(x))
 
+    def cost(self, x: Array) -> float:
+        return self.problem.cost(x) if self.allows(x) else math.inf
+
+    def noise_in(self, function: Callable[[Array], Array], x: Array) -> tuple[float, Array]:
+        """Return the rounding in a function's values near x, and those values."""
+        direction = x * NUMPY.random(len(x), 2)
+
+        def along(t: float) -> Array:
+            return function(self.parameters.clip(x + t * direction))
+
+        return measure_noise(along, centre := along(0.0)), centre
+
+    @abstractmethod
     def noise(self, x: Array) -> float:
         """Return the rounding in the cost."""
 
+    @abstractmethod
     def local(self, x: Array) -> Local | None:
         """Return the cost's quadratic model, if it has one with a minimum."""
 
+    @abstractmethod
     def minimum(self, parameters: Parameters, springs: Sequence[Spring]) -> Minimum:
         """Minimize the cost, with half of each spring's square, from this start."""
 
@@ -119,7 +137,7 @@ class Region(NamedTuple):
         # Closing a spring's gap would cost twice the energy that it holds.
         energy = 0.5 * sum(spring(found.x) ** 2 for spring in springs)
         share = (found.cost + energy - self.floor) / self.rise
-        sound = found.is_regular and not found.is_spent and found.noise < BLURRED * self.rise
+        sound = found.is_regular and not found.is_spent and found.noise < MOST_NOISE * self.rise
         reached = not energy > self.rise * (OUT_OF_REACH / STIFFNESS) ** 2
         share = share if share < math.inf else math.inf
         return Refit(values[0], share, found.x, sound and share < math.inf, found.is_spent, reached)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.problems.data import Curve, is_labelled
+from osculate.problems.curve import Curve
+from osculate.problems.data import is_labelled
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.fits import is_compilable
 from osculate.solvers.squares.outcome import Outcome

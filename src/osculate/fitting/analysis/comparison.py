@@ -12,13 +12,13 @@ from scipy.special import chdtrc, fdtrc
 from osculate.arrays.space import Array
 from osculate.fitting.fit import Fit
 from osculate.fitting.stored.export import pandas
-from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.reports.report import aligned, tables_as_html
 from osculate.sensitivity import quality
 
 # A larger model may fit worse by this much in χ², or in -2 log L, for rounding alone.
 ROUNDING = 1e-6
 SAME_DATA = 1e-12  # Relative.
+LOSS_PROBES = np.arange(10.0)  # Residuals, in units of `f_scale`, that tell two losses apart.
 COLUMNS = ("parameters", "aicc", "aicc_weights", "bic", "bic_weights", "p_values")
 
 
@@ -120,10 +120,8 @@ def compare_fits(*fits: Any) -> Comparison:
                 f"The fits {names[0]!r} and {name!r} cannot be compared: they are not to the same "
                 f"data, since they differ in {difference}."
             )
-    sizes, tests = (
-        np.array([fit.free_parameters for fit in chosen]),
-        np.full((len(chosen), 2), math.nan),
-    )
+    sizes = np.array([fit.free_parameters for fit in chosen])
+    tests = np.full((len(chosen), 2), math.nan)
     for small, large in pairwise(np.argsort(sizes, kind="stable")):
         # Among models of one size, none is known to be the one that is nested.
         if (sizes == sizes[small]).sum() == 1 == (sizes == sizes[large]).sum():
@@ -143,7 +141,7 @@ def _difference(one: Fit, other: Fit) -> str | None:
         return f"the number of points ({one.points:,} and {other.points:,})"
     if one.absolute_sigma != other.absolute_sigma:
         return "`absolute_sigma`"
-    if one.loss == quality.LIKELIHOOD:
+    if one.is_likelihood:
         return None
     for (what, first), second in zip(_data(one).items(), _data(other).values(), strict=True):
         if np.shape(first) != np.shape(second) or not np.allclose(first, second, SAME_DATA, 0):
@@ -157,16 +155,11 @@ def _data(fit: Fit) -> dict[str, Any]:
     return {
         "`ydata`": data.target,
         "`sigma` or `trials`": data.weight if data.weight.size else np.ones(data.count),
-        "`sigma_x`": getattr(data.model, "sigma_x", 0.0),
-        "`xdata`": _measured_x(data.model),
+        "`sigma_x`": data.model.sigma_x if fit.errors_in_x else 0.0,
+        "`xdata`": data.model.rows[data.model.sigma_x > 0] if fit.errors_in_x else 0.0,
         "`f_scale`": loss.scale if loss.is_robust else 1.0,
-        "their loss": loss.cost(np.linspace(0, 9 * loss.scale, 10)) if loss.is_robust else 0.0,
+        "their loss": loss.cost(LOSS_PROBES * loss.scale) if loss.is_robust else 0.0,
     }
-
-
-def _measured_x(curve: Any) -> Any:
-    """Return the values of x that have errors, and so are data too."""
-    return curve.rows[curve.sigma_x > 0] if isinstance(curve, OrthogonalCurve) else 0.0
 
 
 def _aic(fit: Fit, closest: Fit) -> float:

@@ -1,18 +1,16 @@
 """A negative log-likelihood, as profiles explore it."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import measure_noise
+from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints, minimum_in
 from osculate.fitting.fit import Fit
 from osculate.fitting.likelihood import Likelihood
 from osculate.problems.parameters import Parameters
-from osculate.sensitivity.surfaces import Local, Minimum, Spring
+from osculate.sensitivity.surfaces import Local, Minimum, Spring, Surface
 from osculate.tape.branch import Branch
 from osculate.tape.function import TracedFunction, Untraceable, trace_function
 
@@ -20,17 +18,13 @@ from osculate.tape.function import TracedFunction, Untraceable, trace_function
 STEP = 1e-4
 
 
-class LikelihoodSurface:
+class LikelihoodSurface(Surface):
     def __init__(self, fit: Fit, problem: Likelihood, constraints: Constraints) -> None:
         self.fit, self.fitted, self.parameters = fit, problem, problem.parameters
         self.constraints, self.is_constrained = constraints, bool(fit.active)
-        self.free = self.parameters.movable
+        self.problem, self.free = problem.exploring, self.parameters.movable
         # On a bound, or where the data leave a parameter open, the Hessian is no guide.
         self.is_regular = bool(np.isfinite(fit.covariance).all())
-
-    @cached_property
-    def problem(self) -> Likelihood:
-        return self.fitted.exploring()
 
     @cached_property
     def tape(self) -> TracedFunction | None:
@@ -49,19 +43,8 @@ class LikelihoodSurface:
         axes[:, free] = np.linalg.cholesky(self.fit.covariance[np.ix_(free, free)]).T
         return axes
 
-    def allows(self, x: Array) -> bool:
-        return self.constraints.hold_at(x)
-
-    def cost(self, x: Array) -> float:
-        return self.problem.cost(x) if self.allows(x) else math.inf
-
     def noise(self, x: Array) -> float:
-        direction = x * NUMPY.random(len(x), 2)
-
-        def along(t: float) -> Array:
-            return np.array([self.problem.cost(self.parameters.clip(x + t * direction))])
-
-        return measure_noise(along, along(0.0))
+        return self.noise_in(lambda x: np.array([self.problem.cost(x)]), x)[0]
 
     def local(self, x: Array) -> Local | None:
         if not self.is_regular:

@@ -7,14 +7,13 @@ import numpy as np
 from osculate.reports import panels
 from osculate.reports.plots import Style, plot_fit
 from osculate.reports.profile_plots import plot_profiles
-from osculate.sensitivity.quality import LIKELIHOOD
 
 MOST_PANELS = 60
 
 
 def draw(fit: Any, ax: Any, style: Style, by: Any) -> Any:
     problem = fit._checked_problem(with_data=True)
-    if fit.loss == LIKELIHOOD:
+    if fit.is_likelihood:
         free = [name for name in fit.names if name not in fit.fixed and name not in fit.tied]
         return plot_profiles([fit.profile(name) for name in free[:MOST_PANELS]], ax)
     if by is None and not fit.groups:

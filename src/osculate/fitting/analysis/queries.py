@@ -98,7 +98,7 @@ def _propagated(fit: Any, quantity: Quantity) -> Propagated:
 def derive(fit: Any, given: Any) -> Derived:
     quantity = fit.layout.quantity(given)
     value, error, _ = _propagated(fit, quantity)
-    if fit.loss == quality.LIKELIHOOD and fit.success and error == math.inf:
+    if fit.is_likelihood and fit.success and error == math.inf:
         error = _error_by_profile(fit, quantity)
     error = error if fit.success else error * np.nan  # Away from a minimum, errors mean nothing.
     return Derived(
@@ -108,7 +108,7 @@ def derive(fit: Any, given: Any) -> Derived:
 
 def _error_by_profile(fit: Any, quantity: Quantity) -> float:
     """The data may fix a + b, and neither a nor b. Then the profile of the sum is a parabola."""
-    if len(set(quantity.names) & set(fit.undetermined)) < 2 or "json" in vars(fit):
+    if len(set(quantity.names) & set(fit.undetermined)) < 2 or fit.json:
         return math.inf
     with np.errstate(all="ignore"), suppress(RuntimeError):
         one = _coordinate(fit, quantity)
@@ -155,7 +155,7 @@ def _region(fit: Any, reach: float) -> Region:
     problem, variance = fit._checked_problem(with_data=True), fit.uncertainty.cost_variance
     if fit.reason not in (Reason.CONVERGED, Reason.PLATEAU):
         raise ValueError("The fit did not reach a minimum, so it has no intervals.")
-    kind = LikelihoodSurface if fit.loss == quality.LIKELIHOOD else SquaresSurface
+    kind = LikelihoodSurface if fit.is_likelihood else SquaresSurface
     surface = kind(fit, problem, Constraints(fit.layout, fit.constraints))
     movable, factors = surface.parameters.movable, fit.factors
     determined = movable & ~factors.lost

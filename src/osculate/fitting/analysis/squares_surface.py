@@ -8,50 +8,34 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import measure_noise
+from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints, minimum_in, solve_within
-from osculate.fitting.errors_in_x import with_quick_jacobian
 from osculate.fitting.groups.curve import grouped_inverse
 from osculate.problems.losses import FOR_ERRORS, Loss
-from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
-from osculate.sensitivity.surfaces import Local, Minimum, Spring
+from osculate.sensitivity.surfaces import Local, Minimum, Spring, Surface
 from osculate.solvers.squares.run import linearized, run
 from osculate.starts.search import exploring
 
 
-class SquaresSurface:
+class SquaresSurface(Surface):
     def __init__(self, fit: Any, problem: SquaresProblem, constraints: Constraints) -> None:
         self.fitted, self.parameters, self.constraints = problem, problem.parameters, constraints
-        self.problem = exploring(problem)  # Where the model raises counts as outside.
+        self.problem = exploring(problem)
         self.options, self.is_constrained = fit.options.auxiliary(), bool(fit.active)
         uncertainty, self.is_grouped = fit.uncertainty, bool(fit.groups)
         self.has_full_rank = uncertainty.cutoff == 0 and not (self.is_grouped or fit.active)
         # Under a robust loss the Hessian is JᵀJ over this factor.
-        self.flattening = uncertainty.variance / (uncertainty.cost_variance or math.nan)
-
-    def allows(self, x: Array) -> bool:
-        return self.constraints.hold_at(x)
-
-    def cost(self, x: Array) -> float:
-        return self.problem.cost(x) if self.allows(x) else math.inf
+        self.inverse_scale = uncertainty.variance / (uncertainty.cost_variance or math.nan)
 
     def noise(self, x: Array) -> float:
-        direction = x * NUMPY.random(len(x), 2)
-
-        def along(t: float) -> Array:
-            return self.problem.residuals(self.parameters.clip(x + t * direction))
-
-        centre = along(0.0)
-        return measure_noise(along, centre) * float(np.linalg.norm(centre))
+        noise, residuals = self.noise_in(self.problem.residuals, x)
+        return noise * float(np.linalg.norm(residuals))
 
     def local(self, x: Array) -> Local | None:
         problem = self.problem
-        if isinstance(self.fitted.residuals.model, OrthogonalCurve) and not self.is_grouped:
-            problem = exploring(with_quick_jacobian(self.fitted))
         outcome = linearized(problem, self.parameters.starting_at(x), self.options)
         if not outcome.cost < math.inf:
             return None
@@ -67,19 +51,17 @@ class SquaresSurface:
             return None
         # The solver may have begun a hair's breadth from x.
         cost = outcome.cost + outcome.gradient @ (x - outcome.x)
-        return Local(cost, outcome.gradient, lambda vector: self.flattening * (inverse @ vector))
+        return Local(cost, outcome.gradient, lambda vector: self.inverse_scale * (inverse @ vector))
 
     def minimum(self, parameters: Parameters, springs: Sequence[Spring]) -> Minimum:
         problem = _with_springs(self.problem, springs) if springs else self.problem
         outcome = run(problem, parameters, self.options)
         if outcome.cost < math.inf and not self.allows(outcome.x):
-            return minimum_in(
-                solve_within(problem, parameters, self.options, self.constraints), "cost"
-            )
+            result = solve_within(problem, parameters, self.options, self.constraints)
+            return minimum_in(result, "cost")
         is_regular = outcome.full_rank or not self.has_full_rank
-        return Minimum(
-            outcome.cost, outcome.x, outcome.noise, is_regular, outcome.reason == Reason.BUDGET
-        )
+        is_spent = outcome.reason == Reason.BUDGET
+        return Minimum(outcome.cost, outcome.x, outcome.noise, is_regular, is_spent)
 
 
 class _PlainAtTheEnd(Loss):
@@ -92,16 +74,11 @@ class _PlainAtTheEnd(Loss):
         self.loss, self.count = loss, count
 
     def weigh(self, residuals: Array, floor: float) -> tuple[float, Array, Array | None]:
-        (cost, local, weights), rest = (
-            self.loss.weigh(residuals[: self.count], floor),
-            residuals[self.count :],
-        )
+        cost, local, weights = self.loss.weigh(residuals[: self.count], floor)
         assert weights is not None
-        return (
-            cost + 0.5 * float(rest @ rest),
-            np.append(local, rest),
-            np.append(weights, np.ones(len(rest))),
-        )
+        rest = residuals[self.count :]
+        weights = np.append(weights, np.ones(len(rest)))
+        return cost + 0.5 * float(rest @ rest), np.append(local, rest), weights
 
 
 def _with_springs(problem: SquaresProblem, springs: Sequence[Spring]) -> SquaresProblem:

@@ -1,4 +1,4 @@
-"""A global fit: one model on many groups of points, with some parameters shared among them."""
+"""The model of a global fit, as a function of all groups' parameters."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +14,7 @@ from osculate.fitting.errors_in_x import orthogonal
 from osculate.formula.layout import Layout, bare
 from osculate.formula.model import Formula
 from osculate.problems import data
+from osculate.problems.curve import Curve
 from osculate.problems.inputs import choice
 from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.parameters import Parameters
@@ -23,9 +24,7 @@ from osculate.sensitivity.factored import FactoredCovariance
 from osculate.solvers.squares.outcome import Outcome
 from osculate.tape.trace import Call
 
-SAME_VALUES = (
-    1e-10  # Of a group's largest value. Only rounding may differ between two ways to call.
-)
+SAME_VALUES = 1e-10  # Of a group's largest value. Only rounding may differ between two calls.
 FEW_GROUPS = 4  # So many are compared before a fit, and all of them after it.
 GROUP_BY_GROUP = (
     "The model is called on one group at a time, since it does not give the same values when each "
@@ -33,24 +32,7 @@ GROUP_BY_GROUP = (
 )
 
 
-def numbered(labels: Array) -> tuple[list[str], Array]:
-    """Return the groups' names, in order of first appearance, and the number of each point's."""
-    labels = labels.astype(str) if labels.dtype.kind == "O" else labels
-    found, first, members = np.unique(labels, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    names = np.datetime_as_string(found, "auto") if found.dtype.kind == "M" else found.astype(str)
-    return names[order].tolist(), np.argsort(order)[members]
-
-
-def unlabelled(labels: Array) -> Array:
-    """Mark None, NaN and their like."""
-    if labels.dtype.kind != "O":
-        return labels != labels
-    # pandas' NA is equal to nothing, and has no truth value either.
-    return np.array([one is None or str(one == one) != "True" for one in labels], bool)
-
-
-class GroupedCurve(data.Curve):
+class GroupedCurve(Curve):
     """The model on all groups, as a function of the fit's whole vector.
 
     If it `broadcasts`, the model is called once, with an array for each parameter that is not
@@ -63,15 +45,14 @@ class GroupedCurve(data.Curve):
         self, model: Callable[..., Any], x: Any, y: Array, layout: Layout, members: Array
     ) -> None:
         super().__init__(model, x, y)
-        self.layout, self.members = layout, members
-        self.is_local = np.array([name in layout.local for name in layout.parameters])
+        self.layout, self.members, self.is_local = layout, members, layout.is_local
         self.gathers = [
             at[members] if local else int(at[0])
             for at, local in zip(layout.index.T, self.is_local, strict=True)
         ]
         self.order, self.ends = np.argsort(members, kind="stable"), np.cumsum(np.bincount(members))
         # The data's own x, and its curves once it is split. Any other x may change in place.
-        self.parts: tuple[Any, list[data.Curve]] = (self.x, [])
+        self.parts: tuple[Any, list[Curve]] = (self.x, [])
 
     def rows_of(self, group: int) -> Array:
         return self.order[self.ends[group - 1] if group else 0 : self.ends[group]]
@@ -86,10 +67,10 @@ class GroupedCurve(data.Curve):
         """Each residual's group."""
         return np.tile(self.members, 1 + self.is_complex)
 
-    def part(self, group: int, x: Any) -> data.Curve:
+    def part(self, group: int, x: Any) -> Curve:
         rows = self.rows_of(group)
         blank = np.empty(len(rows), complex if self.is_complex else float)
-        return data.Curve(self.model, data.kept_of(x, rows, len(self.members)), blank)
+        return Curve(self.model, data.kept_of(x, rows, len(self.members)), blank)
 
     def at(self, x: Any, parameters: Any) -> Any:
         vector = parameters.base if isinstance(parameters, np.flatiter) else parameters
@@ -141,10 +122,10 @@ class GroupedCurve(data.Curve):
         return pattern
 
 
-class OneGroup(data.Curve):
+class OneGroup(Curve):
     """The model on one group, as a function of the fit's whole vector."""
 
-    def __init__(self, part: data.Curve, positions: Array) -> None:
+    def __init__(self, part: Curve, positions: Array) -> None:
         vars(self).update(vars(part))
         self.positions = positions
 
@@ -154,7 +135,7 @@ class OneGroup(data.Curve):
 
 def grouped_curve(problem: SquaresProblem) -> GroupedCurve:
     curve: Any = problem.residuals.model
-    return getattr(curve, "curve", curve)  # Errors in x wrap it.
+    return curve.plain
 
 
 def choose_group_derivatives(problem: SquaresProblem, jac: Any) -> None:
@@ -170,7 +151,7 @@ def choose_group_derivatives(problem: SquaresProblem, jac: Any) -> None:
 
 
 def on_group(
-    problem: SquaresProblem, group: int, curve: data.Curve, parameters: Parameters
+    problem: SquaresProblem, group: int, curve: Curve, parameters: Parameters
 ) -> SquaresProblem:
     """Return a problem on one group's data."""
     whole, rows = problem.residuals, grouped_curve(problem).residuals_of(group)
@@ -193,7 +174,7 @@ def with_errors_in_x(problem: SquaresProblem, group: int, view: SquaresProblem) 
     """Give a problem on one group the `sigma_x` of the whole, if that has any."""
     if isinstance(outer := problem.residuals.model, OrthogonalCurve):
         view = orthogonal(view, outer.sigma_x[:, grouped_curve(problem).rows_of(group)])
-        vars(view.residuals.model)["is_bent"] = outer.is_bent
+        vars(view.residuals.model).update(is_bent=outer.is_bent)
     return view
 
 

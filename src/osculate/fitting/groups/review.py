@@ -11,7 +11,7 @@ import numpy as np
 from osculate.arrays.space import Array
 from osculate.fitting.groups.curve import grouped_curve, grouped_inverse
 from osculate.fitting.groups.starts import fit_of_group
-from osculate.fitting.single import solved
+from osculate.fitting.solving import solved
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem

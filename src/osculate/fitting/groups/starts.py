@@ -1,4 +1,4 @@
-"""Starts for a global fit that came with none: from one telling group, then group by group."""
+"""Starts for a global fit that came with none: from the most varied group, then group by group."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.fitting.groups.curve import grouped_curve, on_group, with_errors_in_x
-from osculate.fitting.single import choose_derivatives, solved
-from osculate.problems.data import Curve
+from osculate.fitting.solving import choose_derivatives, solved
+from osculate.problems.curve import Curve
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
@@ -24,7 +24,7 @@ def first_start(problem: SquaresProblem, options: Options, unknown: Array, jac: 
     """Return a start for the whole fit. `unknown` marks those that were not given."""
     curve, parameters = grouped_curve(problem), problem.parameters
     index, best = curve.layout.index, None
-    tried: list[int | None] = [*_most_telling(problem)[:MOST_TRIED]]
+    tried: list[int | None] = [*_most_varied(problem)[:MOST_TRIED]]
     for group in tried or [None]:
         alone = fit_of_group(problem, group, parameters, jac)
         outcome = solved(alone, options, unknown[index[group or 0]])
@@ -52,17 +52,14 @@ def repaired(
     curve, x, idle = grouped_curve(problem), x.copy(), 0
     index, shared = curve.layout.index, curve.layout.index[0, ~curve.is_local]
     held = problem.parameters.starting_at(x).holding(shared, x[shared])
-    misfits = np.bincount(curve.owners, problem.residuals(x.copy()) ** 2) / np.bincount(
-        curve.owners
-    )
+    squares = problem.residuals(x.copy()) ** 2
+    misfits = np.bincount(curve.owners, squares) / np.bincount(curve.owners)
     unknown = unknown & held.movable
     for group in np.argsort(-np.nan_to_num(misfits, nan=np.inf)).tolist():
         if unknown[index[group]].any():
             alone = fit_of_group(problem, group, held, jac)
-            before, outcome = (
-                alone.cost(x[index[group]]),
-                solved(alone, options, unknown[index[group]]),
-            )
+            before = alone.cost(x[index[group]])
+            outcome = solved(alone, options, unknown[index[group]])
             has_gained = outcome.cost < np.inf and not outcome.cost >= (1 - LEAST_GAIN) * before
             x[index[group]] = outcome.x if has_gained else x[index[group]]
             if (idle := 0 if has_gained else idle + 1) == PATIENCE:
@@ -70,7 +67,7 @@ def repaired(
     return x
 
 
-def _most_telling(problem: SquaresProblem) -> list[int]:
+def _most_varied(problem: SquaresProblem) -> list[int]:
     """Return the groups with enough points for a fit of their own, the most varied first."""
     curve, data = grouped_curve(problem), problem.residuals
     counts = np.bincount(curve.owners)
@@ -86,13 +83,11 @@ def fit_of_group(
 ) -> SquaresProblem:
     """Return the fit of one group, or for None, of all the data as one."""
     whole, data = grouped_curve(problem), problem.residuals
-    own = Parameters._make(
-        (*(side[whole.layout.index[group or 0]] for side in parameters[:3]), None)
-    )
+    at = whole.layout.index[group or 0]
+    own = Parameters(parameters.start[at], parameters.lower[at], parameters.upper[at])
     if group is None:
-        curve = Curve(
-            whole.model, whole.x, np.empty(whole.shape, complex if whole.is_complex else float)
-        )
+        blank = np.empty(whole.shape, complex if whole.is_complex else float)
+        curve = Curve(whole.model, whole.x, blank)
         alone = SquaresProblem(Residuals(curve, data.target, data.weight), own, problem.loss)
     else:
         alone = on_group(problem, group, whole.part(group, whole.x), own)

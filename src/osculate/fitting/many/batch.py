@@ -9,23 +9,27 @@ import numpy as np
 
 from osculate.arrays.space import EMPTY, Array
 from osculate.compiled.threads import map_in_threads
+from osculate.fitting.arguments import Arguments, apply_fit_options
 from osculate.fitting.fit import Fit
-from osculate.fitting.many.chunks import Chunk, Inputs, entry
-from osculate.fitting.many.fits import kept_pairs
+from osculate.fitting.flat_bounds import trial_steps
+from osculate.fitting.many.chunks import Chunk, Inputs, entry, some
+from osculate.fitting.many.rows import REASON, new_rows, row_width
 from osculate.fitting.parameters import default_start
-from osculate.fitting.single import apply_fit_options, fit_problem, quiet_fit
+from osculate.fitting.single import fit_problem, quiet_fit
+from osculate.formula.layout import TiedModel
 from osculate.problems import data
+from osculate.problems.curve import Curve
 from osculate.problems.parameters import Parameters, no_bounds
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import is_compilable, run_fits
-from osculate.solvers.squares.options import settings_for
+from osculate.solvers.squares.options import Options, settings_for
 from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
 from osculate.solvers.squares.tall import taped_values
 from osculate.starts.recovery import agrees, beside, is_clearly_lower
 from osculate.tape.function import DISAGREES, TracedFunction, inward_step
-from osculate.tape.trace import Call, OwnData
+from osculate.tape.trace import OwnData
 
 CHUNK_NUMBERS = 2**16  # Points in one job: some milliseconds of work.
 ONE_BY_ONE = (
@@ -34,12 +38,9 @@ ONE_BY_ONE = (
     "imaginary parts with `np.concatenate`, in the model and in `ys`."
 )
 FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
-# A row of results holds these, then the parameters, their errors, and their covariances.
-REASON, CHI_SQUARED, FIRST = range(3)
-
-
-def row_width(size: int) -> int:
-    return FIRST + 2 * size + len(kept_pairs(size)[0])
+# A trial step off a bound that adds this much to χ² gets the fit a closer look. Where the slope is
+# a guide, it adds some hundredths.
+FLAT_RISE = 0.25
 
 
 class Plan(NamedTuple):
@@ -48,10 +49,7 @@ class Plan(NamedTuple):
     model: Callable[..., Any]
     x: Any  # If each fit has its own x: True if that stacks several predictors, else False.
     names: list[str]
-    absolute_sigma: bool
-    nan_policy: str | None
-    jac: Any
-    options: dict[str, Any]
+    given: Arguments  # With no `sigma`.
 
 
 class Batch:
@@ -64,13 +62,18 @@ class Batch:
         # A problem with blank data, to check and hold the options.
         blank = Parameters(np.zeros(self.size), *no_bounds(self.size))
         self.problem = problem = SquaresProblem(Residuals(np.copy, np.zeros(self.points)), blank)
-        self.options = apply_fit_options(problem, plan.options)
-        exact = plan.jac is None and problem.relative_step is None
+        self.options = apply_fit_options(problem, plan.given.options)
+        exact = plan.given.jac is None and problem.relative_step is None
         if exact and self.count:
             with np.errstate(all="ignore"):
                 self._trace()
-        self.gaps = data.gaps_in(plan.x, (self.points,)) if plan.nan_policy == "omit" else None
+        self.gaps = (
+            data.gaps_in(plan.x, (self.points,)) if plan.given.nan_policy == "omit" else None
+        )
         self.pointwise = self.gaps is None or self._is_pointwise()
+        self.layout = plan.model.layout if isinstance(plan.model, TiedModel) else None
+        # The least and the greatest value of each parameter at which the tape has been checked.
+        self.checked = np.full((2, self.size), [[np.inf], [-np.inf]])
         self.error: Exception | None = None
         self.any_fitted = False
 
@@ -80,7 +83,7 @@ class Batch:
         start, lower, upper, _ = first.parameters.row(0)
         start = np.where(np.isfinite(start), start, default_start(lower, upper))
         problem.parameters = problem.parameters.starting_at(start)
-        curve = data.Curve(self.plan.model, self._x_from(first.owns[0]), first.ys[0])
+        curve = Curve(self.plan.model, self._x_from(first.owns[0]), first.ys[0])
         call = curve.as_call()
         problem.trace(call._replace(extras=(OwnData(curve.x),)) if self.inputs.predictors else call)
         if problem.tape is not None and (curve.is_complex or not is_compilable(problem)):
@@ -111,7 +114,7 @@ class Batch:
         )
         with closing(jobs):
             for rows, chunk, ends, plain in jobs:
-                for k in np.flatnonzero(plain)[:1]:
+                for k in self._to_check(ends, np.flatnonzero(plain)):
                     if not self._is_confirmed(chunk, k, ends[k]):
                         advance(-rows.start)
                         return False
@@ -126,6 +129,19 @@ class Batch:
                     advance(1)
         return True
 
+    def _to_check(self, ends: Outcomes, rows: Array) -> list[int]:
+        """Return the first of these fits, and those with a parameter's most extreme value so far.
+
+        A branch of the model that the tape has missed is taken on one side of some threshold.
+        """
+        if not len(rows):
+            return []
+        x, (least, greatest) = ends.x[rows], self.checked
+        low, high = x.min(axis=0), x.max(axis=0)
+        self.checked = np.array([np.minimum(low, least), np.maximum(high, greatest)])
+        extremes = *x.argmin(axis=0)[low < least], *x.argmax(axis=0)[high > greatest]
+        return rows[sorted({0, *extremes})].tolist()
+
     def _is_pointwise(self) -> bool:
         """Say whether a weight of zero provably equals leaving a point out: not for x - x[0].
 
@@ -138,9 +154,8 @@ class Batch:
             return False
         rows, tapes = ((own,) if x else ()) if own else x.shape[:-1], []
         for points in (self.points, self.points + 1):
-            call = Call(
-                self.plan.model, (OwnData(np.ones((*rows, points))),), True, None, (points,)
-            )
+            call = Curve(self.plan.model, None, np.empty(points)).as_call()
+            call = call._replace(extras=(OwnData(np.ones((*rows, points))),))
             traced = TracedFunction(call, self.problem.parameters.start, True, 1)
             if traced.obstacle or not traced.branch.tape.is_pointwise:
                 return False
@@ -154,7 +169,7 @@ class Batch:
         kept = ~entry(chunk.missing, k)
         x = data.kept_of(data.predictors(x), kept)
         try:
-            values = data.Curve(self.plan.model, x, y[kept])(outcome.x.copy())
+            values = Curve(self.plan.model, x, y[kept])(outcome.x.copy())
         except Exception:  # It holds arrays of its own, so it can only be called on every point.
             return True
         problem = self._problem_for(chunk, k)
@@ -168,17 +183,14 @@ class Batch:
         out[:], out[:, REASON] = np.nan, Reason.NOT_FINITE
         with np.errstate(all="ignore"):
             chunk = Chunk(self.inputs, rows, problem.parameters.scale, self.gaps)
-            if self.plan.nan_policy == "raise":
+            if self.plan.given.nan_policy == "raise":
                 data.check_nan_policy("raise", chunk.owns, chunk.ys)
             if loss.least_value > -math.inf:
                 invalid = (chunk.ys < loss.least_value) | (chunk.ys > loss.most_value)
                 chunk.usable &= ~(invalid & ~chunk.missing).any(axis=1)
             if problem.tape is None:
-                return (
-                    chunk,
-                    Outcomes(np.empty((0, report_width(size))), size),
-                    np.zeros(len(out), bool),
-                )
+                no_ends = Outcomes(np.empty((0, report_width(size))), size)
+                return chunk, no_ends, np.zeros(len(out), bool)
             arrays = chunk.owns, chunk.ys, chunk.weights, chunk.parameters
             settings = settings_for(self.options, "exact", size)
             ends = Outcomes(run_fits(problem.tape.branch, loss, *arrays, settings), size)
@@ -187,35 +199,53 @@ class Batch:
             plain &= ends.noise > 0  # Else squares have underflowed.
             if self.options.tolerances is not None and self.options.tolerances.needs_gradient:
                 plain &= ends.passed
+            variances = self._dispersion(chunk, ends.x, 2 * ends.cost[:, None])
             if (edges := np.flatnonzero(plain & ~ends.is_generic)).size:
                 plain[edges] = ~self._fall_inward(chunk, ends, edges)
-            chi_squared = 2 * ends.cost[:, None]
-            dispersion, (i, j) = self._dispersion(chunk, ends.x, chi_squared), kept_pairs(size)
-            errors = np.sqrt(ends.variances * dispersion)
-            covariances = ends.reports[:, HEADER + size * (1 + i) + j] * dispersion
-            found = np.hstack([ends.reason[:, None], chi_squared, ends.x, errors, covariances])
-            np.copyto(out, found, where=plain[:, None])
+                plain[edges] &= ~self._are_on_flat_bounds(chunk, ends, edges, variances[edges])
+            inverses = ends.reports[plain, HEADER : HEADER + size * (1 + size)][:, size:]
+            covariances = (inverses * variances[plain]).reshape(-1, size, size)
+            found = ends.reason[plain], 2 * ends.cost[plain], ends.x[plain]
+            out[plain] = new_rows(*found, covariances, self.layout)
         return chunk, ends, plain
+
+    def _rerun(self, chunk: Chunk, rows: Array, starts: Array, options: Options) -> Outcomes:
+        """Run some of a chunk's fits from other starts."""
+        assert self.problem.tape is not None
+        points = some(chunk.owns, rows), some(chunk.ys, rows), some(chunk.weights, rows)
+        parameters = chunk.parameters_of(rows).starting_at(starts)
+        branch, settings = self.problem.tape.branch, settings_for(options, "exact", self.size)
+        reports = run_fits(branch, self.problem.loss, *points, parameters, settings)
+        return Outcomes(reports, self.size)
 
     def _fall_inward(self, chunk: Chunk, ends: Outcomes, rows: Array) -> Array:
         """Say which of these fits end lower when run again from beside their bounds and zeros."""
-        assert self.problem.tape is not None
-        owns, ys, weights, start, lower, upper = (
-            one if one.ndim == 1 or len(one) <= 1 else one[rows]
-            for one in (chunk.owns, chunk.ys, chunk.weights, *chunk.parameters[:3])
-        )
-        parameters, x = Parameters(start, lower, upper, chunk.parameters.scale), ends.x[rows]
-        parameters = parameters.starting_at(x + inward_step(x, parameters.clip, start))
-        branch, settings = self.problem.tape.branch, settings_for(self.options, "exact", self.size)
-        reports = run_fits(branch, self.problem.loss, owns, ys, weights, parameters, settings)
-        costs = Outcomes(reports, self.size).cost
+        parameters, x = chunk.parameters_of(rows), ends.x[rows]
+        starts = x + inward_step(x, parameters.clip, parameters.start)
+        costs = self._rerun(chunk, rows, starts, self.options).cost
         return is_clearly_lower(costs, ends.cost[rows], ends.noise[rows])
+
+    def _are_on_flat_bounds(
+        self, chunk: Chunk, ends: Outcomes, rows: Array, variances: Array
+    ) -> Array:
+        """Say which of these fits may need the errors of `flat_bounds`."""
+        size, x, found = self.size, ends.x[rows], np.zeros(len(rows), bool)
+        factors = ends.reports[rows, HEADER + size * (1 + size) :].reshape(-1, size, size + 1)
+        norms = np.linalg.norm(factors[..., :-1], axis=1)
+        steps = trial_steps(x, chunk.parameters_of(rows), np.sqrt(variances), norms)
+        for j in np.flatnonzero(steps.any(axis=0)):
+            at = np.flatnonzero(steps[:, j])
+            starts = x[at] + steps[at] * (np.arange(size) == j)
+            costs = self._rerun(chunk, rows[at], starts, self.options.auxiliary(1)).cost
+            found[at] |= ~(2 * (costs - ends.cost[rows[at]]) < FLAT_RISE * variances[at, 0])
+        return found
 
     def _dispersion(self, chunk: Chunk, xs: Array, chi_squared: Array) -> Any:
         """Return the factor on each fit's (JᵀJ)⁻¹, as a column."""
-        tape, loss, absolute = self.problem.tape, self.problem.loss, self.plan.absolute_sigma
+        tape, loss, absolute = self.problem.tape, self.problem.loss, self.plan.given.absolute_sigma
         if not loss.is_robust:
-            return 1.0 if absolute or loss.is_absolute else chi_squared / chunk.freedom[:, None]
+            is_known = absolute or loss.is_absolute
+            return np.ones(chi_squared.shape) if is_known else chi_squared / chunk.freedom[:, None]
         sweeps = tape.branch.sweeps if tape else None
         assert sweeps is not None
         residuals = taped_values(sweeps, self.points, chunk.owns, xs) - chunk.ys
@@ -226,14 +256,14 @@ class Batch:
     def _problem_for(self, chunk: Chunk, k: int) -> SquaresProblem:
         """Return fit k as `curve_fit` would pose it, but with the model called on all of x."""
         x, y, _ = self._data_for(chunk, k)
-        curve, weights = data.Curve(self.plan.model, x, y), entry(chunk.weights, k)
+        curve, weights = Curve(self.plan.model, x, y), entry(chunk.weights, k)
         kept = ~entry(chunk.missing, k)
         weights = weights[kept] if chunk.sigma.size else EMPTY
         model = curve if kept.all() else lambda point: curve(point)[kept]
         residuals = Residuals(model, y[kept], weights)
         problem = SquaresProblem(residuals, chunk.parameters.row(k))
-        if self.plan.options:
-            apply_fit_options(problem, self.plan.options)
+        if self.plan.given.options:
+            apply_fit_options(problem, self.plan.given.options)
         return problem
 
     def _data_for(self, chunk: Chunk, k: int) -> tuple[Any, Array, Array | None]:
@@ -242,14 +272,11 @@ class Batch:
 
     def _is_confirmed(self, chunk: Chunk, k: int, outcome: Outcome) -> bool:
         """Check the tape against real calls, as `curve_fit` would for fit k."""
-        assert self.problem.tape is not None
         problem, outcomes = self._problem_for(chunk, k), [outcome]
         if not outcome.is_generic:
-            x, y, weights = (entry(one, k)[None] for one in (chunk.owns, chunk.ys, chunk.weights))
-            glance = settings_for(self.options.limited(1), "exact", self.size)
-            start = beside(outcome.x, problem.parameters)
-            nearby = run_fits(self.problem.tape.branch, problem.loss, x, y, weights, start, glance)
-            outcomes += [one for one in [Outcome(nearby[0], self.size)] if one.cost < math.inf]
+            start = beside(outcome.x, problem.parameters).start[None]
+            nearby = self._rerun(chunk, np.array([k]), start, self.options.limited(1))[0]
+            outcomes += [nearby] if nearby.cost < math.inf else []
         try:
             return all(agrees(problem.cost(one.x), one) for one in outcomes)
         except Exception:  # Then each fit meets the model's fault by itself.
@@ -264,12 +291,8 @@ class Batch:
             self._require_working_model(chunk, k)
             return
         self.any_fitted = True
-        out[REASON], out[CHI_SQUARED] = fit.reason, fit.chi_squared
-        out[FIRST:] = (
-            *fit.x,
-            *np.sqrt(fit.covariance.diagonal()),
-            *fit.covariance[kept_pairs(self.size)],
-        )
+        estimate = fit.x[None], fit.covariance[None]
+        out[:] = new_rows([fit.reason], [fit.chi_squared], *estimate, self.layout)[0]
 
     def _resume(self, chunk: Chunk, k: int, ends: Outcomes) -> Fit | None:
         """Go on from the compiled run, if it had the very tape and start that `curve_fit` would."""
@@ -279,29 +302,15 @@ class Batch:
         problem = self._problem_for(chunk, k)
         # A change of branch in this fit must not reach the threads that run the others.
         problem.tape, plan = self.problem.tape.copy(), self.plan
-        if ends[k].reason is Reason.NOT_FINITE:
-            return fit_problem(problem, self.options, plan.absolute_sigma, None, plan.names)
-        return fit_problem(
-            problem, self.options, plan.absolute_sigma, None, plan.names, first=ends[k]
-        )
+        first = None if ends[k].reason is Reason.NOT_FINITE else ends[k]
+        return fit_problem(problem, self.options, plan.given, None, plan.names, first)
 
     def _fit_afresh(self, chunk: Chunk, k: int) -> Fit:
-        plan, (x, y, sigma) = self.plan, self._data_for(chunk, k)
-        return quiet_fit(
-            plan.model,
-            x,
-            y,
-            chunk.parameters.row(k),
-            plan.names,
-            sigma=sigma,
-            absolute_sigma=plan.absolute_sigma,
-            nan_policy=plan.nan_policy,
-            options=plan.options,
-            jac=plan.jac,
-        )
+        (model, _, names, given), (x, y, sigma) = self.plan, self._data_for(chunk, k)
+        return quiet_fit(model, x, y, chunk.parameters.row(k), names, given._replace(sigma=sigma))
 
     def _require_working_model(self, chunk: Chunk, k: int) -> None:
         """Raise now, not a million fits later, if the model fails where every fit starts."""
         start = self.inputs.start
         if not self.inputs.predictors and start.ndim == 1 and np.isfinite(start).all():
-            data.Curve(self.plan.model, self.plan.x, chunk.ys[k])(chunk.parameters.row(k).start)
+            Curve(self.plan.model, self.plan.x, chunk.ys[k])(chunk.parameters.row(k).start)

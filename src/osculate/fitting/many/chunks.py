@@ -71,6 +71,15 @@ class Chunk:
         # The others would make `curve_fit` raise, and so they fail alone.
         self.usable = sound.all(axis=1) & inside.all(axis=1) & (self.freedom >= 0) & (used > 0)
 
+    def parameters_of(self, rows: Array) -> Parameters:
+        start, lower, upper, scale = self.parameters
+        return Parameters(some(start, rows), some(lower, rows), some(upper, rows), scale)
+
+
+def some(array: Array, rows: Array) -> Array:
+    """Return several fits' rows of one of a chunk's arrays, or the one that they share."""
+    return array if array.ndim == 1 or len(array) <= 1 else array[rows]
+
 
 def entry(array: Array, k: int) -> Array:
     """Return fit k's row of one of a chunk's arrays."""

@@ -1,7 +1,6 @@
 """`fit_many`: one model, fitted to every trace of an array."""
 
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -12,12 +11,13 @@ import numpy as np
 from osculate.api.squares_options import checked_start
 from osculate.arrays.wrappers import has_units
 from osculate.compiled.threads import core_count
-from osculate.fitting.many.batch import CHI_SQUARED, FIRST, REASON, Batch, Plan, row_width
+from osculate.fitting.arguments import Arguments, as_the_loss_needs, require_enough_points
+from osculate.fitting.many.batch import Batch, Plan
 from osculate.fitting.many.chunks import Inputs
-from osculate.fitting.many.fits import MOST_CORRELATED, Fits, fill_in_ties, lacks_covariances
+from osculate.fitting.many.fits import Fits
+from osculate.fitting.many.rows import CHI_SQUARED, REASON, parts_of, row_width
 from osculate.fitting.many.stacks import Values, as_traces
 from osculate.fitting.parameters import NamedParameters
-from osculate.fitting.single import as_the_loss_needs, require_enough_points
 from osculate.formula.layout import TiedModel
 from osculate.problems import data
 from osculate.problems.inputs import bound_arrays, require_finite
@@ -92,19 +92,21 @@ def fit_many(
     x, predictors = _split_predictors(values, x, ys)
     inputs = Inputs(ys, sigma, given.start, given.lower, given.upper, predictors)
     _check(inputs, given, x, nan_policy, options)
-    plan = Plan(model, data.protected(x), given.names, absolute_sigma, nan_policy, jac, options)
+    plan = Plan(
+        model,
+        data.protected(x),
+        given.names,
+        Arguments(None, absolute_sigma, nan_policy, options, jac),
+    )
     if data.is_lazy(ys):
         rows, untraced = _lazily(plan, inputs), _obstacle_for_lazy(plan, inputs)
     else:
         threads = core_count() if workers in (None, -1) else workers
         rows = _with_progress(batch := Batch(plan, inputs), int(threads or 1), progress)
         untraced = batch.problem.untraced
-    found, errors, covariances = _parts(rows, len(given.names))
-    reasons, ties = (
-        rows[..., REASON].astype(np.int8),
-        {name: str(tie) for name, tie in (tied or {}).items()},
-    )
-    chi_squared = rows[..., CHI_SQUARED]
+    found, errors, covariances = parts_of(rows, len(given.names))
+    reasons, chi_squared = rows[..., REASON].astype(np.int8), rows[..., CHI_SQUARED]
+    ties = {name: str(tie) for name, tie in (tied or {}).items()}
     return Fits(given.names, found, errors, chi_squared, reasons, covariances, ties, untraced)
 
 
@@ -126,34 +128,15 @@ def _obstacle_for_lazy(plan: Plan, inputs: Inputs) -> str | None:
     return Batch(plan, blank).problem.untraced
 
 
-def _parts(rows: Any, size: int) -> tuple[Any, Any, Any]:
-    middle, last = FIRST + size, FIRST + 2 * size
-    return rows[..., FIRST:middle], rows[..., middle:last], rows[..., last:]
-
-
 def _with_ties(model: Any, given: NamedParameters, tied: Mapping[str, str]) -> Any:
     """Return the model that computes its tied parameters, and hold those in `given`."""
     whole = TiedModel(model, given.names, tied)
     for name in tied:
         j = given.names.index(name)
-        if name in given.fixed:
-            raise ValueError(f"{name} is both fixed and tied: choose one.")
         if np.isfinite(given.lower[..., j]).any() or np.isfinite(given.upper[..., j]).any():
             raise ValueError(f"{name} is tied, so only `curve_fit` can keep it within bounds.")
-        if lacks_covariances(whole.layout, name):
-            warnings.warn(
-                f"The error of {name} will be NaN: it needs covariances, which `fit_many` keeps "
-                f"for up to {MOST_CORRELATED} parameters. `curve_fit` gives it.",
-                stacklevel=3,
-            )
         given.start[..., j] = given.lower[..., j] = given.upper[..., j] = 1.0
     return whole
-
-
-def _completed(plan: Plan, rows: Any) -> Any:
-    if isinstance(plan.model, TiedModel):
-        fill_in_ties(plan.model.layout, *_parts(rows, len(plan.names)))
-    return rows
 
 
 def _array(values: Any, name: str, may_be_complex: bool = False) -> Any:
@@ -236,13 +219,12 @@ def _with_progress(batch: Batch, threads: int, progress: bool | None) -> Any:
             rows = batch.run(threads, lambda count: None)
     if batch.error and not batch.any_fitted:  # Then the fault is not one trace's.
         raise batch.error
-    return _completed(batch.plan, rows)
+    return rows
 
 
 def _fit_block(plan: Plan, *blocks: Any) -> Any:
     with np.errstate(all="ignore"):  # Dask runs one block on each core already.
-        rows = Batch(plan, Inputs._make((*blocks[:5], blocks[5:]))).run(1, lambda count: None)
-    return _completed(plan, rows)
+        return Batch(plan, Inputs._make((*blocks[:5], blocks[5:]))).run(1, lambda count: None)
 
 
 def _lazily(plan: Plan, inputs: Inputs) -> Any:

@@ -9,23 +9,15 @@ import numpy as np
 
 from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.arrays.space import Array
+from osculate.fitting.many.rows import MOST_CORRELATED, kept_pairs
+from osculate.formula.layout import Layout
 from osculate.problems import data
 from osculate.problems.inputs import suggestion
 from osculate.problems.reasons import Reason
+from osculate.sensitivity.propagation import slopes_of
 
 if TYPE_CHECKING:
     from osculate.fitting.analysis.queries import Derived
-    from osculate.formula.layout import Layout
-
-# With more parameters, the covariances would outweigh the other results twenty times over.
-MOST_CORRELATED = 40
-
-
-@cache
-def kept_pairs(size: int) -> tuple[Array, Array]:
-    """Return the row and column of each covariance that is kept beside the errors."""
-    rows, columns = np.triu_indices(size if size <= MOST_CORRELATED else 0, 1)
-    return rows, columns
 
 
 def _position(names: list[str], name: str) -> int:
@@ -110,7 +102,6 @@ class Fits:
     def derive(self, quantity: Any) -> "Derived":
         """Return the `value` and `stderr` of "a/b", or of `lambda a, b: a / b`, for every fit."""
         from osculate.fitting.analysis.queries import Derived
-        from osculate.formula.layout import Layout
 
         found = Layout(self.names, self.tied).quantity(quantity)
         at, size = [self.names.index(name) for name in found.names], len(self.names)
@@ -119,11 +110,8 @@ class Fits:
                 f"{found.text} needs covariances, which these fits lack: they have over "
                 f"{MOST_CORRELATED} parameters, or were stored by an earlier release."
             )
-        arrays = [
-            self.x,
-            self.stderr[...],
-            self.x if self.covariances is None else self.covariances,
-        ]
+        covariances = self.x if self.covariances is None else self.covariances  # Then it is unused.
+        arrays = self.x, self.stderr[...], covariances
         if data.is_lazy(self.x):
             from dask.array import apply_gufunc
 
@@ -145,11 +133,8 @@ class Fits:
         for j, name in enumerate(self.names):
             columns += [(name, fits.x[..., j]), (f"{name}_stderr", errors[..., j])]
         reasons = np.array([str(reason) for reason in Reason])[fits.reason]
-        columns += [
-            ("chi_squared", fits.chi_squared),
-            ("success", fits.success),
-            ("reason", reasons),
-        ]
+        columns += [("chi_squared", fits.chi_squared), ("success", fits.success)]
+        columns += [("reason", reasons)]
         shape = fits.reason.shape
         index = library.MultiIndex.from_product(map(range, shape)) if len(shape) > 1 else None
         frame = library.DataFrame({k: np.ravel(one) for k, (_, one) in enumerate(columns)}, index)
@@ -186,8 +171,6 @@ def _derived(
     function: Callable[..., Any], at: list[int], x: Array, errors: Array, covariances: Array
 ) -> tuple[Array, Array]:
     """Return a function of the parameters at these positions, and its error."""
-    from osculate.sensitivity.propagation import slopes_of
-
     value, slopes = slopes_of(function, *([one[..., j] for j in at] for one in (x, errors)))
     slope_by, variance = dict(zip(at, slopes, strict=True)), np.zeros(x.shape[:-1])
     with np.errstate(all="ignore"):
@@ -198,36 +181,3 @@ def _derived(
                 finite = np.where(np.isinf(covariances[..., k]), 0.0, covariances[..., k])
                 variance = variance + 2 * slope_by[i] * slope_by[j] * finite
         return value + np.zeros(variance.shape), np.sqrt(np.maximum(variance, 0.0))
-
-
-def fill_in_ties(layout: "Layout", x: Array, errors: Array, covariances: Array) -> None:
-    for name in layout.ties:
-        quantity, j = layout.quantity(name), layout.positions[name]
-        at = [layout.positions[one] for one in quantity.names]
-        x[..., j], errors[..., j] = _derived(quantity.function, at, x, errors, covariances)
-        if lacks_covariances(layout, name):
-            errors[..., j] = np.nan
-        _fill_in_covariances(quantity.function, at, j, x, errors, covariances)
-
-
-def _fill_in_covariances(
-    function: Callable[..., Any], at: list[int], j: int, x: Array, errors: Array, covariances: Array
-) -> None:
-    """Parameter j is a function of those `at`, so Cov(j, k) = Σ slope_i Cov(i, k)."""
-    from osculate.sensitivity.propagation import slopes_of
-
-    slopes = slopes_of(function, *([one[..., i] for i in at] for one in (x, errors)))[1]
-    places = {frozenset(pair): n for n, pair in enumerate(np.transpose(kept_pairs(x.shape[-1])))}
-    for pair, place in places.items():
-        for k in pair - {j} if j in pair else ():
-            parts = [
-                errors[..., k] ** 2 if i == k else covariances[..., places[frozenset((i, k))]]
-                for i in at
-            ]
-            with np.errstate(all="ignore"):
-                covariances[..., place] = sum(map(np.multiply, slopes, parts))
-
-
-def lacks_covariances(layout: "Layout", name: str) -> bool:
-    """Say whether a tied parameter's error needs covariances that are not kept."""
-    return len(layout.names) > MOST_CORRELATED and len(layout.quantity(name).names) > 1

@@ -13,7 +13,6 @@ from osculate.formula.layout import bare
 from osculate.formula.model import Formula
 from osculate.reports.report import statuses
 from osculate.sensitivity.factored import FactoredCovariance
-from osculate.sensitivity.quality import LIKELIHOOD
 
 FORMAT_VERSION = 1
 LISTS = ("fixed", "on_bound", "undetermined")
@@ -62,18 +61,13 @@ def _strict(value: Any) -> Any:
 
 
 def fields_of(fit: Fit) -> dict[str, Any]:
-    if "json" in vars(fit):
-        return dict(vars(fit)["json"])
+    if fit.json:
+        return dict(fit.json)
     formula, described = _description(fit)
-    fields = {
-        "formula": formula,
-        "loss": fit.loss,
-        "success": fit.success,
-        "reason": str(fit.reason),
-    }
-    fields |= {
-        name: fit[name] for name in ("points", "params", "stderr", *LISTS, "dof", *STATISTICS)
-    }
+    fields = {"formula": formula, "loss": fit.loss, "success": fit.success}
+    fields["reason"] = str(fit.reason)
+    for name in ("points", "params", "stderr", *LISTS, "dof", *STATISTICS):
+        fields[name] = fit[name]
     is_large = isinstance(fit.covariance, FactoredCovariance)
     fields["covariance"] = None if is_large or not fit.success else fit.covariance
     if not fit.success:  # Away from a minimum, errors mean nothing.
@@ -83,19 +77,18 @@ def fields_of(fit: Fit) -> dict[str, Any]:
     fields |= {key: fit[name] for name, key in OPTIONAL.items() if fit[name]}
     if fit.groups or not formula:  # The keys of an object have no order; a formula's names do.
         fields["model_parameters"] = fit.model_parameters
-    if fit.loss == LIKELIHOOD:
+    if fit.is_likelihood:
         fields["cost"] = fit.cost
-    if fit.loss == LIKELIHOOD or fit.active:
+    if fit.is_likelihood or fit.active:
         fields["free_parameters"] = fit.free_parameters
     return fields | described | ({} if formula else {"model": fit.model_name})
 
 
 def _description(fit: Fit) -> tuple[str | None, dict[str, Any]]:
     """Return the formula, and whatever else a prediction needs."""
-    if fit.loss == LIKELIHOOD:
+    if fit.is_likelihood:
         return None, {}
-    stored = vars(fit).get("stored_problem")
-    if stored:  # Its model may not open here.
+    if stored := fit.stored_problem:  # Its model may not open here.
         formula, columns = stored["model"].get("formula"), stored["model"].get("columns", ())
         weight, is_complex = stored.get("weight", EMPTY), stored.get("is_complex")
         bounds = np.array([stored.get(side, EMPTY) for side in ("lower", "upper")])
@@ -103,9 +96,8 @@ def _description(fit: Fit) -> tuple[str | None, dict[str, Any]]:
         data, bounds = fit.problem.residuals, fit.problem.parameters.bounds
         curve: Any = data.model
         model, weight, is_complex = bare(curve.model), data.weight, curve.is_complex
-        formula, columns = (
-            (model.text, model.predictors) if isinstance(model, Formula) else (None, ())
-        )
+        is_formula = isinstance(model, Formula)
+        formula, columns = (model.text, model.predictors) if is_formula else (None, ())
     limits = {
         name: pair
         for name, *pair in zip(fit.names, *bounds, strict=False)

@@ -16,10 +16,10 @@ from osculate.problems.losses import LOSSES, Huber
 from osculate.problems.reasons import Reason
 from osculate.sensitivity.covariance import Uncertainty
 from osculate.sensitivity.factored import FactoredCovariance
-from osculate.sensitivity.quality import LIKELIHOOD
 
 # An AIC within this of a formula's, for each point, was computed by that formula.
 SAME_AIC = 1e-6
+UNEQUAL_WEIGHTS = (1.0, 2.0)  # They stand for a `sigma` that varies, whose values JSON lacks.
 SAME_VARIANCE = 1e-6  # Relative. It allows for a tool that rewrote the numbers with fewer digits.
 
 
@@ -64,7 +64,7 @@ def _restored(fields: dict[str, Any], model: Any) -> Fit:
         reason=reason,
         message="Found a local minimum." if fit.success else f"The fit failed: {reason}.",
         covariance=_covariance(fields, np.isin(names, fit.undetermined)),
-        cost=fields["cost"] if fit.loss == LIKELIHOOD else fit.chi_squared / 2,
+        cost=fields["cost"] if fit.is_likelihood else fit.chi_squared / 2,
         absolute_sigma=absolute,
         model_name=fields["formula"] or fields["model"],
     )
@@ -139,7 +139,7 @@ def _stored_problem(fit: Fit, fields: dict[str, Any], model: Any, sigma: Any) ->
     held = np.isin(fit.names, fit.fixed) | fit.layout.is_tied
     lower[held] = upper[held] = fit.x[held]
     parts = 1 + fields.get("complex", False)
-    weights = np.tile([1.0, 2.0], parts) if sigma == VARIES else EMPTY
+    weights = np.tile(UNEQUAL_WEIGHTS, parts) if sigma == VARIES else EMPTY
     if sigma not in (None, VARIES):
         weights = np.ones(parts) / sigma
     loss = fit.loss if fit.loss in LOSSES else Huber.name  # Any robust one serves for the caller's.

@@ -18,10 +18,10 @@ from osculate.api.results import PICKLE_VERSION, require_known_version
 from osculate.fitting.errors_in_x import orthogonal
 from osculate.fitting.groups.curve import GroupedCurve, choose_group_derivatives
 from osculate.fitting.likelihood import Likelihood
-from osculate.fitting.single import choose_derivatives
+from osculate.fitting.solving import choose_derivatives
 from osculate.formula.layout import Layout, TiedModel, bare
 from osculate.formula.model import Formula
-from osculate.problems.data import Curve
+from osculate.problems.curve import Curve
 from osculate.problems.losses import LOSSES, CustomLoss
 from osculate.problems.orthogonal import OrthogonalCurve
 from osculate.problems.parameters import Parameters
@@ -39,7 +39,7 @@ def fit_state(fit: Any, derived: Iterable[str]) -> dict[str, Any]:
     is_large = isinstance(fit.covariance, FactoredCovariance)  # Then the factors stand for both.
     left_out = ("covariance", "correlation") if is_large else ()
     entries = {key: fit[key] for key in (*fit.keys(), *derived) if key not in left_out}
-    problem, uncertainty = vars(fit).get("stored_problem") or _stored(fit.problem), fit.uncertainty
+    problem, uncertainty = fit.stored_problem or _stored(fit.problem), fit.uncertainty
     return {
         "format_version": PICKLE_VERSION,
         "entries": entries,
@@ -48,7 +48,7 @@ def fit_state(fit: Any, derived: Iterable[str]) -> dict[str, Any]:
         | {"factors": uncertainty.factors and vars(uncertainty.factors)},
         "witnesses": fit.witnesses,
         "problem": problem,
-    } | ({"json": vars(fit)["json"]} if "json" in vars(fit) else {})
+    } | ({"json": fit.json} if fit.json else {})
 
 
 def restore_fit(fit: Any, state: dict[str, Any]) -> None:
@@ -77,7 +77,7 @@ def _stored(problem: SquaresProblem | Likelihood) -> dict[str, Any]:
     model, loss = bare(curve.model), problem.loss
     if isinstance(curve, OrthogonalCurve):
         stored |= {"sigma_x": curve.sigma_x, "places": curve.places, "is_bent": curve.is_bent}
-        curve = curve.curve
+        curve = curve.plain
     if isinstance(curve, GroupedCurve):
         stored |= {"members": curve.members, "broadcasts": curve.broadcasts}
     return stored | {
@@ -174,10 +174,8 @@ def open_problem(stored: dict[str, Any], layout: Layout) -> Any:
 
 def _opened_curve(stored: dict[str, Any], model: Any, layout: Layout) -> Curve:
     model = TiedModel(model, layout.parameters, layout.tied) if layout.ties else model
-    x, blank = (
-        _opened(stored["x"], "`xdata`"),
-        np.broadcast_to(0j if stored["is_complex"] else 0.0, stored["shape"]),
-    )
+    x = _opened(stored["x"], "`xdata`")
+    blank = np.broadcast_to(0j if stored["is_complex"] else 0.0, stored["shape"])
     curve = Curve(model, x, blank)
     if "members" in stored:
         curve = GroupedCurve(model, x, blank, layout, stored["members"])

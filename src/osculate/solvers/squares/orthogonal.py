@@ -15,7 +15,7 @@ from osculate.compiled.intrinsics import Pointer, shifted
 from osculate.compiled.kernels import JIT_DISABLED, vector_jitable, vector_kernel
 from osculate.linalg.triangular import absorb, back_substitute, clear
 from osculate.problems.losses import LINEAR
-from osculate.problems.orthogonal import SIGHT, is_sharp
+from osculate.problems.orthogonal import BEND_SPAN, is_sharp
 from osculate.problems.parameters import Parameters
 from osculate.solvers.squares.taped import (
     WORK_PER_CALL,
@@ -104,7 +104,7 @@ def _is_bent(
         at, xs, sigmas = shifted(places, start), x[start:], sigma_x[start:]
         for side in range(3):
             for i in range(count):
-                at[i] = xs[i] + (side - 1) * SIGHT * sigmas[i]
+                at[i] = xs[i] + (side - 1) * BEND_SPAN * sigmas[i]
             run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, True)
             copy(shifted(slopes[side], 0), output_block(sample, heap, 1, start, count), count)
         weights = sample.weight[start:]
