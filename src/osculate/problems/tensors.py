@@ -30,7 +30,7 @@ class Tensors(Library):
         self.shapes = [tuple(shape) for shape in self.layout.shapes]
         self.precision, self.wide = self.layout.epsilon, widest_float(self.layout.device)
         # One real tensor on the host needs no splitting or joining, which costs as much as a pass.
-        self.is_plain = isinstance(x0, Tensor) and x0.is_cpu and x0.dtype == self.layout.dtype
+        self.is_plain = type(x0) is Tensor and x0.is_cpu and x0.dtype == self.layout.dtype
         self.graph: Any = None
         self.graph_at: Vector = None  # Where `graph`, a result and its variables, was recorded.
 
