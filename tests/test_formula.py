@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 from osculate import curve_fit, fit_many
 from osculate.formula.grammar import FUNCTIONS, evaluate, parse
@@ -61,7 +62,9 @@ def test_a_bad_formula_names_its_fault(text, cause):
 @pytest.mark.parametrize("name", [name for name, (_, count) in FUNCTIONS.items() if count == 1])
 def test_every_function_is_traced(name):
     x = np.linspace(0.1, 0.9, 9) + name.endswith("cosh")
-    fit = curve_fit(f"{name}(b*x) + b*x^3", x, FUNCTIONS[name][0](x) + x**3, [1.01])
+    fit = curve_fit(
+        f"{name}(b*x) + b*x^3", x, (FUNCTIONS[name][0] or getattr(special, name))(x) + x**3, [1.01]
+    )
     assert fit.derivatives == "tape"
     assert fit.cost < 1e-25
 

@@ -273,6 +273,12 @@ def test_separate_fits_show_a_parameter_on_its_bound(command):
     assert [row["on_bound"] for row in rows] == ["", "", "a"]
 
 
+def test_an_open_end_in_the_csv_is_a_number_and_no_formula(command):
+    rows = csv.DictReader(command("--shared", "b", "--interval", "1/b", "--csv")[1].splitlines())
+    *_, low, high = list(rows)[-1].values()
+    assert (low, float(low), float(high)) == ("-1e999", -np.inf, np.inf)
+
+
 def test_names_and_numbers_in_options(command):
     options = "--derive", "h=2*a", "k=h + h", "--sigma", "0.1", "--absolute-sigma", "--json"
     last = json.loads(command(*options)[1])["groups"][2]

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from osculate.api.progress import Display, display_for
-from osculate.api.results import Result
 from osculate.problems.reasons import Halt, Reason
+
+if TYPE_CHECKING:
+    from osculate.api.results import Result
 
 
 class Observer:
@@ -25,13 +27,13 @@ class Observer:
         self.parameters = _parameter_names(callback) if callback is not None else []
         self.takes_state = len(self.parameters) == 2 or (is_trust_constr and _takes_two(callback))
 
-    def record(self, describe: Callable[[], Result], slope: Callable[[], float]) -> None:
+    def record(self, describe: Callable[[], "Result"], slope: Callable[[], float]) -> None:
         if self.history is not None:
             self.history.append(describe())
         if self.display is not None and self.display.is_due():
             self.display.show(describe(), slope())
 
-    def notify(self, describe: Callable[[], Result], slope: Callable[[], float]) -> None:
+    def notify(self, describe: Callable[[], "Result"], slope: Callable[[], float]) -> None:
         """`describe` makes a fresh copy of the state, so a callback cannot spoil the history."""
         self.record(describe, slope)
         if self.callback is None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from osculate.api.advice import with_advice
 from osculate.api.constraints import Constraint, Rows
 from osculate.api.observers import Observer
-from osculate.api.results import Result, with_advice
+from osculate.api.results import Result
 from osculate.api.sourcing import Sources, Variables
 from osculate.arrays.space import NUMPY, Array
 from osculate.problems.bounds import is_free

@@ -5,9 +5,11 @@ import shutil
 import sys
 import threading
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from osculate.api.results import Result
+if TYPE_CHECKING:
+    from osculate.api.results import Result
+
 
 DELAY, PERIOD = 1.0, 0.1  # Seconds before the live line appears, and between its updates.
 
@@ -17,7 +19,7 @@ class Display:
         """Say whether a state is wanted now. Making one costs more than a small iteration."""
         return True
 
-    def show(self, state: Result, slope: float) -> None:
+    def show(self, state: "Result", slope: float) -> None:
         """`slope` is the largest entry of the gradient that no bound holds."""
         raise NotImplementedError
 
@@ -25,7 +27,7 @@ class Display:
         """Leave the terminal as it was."""
 
 
-def _objective(state: Result) -> tuple[str, float]:
+def _objective(state: "Result") -> tuple[str, float]:
     return ("cost", float(state.cost)) if "cost" in state else ("value", float(state.fun))
 
 
@@ -39,7 +41,7 @@ class LiveLine(Display):
     def is_due(self) -> bool:
         return monotonic() >= self.due
 
-    def show(self, state: Result, slope: float) -> None:
+    def show(self, state: "Result", slope: float) -> None:
         if threading.current_thread() is not threading.main_thread():
             self.due = math.inf  # Several threads would write over each other.
             return
@@ -64,7 +66,7 @@ class LiveLine(Display):
 class Table(Display):
     last: float | None = None
 
-    def show(self, state: Result, slope: float) -> None:
+    def show(self, state: "Result", slope: float) -> None:
         name, value = _objective(state)
         if self.last is None:
             print(f"{'iteration':>9} {'calls':>8} {name:>18} {'decrease':>10} {'gradient':>10}")

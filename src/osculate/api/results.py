@@ -1,4 +1,4 @@
-"""Results: SciPy's fields, with a reason and advice."""
+"""Results: SciPy's fields, with a reason."""
 
 from typing import Any
 
@@ -6,28 +6,12 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from osculate.api.inverses import DenseInverse, InverseHessian, inverse_from
+from osculate.api.versions import PICKLE_VERSION, require_known_version
 from osculate.problems.reasons import Reason
 
-PICKLE_VERSION = 1  # Of `Result`, `Fit` and `Fits`, which pickle as plain data.
 # Programs written for SciPy's trust-constr read 0 as a spent budget, and 1 or 2 as a success.
 TRUST_CONSTR_STATUS = {Reason.BUDGET: 0, Reason.STOPPED: 3, Reason.INFEASIBLE: 4}
 TRUST_CONSTR_GTOL = 1e-8  # Its status 1 says that the optimality is below this.
-ADVICE = {
-    Reason.BUDGET: "Raise the limit, or start again from the returned x.",
-    Reason.STALLED: "The function may be noisy or have a kink here.",
-    Reason.NOT_FINITE: "Add bounds that keep the variables where the function is defined.",
-    Reason.UNBOUNDED: "Check the sign of the function, or add bounds.",
-    Reason.BAD_GRADIENT: "osculate.check_derivatives names the wrong entries.",
-    Reason.PLATEAU: "Start somewhere else, where every variable has an effect.",
-    Reason.INFEASIBLE: "If they can all hold, start nearer to where they do.",
-}
-
-
-def with_advice(reason: Reason, message: str) -> str:
-    """Add the usual advice, unless the message names an option to change."""
-    return (
-        f"{message} {ADVICE[reason]}" if reason in ADVICE and "`gtol`" not in message else message
-    )
 
 
 def minimize_status(result: "Result", is_trust_constr: bool) -> int:
@@ -37,14 +21,6 @@ def minimize_status(result: "Result", is_trust_constr: bool) -> int:
     if result.success:
         return 1 if result.optimality < TRUST_CONSTR_GTOL else 2
     return TRUST_CONSTR_STATUS.get(result.reason, -int(result.reason))
-
-
-def require_known_version(state: dict[str, Any]) -> None:
-    if (version := state.get("format_version", 0)) > PICKLE_VERSION:
-        raise ValueError(
-            f"This result was stored in format {version}, and this Osculate reads up to "
-            f"{PICKLE_VERSION}: upgrade it."
-        )
 
 
 class Result(OptimizeResult):

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from osculate.api.advice import with_advice
 from osculate.api.constraints import Constraint
 from osculate.api.foreign_inputs import with_arguments
 from osculate.api.options import COMMON_OPTIONS, Options, checked_options, unchecked
-from osculate.api.results import Result, with_advice
+from osculate.api.results import Result
 from osculate.api.sourcing import Sources, Variables
 from osculate.api.wrapping import is_wrapped, wrapped
 from osculate.arrays.space import NUMPY, Array

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from osculate.api.advice import with_advice
 from osculate.api.assembly import METHODS
 from osculate.api.inverses import DenseInverse, InverseHessian
 from osculate.api.observers import Observer, observer_for
 from osculate.api.options import given_tolerances
-from osculate.api.results import Result, minimize_status, with_advice
+from osculate.api.results import Result, minimize_status
 from osculate.arrays.space import EPSILON, NUMPY
 from osculate.curvature.bfgs import Bfgs
 from osculate.curvature.lbfgs import LimitedBfgs

@@ -1,16 +1,18 @@
 """Let an observer watch a least-squares run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from osculate.api.observers import Observer
 from osculate.api.progress import LiveLine, display_for
-from osculate.api.results import Result
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.run import runs_compiled
 from osculate.solvers.squares.tall import CHUNK
+
+if TYPE_CHECKING:
+    from osculate.api.results import Result
 
 
 def watch(
@@ -19,7 +21,7 @@ def watch(
     progress: Any,
     callback: Any = None,
     keep: bool = False,
-    translate: Callable[[Result], Result] = lambda state: state,
+    translate: Callable[["Result"], "Result"] = lambda state: state,
 ) -> tuple[Options, Observer | None]:
     """Return the options with an observer, if one is wanted. The problem has its tape already."""
     display = display_for(progress)
@@ -35,9 +37,11 @@ def watch(
     def observe(descent: PairedDescent) -> None:
         observer.notify(lambda: describe(descent), descent.optimality)
 
-    def describe(descent: PairedDescent) -> Result:
+    def describe(descent: PairedDescent) -> "Result":
+        from osculate.api import results  # It imports `scipy.optimize`, which takes long.
+
         counts = {"nit": descent.iterations, "nfev": descent.evaluations}
-        state = Result(
+        state = results.Result(
             x=descent.point(), cost=descent.cost, optimality=descent.optimality(), **counts
         )
         if observer.parameters == ["intermediate_result"]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from osculate.api.results import with_advice
+from osculate.api.advice import with_advice
 from osculate.arrays.space import EMPTY, Array
 from osculate.problems.inputs import bound_arrays, checked_scale, choice, real_array, suggestion
 from osculate.problems.losses import LOSSES, CustomLoss, Loss

@@ -10,7 +10,8 @@ from osculate.api.assembly import METHODS
 from osculate.api.minimize import minimize
 from osculate.api.results import Result
 from osculate.cli import settings
-from osculate.cli.output import check_picture, print_json, save_picture, say
+from osculate.cli.output import check_picture, print_json, save_picture
+from osculate.cli.streams import say
 from osculate.formula.model import Formula
 from osculate.problems.inputs import choice, suggestion
 from osculate.problems.reasons import Reason
@@ -45,7 +46,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace) -> int:
-    """Run the methods on a formula or a classic test function."""
     start, bounds = settings.values(given.start, "--start"), settings.ranges(given.bounds)
     methods = [choice(name, METHODS, "method") for name in settings.entries(given.methods)]
     formula, usual = _function(given.function, [*start, *bounds])

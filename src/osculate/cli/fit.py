@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from osculate.cli import groups, settings
-from osculate.cli.output import check_folder, check_picture, print_json, save_picture, say
+from osculate.cli.output import check_folder, check_picture, print_json, save_picture
 from osculate.cli.reading import table
 from osculate.cli.reading.dataset import Dataset, load
 from osculate.cli.requests import Requests, report_rows
 from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_fit, write_csv
+from osculate.cli.streams import say
 from osculate.fitting.stored.export import fields_of
 from osculate.problems.losses import LOSSES
 from osculate.reports.plots import literal
@@ -57,7 +58,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace) -> int:
-    """Fit a formula to the columns of a file."""
     start, bounds = settings.values(given.start, "--start"), settings.ranges(given.bounds)
     fixed = settings.values(given.fix, "--fix", start)
     options = {"p0": start, "bounds": bounds, "fixed": fixed} | _loss_options(given)
@@ -70,13 +70,8 @@ def run(given: Namespace) -> int:
         data.notes.append(
             "With no --sigma, the standard deviation of y counts as 1 beside --sigma-x."
         )
-    by_flag = {
-        "--start": start,
-        "--bounds": bounds,
-        "--fix": fixed,
-        "--tie": tied,
-        "--shared": shared,
-    }
+    by_flag: dict[str, Any] = {"--start": start, "--bounds": bounds, "--fix": fixed}
+    by_flag |= {"--tie": tied, "--shared": shared}
     settings.require_known(by_flag, data.model.parameters, bool(shared))
     requests = Requests.from_options(given, data.model.parameters)
     links = {"tied": tied, "constraints": settings.entries(given.constraint)}
@@ -85,9 +80,8 @@ def run(given: Namespace) -> int:
     for name, (low, high) in bounds.items():
         if not low <= fixed.get(name, low) <= high and name in fixed:
             raise ValueError(f"--fix puts {name} at {fixed[name]:g}, outside its --bounds.")
-    failure = (groups.fit_groups if given.by is not None and not shared else _fit_whole)(
-        data, options, requests, given
-    )
+    is_separate = given.by is not None and not shared
+    failure = (groups.fit_groups if is_separate else _fit_whole)(data, options, requests, given)
     data.notes.extend(requests.notes())
     for line in data.notes if failure is None else [" ".join([failure, *data.notes])]:
         say(line)

@@ -9,7 +9,6 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeWarning
 
 from osculate.arrays.space import Array
 from osculate.cli.output import print_json, save_picture
@@ -18,7 +17,6 @@ from osculate.cli.requests import Requests, report_rows
 from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_groups, write_csv
 from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
-from osculate.fitting.many.fit_many import fit_many
 from osculate.fitting.parameters import NamedParameters
 from osculate.problems.reasons import Reason
 from osculate.reports import plots
@@ -64,7 +62,7 @@ def fit_rows(data: Dataset, rows: Any, options: dict[str, Any]) -> Fit:
     """Fit some rows, and return a failure too."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", OptimizeWarning)  # The report says the same.
+            warnings.filterwarnings("ignore", "Covariance of the")  # The report says the same.
             return curve_fit(
                 data.model, data.x[..., rows], data.y[rows], **data.arguments(rows), **options
             )
@@ -126,6 +124,8 @@ def _unfitted(names: list[str], points: int, free: int, requests: Requests) -> d
 def _together(
     data: Dataset, index: Array, options: dict[str, Any], requests: Requests
 ) -> Iterator[dict[str, Any]]:
+    from osculate.fitting.many.fit_many import fit_many
+
     fits = fit_many(
         data.model, data.x[..., index], data.y[index], **data.arguments(index), **options
     )

@@ -1,20 +1,14 @@
-"""What the commands write: messages, JSON and files."""
+"""What the commands write: JSON and files."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from osculate.cli.streams import write_error
 from osculate.fitting.stored.export import as_json
 from osculate.reports.plots import pyplot
 
 PICTURE_FORMATS = (".png", ".pdf", ".svg")
-
-
-def say(message: str) -> None:
-    """Write one line on standard error."""
-    write_error("osculate: " + " ".join(message.splitlines()))
 
 
 def print_json(fields: dict[str, Any]) -> None:

@@ -16,17 +16,19 @@ STANDARD_OUTPUT = Path("-")
 FORMULA_MARKS = ("=", "+", "-", "@")
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
+MINUS_INFINITY = "-1e999"  # Programs read it as that. "-inf" would be a formula to a spreadsheet.
 Rows = list[list[Any]]
 
 
 def _cell(value: Any) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str):
+        if value == -math.inf:
+            return MINUS_INFINITY
         return "" if value is None or math.isnan(value) else str(value)
-    is_risky = unicodedata.normalize("NFKC", value).lstrip().startswith(FORMULA_MARKS)
-    is_risky = (is_risky or value.startswith(("\t", "\r", "\n"))) and not NEGATIVE_NUMBER.fullmatch(
-        value
-    )
+    is_formula = unicodedata.normalize("NFKC", value).lstrip().startswith(FORMULA_MARKS)
+    is_formula |= value.startswith(("\t", "\r", "\n"))
+    is_risky = is_formula and not NEGATIVE_NUMBER.fullmatch(value)
     return '"' + "'" * is_risky + value.replace('"', '""') + '"'
 
 

@@ -21,11 +21,12 @@ def read_input() -> bytes:
         raise ValueError(f"Standard input cannot be read: {error.strerror or error}.") from None
 
 
-def write_error(line: str) -> None:
+def say(message: str) -> None:
+    """Write one line on standard error."""
     if sys.stderr is None or sys.stderr.closed:  # `print` would turn to standard output.
         return
     try:
-        print(line, file=sys.stderr, flush=True)
+        print("osculate: " + " ".join(message.splitlines()), file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
 

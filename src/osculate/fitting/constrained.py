@@ -4,12 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from osculate.api.least_squares import least_squares
-from osculate.api.results import ADVICE, Result
+from osculate.api.advice import ADVICE
 from osculate.arrays.space import Array
 from osculate.formula.layout import Layout
 from osculate.formula.quantities import Relation, relations_from
@@ -23,6 +22,9 @@ from osculate.solvers.squares.certified import run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.run import linearized, run
+
+if TYPE_CHECKING:
+    from osculate.api.results import Result
 
 SAME_COST = 1e-6  # Relative. Two fits this close differ only in the order of their terms.
 
@@ -101,7 +103,7 @@ class Constraints:
             for slack, equal in self.relations
         ]
 
-    def active_in(self, result: Result) -> Active:
+    def active_in(self, result: "Result") -> Active:
         """Read the result of a solver that was given `for_solver`."""
         if not self.relations or not result.success:
             return Active([])
@@ -113,7 +115,9 @@ class Constraints:
 
 def solve_within(
     problem: SquaresProblem, parameters: Parameters, options: Options, constraints: Constraints
-) -> Result:
+) -> "Result":
+    from osculate.api.least_squares import least_squares
+
     data, given = problem.residuals, problem.jacobian
     result = least_squares(
         data,
@@ -131,7 +135,7 @@ def solve_within(
     return result
 
 
-def minimum_in(result: Result, field: str) -> Minimum:
+def minimum_in(result: "Result", field: str) -> Minimum:
     """Read a solver's result for a profile. A point that breaks a constraint is outside."""
     is_feasible = result.success or not result.get("constr_violation", 0.0) > 0
     cost = result[field] if is_feasible else math.inf

@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.optimize import OptimizeWarning
+import scipy
 
-from osculate.api.results import Result
 from osculate.arrays.space import Array
 from osculate.fitting.entries import DERIVED
 from osculate.problems.data import protected
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 METHODS = ("derive", "interval", "profile", "contour", "predict", "plot", "to_frame", "to_json")
 
 
-class Fit(Result):
+class Fit(dict[str, Any]):
     """A fitted model. It unpacks like SciPy's result: `popt, pcov = fit`.
 
     `x` and `covariance` are arrays, `params` and `stderr` map names to numbers, and `undetermined`
@@ -199,6 +198,23 @@ class Fit(Result):
 
         return as_html(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Keep IPython from showing it as a plain dict."""
+        printer.text(repr(self))
+
+    def __getattr__(self, name: str) -> Any:
+        """Entries are attributes, as in `Result`, whose base class takes long to import."""
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(name) from error
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        del self[name]
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unpacked)
 
@@ -270,7 +286,7 @@ def checked_fit(fit: Fit) -> Fit:
         warnings.warn(
             "Covariance of the parameters could not be estimated: the data do not determine "
             f"{listed(fit.undetermined)}.",
-            OptimizeWarning,
+            scipy.optimize.OptimizeWarning,
             stacklevel=3,
         )
     return fit

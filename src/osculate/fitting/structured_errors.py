@@ -14,7 +14,6 @@ from osculate.problems.inputs import require_memory
 from osculate.problems.losses import FOR_ERRORS
 from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.conditioning import along_constraints
-from osculate.sensitivity.constrained import tangent_basis
 from osculate.sensitivity.covariance import Uncertainty, estimate, variances_of
 from osculate.sensitivity.factored import FactoredCovariance
 from osculate.sensitivity.inverses import inverse_along
@@ -61,6 +60,8 @@ def _inverse(
         if rank == movable.sum():  # Else the constraints may be what determines a parameter.
             inverse, taken = along_constraints(inverse, active.normals)
             return inverse, rank - taken, rank - taken
+    from osculate.sensitivity.constrained import tangent_basis
+
     if outcome.is_dense:
         factor = outcome.r_factor
     else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from osculate.formula.shapes import RANGES
 from osculate.problems.inputs import suggestion
@@ -26,11 +26,11 @@ def _where(condition: Any, yes: Any, no: Any) -> Any:
 _NUMPY = "exp expm1 log log2 log10 log1p sqrt cbrt abs sign floor ceil sin cos tan sinh cosh tanh"
 _INVERTED = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _SPECIAL = "erf erfc erfcx gamma gammaln expit j0 j1"
-# Each function, and its number of arguments.
-FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+# Each function, and its number of arguments. None is SciPy's, which is imported at first use.
+FUNCTIONS: dict[str, tuple[Callable[..., Any] | None, int]] = {
     **{name: (getattr(np, name), 1) for name in _NUMPY.split()},
     **{arc + name: (getattr(np, f"arc{name}"), 1) for name in _INVERTED for arc in ("a", "arc")},
-    **{name: (getattr(special, name), 1) for name in _SPECIAL.split()},
+    **dict.fromkeys(_SPECIAL.split(), (None, 1)),
     "ln": (np.log, 1),
     "atan2": (np.arctan2, 2),
     "hypot": (np.hypot, 2),
@@ -249,4 +249,4 @@ class _Parser:
             steps, given = steps + self.expression(), given + 1
         if given != needed:
             raise ValueError(f"{name} takes {needed} argument{'s' * (needed > 1)}, not {given}.")
-        return self.closed([*steps, Apply(function, needed)])
+        return self.closed([*steps, Apply(function or getattr(scipy.special, name), needed)])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import voigt_profile
+import scipy
 
 HALF_WIDTH = math.sqrt(2 * math.log(2))  # That of a Gaussian at half its height, in sigmas.
 PLACE, WIDTH, SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
@@ -24,7 +24,7 @@ def lorentzian(x: Any, centre: Any, gamma: Any) -> Any:
 
 def voigt(x: Any, centre: Any, sigma: Any, gamma: Any) -> Any:
     """A Gaussian convolved with a Lorentzian."""
-    return voigt_profile(x - centre, sigma, gamma)
+    return scipy.special.voigt_profile(x - centre, sigma, gamma)
 
 
 def pseudo_voigt(x: Any, centre: Any, gamma: Any, share: Any) -> Any:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from scipy.linalg import LinAlgError, cholesky
+import scipy
 
 from osculate.arrays.space import EMPTY, FLOAT, Array
 from osculate.arrays.wrappers import has_units, plain_array
@@ -247,8 +247,8 @@ def weights_from(sigma: Array | None, y: Array) -> Array:
     if abs(sigma - sigma.T).max() > MOST_ASYMMETRY * abs(sigma).max():
         raise ValueError("`sigma`, as a covariance matrix, must be symmetric.")
     try:
-        return np.kron(np.eye(parts), cholesky(sigma, lower=True))
-    except LinAlgError:
+        return np.kron(np.eye(parts), scipy.linalg.cholesky(sigma, lower=True))
+    except np.linalg.LinAlgError:
         raise ValueError("`sigma`, as a covariance matrix, must be positive definite.") from None
 
 

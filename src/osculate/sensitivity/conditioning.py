@@ -7,8 +7,7 @@ and some for each group. Constraints N confine z to the null space of NB.
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.problems.inputs import require_memory

@@ -8,7 +8,7 @@ point. Where it cannot, each point is bracketed by refits, from the floor of the
 import math
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.sensitivity.direct import (
@@ -125,6 +125,7 @@ def _edge(region: Region, pair: Pair, floor: Refit, move: float, limit: float) -
     while (limit - inner) * move > 0:
         outer = centre + move if abs(move) < abs(limit - centre) else limit
         if excess(outer) >= 0:
-            return float(brentq(excess, inner, outer, xtol=ACCURACY * abs(outer - centre)))
+            accuracy = ACCURACY * abs(outer - centre)
+            return float(scipy.optimize.brentq(excess, inner, outer, xtol=accuracy))
         inner, move = outer, 2 * move
     return inner

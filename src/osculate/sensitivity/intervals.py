@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.sensitivity.direct import direct_end
@@ -239,7 +239,8 @@ class Profile:
                 break
             excess(math.copysign(math.sqrt(sizes[0]) * math.sqrt(sizes[1]), outside.value))
         width = abs(outside.value - self.inside.value)
-        brentq(excess, self.inside.value, outside.value, xtol=max(ACCURACY * width, SMALLEST))
+        accuracy = max(ACCURACY * width, SMALLEST)
+        scipy.optimize.brentq(excess, self.inside.value, outside.value, xtol=accuracy)
         return outside
 
     def _visit(self, value: float) -> Refit:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtri, fdtri, ndtri, stdtrit
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.problems.losses import loss_named
@@ -29,14 +29,17 @@ def quantile(fit: Any, level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
     tail = 0.5 + 0.5 * level
-    return float(ndtri(tail) if knows_variance(fit) else stdtrit(max(fit.dof, 1), tail))
+    if knows_variance(fit):
+        return float(scipy.special.ndtri(tail))
+    return float(scipy.special.stdtrit(max(fit.dof, 1), tail))
 
 
 def joint_quantile(fit: Any, level: float) -> float:
     """Like `quantile`, for the region that covers two parameters at once."""
     quantile(fit, level)  # It checks the level.
-    known = knows_variance(fit)
-    return math.sqrt(chdtri(2, 1 - level) if known else 2 * fdtri(2, max(fit.dof, 1), level))
+    if knows_variance(fit):
+        return math.sqrt(scipy.special.chdtri(2, 1 - level))
+    return math.sqrt(2 * scipy.special.fdtri(2, max(fit.dof, 1), level))
 
 
 def knows_variance(fit: Any) -> bool:
@@ -52,7 +55,7 @@ def scatter(fit: Any, level: float = ONE_SIGMA) -> float:
     if not (is_robust(fit) and fit.dof > 0):
         return math.sqrt(fit.uncertainty.variance)
     reach = np.quantile(abs(fit.fun), level, method="weibull") * math.sqrt(len(fit.fun) / fit.dof)
-    return max(float(reach / ndtri(0.5 + 0.5 * level)), float(fit.absolute_sigma))
+    return max(float(reach / scipy.special.ndtri(0.5 + 0.5 * level)), float(fit.absolute_sigma))
 
 
 def witnesses(values: Array) -> Array:

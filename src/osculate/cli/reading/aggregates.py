@@ -7,6 +7,8 @@ import numpy as np
 from osculate.arrays.space import Array
 
 MOST_DIGITS = 12  # Beyond these, the order of summation shows.
+ROUNDING = 1e-15  # Relative, of a decimal number in float64.
+LONG_NUMBER = 1e3  # From here on, a whole number may have been rounded to four digits.
 HALF_DIGIT = 0.51  # The most that printing moves a number, with room for floating point.
 ROUNDING_SPREAD = 1.2  # Four standard deviations of a rounding error, in units of the last digit.
 DIGITS_SAMPLE = 100  # Rows that show how many digits a column is printed with.
@@ -25,9 +27,9 @@ def last_digit(values: Array) -> Array:
     unit = lead * 10.0**-MOST_DIGITS
     for digits in range(MOST_DIGITS - 1, -1, -1):
         place = lead * 10.0**-digits
-        unit = np.where(abs(size - np.rint(size / place) * place) <= 1e-15 * size, place, unit)
+        unit = np.where(abs(size - np.rint(size / place) * place) <= ROUNDING * size, place, unit)
     # Zeros before the point are digits, unless the number is long enough to have been cut.
-    return np.minimum(unit, np.maximum(1, 1e-3 * lead))
+    return np.minimum(unit, np.maximum(1, lead / LONG_NUMBER))
 
 
 class Match(NamedTuple):
@@ -69,6 +71,13 @@ class Block:
         return Match(bool(response[:2].any()), bool(same.any()))
 
 
+def _of_rows_above(way: np.ufunc, values: Array, rows: Array) -> Array:
+    """Like `way.accumulate(values)[rows - 1]`, which would keep a result for every row."""
+    first = rows.min()
+    parts = np.vstack([way.reduce(values[:first]), values[first : rows.max()]])
+    return way.accumulate(parts)[rows - first]
+
+
 def running_totals(values: Array, rows: Any, tries: Any) -> Any:
     """Tell which of `rows` hold the sums or means of all rows above, too exactly for luck.
 
@@ -76,8 +85,8 @@ def running_totals(values: Array, rows: Any, tries: Any) -> Any:
     """
     known = np.isfinite(values)
     filled = np.where(known, values, 0)
-    count, total = (np.cumsum(one, 0)[rows - 1] for one in (known, filled))
-    low, high = (way.accumulate(values)[rows - 1] for way in (np.fmin, np.fmax))
+    count, total = (_of_rows_above(np.add, one, rows) for one in (known, filled))
+    low, high = (_of_rows_above(way, values, rows) for way in (np.fmin, np.fmax))
     row, half_digit = values[rows], HALF_DIGIT * last_digit(values[rows])
     noise = ROUNDING_SPREAD * np.median(last_digit(values[:DIGITS_SAMPLE]), 0) * np.sqrt(count)
     spread, off_sum, off_mean = high - low, abs(row - total), abs(row - total / count)

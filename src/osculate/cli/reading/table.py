@@ -1,8 +1,8 @@
-"""Read a table's columns through DuckDB, and name the place of any cell that is no number."""
+"""Read a table's columns, and name the place of any cell that is no number."""
 
+import io
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +75,28 @@ class Table:
                 raise ValueError(f"{self.source.name} has two columns named {name!r}: rename one.")
 
     def read(self, numeric: list[str], by: str | None) -> Columns:
+        return (by is None and self._read_numbers(numeric)) or self._read_cells(numeric, by)
+
+    def _read_numbers(self, numeric: list[str]) -> Columns | None:
+        """NumPy reads a table of nothing but numbers before DuckDB has even started."""
+        used, delimiter = list(map(self._index, numeric)), self.rows.delimiter
+        if self.given.decimal != "." or self.given.thousands:
+            return None
+        text = io.BytesIO(self.rows.text.lstrip("\n").encode())
+        layout: Any = {"delimiter": delimiter, "skiprows": int(self.rows.has_header)}
+        try:
+            cells = np.loadtxt(text, comments=None, ndmin=2, encoding="utf-8", **layout)
+        except (ValueError, TypeError):
+            return None
+        if cells.shape[1] != len(self.names):
+            return None
+        numbers = {name: cells[:, j].copy() for name, j in zip(numeric, used, strict=True)}
+        return Columns(numbers, None, np.zeros(len(cells), bool), np.zeros(len(cells), np.uint64))
+
+    def _read_cells(self, numeric: list[str], by: str | None) -> Columns:
         """DuckDB reads a copy, so a file's name is never taken for a pattern or a URL."""
+        from tempfile import TemporaryDirectory
+
         import duckdb
 
         config: dict[str, Any] = {"autoinstall_known_extensions": False}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.fitting.constrained import Constraints, minimum_in, solve_within

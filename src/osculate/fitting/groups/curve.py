@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES

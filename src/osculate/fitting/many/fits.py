@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from osculate.api.results import PICKLE_VERSION, require_known_version
+from osculate.api.versions import PICKLE_VERSION, require_known_version
 from osculate.arrays.space import Array
 from osculate.fitting.many.rows import MOST_CORRELATED, kept_pairs
 from osculate.formula.layout import Layout

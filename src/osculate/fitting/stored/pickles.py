@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from osculate.api.results import PICKLE_VERSION, require_known_version
+from osculate.api.versions import PICKLE_VERSION, require_known_version
 from osculate.fitting.errors_in_x import orthogonal
 from osculate.fitting.groups.curve import GroupedCurve, choose_group_derivatives
 from osculate.fitting.likelihood import Likelihood
