@@ -107,22 +107,29 @@ class Rows:
     def __init__(self, constraints: list[Constraint], parts: list[slice]) -> None:
         """The order is SLSQP's: the equations, the inequalities, and those beside equations."""
         self.constraints, self.parts = constraints, parts
-        # Each row of a table is a field of `Limits`.
-        tables: tuple[list[Array], ...] = [np.empty((len(Limits._fields), 0))], [], []
-        for constraint, part in zip(constraints, parts, strict=True):
-            lower, upper, is_kept = _sides(constraint, part.stop - part.start)
-            is_equal, ones = lower == upper, np.ones(len(lower))
-            below = np.array(
-                [np.arange(part.start, part.stop), -ones, lower, is_equal, is_kept > is_equal]
-            )
-            above = np.array([below[0], ones, upper, is_equal, is_kept])
-            tables[0].append(below[:, is_equal])
-            for table in (below, above):
-                tables[1 + bool(is_equal.any())].append(table[:, np.isfinite(table[2]) > is_equal])
-        outputs, signs, targets, *flags = np.hstack(
-            [one for group in tables for one in group]
-        ).copy("C")
-        self.limits = Limits(outputs.astype(np.int64), signs, targets, flags[0] > 0, flags[1] > 0)
+        count = max((part.stop for part in parts), default=0)
+        # Of each output: the lower and upper limit, whether it is kept, and its constraint's rank.
+        table = np.empty((4, count))
+        table[0], table[1], table[2:] = -np.inf, np.inf, 0.0
+        for rank, (constraint, part) in enumerate(zip(constraints, parts, strict=True)):
+            _write_sides(table[:3, part], constraint)
+            table[3, part] = rank
+        sides, is_equal, ranks = table[:2], table[0] == table[1], table[3].astype(np.int64)
+        is_limit = np.isfinite(sides)
+        is_limit[1] &= ~is_equal
+        side, outputs = is_limit.nonzero()
+        is_beside = np.bincount(ranks, is_equal)[ranks] > 0
+        kinds = (1 + is_beside) * ~is_equal
+        order = np.lexsort((ranks[outputs], kinds[outputs]))
+        side, outputs = side[order], outputs[order]
+        is_equation = is_equal[outputs]
+        self.limits = Limits(
+            outputs,
+            2.0 * side - 1,
+            sides[side, outputs],
+            is_equation,
+            table[2, outputs] > is_equation,
+        )
 
     def name(self, output: int) -> str:
         for constraint, part in zip(self.constraints, self.parts, strict=True):
@@ -134,29 +141,33 @@ class Rows:
 
 def require_kept(constraint: Constraint, values: Array) -> None:
     """Refuse a start at which a constraint that is to be kept does not hold."""
-    lower, upper, is_kept = _sides(constraint, len(values))
-    for i in (is_kept & (lower < upper) & ~((lower <= values) & (values <= upper))).nonzero()[0]:
+    _write_sides(sides := np.empty((3, len(values))), constraint)
+    lower, upper, is_kept = sides
+    for i in ((is_kept > 0) & (lower < upper) & ~((lower <= values) & (values <= upper))).nonzero()[
+        0
+    ]:
         raise ValueError(
             f"`x0` is infeasible for {constraint.name}, which has `keep_feasible`: entry {i} is "
             f"{values[i]:g}, not within [{lower[i]:g}, {upper[i]:g}]."
         )
 
 
-def _sides(constraint: Constraint, count: int) -> tuple[Array, Array, Array]:
-    name, sides = constraint.name, np.empty((3, count))
+def _write_sides(out: Array, constraint: Constraint) -> None:
+    """Write the lower limits, the upper limits and `keep_feasible` as the rows of `out`."""
+    name, count = constraint.name, out.shape[1]
     given = constraint.lower, constraint.upper, constraint.keep_feasible
-    for side, values, what in zip(sides, given, ("lb", "ub", "keep_feasible"), strict=True):
-        if type(values) not in (float, bool):
+    for row, what in enumerate(("lb", "ub", "keep_feasible")):
+        if type(values := given[row]) not in (float, bool):
             values = real_array(values, f"{what} of {name}").ravel()
             if len(values) not in (1, count):
                 raise ValueError(
                     f"`{what}` of {name} has {len(values)} entries for {count} values."
                 )
-        side[:] = values
-    lower, upper, is_kept = sides
-    for i in (~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).nonzero()[0]:
-        raise ValueError(
-            f"The limits of {name} leave no room: at entry {i} the lower is {lower[i]:g} and the "
-            f"upper is {upper[i]:g}."
-        )
-    return lower, upper, is_kept > 0
+        out[row] = values
+    lower, upper = given[:2] if type(given[0]) is type(given[1]) is float else out[:2]
+    if (has_room := (lower <= upper) & (lower < np.inf) & (upper > -np.inf)) is not True:
+        for i in np.flatnonzero(~np.broadcast_to(has_room, count)):
+            raise ValueError(
+                f"The limits of {name} leave no room: at entry {i} the lower is {out[0, i]:g} and "
+                f"the upper is {out[1, i]:g}."
+            )

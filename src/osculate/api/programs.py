@@ -139,7 +139,7 @@ class Solve:
         if observer and (run.iterations or not self.earlier.nit):
             tell = observer.notify if run.iterations else observer.record
             tell(lambda: self.describe(self), lambda: NUMPY.largest(self.lagrangian_gradient()))
-        if not (self.test and run.feasibility.holds(True)) or run.feasibility.violated().any():
+        if not self.test or run.feasibility.violated() is not None:
             return None
         return Halt(Reason.CONVERGED, message) if (message := self.test(run)) else None
 

@@ -120,10 +120,13 @@ def _by_degree(graph: Pattern) -> Array:
 
 
 def _banded(graph: Pattern) -> Array:
-    """Cuthill and McKee's order, reversed, from a row at one end. It suits a chain."""
+    """Cuthill and McKee's order, reversed. It suits a chain.
+
+    The last search starts in the middle, so the two halves alternate, and a processor overlaps them.
+    """
     order = np.zeros(len(graph[0]) - 1, np.int64)
-    for _ in range(2):
-        _breadth_first(order, graph, np.zeros(len(order), bool), order[-1])
+    for place in (-1, -1, len(order) // 2):
+        _breadth_first(order, graph, np.zeros(len(order), bool), order[place])
     return order[::-1].copy()
 
 

@@ -47,9 +47,9 @@ def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:
     A past step shows that at no cost, so calls are spent only to confirm a suspicion.
     """
     program, point, lengths = run.program, run.point, run.subproblem.scales.lengths
-    wrong = program.outputs_of(lambda source: isinstance(source, Given))
-    if not wrong.any():
+    if not any(isinstance(source, Given) for source in program.sources):
         return []
+    wrong = program.outputs_of(lambda source: isinstance(source, Given))
     if not (is_suspected or (run.long_step and (wrong & _disagrees(run, *run.long_step)).any())):
         return []
     for share in TEST_STEPS:

@@ -153,12 +153,10 @@ class Ending:
     def _tighten(self) -> bool:
         """If a small violation is no noise, go on with none allowed, and with shorter lengths."""
         run, point, feasibility = self.run, self.run.point, self.run.feasibility
-        if self.has_checked_violation or not feasibility.worst:
+        if self.has_checked_violation or (excused := feasibility.excused()) is None:
             return False
-        violated = feasibility.violated()
-        if not (excused := violated | feasibility.hidden_by_lengths()).any():
-            return False
-        if feasibility.is_consistent and not violated.any() and run.take_step(1) is Status.MOVED:
+        is_removable = feasibility.is_consistent and feasibility.violated() is None
+        if is_removable and run.take_step(1) is Status.MOVED:
             return True
         self.has_checked_violation = True
         if is_violation_noise(run, excused):

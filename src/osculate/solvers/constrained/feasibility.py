@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
+from osculate.compiled.kernels import kernel
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step
 
@@ -27,6 +28,45 @@ SAME_SLOPE = 1e-3  # Far above the error of differences.
 LEAST_REDUCTION = 1e-9  # Of the violation. Where a step promises less, that is at its least.
 
 
+@kernel
+def _sum_terms(out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]) -> None:
+    """Add up J·x, and |J| times each of |x|, the lengths and the last move."""
+    (rows, columns, values), (x, lengths, move) = jacobian, vectors
+    for k in range(len(values)):
+        i, j, slope = np.uint64(rows[k]), np.uint64(columns[k]), abs(values[k])
+        out[i, 0] += values[k] * x[j]
+        out[i, 1] += slope * abs(x[j])
+        out[i, 2] += slope * max(abs(x[j]), lengths[j])
+        out[i, 3] += slope * abs(move[j])
+
+
+@kernel
+def _mark(
+    out: Array,
+    sums: Array,
+    vectors: tuple[Array, ...],
+    shares: tuple[float, ...],
+    flags: tuple[bool, ...],
+) -> bool:
+    """Mark the constraints that are violated by more than is allowed, and say whether any is."""
+    (violations, targets, first_terms), (rounding, slight, least_share) = vectors, shares
+    (is_consistent, is_strict), is_any = flags, False
+    for i in range(len(out)):
+        net, terms, over_lengths, over_move = sums[i, 0], sums[i, 1], sums[i, 2], sums[i, 3]
+        terms += abs(targets[i])
+        allowed = rounding * terms + slight * least_share * over_lengths
+        if is_consistent:
+            allowed += min(slight * terms, CONVERGING * over_move)
+        else:
+            allowed += CONSTANT_SHARE * (abs(net) + abs(targets[i]))
+        if is_strict:
+            allowed += min(terms, VANISHING * first_terms[i])
+        # A slope that has grown without end, as that of xy - 1 in x, excuses nothing by itself.
+        out[i] = violations[i] > min(allowed, slight * (terms + MOST_GROWTH * first_terms[i]))
+        is_any |= out[i]
+    return is_any
+
+
 class Feasibility:
     worst = total = last_worst = math.inf  # Of the violations, in lengths.
     is_strict = False  # Whether a slight violation has proved to be more than noise.
@@ -40,14 +80,14 @@ class Feasibility:
         scaled = point.violations / rows
         self.worst, self.total = NUMPY.largest(scaled), NUMPY.total(scaled)
         self.slight = max(SLIGHT, TERM_ROUNDINGS * self.program.precision)
-        self.verdicts: dict[bool, bool] = {}
+        self.sums: Array | None = None
 
     def leave_point(self, move: Array) -> None:
-        self.last_worst, self.last_move = self.worst, abs(move)
+        self.last_worst, self.last_move = self.worst, move
 
     @property
     def is_consistent(self) -> bool:
-        return self.linearized <= CONSISTENT * self.total
+        return bool(self.linearized <= CONSISTENT * self.total)
 
     @property
     def may_improve(self) -> bool:
@@ -58,51 +98,39 @@ class Feasibility:
     def first_terms(self) -> Array:
         return self.start.jacobian.magnitudes().dot(self.lengths) + abs(self.start.constraints)
 
-    def violated(self, least_share: float = LEAST_SHARE) -> Array:
-        """Mark the constraints that fail, if each variable counts as this share of its length."""
-        point, rounding = self.point, TERM_ROUNDINGS * self.program.precision
+    def violated(self, least_share: float = LEAST_SHARE) -> Array | None:
+        """Mark those that fail, if any, when each variable counts as this share of its length."""
+        point = self.point
         if not self.worst:
-            return point.violations > 0
-        sizes, magnitudes = abs(point.x), point.jacobian.magnitudes()
-        targets = abs(self.program.limits.targets)
-        terms = magnitudes.dot(sizes) + targets
-        allowed = rounding * terms
-        allowed += self.slight * least_share * magnitudes.dot(np.maximum(sizes, self.lengths))
-        if not self.is_consistent:
-            allowed += CONSTANT_SHARE * (abs(point.jacobian.dot(point.x)) + targets)
-        else:
-            removable = CONVERGING * magnitudes.dot(self.last_move)
-            allowed += np.minimum(self.slight * terms, removable)
-        if self.is_strict:
-            allowed += np.minimum(terms, VANISHING * self.first_terms)
-        # A slope that has grown without end, as that of xy - 1 in x, excuses nothing by itself.
-        most = self.slight * (terms + MOST_GROWTH * self.first_terms)
-        return point.violations > np.minimum(allowed, most)
+            return None
+        if self.sums is None:
+            self.sums = np.zeros((len(point.violations), 4))
+            _sum_terms(self.sums, point.jacobian[:3], (point.x, self.lengths, self.last_move))
+        vectors = point.violations, self.program.limits.targets, self.first_terms
+        shares = TERM_ROUNDINGS * self.program.precision, self.slight, least_share
+        marks, flags = np.empty(len(self.sums), bool), (self.is_consistent, self.is_strict)
+        return marks if _mark(marks, self.sums, vectors, shares, flags) else None
 
-    def hidden_by_lengths(self) -> Array:
-        """Mark the constraints whose own constant is unmet, but is dwarfed by a far start.
+    def excused(self) -> Array | None:
+        """Mark those that hold, if at all, only as noise or beside the lengths of a far start.
 
-        Unless a constraint is linear, the rounding of the last step may look like a constant.
+        The latter fail by their own constant. Unless a constraint is linear, the rounding of the
+        last step may look like one.
         """
-        point, jacobian, first = (
-            self.point,
-            self.point.jacobian,
-            self.start.jacobian.dot(self.lengths),
-        )
-        if not (is_hidden := self.violated(0.0)).any():
-            return is_hidden
-        is_linear = abs(jacobian.dot(self.lengths) - first) <= SAME_SLOPE * abs(first)
-        rounding = (
-            self.slight * jacobian.magnitudes().dot(self.last_move) + VANISHING * self.first_terms
-        )
-        constants = abs(point.constraints - jacobian.dot(point.x))
-        return is_hidden & (2 * constants > point.violations) & (is_linear | (constants > rounding))
+        if (marks := self.violated(0.0)) is None or self.sums is None:
+            return None
+        point, first = self.point, self.start.jacobian.dot(self.lengths)
+        is_linear = abs(point.jacobian.dot(self.lengths) - first) <= SAME_SLOPE * abs(first)
+        rounding = self.slight * self.sums[:, 3] + VANISHING * self.first_terms
+        constants = abs(point.constraints - self.sums[:, 0])
+        marks &= (2 * constants > point.violations) & (is_linear | (constants > rounding))
+        if (violated := self.violated()) is not None:
+            marks |= violated
+        return marks if marks.any() else None
 
     def holds(self, is_stuck: bool = False) -> bool:
         """Say whether the point is feasible. Once the run is stuck, what may be noise will do."""
-        if not self.worst or self.worst > CLEARLY_VIOLATED * self.slight * len(self.point.x):
-            return not self.worst
+        if self.worst > CLEARLY_VIOLATED * self.slight * len(self.point.x):
+            return False
         is_lax = not self.is_strict and (is_stuck or self.worst > STAGNANT * self.last_worst)
-        if is_lax not in self.verdicts:
-            self.verdicts[is_lax] = not self.violated(1.0 if is_lax else LEAST_SHARE).any()
-        return self.verdicts[is_lax]
+        return self.violated(1.0 if is_lax else LEAST_SHARE) is None

@@ -90,21 +90,21 @@ class Program:
         self.keeps = bool(limits.is_kept.any())
         self.split_from: Triplets | None = None
         self.jacobians = self.hessians = 0
+        self._note_errors()
 
     @property
     def has_hessian(self) -> bool:
         return all(source.has_hessian for source in self.sources)
 
-    @property
-    def precision(self) -> float:
-        return max(source.precision for source in self.sources)
-
-    @property
-    def error(self) -> float:
-        return max(source.error for source in self.sources)
+    def _note_errors(self) -> None:
+        """A source learns its precision from the values that it meets."""
+        self.precision = max([source.precision for source in self.sources])
+        self.error = max([source.error for source in self.sources])
 
     def sharpen(self) -> bool:
-        return sum(source.sharpen() for source in self.sources) > 0
+        has_sharpened = sum(source.sharpen() for source in self.sources) > 0
+        self._note_errors()
+        return has_sharpened
 
     def evaluate(self, x: Array) -> Iterate:
         """The objective comes last, so that it is not called where a kept constraint fails."""
@@ -135,6 +135,7 @@ class Program:
         for source, part, (read, _) in zip(self.sources, self.parts, self.readers, strict=True):
             matrix = source.jacobian(point.x, point.outputs[part])
             blocks.append(read(_entries(matrix) if hasattr(matrix, "matvec") else matrix))
+        self._note_errors()
         whole = point.output_jacobian = stacked(blocks)
         point.gradient = whole.transposed_dot(self.weights(point, EMPTY))
         point.jacobian = self._constraint_rows(whole)

@@ -12,6 +12,7 @@ from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.feasibility import Feasibility
 from osculate.solvers.constrained.program import Iterate, Program
+from osculate.solvers.constrained.saddle import TINY
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 from osculate.solvers.zeros import NEARLY_UNDERFLOWED
 
@@ -24,7 +25,6 @@ MOST_CANCELLATION = 10.0  # The terms count as at most this many times the objec
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
 CONTRACTED = 0.9  # A step that keeps more of itself has ceased to shrink.
-TINY = 1e-300  # What is divided by is at least this.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -113,7 +113,7 @@ class Progress:
             and size > CONTRACTED * self.last_size
         )
         self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
-        self.feasibility.leave_point((point.x - self.point.x) * (size < math.inf))
+        self.feasibility.leave_point(point.x - (self.point.x if size < math.inf else point.x))
         is_under_way = self.feasibility.worst and SMALL_STEP < size < math.inf
         if is_under_way and NUMPY.largest(1 / self.rows) * NEARLY_UNDERFLOWED > 1:
             raise Halt(Reason.INFEASIBLE, "A constraint comes near to holding only as x runs off.")

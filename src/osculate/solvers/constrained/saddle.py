@@ -25,6 +25,7 @@ SOLVED, UNSOLVED = 1e-12, 1e-8
 ROUGHLY = 1e-4  # Such a residual is enough to see that an active set is wrong.
 LEAST_TERMS = 1e-4  # A row's terms count as at least this share of the largest of its kind,
 ROUNDING = 1e-3  # and a constraint's as at least this: x itself is rounded.
+TINY = 1e-300  # What is divided by is at least this.
 SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a force past zero.
 MOST_EXCHANGES = 12  # More cost as much as the interior-point method.
 SMALL = 200  # Up to this size a round costs so little that one setback is forgiven.
@@ -60,17 +61,19 @@ def find_forces(
 
 
 @kernel
-def _residual(out: Array, forces: Array, terms: Array, signs: Array, free: Array) -> float:
+def _residual(
+    out: Array, forces: Array, terms: Array, signs: Array, free: Array, variables: int
+) -> float:
     """Write the right side of Newton's equations, and return its largest share of a row's terms."""
-    primal, dual, error = 1e-300, 1e-300, 0.0
-    for j in range(len(out)):
-        size = LEAST_TERMS * terms[j] * free[j]
-        primal, dual = max(primal, size * (signs[j] > 0)), max(dual, size * (signs[j] < 0))
-    for j in range(len(out)):
-        out[j] = -signs[j] * forces[j] * free[j]
-        size = terms[j] + (primal if signs[j] > 0 else max(dual, ROUNDING))
-        if not abs(out[j]) <= error * size:
-            error = abs(out[j]) / size if out[j] == out[j] else np.inf
+    error = 0.0
+    for start, end, least in ((0, variables, TINY), (variables, len(out), ROUNDING)):
+        for j in range(np.uint64(start), np.uint64(end)):
+            if free[j] and LEAST_TERMS * terms[j] > least:
+                least = LEAST_TERMS * terms[j]
+        for j in range(np.uint64(start), np.uint64(end)):
+            out[j] = -signs[j] * forces[j] * free[j]
+            if not abs(out[j]) <= error * (terms[j] + least):
+                error = abs(out[j]) / (terms[j] + least) if out[j] == out[j] else np.inf
     return error
 
 
@@ -145,7 +148,9 @@ class Saddle:
 
     def _error(self, z: Array) -> float:
         self.find_forces(z)
-        return _residual(self.right_side, self.forces, self.terms, self.signs, self.free)
+        return _residual(
+            self.right_side, self.forces, self.terms, self.signs, self.free, self.variables
+        )
 
     def settle(self, z: Array, enough: float = SOLVED) -> float:
         """Move the free entries of z to where no force acts, and return the error that is left.

@@ -28,6 +28,7 @@ MOST_CUT, LEAST_CUT, NAN_CUT = 0.1, 0.5, 0.25
 OFF_BOUND = 0.9  # Often a function is undefined, or very steep, only on the bound itself.
 WALL = 0.1  # Of the step's slope. A quadratic model says that a bound pushes back with none.
 SHORTEST = 1e-12  # In lengths.
+COSTLY_SIZE = 50  # Variables. With more, correcting a long step is not worth an interior solve.
 LONGEST_CORRECTION = 0.5  # Of the step. A longer one shows that the model is of no use here.
 
 
@@ -163,8 +164,10 @@ class Search:
         expected = trial.value - point.value + dot(step.multipliers, bends)
         if not (is_refused or expected < abs(self.slope) / 2 + 2 * self.price * self.violation):
             return None
-        bent = point.constraints + bends
-        corrected = self.steering.relaxed(self.steering.solve(step.solution.shift, bent), bent)
+        may_give_up = not is_refused and step.size > 1 and len(point.x) > COSTLY_SIZE
+        corrected = self.steering.corrected(step, point.constraints + bends, may_give_up)
+        if corrected is None:
+            return None
         change = NUMPY.largest(
             (corrected.direction - step.direction) / self.subproblem.scales.lengths
         )

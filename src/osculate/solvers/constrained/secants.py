@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array, dot
+from osculate.arrays.space import EMPTY, NUMPY, Array, dot
 from osculate.compiled.kernels import kernel
 from osculate.linalg.triplets import Reader, Triplets, added, diagonal
 from osculate.solvers.constrained.program import Iterate, Program
@@ -112,12 +112,13 @@ class Curvature:
 
         With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle.
         """
-        program, lengths = self.program, np.maximum(self.lengths, abs(point.x) / OUTGROWN)
+        program = self.program
         weights = program.weights(point, multipliers)
         known, long_rows = program.known_hessian(point, weights)
-        ones = np.ones(len(long_rows))
+        ones = np.ones(len(long_rows)) if len(long_rows) else EMPTY
         if program.has_hessian:
             return Hessian(known, long_rows, ones)
+        lengths = np.maximum(self.lengths, abs(point.x) / OUTGROWN)
         weights *= program.outputs_of(lambda source: not source.has_hessian)
         steps, changes = np.empty((2, len(self.pairs), len(lengths)))
         for k, pair in enumerate(self.pairs):

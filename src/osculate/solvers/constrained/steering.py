@@ -59,9 +59,18 @@ class Steering:
     def violation(self) -> float:
         return dot(self.subproblem.point.violations, 1 / self.subproblem.scales.rows)
 
-    def solve(self, shift: float = 0.0, constraints: Array | None = None) -> Step:
-        saddle = self.subproblem.saddle(self.radius, self.penalty, constraints)
-        return self.subproblem.solve(saddle, shift)
+    def _solve(self, shift: float = 0.0) -> Step:
+        return self.subproblem.solve(self.subproblem.saddle(self.radius, self.penalty), shift)
+
+    def corrected(self, step: Step, constraints: Array, may_give_up: bool) -> Step | None:
+        """Solve a step's program again, for other values of the constraints."""
+        subproblem = self.subproblem
+        saddle = subproblem.saddle(self.radius, self.penalty, constraints)
+        if may_give_up:
+            found = subproblem.solve_near(saddle, step)
+        else:
+            found = subproblem.solve(saddle, step.solution.shift)
+        return found and self._relaxed(found, constraints)
 
     def step(self, is_first: bool) -> Step:
         """Mostly the linearized constraints can hold, and no penalty need be found."""
@@ -73,13 +82,13 @@ class Steering:
         else:
             step, largest = hard, NUMPY.largest(hard.solution.z[subproblem.rows])
             self.penalty = max(self.penalty, PENALTY_GROWTH * largest)
-        step = self._descending(self.relaxed(step, subproblem.point.constraints))
+        step = self._descending(self._relaxed(step, subproblem.point.constraints))
         if step.is_elastic and step.violation <= self._blur(step.size):
             step = step._replace(is_elastic=False)
         self.is_elastic = step.is_elastic
         return step
 
-    def relaxed(self, step: Step, constraints: Array) -> Step:
+    def _relaxed(self, step: Step, constraints: Array) -> Step:
         """Drop a slight conflict of the linearized constraints, if it inflates the multipliers.
 
         Constraints that follow from each other conflict in second order.
@@ -109,7 +118,7 @@ class Steering:
         """Raise the penalty until the step is feasible if one can be, or else does a fair share."""
         subproblem, now = self.subproblem, self.violation()
         subproblem.states = hard.solution.states if hard else subproblem.states
-        step = self.solve()
+        step = self._solve()
         if not step.is_elastic or step.violation <= CONSISTENT * min(now, 1.0) + self._blur(
             step.size
         ):
@@ -120,13 +129,13 @@ class Steering:
         is_far = is_first and least.is_elastic and least.size >= self.radius
         if is_far and not (far := self._least_violation(LARGEST_RADIUS, FAINT_SHIFT)).is_elastic:
             self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
-            step = self.solve()
+            step = self._solve()
         wanted = now - FAIR_SHARE * (now - least.violation) if least.is_elastic else 0.0
         wanted += CONSISTENT * now + self._blur(max(least.size, step.size))
         while step.is_elastic and step.violation > wanted and self.penalty < LARGEST_PENALTY:
             self.penalty *= PENALTY_GROWTH
             subproblem.states = step.solution.states
-            step = self.solve()
+            step = self._solve()
         return step
 
     def _descending(self, step: Step) -> Step:
@@ -152,5 +161,5 @@ class Steering:
             bend = dot(step.direction, hessian.dot(step.direction)) / scales.value
             if not bend + shift * squared < 0:
                 break
-            step = self.solve(max(-2 * bend / squared, SHIFT_GROWTH * shift))
+            step = self._solve(max(-2 * bend / squared, SHIFT_GROWTH * shift))
         return step

@@ -110,7 +110,7 @@ class Subproblem:
         self.patterns: tuple[Triplets, Triplets, bytes] | None = None
         self.states: Array | None = None
         self.multipliers: Array | None = None
-        self.last_shift = self.last_share = 0.0  # The last δ, in f's own unit and in its scale.
+        self.last_shift, self.last_share = 0.0, 0.0  # The last δ, in f's own unit and in its scale.
 
     def load(self, point: Iterate, hessian: Hessian, scales: Scales) -> None:
         self.point, self.hessian, self.scales = point, hessian, scales
@@ -204,6 +204,13 @@ class Subproblem:
         if solution.shift > shift:
             self.last_shift, self.last_share = solution.shift * self.scales.value, solution.shift
         return self.step_of(saddle, solution)
+
+    def solve_near(self, saddle: Saddle, step: Step) -> Step | None:
+        """Solve a program that differs little from a step's, unless its active set is far off."""
+        saddle.set_shift(step.solution.shift)
+        zero = np.zeros(len(saddle.offset))
+        solution = saddle.exchange(zero, step.solution.states, True, MOST_EXCHANGES)
+        return solution and self.step_of(saddle, solution)
 
     def _with_idle_bounds(self, saddle: Saddle, solution: Solution) -> Array:
         """Return the states, holding also the variables that stay on a bound with no multiplier."""
