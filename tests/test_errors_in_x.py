@@ -79,6 +79,19 @@ def test_the_compiled_steps_give_the_general_answer(model, points):
     assert quick.interval("a") == pytest.approx(general.interval("a"), rel=1e-6)
 
 
+@pytest.mark.parametrize(
+    "given",
+    [{"fixed": {"tau": 1.4}}, {"tied": {"c": "a/6"}}, {"sigma_x": SX * (np.arange(25) % 3 > 0)}],
+)
+def test_the_compiled_steps_take_held_parameters_and_exact_points(given):
+    given = {"p0": [3, 1.4, 0.5], "sigma": SY, "sigma_x": SX} | given
+    quick, general = (curve_fit(decay, X, Y, jac=jac, **given) for jac in (None, "2-point"))
+    assert quick.derivatives == "tape"
+    assert quick.x == pytest.approx(general.x)
+    assert quick.x_fitted == pytest.approx(general.x_fitted)
+    assert quick.covariance == pytest.approx(general.covariance, rel=1e-4)
+
+
 def test_a_loss_acts_on_the_whole_distance():
     y = np.where(np.arange(25) == 15, 2.0, Y)
     fit = curve_fit(decay, X, y, [2, 1, 0.3], SY, sigma_x=SX, loss="soft_l1")

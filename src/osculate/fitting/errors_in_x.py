@@ -66,8 +66,8 @@ def orthogonal(problem: SquaresProblem, sigma_x: Array) -> SquaresProblem:
     if problem.loss.is_likelihood or data.weight.ndim == 2:
         cause = f"loss={problem.loss.name!r}" if data.weight.ndim < 2 else "a covariance matrix"
         raise ValueError(f"`sigma_x` needs a standard deviation for each y, and so not {cause}.")
-    if np.count_nonzero(is_valid := (sigma_x >= 0) & (sigma_x < np.inf)) < sigma_x.size:
-        wrong = sigma_x[~is_valid][0]
+    if not (sigma_x.min() >= 0 and sigma_x.max() < np.inf):
+        wrong = sigma_x[~((sigma_x >= 0) & (sigma_x < np.inf))][0]
         raise ValueError(f"`sigma_x` must be finite and not negative, but one is {wrong:g}.")
     plain: Any = data.model
     curve = OrthogonalCurve(plain, data.target, data.weight, sigma_x.reshape(-1, data.count))
@@ -80,12 +80,12 @@ def started(
     plain: SquaresProblem, sigma_x: Array, options: Options, unknown: Array | None, given: Arguments
 ) -> tuple[SquaresProblem, Outcome | None]:
     """Return the orthogonal problem of one curve, with a start; and its outcome, if known."""
-    problem = orthogonal(plain, sigma_x)
     is_watched = given.callback or given.progress
     if unknown is None and given.jac is None and options == DEFAULTS and not is_watched:
-        outcome = by_tangents(problem)
+        outcome = by_tangents(problem := orthogonal(plain, sigma_x))
         if outcome is not None:
             return problem, outcome
+    problem = orthogonal(plain, sigma_x)
     choose_derivatives(plain, given.jac)
     start_from(problem, solved(plain, options.auxiliary(), unknown), unknown)
     return problem, None

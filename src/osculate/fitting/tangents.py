@@ -35,16 +35,18 @@ def by_tangents(problem: SquaresProblem) -> Outcome | None:
         return None
     cosines = found.weights / curve.weights
     curve.adopt(outcome.x, Projection(found.places[None], outcome.residuals, cosines))
+    if found.has_sharp_turn and curve.finds_nearer(outcome.x):
+        return None
+    curve.is_bent = found.has_sharp_turn
     return outcome
 
 
 def _is_usual(problem: SquaresProblem) -> bool:
     curve: Any = problem.residuals.model
-    start, lower, upper, scale = problem.parameters
+    start, _, _, scale = problem.parameters
     is_plain = problem.loss.is_linear and scale is None and problem.relative_step is None
-    is_vector = type(curve.x) is np.ndarray and curve.x.ndim == 1 and len(curve.y) > len(start)
-    is_inside = bool(((lower < start) & (start < upper)).all())
-    return is_plain and is_vector and is_inside and curve.sigma_x.all()
+    is_vector = type(curve.x) is np.ndarray and curve.x.ndim == 1
+    return is_plain and is_vector and len(curve.y) > len(start)
 
 
 def _verdict(problem: SquaresProblem, branch: Branch, found: Tangents) -> Outcome | None:

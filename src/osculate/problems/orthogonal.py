@@ -138,7 +138,7 @@ class OrthogonalCurve(Curve):
         """`sigma_x` has a row for each predictor. `y` and `weight` are those of `Residuals`."""
         super().__init__(curve.model, curve.x, y.reshape(curve.shape))
         self.curve, self.sigma_x, self.axes = curve, sigma_x, curve.axes
-        self.rows = x = np.asarray(curve.x, float).reshape(sigma_x.shape).copy()
+        self.rows = x = np.array(curve.x, float, order="C").reshape(sigma_x.shape)
         self.y, self.weights = y, weight if weight.size else np.ones(len(y))
         # Each search starts from the places that suited the best parameters so far.
         self.places, self.least = x, math.inf

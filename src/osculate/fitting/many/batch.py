@@ -41,6 +41,7 @@ FEWEST_FITS = 64  # In one thread's job. Fewer would not pay for starting it.
 # A trial step off a bound that adds this much to χ² gets the fit a closer look. Where the slope is
 # a guide, it adds some hundredths.
 FLAT_RISE = 0.25
+EVERY = slice(None)
 
 
 class Plan(NamedTuple):
@@ -72,8 +73,7 @@ class Batch:
         )
         self.pointwise = self.gaps is None or self._is_pointwise()
         self.layout = plan.model.layout if isinstance(plan.model, TiedModel) else None
-        # The least and the greatest value of each parameter at which the tape has been checked.
-        self.checked = np.full((2, self.size), [[np.inf], [-np.inf]])
+        self.checked = np.full(2 * self.size, -np.inf)  # The greatest x and -x checked so far.
         self.error: Exception | None = None
         self.any_fitted = False
 
@@ -114,8 +114,8 @@ class Batch:
         )
         with closing(jobs):
             for rows, chunk, ends, plain in jobs:
-                for k in self._to_check(ends, np.flatnonzero(plain)):
-                    if not self._is_confirmed(chunk, k, ends[k]):
+                if plain.any():
+                    if not self._is_confirmed(chunk, ends, np.flatnonzero(plain)):
                         advance(-rows.start)
                         return False
                     self.any_fitted = True
@@ -128,19 +128,6 @@ class Batch:
                     self._fit_alone(chunk, k, ends, out[rows.start + k])
                     advance(1)
         return True
-
-    def _to_check(self, ends: Outcomes, rows: Array) -> list[int]:
-        """Return the first of these fits, and those with a parameter's most extreme value so far.
-
-        A branch of the model that the tape has missed is taken on one side of some threshold.
-        """
-        if not len(rows):
-            return []
-        x, (least, greatest) = ends.x[rows], self.checked
-        low, high = x.min(axis=0), x.max(axis=0)
-        self.checked = np.array([np.minimum(low, least), np.maximum(high, greatest)])
-        extremes = *x.argmin(axis=0)[low < least], *x.argmax(axis=0)[high > greatest]
-        return rows[sorted({0, *extremes})].tolist()
 
     def _is_pointwise(self) -> bool:
         """Say whether a weight of zero provably equals leaving a point out: not for x - x[0].
@@ -202,7 +189,8 @@ class Batch:
             variances = self._dispersion(chunk, ends.x, 2 * ends.cost[:, None])
             if (edges := np.flatnonzero(plain & ~ends.is_generic)).size:
                 plain[edges] = ~self._fall_inward(chunk, ends, edges)
-                plain[edges] &= ~self._are_on_flat_bounds(chunk, ends, edges, variances[edges])
+                edges = edges[plain[edges]]
+                plain[edges] = ~self._are_on_flat_bounds(chunk, ends, edges, variances[edges])
             inverses = ends.reports[plain, HEADER : HEADER + size * (1 + size)][:, size:]
             covariances = (inverses * variances[plain]).reshape(-1, size, size)
             found = ends.reason[plain], 2 * ends.cost[plain], ends.x[plain]
@@ -257,9 +245,10 @@ class Batch:
         """Return fit k as `curve_fit` would pose it, but with the model called on all of x."""
         x, y, _ = self._data_for(chunk, k)
         curve, weights = Curve(self.plan.model, x, y), entry(chunk.weights, k)
-        kept = ~entry(chunk.missing, k)
+        missing = entry(chunk.missing, k)
+        kept = ~missing if np.count_nonzero(missing) else EVERY
         weights = weights[kept] if chunk.sigma.size else EMPTY
-        model = curve if kept.all() else lambda point: curve(point)[kept]
+        model = curve if kept is EVERY else lambda point: curve(point)[kept]
         residuals = Residuals(model, y[kept], weights)
         problem = SquaresProblem(residuals, chunk.parameters.row(k))
         if self.plan.given.options:
@@ -270,17 +259,28 @@ class Batch:
         sigma = entry(chunk.sigma, k) if chunk.sigma.size else None
         return self._x_from(entry(chunk.owns, k)), chunk.ys[k], sigma
 
-    def _is_confirmed(self, chunk: Chunk, k: int, outcome: Outcome) -> bool:
-        """Check the tape against real calls, as `curve_fit` would for fit k."""
-        problem, outcomes = self._problem_for(chunk, k), [outcome]
-        if not outcome.is_generic:
-            start = beside(outcome.x, problem.parameters).start[None]
-            nearby = self._rerun(chunk, np.array([k]), start, self.options.limited(1))[0]
-            outcomes += [nearby] if nearby.cost < math.inf else []
+    def _is_confirmed(self, chunk: Chunk, ends: Outcomes, rows: Array) -> bool:
+        """Check the tape against real calls: for the first of these fits as `curve_fit` would."""
+        first = int(rows[0])
+        checks = [(k, ends[k]) for k in {first, *self._extremes(ends.x, rows)}]
+        if not ends.is_generic[first]:
+            start = beside(ends.x[first], chunk.parameters.row(first)).start[None]
+            nearby = self._rerun(chunk, rows[:1], start, self.options.limited(1))[0]
+            checks += [(first, nearby)] if nearby.cost < math.inf else []
         try:
-            return all(agrees(problem.cost(one.x), one) for one in outcomes)
+            return all(agrees(self._problem_for(chunk, k).cost(one.x), one) for k, one in checks)
         except Exception:  # Then each fit meets the model's fault by itself.
             return False
+
+    def _extremes(self, xs: Array, rows: Array) -> list[int]:
+        """Return those of these fits in which a parameter is lower or higher than any checked.
+
+        A branch of the model that the tape has missed is taken on one side of some threshold.
+        """
+        both = np.hstack([xs[rows], -xs[rows]])
+        greatest, at = both.max(axis=0), rows[both.argmax(axis=0)]
+        is_new, self.checked = greatest > self.checked, np.maximum(greatest, self.checked)
+        return at[is_new].tolist()
 
     def _fit_alone(self, chunk: Chunk, k: int, ends: Outcomes, out: Array) -> None:
         """Give fit k everything that `curve_fit` has: black boxes, searches and recovery."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.intrinsics import Pointer, shifted
-from osculate.compiled.kernels import JIT_DISABLED, vector_jitable, vector_kernel
+from osculate.compiled.kernels import JIT_DISABLED, constants, vector_jitable, vector_kernel
 from osculate.linalg.triangular import absorb, back_substitute, clear
 from osculate.problems.losses import LINEAR
 from osculate.problems.orthogonal import BEND_SPAN, is_sharp
@@ -31,7 +31,9 @@ from osculate.tape.sweeps.arrays import copy
 from osculate.tape.sweeps.interpreter import run
 from osculate.tape.sweeps.steps import BLOCK, FIRST_INPUT
 
-MOST_STEPS = 15  # Full steps that need more are no longer the quick way.
+PLACES, TARGETS, WEIGHTS = constants(3)  # The rows of `found`.
+TINY = 1e-300  # It takes the place of a `sigma_x` of zero, in a division.
+MOST_STEPS = 15  # Full steps that need more are better left to a trust region.
 SETTLED = 1e-8  # The squared length of the last step, in standard errors. One more follows it.
 RISE = 1.01  # The cost is that of each point's tangent, and so may seem to rise by this factor.
 # In standard errors. Symmetric data may make the start, or the first step's end, a saddle. So that
@@ -47,56 +49,61 @@ class Tangents(NamedTuple):
     targets: Array
     weights: Array
     steps: int
+    has_sharp_turn: bool  # Then another part of the curve may lie nearer to some point.
 
 
 @vector_jitable
 def _sweep(
-    sample: Sample, heap: Pointer, x: Array, sigma_x: Array, found: Array, slopes: Array, r: Array
+    sample: Sample,
+    heap: Pointer,
+    errors: tuple[Array, Array],
+    bounds: Array,
+    found: Array,
+    block: Array,
+    r: Array,
 ) -> tuple[float, float]:
     """Move each place to the nearest point of its tangent. Return the cost, and how far they went.
 
-    If the factor `r` is not empty, fold the Jacobian and the residuals into it.
+    `errors` are x and `sigma_x`. If the factor `r` is not empty, fold the Jacobian and residuals
+    into it. `block` holds the Jacobian's columns, the residuals, the slopes by x and the new x.
     """
-    size, cost, moved = len(slopes) - 3, 0.0, 0.0
+    size, cost, moved = len(block) - 3, 0.0, 0.0
+    residuals, slopes, nearest = block[size], block[size + 1], block[size + 2]
     rows, places = (sample.stream, len(sample.steps)), shifted(heap, FIRST_INPUT + size)
     for start in range(0, sample.points, BLOCK):
         count = min(BLOCK, sample.points - start)
         run(sample.steps, heap, shifted(sample.data, 0), rows, start, start + count, False)
         for j in range(0 if r.size else size, size + 2):
             output = 2 + j if j < size else 1 if j == size else size + 2
-            copy(shifted(slopes[j], 0), output_block(sample, heap, output, start, count), count)
+            copy(shifted(block[j], 0), output_block(sample, heap, output, start, count), count)
         at, ys, weights = shifted(places, start), sample.target[start:], sample.weight[start:]
-        xs, sigmas, targets, factors = (
-            x[start:],
-            sigma_x[start:],
-            found[1, start:],
-            found[2, start:],
-        )
+        xs, sigmas = errors[0][start:], errors[1][start:]
+        targets, factors = found[TARGETS, start:], found[WEIGHTS, start:]
         for i in range(count):
-            lever = slopes[size + 1, i] * sigmas[i]  # The error in y that sigma_x is worth.
-            factors[i] = weights[i] / math.sqrt(1 + (lever * weights[i]) ** 2)
-            targets[i] = ys[i] + slopes[size + 1, i] * (at[i] - xs[i])
+            in_y = slopes[i] * sigmas[i]  # The error in y that sigma_x amounts to.
+            factors[i] = weights[i] / math.sqrt(1 + (in_y * weights[i]) ** 2)
+            targets[i] = ys[i] + slopes[i] * (at[i] - xs[i])
         for i in range(count):
-            slopes[size, i] = residual = (slopes[size, i] - targets[i]) * factors[i]
-            cost += residual * residual
+            residuals[i] = (residuals[i] - targets[i]) * factors[i]
+            cost += residuals[i] * residuals[i]
         for i in range(count):
-            shift = -slopes[size + 1, i] * sigmas[i] * factors[i] * slopes[size, i] * sigmas[i]
-            slopes[size + 2, i] = xs[i] + shift
-            moved += ((xs[i] + shift - at[i]) / sigmas[i]) ** 2
-        copy(shifted(found[0], start), at, count)
-        copy(at, shifted(slopes[size + 2], 0), count)
+            nearest[i] = xs[i] - slopes[i] * sigmas[i] * factors[i] * residuals[i] * sigmas[i]
+            moved += ((nearest[i] - at[i]) / max(sigmas[i], TINY)) ** 2
+        copy(shifted(found[PLACES], start), at, count)
+        copy(at, shifted(nearest, 0), count)
         for j in range(size if r.size else 0):
+            is_free = bounds[0, j] < bounds[1, j]
             for i in range(count):
-                slopes[j, i] *= factors[i]
-        absorb(r, slopes, count)
+                block[j, i] = block[j, i] * factors[i] if is_free else 0.0
+        absorb(r, block, count)
     return cost, moved
 
 
 @vector_jitable
-def _is_bent(
+def _has_sharp_turn(
     sample: Sample, heap: Pointer, p: Array, x: Array, sigma_x: Array, slopes: Array
 ) -> bool:
-    """As `OrthogonalCurve.check_bends` does."""
+    """Compare `OrthogonalCurve.sharpness` with `SHARP`."""
     rows, places = (sample.stream, len(sample.steps)), shifted(heap, FIRST_INPUT + len(p))
     sharp = 0
     for start in range(0, sample.points, BLOCK):
@@ -122,8 +129,8 @@ def _descend(
     bounds: Array,
     r: Array,
     found: Array,
-) -> int:
-    """Return the number of steps, or 0 on giving up."""
+) -> tuple[int, bool]:
+    """Return the number of steps, or 0 on giving up; and whether the curve has a sharp turn."""
     (own, sigma_x, y, weights), (heaps, slopes), size = data, work, len(p)
     sample = Sample(*shared, own[:0], y, weights, LINEAR, 1.0, False)
     heap, factor, step, last = shifted(heaps[0], 0), r[:-1], r[-1], np.inf
@@ -133,35 +140,41 @@ def _descend(
         # The places first catch up with the parameters, unless those are still the start.
         for turn in range(0 if count else 1, 2):
             if not begin_sweep(sample, heap, p, sample.at_point if count else 0, False):
-                return 0
-            cost, moved = _sweep(
-                sample, heap, own[0], sigma_x, found, slopes, factor[: turn * (size + 1)]
-            )
+                return 0, False
+            part = factor[: turn * (size + 1)]
+            cost, moved = _sweep(sample, heap, (own[0], sigma_x), bounds, found, slopes, part)
         for j in range(size):
             step[j], moved = factor[j, size], moved + factor[j, size] ** 2
         if not cost < RISE * last:
-            return 0
+            return 0, False
         if count and moved * sample.points < SETTLED * cost:
-            return 0 if _is_bent(sample, heap, p, own[0], sigma_x, slopes) else count + 1
+            return count + 1, _has_sharp_turn(sample, heap, p, own[0], sigma_x, slopes)
         for j in range(0 if count else size):
             step[j] += OFF_CENTRE * math.sqrt(cost / (sample.points * (j + 1)))
+        for j in range(size):
+            if bounds[0, j] == bounds[1, j]:
+                factor[j, j], step[j] = 1.0, 0.0
         back_substitute(factor[:size], step)
         for j in range(size):
             p[j] -= step[j]
-            if not bounds[0, j] < p[j] < bounds[1, j]:
-                return 0
+            if not bounds[0, j] <= p[j] <= bounds[1, j]:
+                return 0, False
         last = cost
-    return 0
+    return 0, False
 
 
 def tangent_problem(
     sweeps: Sweeps, x: Array, sigma_x: Array, y: Array, weights: Array, parameters: Parameters
 ) -> Tangents | None:
-    """`sweeps` has x as a variable of its own. No parameter is held, and no `sigma_x` is zero."""
+    """`sweeps` has x as a variable of its own."""
     points, size = len(y), parameters.size
     if JIT_DISABLED or 2 * work_per_sweep(sweeps, points) > WORK_PER_CALL:  # Ctrl-C would wait.
         return None
     p, found = parameters.start.copy(), np.empty((3, points))
     given = shared_part(sweeps, points), (x[None], sigma_x, y, weights), workspace(sweeps, points)
-    steps = _descend(*given, p, parameters.bounds, np.empty((size + 2, size + 1)), found)
-    return Tangents(p, found[0], found[1], found[2], steps) if steps else None
+    steps, has_turn = _descend(*given, p, parameters.bounds, np.empty((size + 2, size + 1)), found)
+    return (
+        Tangents(p, found[PLACES], found[TARGETS], found[WEIGHTS], steps, has_turn)
+        if steps
+        else None
+    )
