@@ -49,12 +49,29 @@ def errors_in_x(random):
 def errors_in_x_of_a_black_box(random):
     x = T + random.normal(0, 0.1, 24)
     fit = curve_fit(decay, x, noisy(random), [3, 2, 0.5], 0.1, sigma_x=0.1, jac="2-point")
-    return [abs(fit.params["tau"] - 2) < stats.t(fit.dof).ppf(0.5 + LEVEL / 2) * fit.stderr["tau"]]
+    return covers_linearly(fit, "tau", 2)
+
+
+def covers_linearly(fit, name, truth):
+    reach = stats.t(fit.dof).ppf(0.5 + LEVEL / 2)
+    return [abs(fit.params[name] - truth) < reach * fit.stderr[name]]
+
+
+def robust_errors_in_x(random):
+    x = T + 0.05 * random.standard_t(3, 24)
+    fit = curve_fit(decay, x, noisy(random), [3, 2, 0.5], 0.1, sigma_x=0.05, loss="huber")
+    return covers_linearly(fit, "tau", 2)
+
+
+def robust_groups(random):
+    y = decay(T, 2 + GROUP, 2, 0.5) + 0.1 * random.standard_t(3, 24)
+    given = {"by": GROUP, "shared": ["tau", "c"], "loss": "huber", "f_scale": 0.1}
+    return covers_linearly(curve_fit(decay, T, y, [3, 2, 0.5], **given), "tau", 2)
 
 
 def constrained(random):
     fit = curve_fit(decay, T, noisy(random), [3, 2, 0.5], constraints=["a*tau == 6"])
-    return [abs(fit.params["tau"] - 2) < stats.t(fit.dof).ppf(0.5 + LEVEL / 2) * fit.stderr["tau"]]
+    return covers_linearly(fit, "tau", 2)
 
 
 def binomial(random):
@@ -84,10 +101,19 @@ def nested_models(random):
     "run",
     [
         *(derived, tied, constrained, global_fit, errors_in_x, errors_in_x_of_a_black_box),
-        *(binomial, likelihood, contour, nested_models),
+        *(binomial, likelihood, contour, nested_models, robust_errors_in_x, robust_groups),
     ],
 )
 def test_the_stated_rate(run):
     random = np.random.default_rng(0)
     rates = np.mean([run(random) for _ in range(RUNS)], axis=0)
     assert rates == pytest.approx(LEVEL, abs=3 * np.sqrt(LEVEL * (1 - LEVEL) / RUNS))
+
+
+def test_the_interval_of_a_ratio_with_a_weak_divisor_holds_the_truth_if_the_data_allow_it():
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        y = 1 + 0.01 * T + random.normal(0, 0.2, 24)
+        fit, true = curve_fit("a + b*t", T, y, [1, 0]), curve_fit("a + a*t/100", T, y, [1])
+        low, high = fit.interval("a/b", LEVEL)
+        assert low < 100 < high or compare_fits(true, fit).p_value < 1 - LEVEL

@@ -119,8 +119,9 @@ def test_undetermined_parameters_are_those_of_the_poor_group():
 
 
 def test_a_plateau_is_no_success():
-    with pytest.raises(FitError):
+    with pytest.raises(FitError) as caught:
         curve_fit("a + exp(-k*x)", T + 1, GROUP - 1 / (T + 1) ** 9, [1, 1], by=BY, shared="k")
+    assert str(caught.value.reason) == "plateau"
 
 
 def test_one_group_that_runs_away_is_put_right_or_named():

@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.optimize import OptimizeWarning, brentq
 
 from osculate import FitError, curve_fit
-from osculate.reports.report import rounded
+from osculate.reports.text import rounded
 
 X = np.linspace(0, 5, 25)
 NOISE = np.random.default_rng(0).normal(size=25)

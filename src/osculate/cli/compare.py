@@ -15,9 +15,9 @@ from osculate.cli.streams import say
 from osculate.formula.model import Formula
 from osculate.problems.inputs import choice, suggestion
 from osculate.problems.reasons import Reason
-from osculate.reports.plots import literal, pyplot
-from osculate.reports.report import aligned
+from osculate.reports.axes import literal, pyplot
 from osculate.reports.run_plots import plot_convergence, plot_paths
+from osculate.reports.text import aligned
 
 EXAMPLE = 'osculate compare "(1-x)^2 + 100*(y-x^2)^2" --start x=-1.2,y=1 --plot paths.png'
 # Each function, and its usual start.

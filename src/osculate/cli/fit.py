@@ -16,7 +16,7 @@ from osculate.cli.spreadsheet import STANDARD_OUTPUT, rows_of_fit, write_csv
 from osculate.cli.streams import say
 from osculate.fitting.stored.export import fields_of
 from osculate.problems.losses import LOSSES
-from osculate.reports.plots import literal
+from osculate.reports.axes import literal
 from osculate.reports.report import as_text
 
 EXAMPLE = 'osculate fit decay.csv "y ~ a*exp(-t/tau) + c" --bounds tau=0: --plot decay.png'

@@ -5,12 +5,12 @@ import warnings
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.cli.group_plot import draw_groups
 from osculate.cli.output import print_json, save_picture
 from osculate.cli.reading.dataset import Dataset
 from osculate.cli.requests import Requests, report_rows
@@ -19,9 +19,7 @@ from osculate.fitting.curve_fit import curve_fit
 from osculate.fitting.fit import Fit, FitError
 from osculate.fitting.parameters import NamedParameters
 from osculate.problems.reasons import Reason
-from osculate.reports import plots
-from osculate.reports.report import aligned, printable, rounded
-from osculate.reports.run_plots import COLOURS
+from osculate.reports.text import aligned, printable, rounded
 
 MOST_DRAWN = 200
 
@@ -38,7 +36,7 @@ def fit_groups(
     found = _fit_all(data, members, options, requests)
     failed = [one for one in found if not one["success"]]
     if given.plot and len(failed) < len(found):
-        save_picture(_draw(data, members, found, given), given.plot)
+        save_picture(draw_groups(data, members, found, given), given.plot)
     if given.csv:
         write_csv(rows_of_groups(found, given.by), given.csv)
     if given.json:
@@ -103,12 +101,8 @@ def _fit_all(
 def _unfitted(names: list[str], points: int, free: int, requests: Requests) -> dict[str, Any]:
     unknown = dict.fromkeys(names, math.nan)
     fields: dict[str, Any] = {"success": False, "reason": "too few points", "points": points}
-    fields |= {
-        "params": unknown,
-        "stderr": unknown,
-        "dof": max(points - free, 0),
-        "chi_squared": math.nan,
-    }
+    fields |= {"params": unknown, "stderr": unknown}
+    fields |= {"dof": max(points - free, 0), "chi_squared": math.nan}
     if requests.derived:
         fields["derived"] = {
             name: {"value": math.nan, "stderr": math.nan} for name in requests.derived
@@ -162,51 +156,5 @@ def _row(fit: dict[str, Any]) -> list[str]:
     lost = [name for name, error in fit["stderr"].items() if error == math.inf]
     verdict = fit["reason"] + (f"; undetermined: {', '.join(lost)}" if lost else "")
     verdict += f"; on a bound: {', '.join(fit['on_bound'])}" if "on_bound" in fit else ""
-    return [
-        printable(fit["group"]),
-        *values,
-        f"{fit['points']:,}",
-        f"{fit['chi_squared']:.6g}",
-        verdict,
-    ]
-
-
-def _draw(data: Dataset, members: dict[str, list[int]], found: list[Any], given: Namespace) -> Any:
-    top, bottom = plots.new_axes(2)
-    along_x, style = data.x.ndim == 1, plots.Style(logx=given.logx or None, logy=given.logy)
-    measured = data.y / (1.0 if data.trials is None else data.trials)
-    label = plots.set_scales(top, bottom, data.x if along_x else None, measured, style)
-    for fit, colour in zip(found, cycle(COLOURS)):
-        rows = members[fit["group"]]
-        x, y = data.x[..., rows], measured[rows]
-        fitted, sigma = _curve(data, fit, x, len(y)), None
-        if data.sigma is not None:
-            sigma = data.sigma[rows] * (1.0 if given.absolute_sigma else _scatter(fit))
-        places = x if along_x else fitted
-        plots.draw_points(top, places, y, sigma, color=colour, label=plots.literal(fit["group"]))
-        plots.draw_points(
-            bottom, places, (y - fitted) / (1 if sigma is None else sigma), color=colour
-        )
-        if along_x:
-            grid = plots.grid_over(x, top.get_xscale() == "log")
-            top.plot(grid, _curve(data, fit, grid, len(grid)), color=colour, linewidth=1.4)
-    if given.logy:  # A model's tails may fall far below anything measured.
-        top.set_ylim(bottom=max(top.get_ylim()[0], 0.5 * measured[measured > 0].min()))
-    plots.label_axes(top, bottom, data.model, along_x, data.sigma is not None)
-    remark = label.removeprefix("data")  # It counts the points that the scales hide.
-    top.set_title(plots.literal(data.model.text) + remark, fontsize="medium", wrap=True)
-    if len(found) <= len(COLOURS):  # Beyond that, colours repeat.
-        title = plots.literal(given.by)
-        top.legend(title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    return top.figure
-
-
-def _scatter(fit: dict[str, Any]) -> float:
-    """Return the factor that turns a group's relative sigmas into standard deviations."""
-    return math.sqrt(fit["chi_squared"] / fit["dof"]) if fit["dof"] > 0 else math.nan
-
-
-def _curve(data: Dataset, fit: dict[str, Any], x: Array, count: int) -> Array:
-    with np.errstate(all="ignore"):
-        values = data.model(x, *fit["params"].values()) if fit["success"] else math.nan
-    return np.broadcast_to(values, count)
+    sizes = f"{fit['points']:,}", f"{fit['chi_squared']:.6g}"
+    return [printable(fit["group"]), *values, *sizes, verdict]

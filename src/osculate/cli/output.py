@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from osculate.fitting.stored.export import as_json
-from osculate.reports.plots import pyplot
+from osculate.reports.axes import pyplot
 
 PICTURE_FORMATS = (".png", ".pdf", ".svg")
 

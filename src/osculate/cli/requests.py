@@ -11,7 +11,8 @@ from osculate.cli import settings
 from osculate.fitting.fit import Fit
 from osculate.formula.layout import Layout
 from osculate.formula.quantities import QUOTED_OR_LABELLED, quantity_from
-from osculate.reports.report import MOST_GROUPS, printable, rounded
+from osculate.reports.report import MOST_GROUPS
+from osculate.reports.text import printable, rounded
 
 # A name that is no function's. Quoted names and those with a group's label are matched whole.
 NAME = re.compile(rf"{QUOTED_OR_LABELLED.pattern}|(?<![\w.])[^\W\d]\w*\b(?!\s*\()")

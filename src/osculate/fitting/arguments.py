@@ -57,7 +57,7 @@ def as_the_loss_needs(
 def checked_data(xdata: Any, ydata: Any, given: Arguments) -> tuple[Any, Array, Array | None]:
     """Return x, y and sigma, without the points that are to be omitted."""
     x, y = data.predictors(xdata), data.numeric(ydata, "ydata")
-    sigma = None if given.sigma is None else data.standard_deviations(given.sigma, ydata)
+    sigma = data.standard_deviations(given.sigma, ydata)
     if given.nan_policy is not None:
         data.check_nan_policy(given.nan_policy, x, y)
         if given.nan_policy == "omit":

@@ -20,7 +20,7 @@ from osculate.sensitivity.factored import FactoredCovariance
 from osculate.solvers.squares.options import DEFAULTS
 
 if TYPE_CHECKING:
-    from osculate.fitting.analysis.queries import Contour, Derived, ProfileCurve
+    from osculate.fitting.analysis.answers import Contour, Derived, ProfileCurve
     from osculate.formula.layout import Layout
     from osculate.sensitivity.bands import Prediction
 
@@ -118,7 +118,7 @@ class Fit(dict[str, Any]):
         Complex data, images, groups and likelihoods each get a picture of their own kind.
         """
         from osculate.fitting.analysis.pictures import draw
-        from osculate.reports.plots import Style
+        from osculate.reports.axes import Style
 
         return draw(self, ax, Style(level, logx, logy, terms), by)
 
@@ -276,12 +276,12 @@ class Fit(dict[str, Any]):
 def checked_fit(fit: Fit) -> Fit:
     """Raise for a failure, and warn of undetermined parameters, on behalf of a front door."""
     if not fit["success"]:
-        from osculate.reports.report import MOST_NAMED
+        from osculate.reports.text import MOST_NAMED
 
         best = dict(zip(fit.names[:MOST_NAMED], fit.x.tolist(), strict=False))
         raise FitError(f"Optimal parameters not found: {fit.message} Best point: {best}", fit)
     if dict.get(fit, "undetermined"):
-        from osculate.reports.report import listed
+        from osculate.reports.text import listed
 
         warnings.warn(
             "Covariance of the parameters could not be estimated: the data do not determine "

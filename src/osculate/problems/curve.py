@@ -36,6 +36,10 @@ class Curve:
         """The curve that takes x as exact."""
         return self
 
+    def blank(self, shape: Any = None) -> Array:
+        """Return an array that stands for the data, or for some of them, in another curve."""
+        return np.empty(shape or self.shape, complex if self.is_complex else float)
+
     def moved_to(self, places: Array) -> Self:
         """Return the same curve at other values of x."""
         other = object.__new__(type(self))  # `copy.copy` takes as long as a model's call.

@@ -65,6 +65,8 @@ def aligned(values: Any, axes: tuple[Any, ...]) -> Any:
 def standard_deviations(sigma: Any, ydata: Any) -> Array | None:
     if sigma is None:
         return None
+    if type(sigma) is float or (type(sigma) is np.ndarray and sigma.dtype is FLOAT):
+        return np.asarray(sigma)
     units = {str(one.attrs["units"]) for one in (sigma, ydata) if "units" in _attributes(one)}
     if len(units) > 1:
         raise ValueError(f"`sigma` and `ydata` differ in units: {' and '.join(sorted(units))}.")

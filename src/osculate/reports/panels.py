@@ -9,11 +9,25 @@ from osculate.arrays.space import Array
 from osculate.formula.layout import bare
 from osculate.formula.model import Formula
 from osculate.problems.squares import SquaresProblem
-from osculate.reports import plots
-from osculate.reports.plots import ACCENT, INK, Style, literal, pyplot
+from osculate.reports.axes import (
+    ACCENT,
+    INK,
+    Style,
+    add_legend,
+    data_label,
+    draw_points,
+    label_residuals,
+    literal,
+    predictor_label,
+    pyplot,
+    require_positive,
+    response_label,
+    unboxed,
+)
+from osculate.reports.plots import Seen, smooth_curve
 
 SECOND = "#d55e00"
-FEW_DECADES = 100
+FEW_DECADES = 100  # A logarithmic axis over a smaller ratio gets plain labels.
 PANEL = (3.2, 2.6)  # Inches.
 
 
@@ -23,45 +37,38 @@ def _figure(columns: int, size: tuple[float, float], **layout: Any) -> Any:
 
 def plot_nyquist(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> Any:
     """Draw the imaginary part against the real one, and the residuals of both along x."""
-    seen = plots.Seen(fit, problem)
+    seen = Seen(fit, problem)
     if is_own := ax is None:
-        ax = _figure(2, (10, 4.2))
-        for one in ax:
-            one.spines[["top", "right"]].set_visible(False)
+        ax = unboxed(_figure(2, (10, 4.2)))
     plane, bottom = ax if np.iterable(ax) else (ax, None)
     (real, imaginary), count = seen.y.reshape(2, -1), len(seen.y) // 2
     sign = -1.0 if np.median(imaginary) < 0 else 1.0  # An impedance's arcs are drawn upward.
     bars = [None, None] if seen.sigma is None else seen.sigma.reshape(2, -1)
-    plots.draw_points(plane, real, sign * imaginary, bars[1], bars[0], label="data")
+    draw_points(plane, real, sign * imaginary, bars[1], bars[0], label="data")
     line = np.dot([1, 1j], seen.fitted.reshape(2, -1))
     if seen.places is not None:
-        grid, smooth = plots.smooth_curve(fit, problem, seen.places, line, style)
+        grid, smooth = smooth_curve(fit, problem, seen.places, line, style)
         line = smooth.value.ravel()[np.argsort(grid)]
     stroke = {"linewidth": 1.8} if seen.places is not None else {"marker": "x", "linestyle": ""}
     plane.plot(line.real, sign * line.imag, color=ACCENT, label="fit", zorder=3, **stroke)
-    name = literal(plots.response_label(seen.curve.model))
+    name = literal(response_label(seen.curve.model))
     plane.set(xlabel=f"Re {name}", ylabel=f"{'−' * (sign < 0)}Im {name}")
-    plane.set_aspect(
-        "equal",
-        adjustable="box" if plane.get_shared_x_axes().get_siblings(plane)[1:] else "datalim",
-    )
-    plots.add_legend(plane, count)
+    is_shared = len(plane.get_shared_x_axes().get_siblings(plane)) > 1
+    plane.set_aspect("equal", adjustable="box" if is_shared else "datalim")
+    add_legend(plane, count)
     if bottom is not None:
         x = np.arange(float(count)) if seen.places is None else seen.places
         parts = zip(
             seen.residuals.reshape(2, -1), ("real", "imaginary"), (INK, SECOND), strict=True
         )
         for residuals, label, colour in parts:
-            plots.draw_points(bottom, x, residuals, color=colour, label=label)
+            draw_points(bottom, x, residuals, color=colour, label=label)
         bottom.set_xscale("log" if style.has_log_x(x) else "linear")
-        bottom.set_xlabel(
-            "point"
-            if seen.places is None
-            else literal(plots.predictor_label(seen.curve.model, seen.row))
-        )
-        plots.label_residuals(bottom, seen.sigma is not None)
+        along = predictor_label(seen.curve.model, seen.row)
+        bottom.set_xlabel("point" if seen.places is None else literal(along))
+        label_residuals(bottom, seen.sigma is not None)
         if is_own:
-            bottom.legend(frameon=False)
+            bottom.legend()  # With no frame, its marks would pass for residuals.
     return ax
 
 
@@ -69,27 +76,21 @@ def plot_image(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> Any:
     """Draw the data and the model on one scale of colour, and the residuals on their own."""
     from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 
-    seen = plots.Seen(fit, problem)
+    seen = Seen(fit, problem)
     shape = seen.curve.shape
     axes = _figure(3, (12, 3.9), sharex=True, sharey=True) if ax is None else ax
     (across, upward), labels = _image_axes(seen.curve)
     values = np.append(seen.y, seen.fitted)
     if style.logy:  # A model's tails may fall far below anything measured.
-        plots.require_positive(seen.y, "logy")
-    scale = (
-        LogNorm(seen.y[seen.y > 0].min(), values.max(), clip=True)
-        if style.logy
-        else Normalize(values.min(), values.max())
-    )
+        require_positive(seen.y, "logy")
+        scale: Any = LogNorm(seen.y[seen.y > 0].min(), values.max(), clip=True)
+    else:
+        scale = Normalize(values.min(), values.max())
+    residual = "residual" if seen.sigma is None else "residual / σ"
     pictures = (
         ("data", seen.y, scale, "viridis"),
         ("model", seen.fitted, scale, "viridis"),
-        (
-            "residual" if seen.sigma is None else "residual / σ",
-            seen.residuals,
-            CenteredNorm(),
-            "RdBu_r",
-        ),
+        (residual, seen.residuals, CenteredNorm(), "RdBu_r"),
     )
     meshes = []
     for panel, (name, image, norm, colours) in zip(axes, pictures, strict=True):
@@ -141,15 +142,13 @@ def new_grid(count: int, among: int) -> Array:
     axes = np.array(
         [cell.subgridspec(2, 1, height_ratios=[3, 1], hspace=0).subplots() for cell in cells]
     )
-    for ax in axes.flat:
-        ax.spines[["top", "right"]].set_visible(False)
     if among > count:
         figure.supxlabel(f"The first {count} of {among:,} groups", fontsize="medium")
-    return axes
+    return unboxed(axes)
 
 
 def title(panel: Any, label: str) -> None:
-    np.ravel(panel)[0].set_title(literal(label), fontsize="medium")
+    np.ravel(panel)[0].set_title(literal(label), fontsize="medium", fontweight="bold")
 
 
 def tidy_grid(axes: Array) -> None:
@@ -173,7 +172,7 @@ def tidy_grid(axes: Array) -> None:
             bottom.set_xlabel("")
         top.get_legend().remove()
     handles, labels = axes[0, 0].get_legend_handles_labels()
-    label = plots.data_label(sum(map(_hidden_points, axes[:, 0])))
+    label = data_label(sum(map(_hidden_points, axes[:, 0])))
     labels = [label if one.startswith("data") else one for one in labels]
     axes[0, 0].figure.legend(handles, labels, loc="outside right upper", frameon=False)
 

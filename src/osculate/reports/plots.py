@@ -2,47 +2,32 @@
 
 from contextlib import suppress
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.arrays.wrappers import has_units
-from osculate.formula.layout import bare
-from osculate.formula.model import Formula
 from osculate.problems.squares import SquaresProblem
+from osculate.reports.axes import (
+    ACCENT,
+    INK,
+    Style,
+    add_legend,
+    draw_points,
+    grid_over,
+    label_axes,
+    literal,
+    new_axes,
+    set_scales,
+)
 from osculate.reports.terms import is_peak, terms_of
 from osculate.sensitivity.bands import data_sigma, predict
 from osculate.sensitivity.quality import scatter
 
-INK, ACCENT = "#30363d", "#0072b2"
-MOST_ERROR_BARS, CLOUD = 500, 5000  # Points.
 # At this many of the data, a smooth curve must meet the fitted values to this share of their range.
 MOST_CHECKED, AGREEMENT = 500, 1e-6
 TERM_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
-# x gets a logarithmic axis if it spans this ratio, and half of it lies in this share of its range.
-DECADES, CROWDED = 100.0, 0.12
-
-
-class Style(NamedTuple):
-    """The arguments of `Fit.plot` with these names."""
-
-    level: float = 0.95
-    logx: bool | None = None
-    logy: bool = False
-    terms: bool | None = None
-
-    def has_log_x(self, x: Array) -> bool:
-        if self.logx:
-            require_positive(x, "logx")
-        if self.logx is not None or x.dtype.kind != "f":
-            return bool(self.logx)
-        return bool(0 < DECADES * x.min() <= x.max() and np.median(x) < CROWDED * x.max())
-
-
-def require_positive(values: Array, option: str) -> None:
-    if values.dtype.kind != "f" or not (values > 0).any():
-        raise ValueError(f"`{option}` needs positive numbers, and the data have none.")
 
 
 class Seen:
@@ -53,9 +38,7 @@ class Seen:
         self.curve = data.model.plain
         self.y, self.fitted, sigma = data.target, self.curve(fit.x), data_sigma(problem)
         self.sigma_x, self.row = data.model.sigma_x, _varying_row(self.curve)
-        factor = (
-            1.0 if fit.absolute_sigma else scatter(fit)
-        )  # Else only ratios of sigmas are known.
+        factor = 1.0 if fit.absolute_sigma else scatter(fit)  # Else only ratios are known.
         if problem.loss.is_absolute:
             sigma = problem.loss.deviation(self.fitted)
         elif not 0 < factor < np.inf:
@@ -78,105 +61,6 @@ def _varying_row(curve: Any) -> int | None:
         return None
     varying = np.flatnonzero((x != x[:, :1]).any(axis=1))
     return int(varying[0]) if len(varying) == 1 else None
-
-
-def pyplot() -> Any:
-    try:
-        import matplotlib.pyplot
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install matplotlib.") from error
-    return matplotlib.pyplot
-
-
-def literal(text: object) -> str:
-    """Keep matplotlib from reading a label as mathematics, or hiding it from the legend."""
-    label = str(text).replace("$", r"\$")
-    return f" {label}" if label.startswith("_") else label
-
-
-def new_axes(rows: int = 1) -> Any:
-    """Return one axes, or two with the lower one for residuals."""
-    layout = {"height_ratios": [3, 1][:rows], "figsize": (7, 4.2 + 0.5 * rows), "sharex": True}
-    axes = pyplot().subplots(rows, layout="constrained", **layout)[1]
-    for ax in np.atleast_1d(axes):
-        ax.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def draw_points(
-    ax: Any, x: Array, y: Array, sigma: Any = None, sigma_x: Any = None, **style: Any
-) -> None:
-    """The more points there are, the smaller and fainter each is."""
-    crowding = max(len(x) / 150, 1.0)
-    # A dense cloud is pale, and lies under the bands that it would hide.
-    ink, layer = (INK, 2) if len(x) <= CLOUD else ("#aab0b6", 0.5)
-    style = {"color": ink, "alpha": max(0.85 * crowding**-0.2, 0.3), "zorder": layer} | style
-    if sigma is not None and len(x) <= MOST_ERROR_BARS:
-        ax.errorbar(x, y, sigma, sigma_x, fmt="none", elinewidth=0.8, **style | {"label": None})
-    size = max(4.5 * crowding**-0.25, 1.0)
-    ax.plot(x, y, "o", markersize=size, markeredgewidth=0, rasterized=len(x) > CLOUD, **style)
-
-
-def grid_over(x: Array, logx: bool = False) -> Array:
-    """Return places for a smooth curve: even ones, and some that crowd where the data do."""
-    if logx and (x > 0).any():
-        return np.clip(np.exp(grid_over(np.log(x[x > 0]))), x[x > 0].min(), x.max())
-    crowded = np.quantile(x[:: len(x) // 5000 + 1], np.linspace(0, 1, 400))
-    return np.union1d(np.linspace(x.min(), x.max(), 600), crowded)
-
-
-def response_label(model: Any) -> str:
-    return bare(model).response_label if isinstance(bare(model), Formula) else "y"
-
-
-def predictor_label(model: Any, row: int | None = None) -> str:
-    return (
-        next(iter(bare(model).predictors[row:]), "x") if isinstance(bare(model), Formula) else "x"
-    )
-
-
-def label_axes(
-    top: Any, bottom: Any, model: Any, along_x: bool, weighted: bool, row: int | None = None
-) -> None:
-    response = response_label(model)
-    top.set_ylabel(literal(response))
-    (bottom or top).set_xlabel(
-        literal(predictor_label(model, row) if along_x else f"fitted {response}")
-    )
-    if bottom is not None:
-        label_residuals(bottom, weighted)
-
-
-def label_residuals(ax: Any, weighted: bool) -> None:
-    ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
-    ax.set_ylabel("residual / σ" if weighted else "residual")
-    reach = max(map(abs, ax.get_ylim()))
-    ax.set_ylim(-reach, reach)
-
-
-def set_scales(top: Any, bottom: Any, x: Array | None, y: Array, style: Style) -> str:
-    """Make axes logarithmic, and return the data's label. With no x, both axes are those of y."""
-    if style.logy:
-        require_positive(y, "logy")
-        top.set_yscale("log")
-    logx = style.logy if x is None else style.has_log_x(x)
-    for ax in (top, bottom) if logx else ():
-        if ax is not None:
-            ax.set_xscale("log")
-    hidden = np.count_nonzero((style.logy & (y <= 0)) | (logx and x is not None and x <= 0))
-    return data_label(int(hidden))
-
-
-def data_label(hidden: int) -> str:
-    return f"data ({hidden:,} not positive, not shown)" if hidden else "data"
-
-
-def add_legend(ax: Any, points: int) -> None:
-    # Searching for the best place visits every point.
-    legend = ax.legend(frameon=False, loc="best" if points <= 20_000 else "upper right")
-    for handle in legend.legend_handles:
-        if handle.get_label().startswith("data"):
-            handle.set(markersize=4.5, alpha=0.85)
 
 
 def plot_fit(fit: Any, problem: SquaresProblem, ax: Any, style: Style) -> Any:
@@ -218,15 +102,11 @@ def smooth_curve(
     if x.dtype.kind == "f":
         checked = np.argsort(x)[np.linspace(0, len(x) - 1, min(len(x), MOST_CHECKED)).astype(int)]
         grid = np.union1d(grid_over(x, style.has_log_x(x)), x[checked])
-        with suppress(
-            Exception
-        ):  # The model works on the data's own x, and may ask anything of it.
+        with suppress(Exception):  # The model may work only on the data's own x.
             smooth = predict(fit, problem, _with_others(problem, grid), style.level, None)
             miss = abs(smooth.value[np.searchsorted(grid, x[checked])] - fitted[checked]).max()
-            if (
-                smooth.value.shape == grid.shape
-                and miss <= AGREEMENT * abs(fitted - fitted[0]).max()
-            ):
+            is_near = miss <= AGREEMENT * abs(fitted - fitted[0]).max()
+            if is_near and smooth.value.shape == grid.shape:
                 return grid, smooth
     return x, predict(fit, problem, None, style.level, None)
 

@@ -1,63 +1,26 @@
 """A fit in words and rounded numbers, as text or as HTML."""
 
 import math
-from collections.abc import Sequence
 from html import escape
 from itertools import combinations
 from typing import Any
 
 from osculate.problems.losses import loss_named
+from osculate.reports.text import (
+    LAST_PLACE,
+    Table,
+    aligned,
+    listed,
+    printable,
+    rounded,
+    tables_as_html,
+)
 from osculate.sensitivity.quality import correlation_of
 
 STRONG = 0.8  # Correlations of at least this size are listed.
-MOST_CORRELATIONS, MOST_GROUPS, MOST_NAMED = 10, 20, 10  # What a reader can take in.
-LAST_PLACE = 1e-13  # Relative. A value has no digits at the place of a smaller error.
-
-Table = Sequence[Sequence[str]]
-
-
-def rounded(value: float, error: float) -> str:
-    """Write value ± error, with two digits of the error, and the value to that place or two digits.
-
-    >>> rounded(12.3456, 0.0996), rounded(1.2345e-6, 2.1e-8), rounded(0.312, 13.2)
-    ('12.35 ± 0.10', '(1.234 ± 0.021)e-06', '0.31 ± 13')
-    """
-    if not (0 < error < math.inf and math.isfinite(value)):
-        return f"{value:.6g}" if error != 0 else f"{value:.12g}"
-    if error < LAST_PLACE * abs(value):
-        return f"{value:.13g} ± {error:.1e}"
-    place = _exponent(f"{error:.1e}") - 1
-    if value and _exponent(f"{value:.1e}") <= place:
-        return f"{_two_digits(value)} ± {_two_digits(error)}"
-    size = max(_exponent(f"{value:e}") if value else place, place + 1)
-    power = 0 if -4 < size < 6 and place <= 1 else size
-    pair = " ± ".join(
-        f"{round(number, -place) / 10.0**power:z.{max(power - place, 0)}f}"
-        for number in (value, error)
-    )
-    return f"({pair})e{power:+03d}" if power else pair
-
-
-def _two_digits(number: float) -> str:
-    exponent = _exponent(scientific := f"{number:.1e}")
-    return f"{float(scientific):.{max(1 - exponent, 0)}f}" if -5 < exponent < 3 else scientific
-
-
-def _exponent(scientific: str) -> int:
-    return int(scientific.partition("e")[2])
-
-
-def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
-
-
-def listed(names: Sequence[str]) -> str:
-    rest = len(names) - MOST_NAMED
-    return ", ".join(map(printable, names[:MOST_NAMED])) + (
-        f" and {rest:,} more" if rest > 0 else ""
-    )
+NEARLY_ONE = 0.999  # From here on, three decimals of a correlation would say too little.
+LARGEST_PERCENTAGE = 1e3  # A larger relative error means only that the value is near zero.
+MOST_CORRELATIONS, MOST_GROUPS = 10, 20  # What a reader can take in.
 
 
 def statuses(fit: Any) -> list[str]:
@@ -89,7 +52,15 @@ def _estimate(fit: Any, name: str, status: str) -> tuple[str, str]:
     if status != "free":
         return rounded(value, error if status == "undetermined" else 0.0), status
     share = 100 * error / abs(value) if value else math.inf
-    return rounded(value, error), f"({float(f'{share:.2g}'):g}%)" if share < 1e3 else ""
+    return rounded(
+        value, error
+    ), f"({float(f'{share:.2g}'):g}%)" if share < LARGEST_PERCENTAGE else ""
+
+
+def _cell(fit: Any, name: str, status: str) -> str:
+    """A group's row has no room for percentages."""
+    estimate, remark = _estimate(fit, name, status)
+    return f"{estimate} ({remark})" if remark and status != "free" else estimate
 
 
 def _parameters(fit: Any) -> tuple[Table, Table]:
@@ -106,21 +77,8 @@ def _parameters(fit: Any) -> tuple[Table, Table]:
     rows = [["", *(f"{name} = {fit.tied[name]}" if name in fit.tied else name for name in local)]]
     for group in layout.groups[:MOST_GROUPS]:
         names = [layout.name_in(name, group) for name in local]
-        cells = (_estimate(fit, name, status[name]) for name in names)
-        rows.append(
-            [
-                printable(group),
-                *(
-                    cell if remark[:1] in ("", "(") else f"{cell} ({remark})"
-                    for cell, remark in cells
-                ),
-            ]
-        )
+        rows.append([printable(group), *(_cell(fit, name, status[name]) for name in names)])
     return single, rows
-
-
-def printable(label: str) -> str:
-    return label if label.isprintable() else repr(label)
 
 
 def _statistics(fit: Any) -> list[tuple[str, str]]:
@@ -129,9 +87,8 @@ def _statistics(fit: Any) -> list[tuple[str, str]]:
         return rows + [("BIC", f"{fit.bic:.2f}")] * bool(fit.points)
     misfit = loss_named(fit.loss).misfit
     # Keep two digits of what R² lacks, so that 0.9999987 does not read as 1.
-    digits = (
-        min(max(4, 1 - math.floor(math.log10(1 - fit.r_squared))), 12) if fit.r_squared < 1 else 4
-    )
+    needed = 1 - math.floor(math.log10(1 - fit.r_squared)) if fit.r_squared < 1 else 0
+    digits = min(max(needed, 4), 12)
     return [
         (misfit, f"{fit.chi_squared:.6g}"),
         (f"reduced {misfit}", f"{fit.reduced_chi_squared:.4g}"),
@@ -144,17 +101,15 @@ def _statistics(fit: Any) -> list[tuple[str, str]]:
 def _correlations(fit: Any) -> list[tuple[str, str]]:
     """Of a global fit, those within the first group stand for the rest."""
     shown = fit.layout.index[0][~fit.layout.is_tied[fit.layout.index[0]]]
-    matrix, names = (
-        correlation_of(fit.covariance[shown[:, None], shown]),
-        [fit.names[j] for j in shown],
-    )
+    matrix = correlation_of(fit.covariance[shown[:, None], shown])
+    names = [fit.names[j] for j in shown]
     pairs = [
         (matrix[i, j], f"{names[i]}, {names[j]}")
         for i, j in combinations(range(len(names)), 2)
         if abs(matrix[i, j]) >= STRONG
     ]
     pairs.sort(key=lambda pair: -abs(pair[0]))
-    rows = [(names, f"{size:+.{3 if abs(size) < 0.999 else 6}f}") for size, names in pairs]
+    rows = [(names, f"{size:+.{3 if abs(size) < NEARLY_ONE else 6}f}") for size, names in pairs]
     rest = len(rows) - MOST_CORRELATIONS
     return rows[:MOST_CORRELATIONS] + [(f"and {rest} more", "")] * (rest > 0)
 
@@ -232,13 +187,3 @@ def as_html(fit: Any) -> str:
     return (
         f"<p><b>{escape(head[0])}</b><br>{escape(head[1])}</p>{tables_as_html(tables, notes(fit))}"
     )
-
-
-def tables_as_html(tables: dict[str, Table], remarks: Sequence[str]) -> str:
-    parts, left = ["<table>"], 'style="text-align:left"'
-    width = max(len(rows[0]) for rows in tables.values())
-    for title, rows in tables.items():
-        parts.append(f'<tr><th colspan="{width}" {left}>{escape(title)}</th></tr>')
-        for row in rows:
-            parts += ["<tr>", *(f"<td {left}>{escape(cell)}</td>" for cell in row), "</tr>"]
-    return "".join([*parts, "</table>", *(f"<p>{escape(remark)}</p>" for remark in remarks)])

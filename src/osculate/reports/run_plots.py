@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import EPSILON, Array
-from osculate.reports.plots import INK, literal, new_axes
+from osculate.reports.axes import INK, literal, new_axes
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and a mark for each.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#777777")
 MARKERS = "os^Dv<>p"
+MOST_MARKED = 100  # Iterations. The marks of a longer run would hide its line.
+DEEPEST = 1e-24  # The share of the largest gap at which the logarithmic axis ends.
 
 
 def _styled(runs: Any) -> list[tuple[list[Any], dict[str, Any]]]:
@@ -45,13 +47,13 @@ def plot_convergence(
     lowest = min(one.min() for one in values) if minimum is None else minimum
     # A logarithmic axis has no zero, so the lowest point is drawn below the smallest real gap.
     gaps = np.concatenate(values) - lowest
-    floor = max(0.1 * gaps[gaps > 0].min(initial=1.0), EPSILON * abs(lowest), 1e-24 * gaps.max())
+    floor = max(0.1 * gaps[gaps > 0].min(initial=1.0), EPSILON * abs(lowest), DEEPEST * gaps.max())
     ax = new_axes() if ax is None else ax
     lengths = []
     for (history, style), value in zip(styled, values, strict=True):
         steps = [state[counts[against]] for state in history]
         lengths.append(steps[-1])
-        every = 1 if len(steps) <= 100 else [-1]
+        every = 1 if len(steps) <= MOST_MARKED else [-1]
         ax.plot(steps, np.maximum(value - lowest, floor), markevery=every, **style)
     ax.set(yscale="log", xlabel=against)
     ax.set_ylabel("value − lowest value" if minimum is None else "value − minimum")
@@ -59,10 +61,8 @@ def plot_convergence(
         ax.set_xscale("symlog", linthresh=10, linscale=0.4, subs=range(2, 10))
         ax.xaxis.set_major_formatter("{x:,.0f}")
         ax.set_xlim(left=0)
-    else:
-        ax.xaxis.get_major_locator().set_params(
-            **{"integer": True} if ax.get_xscale() == "linear" else {}
-        )
+    elif ax.get_xscale() == "linear":
+        ax.xaxis.get_major_locator().set_params(integer=True)
     ax.grid(alpha=0.25)
     ax.legend(frameon=False, fontsize="small")
     return ax
@@ -85,7 +85,7 @@ def plot_paths(fun: Callable[..., Any], runs: Any, ax: Any = None, *, limits: An
     ax = new_axes() if ax is None else ax
     _draw_contours(ax, fun, limits)
     for path, (_, style) in zip(paths, styled, strict=True):
-        every = 1 if len(path) <= 100 else 0.03
+        every = 1 if len(path) <= MOST_MARKED else 0.03
         ax.plot(*path.T, markevery=every, alpha=0.9, zorder=2 + 1 / len(path), **style)
     for k, marker, size in ((0, "o", 8), (-1, "*", 14)):
         ends = np.array([path[k] for path in paths])

@@ -9,7 +9,7 @@ from osculate.formula.layout import bare
 from osculate.formula.model import Formula
 
 SAME = 1e-8  # Of the curve's size: what rounding may leave of a sum of terms.
-MOST_PARAMETERS = 100
+MOST_PARAMETERS = 100  # Each takes two calls, and a picture could not show more terms.
 
 
 def terms_of(model: Any, names: list[str], parameters: Array, x: Array) -> dict[str, Array]:
@@ -41,10 +41,8 @@ def _proportional_parts(
         try:
             part = scaled(alone, 2.0) - whole
             left = whole - part - sum(found.values())
-            if (
-                abs(part).max() > rounding
-                and abs(scaled(alone | taken, 0.0) - left).max() <= rounding
-            ):
+            miss = abs(scaled(alone | taken, 0.0) - left).max()
+            if miss <= rounding < abs(part).max():
                 found[name], taken = part, taken | alone
         except Exception:  # The model need not be defined there.
             continue

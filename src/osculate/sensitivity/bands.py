@@ -154,9 +154,9 @@ def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array
 def data_sigma(problem: SquaresProblem) -> Array | None:
     """Return the standard deviation that the caller gave for each point."""
     weight = problem.residuals.weight
-    return (
-        None if not weight.size else 1 / weight if weight.ndim == 1 else np.hypot.reduce(weight, 1)
-    )
+    if not weight.size:
+        return None
+    return 1 / weight if weight.ndim == 1 else np.hypot.reduce(weight, 1)
 
 
 def _new_sigma(problem: SquaresProblem, value: Array, sigma: Any, at_data: bool) -> Any:

@@ -159,11 +159,8 @@ class Extent:
         k = int(np.searchsorted(self.data, row))
         if k == len(self.data):
             return Trend.UNKNOWN
-        above, below, groups = (
-            self.data[max(k - TREND_ROWS, 0) : k],
-            self.data[k],
-            self.columns.groups,
-        )
+        above, below = self.data[max(k - TREND_ROWS, 0) : k], self.data[k]
+        groups = self.columns.groups
         # A new group starts its own series, but a number below names is another table's cell.
         is_new = groups is not None and groups[below] not in groups[above]
         if is_new and is_number(groups[below]) == is_number(groups[above[-1]]):

@@ -12,7 +12,7 @@ from scipy.special import chdtrc, fdtrc
 from osculate.arrays.space import Array
 from osculate.fitting.fit import Fit
 from osculate.fitting.stored.export import pandas
-from osculate.reports.report import aligned, tables_as_html
+from osculate.reports.text import aligned, tables_as_html
 from osculate.sensitivity import quality
 
 # A larger model may fit worse by this much in χ², or in -2 log L, for rounding alone.

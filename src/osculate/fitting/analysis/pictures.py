@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from osculate.reports import panels
-from osculate.reports.plots import Style, plot_fit
+from osculate.reports.axes import Style
+from osculate.reports.plots import plot_fit
 from osculate.reports.profile_plots import plot_profiles
 
 MOST_PANELS = 60

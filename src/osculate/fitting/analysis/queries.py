@@ -1,21 +1,19 @@
-"""What follows a fit: derived quantities, intervals, profiles and contours."""
+"""`derive`, `interval`, `profile` and `contour`, which are methods of a `Fit`."""
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.fitting.analysis.answers import Contour, Derived, ProfileCurve
 from osculate.fitting.analysis.likelihood_surface import LikelihoodSurface
 from osculate.fitting.analysis.squares_surface import SquaresSurface
 from osculate.fitting.constrained import Constraints
 from osculate.formula.quantities import Quantity
 from osculate.problems.inputs import real_array, require_finite
 from osculate.problems.reasons import Reason
-from osculate.reports.report import rounded
 from osculate.sensitivity import contours, intervals, quality
 from osculate.sensitivity.propagation import Propagated, propagate, slopes_of
 from osculate.sensitivity.surfaces import Coordinate, Region
@@ -24,69 +22,6 @@ PROFILE_POINTS = 41
 # From one standard error to two, an interval doubles if the data set it, and stays if bounds do.
 LEAST_GROWTH = 1.5
 OPEN_SIDE = 4.0  # A profile with no end is shown this many first strides out.
-
-
-@dataclass(frozen=True)
-class Derived:
-    """A function of the parameters. It unpacks as `value, stderr`."""
-
-    name: str
-    value: Any
-    stderr: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.value, self.stderr))
-
-    def __repr__(self) -> str:
-        if np.ndim(self.value):
-            return f"Derived({self.name!r}, value={self.value!r}, stderr={self.stderr!r})"
-        return f"{self.name} = {rounded(float(self.value), float(self.stderr))}"
-
-
-@dataclass(frozen=True)
-class ProfileCurve:
-    """The least cost at each of `values`. It unpacks as `values, rise`."""
-
-    name: str
-    values: Array
-    rise: Array  # Twice the cost's, in units of the variance: Δχ², or -2 Δ log L.
-    x: Array  # The best parameters, with a row for each value.
-    thresholds: dict[float, float]  # The rise at which an interval ends, for the usual levels.
-
-    def __iter__(self) -> Iterator[Array]:
-        return iter((self.values, self.rise))
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the curve, with the heights at which intervals end, and return the axes."""
-        from osculate.reports.profile_plots import plot_profile
-
-        return plot_profile(self, ax)
-
-
-class Contour(np.ndarray):
-    """Points around a joint confidence region, in rows. The last repeats the first."""
-
-    names: tuple[str, str]
-    best: tuple[float, float]
-    level: float
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the region and the best fit, and return the axes. Several levels may share them."""
-        from osculate.reports.profile_plots import plot_contour
-
-        return plot_contour(self, ax)
-
-    def __array_finalize__(self, other: Any) -> None:
-        vars(self).update(getattr(other, "__dict__", {}))
-
-    def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[key]
-
-    def __array_wrap__(self, array: Array, context: Any = None, scalar: bool = False) -> Any:
-        return np.asarray(array)[()] if scalar else np.asarray(array)
-
-    def __reduce__(self) -> Any:
-        return np.asarray(self).__reduce__()
 
 
 def _propagated(fit: Any, quantity: Quantity) -> Propagated:
@@ -173,11 +108,7 @@ def _region(fit: Any, reach: float) -> Region:
 def interval(fit: Any, given: Any, level: float) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         one, region = _coordinate(fit, given), _region(fit, quality.quantile(fit, level))
-        linked = (
-            Constraints(fit.layout, fit.constraints).linked_to(one.support)
-            if fit.active
-            else one.support
-        )
+        linked = region.surface.constraints.linked_to(one.support) if fit.active else one.support
         return intervals.whole_interval(region, one, linked)
 
 

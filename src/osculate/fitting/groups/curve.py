@@ -69,8 +69,7 @@ class GroupedCurve(Curve):
 
     def part(self, group: int, x: Any) -> Curve:
         rows = self.rows_of(group)
-        blank = np.empty(len(rows), complex if self.is_complex else float)
-        return Curve(self.model, data.kept_of(x, rows, len(self.members)), blank)
+        return Curve(self.model, data.kept_of(x, rows, len(self.members)), self.blank(rows.shape))
 
     def at(self, x: Any, parameters: Any) -> Any:
         vector = parameters.base if isinstance(parameters, np.flatiter) else parameters
@@ -126,8 +125,8 @@ class OneGroup(Curve):
     """The model on one group, as a function of the fit's whole vector."""
 
     def __init__(self, part: Curve, positions: Array) -> None:
-        vars(self).update(vars(part))
-        self.positions = positions
+        super().__init__(part.model, part.x, part.blank())
+        self.positions, self.writes_to_x = positions, part.writes_to_x
 
     def at(self, x: Any, parameters: Any) -> Any:
         return super().at(x, parameters[self.positions])

@@ -86,8 +86,7 @@ def fit_of_group(
     at = whole.layout.index[group or 0]
     own = Parameters(parameters.start[at], parameters.lower[at], parameters.upper[at])
     if group is None:
-        blank = np.empty(whole.shape, complex if whole.is_complex else float)
-        curve = Curve(whole.model, whole.x, blank)
+        curve = Curve(whole.model, whole.x, whole.blank())
         alone = SquaresProblem(Residuals(curve, data.target, data.weight), own, problem.loss)
     else:
         alone = on_group(problem, group, whole.part(group, whole.x), own)

@@ -17,7 +17,7 @@ from osculate.problems.reasons import Reason
 from osculate.sensitivity.propagation import slopes_of
 
 if TYPE_CHECKING:
-    from osculate.fitting.analysis.queries import Derived
+    from osculate.fitting.analysis.answers import Derived
 
 
 def _position(names: list[str], name: str) -> int:
@@ -101,7 +101,7 @@ class Fits:
 
     def derive(self, quantity: Any) -> "Derived":
         """Return the `value` and `stderr` of "a/b", or of `lambda a, b: a / b`, for every fit."""
-        from osculate.fitting.analysis.queries import Derived
+        from osculate.fitting.analysis.answers import Derived
 
         found = Layout(self.names, self.tied).quantity(quantity)
         at, size = [self.names.index(name) for name in found.names], len(self.names)

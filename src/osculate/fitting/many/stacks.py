@@ -15,11 +15,10 @@ Values = Callable[[Any], Any]  # The model as a function of x alone; it gives No
 
 def as_traces(values: Values, x: Any, ys: Any, sigma: Any, axis: Any) -> tuple[Any, Any, Any]:
     """Return x, ys and sigma with each fit's points along one last axis."""
-    axes = (
-        _spanned(values, x, ys.shape)
-        if axis is None
-        else normalize_axis_tuple(axis, ys.ndim, "axis")
-    )
+    if axis is None:
+        axes = _spanned(values, x, ys.shape)
+    else:
+        axes = normalize_axis_tuple(axis, ys.ndim, "axis")
     if axes == (ys.ndim - 1,):
         return x, ys, sigma
     own = tuple(ys.shape[k] for k in axes)
@@ -39,19 +38,16 @@ def as_traces(values: Values, x: Any, ys: Any, sigma: Any, axis: Any) -> tuple[A
     whole = data.predictors(x)
     if isinstance(whole, np.ndarray) and whole.shape[-len(own) :] == own:
         flat = whole.reshape(*whole.shape[: -len(own)], -1)
-        if (found := values(flat)) is not None and np.array_equal(
-            found, np.ravel(values(whole)), True
-        ):
+        found = values(flat)
+        if found is not None and np.array_equal(found, np.ravel(values(whole)), equal_nan=True):
             return flat, laid_out(ys), sigma
     return x, laid_out(ys), sigma
 
 
 def _spanned(values: Values, x: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the axes of `ys` that the model's values span. It is called only if x leaves doubt."""
-    last, parts = (
-        (len(shape) - 1,),
-        x if isinstance(x, tuple | list) and np.ndim(x[:1]) > 1 else [x],
-    )
+    last = (len(shape) - 1,)
+    parts = x if isinstance(x, tuple | list) and np.ndim(x[:1]) > 1 else [x]
     shapes = [np.shape(part) for part in parts if isinstance(part, np.ndarray | list | range)]
     size = sum(map(math.prod, shapes))
     is_image = len(shape) > 2 and any(len(one) > 1 for one in shapes)
