@@ -11,10 +11,8 @@ from osculate.arrays.space import Array
 from osculate.compiled.kernels import kernel
 
 LEAST_FORWARD, LEAST_CENTRAL = 1e-14, 1e-13  # Relative to x: some tens and hundreds of roundings.
-MOST_REVISION, LAST_REVISION = (
-    1e3,
-    3.0,
-)  # The factor by which a step may change; if it goes untried.
+# The factor by which a step may change; and if the new one goes untried.
+MOST_REVISION, LAST_REVISION = 1e3, 3.0
 # A step is kept if it is between these multiples of the right one. The error then stays small.
 SHORTEST_KEPT, LONGEST_KEPT = 0.03, 10.0
 NO_EFFECT = 10.0  # In noises: a change that chance could explain.

@@ -9,10 +9,18 @@ from osculate.problems.draws import Guesser, near
 from osculate.problems.squares import SquaresProblem
 
 MOST_CYCLES = 2**14  # The fastest oscillation that is looked for, over the whole range of x.
-NEARBY_SHARE = (
-    0.6  # Of guesses. A start that failed is still better evidence than the data's scales.
-)
+NEARBY_SHARE = 0.6  # Of guesses. A start that failed is better evidence than the data's scales.
 NEGATIVE_SHARE = 0.15  # Most models are written so that their parameters are positive.
+# Ranges of guesses, as powers of ten. Each covers what data of this extent could resolve.
+PEAK_WIDTHS = (-2, -0.3)  # Of the span of x.
+LENGTHS_BY_GAP, LENGTHS_BY_SPAN = (-2, 0.5), (-1.5, 0.5)  # Of the gap between two points; the span.
+RATES_BY_GAP, RATES_BY_SPAN = (-0.5, 2), (-1, 1.3)
+FACTORS, EXPONENTS, ANY_NUMBER = (-1, 1), (-0.5, 0.7), (-4, 4)
+HEIGHTS, KNEES = (-1, 0.5), (-1, 2)  # Of the largest y; of the largest x.
+HIGHEST_POWER = 3  # Of x, in a polynomial whose coefficient is guessed.
+# The periodogram has this many cells for each cycle, and frequencies for each cycle over the span.
+CELLS_PER_CYCLE, OVERSAMPLING = 4, 8
+QUANTILES = np.linspace(0.005, 0.995, 200)  # Of its strength. Frequencies are drawn from these.
 
 
 def guesser(problem: SquaresProblem) -> Guesser:
@@ -61,8 +69,8 @@ def from_data(rows: Array, y: Array, unexplained: Array, frequencies: Array, siz
     def guess(random: np.random.Generator, count: int) -> Array:
         shape = (count, size)
 
-        def decades(low: float, high: float) -> Array:
-            return 10.0 ** random.uniform(low, high, shape)
+        def decades(powers: tuple[float, float]) -> Array:
+            return 10.0 ** random.uniform(*powers, shape)
 
         row = random.integers(len(rows), size=shape)
         span, reach = spans[row], reaches[row]
@@ -70,16 +78,16 @@ def from_data(rows: Array, y: Array, unexplained: Array, frequencies: Array, siz
         feature = rows[row, np.searchsorted(weights, weights[-1] * random.random(shape))]
         # The gap between two points follows the data's own spacing, even or logarithmic.
         gap = np.where(place == other, span, abs(place - other))
-        width = span * decades(-2, -0.3)
+        width = span * decades(PEAK_WIDTHS)
         frequency = random.choice(frequencies, shape)
         sizes = [
-            *(width, gap * decades(-2, 0.5), span * decades(-1.5, 0.5)),
-            *(1 / width, decades(-0.5, 2) / gap, decades(-1, 1.3) / span),
+            *(width, gap * decades(LENGTHS_BY_GAP), span * decades(LENGTHS_BY_SPAN)),
+            *(1 / width, decades(RATES_BY_GAP) / gap, decades(RATES_BY_SPAN) / span),
             *(width**2, width**-2.0),
-            *(decades(-1, 1), decades(-0.5, 0.7), decades(-4, 4)),
-            height * decades(-1, 0.5),
-            reach * decades(-1, 2),
-            decades(-1, 1) / reach ** random.integers(1, 4, shape),
+            *(decades(FACTORS), decades(EXPONENTS), decades(ANY_NUMBER)),
+            height * decades(HEIGHTS),
+            reach * decades(KNEES),
+            decades(FACTORS) / reach ** random.integers(1, HIGHEST_POWER + 1, shape),
             np.choose(
                 random.integers(3, size=shape), [2 * np.pi * frequency, frequency, 1 / frequency]
             ),
@@ -104,7 +112,8 @@ def strong_frequencies(rows: Array, y: Array) -> Array:
     low, span = x.min(), np.ptp(x)
     if not span > 0:
         return np.ones(1)
-    cells = ((x - low) * (4 * cycles / span) + 0.5).astype(int)
-    spectrum = np.fft.rfft(np.bincount(cells, y - y.mean()), 32 * cycles)[1 : 8 * cycles]
+    cells = ((x - low) * (CELLS_PER_CYCLE * cycles / span) + 0.5).astype(int)
+    count, sums = OVERSAMPLING * cycles, np.bincount(cells, y - y.mean())
+    spectrum = np.fft.rfft(sums, CELLS_PER_CYCLE * count)[1:count]
     shares = np.cumsum(_squares(abs(spectrum)) ** 2)
-    return (1 + np.searchsorted(shares, shares[-1] * np.linspace(0.005, 0.995, 200))) / (8 * span)
+    return (1 + np.searchsorted(shares, shares[-1] * QUANTILES)) / (OVERSAMPLING * span)

@@ -17,6 +17,7 @@ STRETCHES = 4000  # The most stretches of x whose means are compared, to see whe
 # Shares of the data's variance that a good fit may leave: with enough points to test for a trend,
 # and with too few.
 ENOUGH_POINTS, UNEXPLAINED, SCARCELY_ANY = 30, 0.2, 0.005
+TREND = 4.0  # Durbin and Watson's statistic is 2 ± 2/√n by chance, so this is two deviations.
 NUDGE = 1e-4  # Of the gap between points, to measure the curve's slope at one.
 STEEPER = 2.5  # Squared slopes at the points, over those between. At the Nyquist limit it is π²/4.
 SAME_VALUES = 1e-9  # Relative. Only rounding may differ when a model gets fewer points.
@@ -44,7 +45,7 @@ class Sample:
         if len(self.rows) > 1 or not left < share * (y @ y):
             return False
         steps = np.diff(residuals[self.order])
-        return bool(steps @ steps > left * (2 - 4 / np.sqrt(count)))  # Durbin and Watson's test.
+        return bool(steps @ steps > left * (2 - TREND / np.sqrt(count)))
 
     def hides_wiggles(self, outcome: Outcome) -> bool:
         """Say whether the curve is much steeper at the points than from one to the next."""

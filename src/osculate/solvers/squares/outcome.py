@@ -34,9 +34,8 @@ class Outcome:
     is_noisy = False  # Whether the function was measured to be much noisier than rounding.
     message = ""
     matrix_free = False
-    flattest: tuple[Array, float] | None = (
-        None  # Of a sparse run: a direction, and its singular value.
-    )
+    # Of a sparse run: a direction, and its singular value.
+    flattest: tuple[Array, float] | None = None
 
     def __init__(self, report: Array, size: int) -> None:
         head = report[:HEADER].tolist()
