@@ -5,9 +5,16 @@ import math
 import numpy as np
 import pytest
 from scipy.optimize import linprog, rosen, rosen_der
+from scipy.special import expit
 
 from osculate import FitError, Reason, curve_fit, least_squares, minimize
+from osculate.curvature.bfgs import Bfgs
+from osculate.problems.values_only import ValuesOnly
+from osculate.verdict.doubts import along
+from osculate.verdict.probed_site import ProbedSite
 from osculate.verdict.profile import Profile
+from osculate.verdict.stopping import Stopping
+from osculate.verdict.trail import Trail
 
 T = np.linspace(0, 4, 30)
 Y = 2 * np.exp(-T) + 0.01 * np.sin(9 * T)
@@ -177,17 +184,89 @@ def test_a_breakpoint_that_rests_on_a_data_point_is_a_minimum():
     assert on_a_point
 
 
-def test_noise_that_hides_two_directions_is_no_proof_of_a_minimum():
-    """A cubic in calendar years, in float32. Only a fit within its own noise may succeed."""
-    years, successes = np.arange(1990, 2021, dtype=np.float32), 0
-    for seed in range(0, 12, 2):
-        random, centred = np.random.default_rng(seed), np.linspace(-1, 1, 31)
+@pytest.mark.parametrize("door", ["differences", "ones", "jacobian", "gradient"])
+def test_noise_that_hides_a_valley_is_no_proof_of_a_minimum(door):
+    """A cubic in calendar years, in float32. Only a fit near the true minimum may succeed."""
+    years, centred = np.arange(1990, 2021, dtype=np.float32), np.linspace(-1, 1, 31)
+    design = np.vander(years.astype(float), 4)
+    for seed in range(8):
+        random = np.random.default_rng(seed)
         y = np.polyval(5 * random.normal(size=4), centred) + random.normal(0, 0.3, 31)
-        result = least_squares(lambda p, y=y: np.polyval(np.float32(p), years) - y, np.zeros(4))
-        exact = np.polynomial.Polynomial.fit(years.astype(float), y, 3).convert().coef[::-1]
-        rounded = 0.5 * np.sum((np.polyval(np.float32(exact), years) - y) ** 2)
-        successes += result.success and result.cost > 1.1 * rounded
-    assert successes <= 1
+        misses = lambda p, y=y: np.polyval(np.float32(p), years) - y
+        if door == "gradient":
+            both = lambda p, misses=misses: (0.5 * misses(p) @ misses(p), misses(p) @ design)
+            result = minimize(both, np.zeros(4), jac=True)
+        else:
+            jac = (lambda p: design) if door == "jacobian" else None
+            result = least_squares(misses, np.full(4, float(door == "ones")), jac)
+        least = np.polyfit(centred, y, 3, full=True)[1][0]
+        assert not result.success or np.sum(misses(result.x) ** 2) < 1.1 * least
+
+
+def test_noise_is_no_doubt_of_a_fit_that_is_well_conditioned():
+    centred = np.linspace(-1, 1, 31, dtype=np.float32)
+    y = np.polyval([3, -2, 1, 5], centred) + np.random.default_rng(0).normal(0, 0.3, 31)
+    result = least_squares(lambda p: np.polyval(np.float32(p), centred) - y, np.ones(4))
+    assert result.success
+    np.testing.assert_allclose(result.x, np.polyfit(centred, y, 3), rtol=1e-3)
+
+
+def test_a_run_goes_back_along_level_minima_to_where_they_become_saddles():
+    """Two rates have merged. While their amplitudes cancel, parting them only adds to the cost."""
+    y = np.exp(-T / 2) + 2 * np.exp(-3 * T)
+    cost = lambda p: np.sum((p[0] * np.exp(-p[1] * T) + p[2] * np.exp(-p[3] * T) - y) ** 2)
+    height, rate = least_squares(lambda p: p[0] * np.exp(-p[1] * T) - y, [1, 1]).x
+    start = np.array([1.0, 1, 1, 1])
+    far = np.array([-500, rate, 500 + height, rate])
+    problem = ValuesOnly(cost, None, None, None, start.shape, None)
+    first = problem.begin(start, "cs", map, None)
+    problem.set_lengths(start, start)
+    model = Bfgs(problem, "textbook", None)
+    model.reset(start)
+    stopping, trail = Stopping(problem, first, False), Trail(problem, first)
+    site = ProbedSite(model, stopping, trail, problem.evaluate(far), None)
+    finding = Profile(site, along(site, np.array([-1.0, 0, 1, 0]))).judge()
+    assert finding.reason is None
+    assert abs(finding.point.x).max() < 3
+    assert finding.point.value <= cost(far) * (1 + 1e-9)
+
+
+def separated_logistic(size, mixing):
+    """The first feature marks only positives, so its coefficient has no finite best value."""
+    random = np.random.default_rng(0)
+    design = random.normal(size=(6 * size, size)) / np.sqrt(size)
+    signs = np.where(random.random(6 * size) < expit(design @ random.normal(size=size)), 1, -1)
+    design[:, 0], signs[:8] = np.arange(6 * size) < 8, 1
+    design[:, :2] = design[:, :2] @ mixing
+    design *= signs[:, None]
+    return lambda w: (np.logaddexp(0, -design @ w).sum(), -expit(-design @ w) @ design)
+
+
+@pytest.mark.parametrize("mixing", [np.eye(2), np.array([[1, 1], [0.7, -0.7]])])
+@pytest.mark.parametrize("size", [250, 400])
+def test_one_coefficient_that_runs_off_among_many_is_a_plateau(size, mixing):
+    result = minimize(separated_logistic(size, mixing), np.zeros(size), jac=True)
+    assert result.reason == Reason.PLATEAU
+
+
+@pytest.mark.parametrize("size", [250, 400])
+def test_one_variable_on_a_saddle_among_many_leaves_it(size):
+    weights, centre = np.geomspace(1, 1000, size), np.random.default_rng(0).normal(size=size)
+
+    def both(x):
+        slopes, well = weights * (x[1:] - centre), x[0] ** 2 - 1
+        return 1 + slopes @ (x[1:] - centre) / 2 + well**2 / 4, np.append(x[0] * well, slopes)
+
+    result = minimize(both, np.zeros(size + 1), jac=True)
+    assert (result.reason, result.fun) == (Reason.CONVERGED, pytest.approx(1))
+
+
+def test_a_quadratic_gets_seven_digits():
+    both = lambda x: (
+        x[0] ** 2 + 2 * x[1] ** 2 - 2 * x[0] * (x[1] + 1),
+        [[2, -2], [-2, 4]] @ x - [2, 0],
+    )
+    np.testing.assert_allclose(minimize(both, [-1.0, 1], jac=True).x, [2, 1], rtol=1e-7)
 
 
 def test_a_gauge_freedom_of_a_sparse_fit_is_not_profiled():
@@ -225,3 +304,11 @@ def test_far_floors_leave_the_inverse_hessian_as_it_was(method, monkeypatch):
     plain = minimize(both, [1, 1.5, 2], jac=True, method=method)
     assert profiled.nfev > plain.nfev
     np.testing.assert_allclose(profiled.hess_inv @ np.ones(3), plain.hess_inv @ np.ones(3))
+
+
+def test_a_runaway_that_rounding_stops_is_unbounded():
+    def both(x):
+        gap = x[0] + x[1]
+        return gap**10 + x[0] - x[1], 10 * gap**9 + np.array([1.0, -1.0])
+
+    assert minimize(both, [3.0, 2.0], jac=True).reason == Reason.UNBOUNDED

@@ -1,8 +1,10 @@
 """No front door claims a point that is no minimum, or gives up on a sound problem."""
 
+import warnings
+
 import numpy as np
 import pytest
-from verdicts import FAMILIES, doors_of, draw, wrong_verdicts
+from verdicts import DOORS, FAMILIES, doors_of, draw, wrong_verdicts
 
 SEED, DRAWS = 0, 3
 
@@ -34,6 +36,22 @@ def test_the_verdict_is_right(family, door):
 )
 def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
     assert len(wrong_verdicts(family, door, SEED, draws).get("false success", [])) <= draws // 30
+
+
+@pytest.mark.parametrize(
+    ("family", "door", "seed", "number"),
+    [
+        ("meandering_raised_valley", "newton", 2, 28),  # A long probe climbs the valley's side.
+        ("meandering_raised_valley", "newton", 2, 34),  # A floor does not settle at first.
+        ("peak_beyond_the_data", "least_squares, sparse", 1, 3),  # Both columns are faint.
+        ("drift_since_an_epoch", "minimize", 1, 4),  # The noise is far greater close by.
+    ],
+)
+def test_a_rare_trap_is_noticed(family, door, seed, number):
+    problem = draw(family, seed, number)
+    with warnings.catch_warnings(action="ignore"):
+        success, x = DOORS[door](problem)
+    assert problem.is_minimum(x) or not success
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -6,6 +6,8 @@ from families import Problem
 from mgh import FUNCTIONS
 from verdicts import DOORS
 
+from osculate import minimize
+
 # The paper cuts its values off after six digits.
 PUBLISHED = 1e-5
 # What counts as zero: x is then right to about five digits.
@@ -24,3 +26,11 @@ def test_a_published_minimum_is_reached(name, door):
     allowed = [pytest.approx(one, PUBLISHED, 0.0 if one else ZERO) for one in minima]
     assert np.sum(residuals(x) ** 2) in allowed
     assert success
+
+
+@pytest.mark.parametrize("options", [{"method": "newton"}, {"options": {"maxiter": 1000}}])
+def test_terms_that_cancel_far_down_a_valley_are_no_success(options):
+    residuals, start, _ = FUNCTIONS["biggs_exp6"]
+    result = minimize(lambda x: np.sum(residuals(x) ** 2), start, **options)
+    assert result.success == (result.fun < ZERO or abs(result.x).max() < 100)
+    assert result.success or "method" in options  # The default changes its method.

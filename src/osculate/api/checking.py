@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from osculate.api.foreign_inputs import flat_limits, open_library, with_arguments
-from osculate.arrays.space import EPSILON, NUMPY, Array
+from osculate.arrays.space import EPSILON, Array
 from osculate.derivatives.differences import Differences
-from osculate.derivatives.noise import measure_noise
+from osculate.derivatives.noise import noise_around
 from osculate.derivatives.steps import central_offsets
 from osculate.problems.inputs import bound_arrays, paired_bounds, require_finite, starting_point
 from osculate.problems.libraries import library_of
@@ -154,9 +154,8 @@ def _differences(function: Callable[[Array], Any], x: Array, limits: Any) -> tup
     value = call(x.copy())
     require_finite(value, "fun(x)")
     differences = Differences(lambda points: map(call, points), x, limits)
-    direction = NUMPY.random(len(x), 2) * np.where(x == 0, 1.0, x)
     size = float(np.linalg.norm(value))
-    noise = measure_noise(lambda t: call(np.clip(x + t * direction, *differences.bounds)), value)
+    noise = noise_around(call, x, np.where(x == 0, 1.0, abs(x)), differences.clip, value)
     noise = max(noise, EPSILON * size)
     differences.central(x, value, noise, max(size, 1e6 * noise), 6)
     differences.adaptive = False

@@ -76,7 +76,10 @@ class Economy:
 
     def watch(self, run: Run) -> None:
         is_first_choice = self.method == "newton" and self.first_model is None
-        if is_first_choice and run.iterations > NEWTON_PATIENCE and "maxiter" not in self.options:
+        allowed = self.options.get("maxiter", math.inf) - run.iterations
+        if is_first_choice and NEWTON_PATIENCE < run.iterations < allowed / 2:
+            if allowed < math.inf:
+                self.options["maxiter"] = allowed
             raise Restart(self.problem.start)
         if run.iterations < self.next_look or self.method in ("newton", "hessian-free"):
             return

@@ -1,8 +1,10 @@
 """The Hessian by its products alone, solved by truncated conjugate gradients."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 from osculate.arrays.space import Vector
 from osculate.curvature.rescaling import Rescaling
@@ -51,6 +53,9 @@ class HessianFree(QuadraticModel):
 
     def prepare(self, point: Point, free: Vector | None) -> None:
         self.point, self.free = point, free
+
+    def copy(self) -> Self:
+        return copy.copy(self)
 
     def multiply(self, vector: Vector) -> Vector:
         image = self.problem.hessian_product(self.point, vector)

@@ -1,7 +1,7 @@
 """The Hessian itself, dense or sparse, with every solve done by Cholesky factors."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,6 +66,11 @@ class Newton(QuadraticModel):
             self.metric = self.given_metric
         else:
             self.metric = curvature_weights(self.matrix.diagonal(), self.metric, self.scale)
+
+    def copy(self) -> Self:
+        twin = type(self)(self.problem, self.dogleg, self.given_metric)
+        twin.reset(self.scale)
+        return twin
 
     def factor(self, shift: float) -> bool:
         if shift != self.shift:

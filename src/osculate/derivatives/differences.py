@@ -68,6 +68,9 @@ class Differences:
         """Use the caller's own steps, for forward and central differences alike."""
         self.given, self.steps, self.ratio, self.adaptive = given, given.at(x), 1.0, False
 
+    def clip(self, x: Array) -> Array:
+        return x.clip(self.bounds[0], self.bounds[1])
+
     def changes(self, x: Array, value: Any, offsets: Array, which: Array | None = None) -> Array:
         """Return the change in the function as each variable moves; zero if not in `which`."""
         moving = range(len(x)) if which is None else which.nonzero()[0].tolist()

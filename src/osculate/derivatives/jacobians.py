@@ -11,10 +11,19 @@ import numpy as np
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, GivenSteps, row_norms
-from osculate.derivatives.noise import OFFSETS, ROUGHNESS, measure_noise
+from osculate.derivatives.noise import OFFSETS, ROUGHNESS, noise_around
 
 # A change of so many times a row's own noise is real, though few samples measured that noise.
 CLEAR_OF_NOISE = 1e4
+NOISE_COLUMN = 2.5  # In deviations. Noise alone changes the residuals by √2 of them.
+# A guessed forward step suits if it changes the residuals by more than this many roundings, and by
+# less than this share of their size. Either error in the slope is then below 10⁻⁴.
+LEAST_CHANGE, MOST_CHANGE = 1e4, 1e-4
+LEAST_STEP = 0.1  # Of the first one, for a variable that passes through zero.
+# Fitted steps are stale once this share of the columns has changed in norm by this factor.
+STALE_SHARE, STALE_FACTOR = 0.02, 100.0
+MOST_CANCELLED = 1e3  # The most by which terms are taken to exceed the residuals that were seen.
+FIT_ATTEMPTS = 5  # At each variable's step. One can change it a thousandfold.
 LEAST_NOISE = 1e-150  # A row with less has all but underflowed, and a ratio to it may overflow.
 
 
@@ -33,9 +42,10 @@ def _suits(
     terms = size * size
     for j in range(x.size):
         terms += (norms[j] * x[j]) ** 2
-    least, suits = 1e4 * precision * math.sqrt(terms), True
+    least, suits = LEAST_CHANGE * precision * math.sqrt(terms), True
     for j in range(x.size):
-        suits &= not free[j] or least < norms[j] * steps[j] / math.sqrt(BEST_RATIO) < 1e-4 * size
+        change = norms[j] * steps[j] / math.sqrt(BEST_RATIO)
+        suits &= not free[j] or least < change < MOST_CHANGE * size
     return suits
 
 
@@ -59,12 +69,11 @@ class DifferencedJacobian:
         relative_step: Any,
     ) -> None:
         self.function, self.scheme = function, scheme
-        self.lower, self.upper = bounds
-        self.free = self.lower < self.upper
+        self.free = bounds[0] < bounds[1]
         self.differences = self.new_differences(partial(mapper, function), x, bounds)
         if relative_step is not None:
             self.differences.fix_steps(GivenSteps(relative_step, True), x)
-        self.least_steps = 0.1 * self.differences.steps
+        self.least_steps = LEAST_STEP * self.differences.steps
         self.norms = np.empty(len(x))  # Room for those of the columns.
         self.data_size = 0.0  # The norm of the data, if the residuals are differences from data.
         self.size = 0.0  # That of the terms which make up the residuals, as far as it is known.
@@ -113,29 +122,27 @@ class DifferencedJacobian:
             slopes = differences.central(x, residuals, self.precision * self.size, self.size)
             slopes = self._without_noise(slopes, 2 * differences.steps)
         norms, before = differences.norms(slopes), self.calibrated_for
-        stale = (norms > 100 * before) | (100 * norms < before)
-        return None if differences.adaptive and stale.mean() > 0.02 else slopes
+        stale = (norms > STALE_FACTOR * before) | (STALE_FACTOR * norms < before)
+        return None if differences.adaptive and stale.mean() > STALE_SHARE else slopes
 
     def _calibrate(self, x: Array, residuals: Array) -> Array:
         """Measure the noise, and fit the steps to it."""
-        reach = np.where(x == 0, self.differences.steps * BEST_RATIO, abs(x))
-        direction = NUMPY.random(len(x), 2) * reach
-        ahead = np.clip(x + 0.1 * direction, self.lower, self.upper) - x
-        direction = 10 * ahead
+        sizes = np.where(x == 0, self.differences.steps * BEST_RATIO, abs(x))
         samples: deque[Array] = deque(maxlen=len(OFFSETS) - 1)  # The last table of differences.
 
-        def along(t: float) -> Array:
-            values = self.function(x + t * direction)
+        def sample(point: Array) -> Array:
+            values = self.function(point)
             samples.append(values - residuals)
             return values
 
-        self.noise = measure_noise(along, residuals)
+        self.noise = noise_around(sample, x, sizes, self.differences.clip, residuals)
         self.row_noises = _row_noises(np.array(samples), residuals) if self.noise else None
         # Residuals that were large far from here say nothing of the rounding now.
         norm = max(math.sqrt(NUMPY.dot(residuals, residuals)), self.data_size)
-        self.size = max(norm, min(self.noise / EPSILON, 1e3 * self.largest)) or self.size
+        self.size = max(norm, min(self.noise / EPSILON, MOST_CANCELLED * self.largest)) or self.size
         self.precision = max(EPSILON, self.noise / self.size) if self.size else EPSILON
-        slopes = self.differences.central(x, residuals, self.precision * self.size, self.size, 5)
+        noise = self.precision * self.size
+        slopes = self.differences.central(x, residuals, noise, self.size, FIT_ATTEMPTS)
         slopes = self._without_noise(slopes, 2 * self.differences.steps)
         self.calibrated_for = self.differences.norms(slopes)
         return slopes
@@ -143,7 +150,7 @@ class DifferencedJacobian:
     def _without_noise(self, slopes: Array, widths: Array) -> Array:
         """Clear the columns that are nothing but noise: a step would follow them anywhere."""
         differences = self.differences
-        is_noise = differences.signals(slopes) * widths < 2.5 * self.noise
+        is_noise = differences.signals(slopes) * widths < NOISE_COLUMN * self.noise
         if not is_noise.any():
             return slopes
         # The noise of a row in large units says nothing of a column that acts on other rows.

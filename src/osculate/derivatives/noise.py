@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from osculate.arrays.space import NUMPY, Space, Vector
+
+Clip = Callable[[Vector], Vector]  # Returns the nearest point within the bounds.
+
 DEVIATIONS = 4.0  # What chance can explain.
+ROOM = 0.1  # Of the variables' sizes: more than any look at the noise or the slopes goes.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
 # A spacing that shows the rounding of single precision, and the most that this can be.
@@ -17,6 +22,31 @@ ZOOM = 4  # Over so much shorter a spacing noise stays, and a smooth misfit fall
 OFFSETS = np.array([0.0, 1.0, 2.17, 2.93, 4.21, 5.08, 5.87])
 # Rows that are orthogonal to every cubic at those offsets: what they see is noise.
 ROUGHNESS = np.linalg.svd(np.vander(OFFSETS, 4))[0][:, 4:].T
+
+
+def inward_direction(
+    x: Vector, sizes: Vector, clip: Clip, seed: int, space: Space = NUMPY
+) -> Vector:
+    """Return a random direction, as long as the sizes, with room for a part of it."""
+    direction = space.random(len(x), seed) * sizes
+    ahead, behind = (clip(x + length * direction) for length in (ROOM, -ROOM))
+    further = space.xp.where(abs(ahead - x) >= abs(behind - x), ahead, behind)
+    return space.xp.where(ahead == x + ROOM * direction, direction, (further - x) / ROOM)
+
+
+def noise_around(
+    function: Callable[[Vector], Any],
+    x: Vector,
+    sizes: Vector,
+    clip: Clip,
+    centre: Any = None,
+    thorough: bool = False,
+    space: Space = NUMPY,
+) -> float:
+    """Measure the noise of a function at x, within its bounds. `centre` is its value, if known."""
+    direction = inward_direction(x, sizes, clip, 2, space)
+    along = lambda t: function(clip(x + float(t) * direction))  # noqa: E731
+    return measure_noise(along, along(0.0) if centre is None else centre, thorough)
 
 
 def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = False) -> float:
@@ -41,8 +71,10 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
         return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
     if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
         return narrow  # It was curvature.
-    if thorough and spacing < SINGLE and (wide := over(SINGLE)) <= SINGLE_NOISE * size:
-        return max(noise, wide)
+    # Where the function has doubled, its noise is no longer that of the centre.
+    if thorough and spacing < SINGLE and np.linalg.norm((second := along(SINGLE)) - centre) <= size:
+        wide = _deviation(along, centre, second, SINGLE)
+        return max(noise, wide) if wide <= SINGLE_NOISE * size else noise
     return noise
 
 

@@ -3,30 +3,19 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.derivatives.noise import DEVIATIONS, noise_around
 from osculate.problems.problem import Point, Problem
 
-ROOM = 0.1  # Of the variables: more than any look at the noise or the slopes goes.
 SLOPE_LENGTHS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)  # Relative to x; from curvature's error to noise's.
 ROUNDINGS = 100  # Of x. A shorter step is not the one that was meant.
 SAME_SLOPE = 0.01  # A gradient may be off by this share...
 MARGIN = 10  # ...and by this many times the error of the values' slope.
 
 
-def inward_direction(problem: Problem, x: Vector, seed: int) -> Vector:
-    """Return a random direction, as long as the variables, with room for a part of it."""
-    direction = problem.space.random(len(x), seed) * problem.sizes(x)
-    if problem.box is None:
-        return direction
-    ahead, behind = (problem.box.clip(x + length * direction) - x for length in (ROOM, -ROOM))
-    return problem.space.xp.where(abs(ahead) >= abs(behind), ahead, behind) / ROOM
-
-
 def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
     """Return the change in the value that chance could explain, as calls around `point` show."""
-    direction = inward_direction(problem, point.x, 2)
-    along = lambda length: problem.value(point.x + float(length) * direction)  # noqa: E731
-    return DEVIATIONS * measure_noise(along, point.value, thorough)
+    place = point.x, problem.sizes(point.x), problem.inside
+    return DEVIATIONS * noise_around(problem.value, *place, point.value, thorough, problem.space)
 
 
 def update_noise(problem: Problem, point: Point, first: float, thorough: bool = True) -> bool:

@@ -19,6 +19,9 @@ MOST_ROTATED = 30  # Variables. Finding the axes takes 4n² calls.
 # Attempts at a variable's step: from a guess, and from one that suited a nearby point.
 FIRST_FIT, REFIT = 6, 4
 SAME_NOISE = 4.0  # Steps that were fitted to one noise serve for this many times as much.
+# Noise is taken to fall with the value, but in a sum of squares it falls only with its root. So it
+# is measured again once the value is this share of what it was.
+STALE_NOISE = 1e-10
 BLURRED = 1e-6  # Of the value: an error in a slope, over the variable's size, that may matter.
 OTHER_AXES = 0.1  # Once the value has changed by this share, so have the Hessian's axes.
 FAINT_STEP = 0.02  # Of its size. A variable that needs a longer step has hardly any effect.
@@ -145,6 +148,8 @@ class ValuesOnly(Objective):
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
+        if 0 < abs(point.value) < STALE_NOISE * self.measured_at:
+            update_noise(self, point, self.first, thorough=False)
         fresh = (
             point.x is self.refined_at
             and self.noise(point.value) <= SAME_NOISE * self.calibrated_for

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import measure_noise
+from osculate.arrays.space import Array
 from osculate.problems.parameters import Parameters
 
 # A derived quantity is held by a spring that is this many times stiffer than the cost, in length.
@@ -70,15 +69,6 @@ class Surface(ABC):
 
     def cost(self, x: Array) -> float:
         return self.problem.cost(x) if self.allows(x) else math.inf
-
-    def noise_in(self, function: Callable[[Array], Array], x: Array) -> tuple[float, Array]:
-        """Return the rounding in a function's values near x, and those values."""
-        direction = x * NUMPY.random(len(x), 2)
-
-        def along(t: float) -> Array:
-            return function(self.parameters.clip(x + t * direction))
-
-        return measure_noise(along, centre := along(0.0)), centre
 
     @abstractmethod
     def noise(self, x: Array) -> float:

@@ -33,6 +33,7 @@ STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient ch
 FADED, STILL_GROWING = 1e-60, 1.05
 # After this many iterations, growth by this factor as they double is a runaway beyond this size.
 LONG_RUN, CRAWLING_GROWTH, CRAWLING_RUNAWAY = 128, 1.5, 1e10
+LOST_START = 1e15  # Growth at which rounding swallows the start, and stops a runaway's steps.
 # A step that keeps this share of its slope without the variables that reach bounds is planned anew.
 KEPT_SLOPE = 0.9
 OVERSHOOT = 1 + 1e-10  # It makes a variable land on its bound, and not a rounding short.
@@ -162,6 +163,8 @@ class Run:
             new = self.problem.evaluate(new.x) if new.gradient is None else new
             if not finding.restart:
                 self.model.update(old, new, self.free, 0.0)
+            elif new.value >= old.value:  # It went back along level ground, and must stay there.
+                self.problem.best, self.problem.lowest = new, new.value
             self.move_to(new)
         if finding.restart and (new is old or finding.lengths is not None):
             self.problem.revisions_left = max(self.problem.revisions_left - 1, 0)
@@ -169,6 +172,8 @@ class Run:
             self.trail.mark(finding.passed)
         if finding.lengths is not None:
             self.problem.set_lengths(finding.lengths, self.problem.origin)
+        if finding.reason != Reason.CONVERGED and new.value < -abs(self.stopping.first):
+            check_runaway(self.problem, new, LOST_START)
         if finding.reason is None:
             self.restart() if finding.restart else self.control.reset()
             return None

@@ -1,7 +1,6 @@
 """Take least squares to a verdict: run, confirm the tape, and recover from a plateau."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -99,15 +98,11 @@ def _restarted_inward(problem: SquaresProblem, options: Options, outcome: Outcom
         if is_on_bounds and not (step * linearized(problem, start, quiet).gradient < 0).any():
             break
         again = run_certified(problem, start, quiet)
-        if not is_clearly_lower(again.cost, outcome.cost, outcome.noise):
+        if not is_better(again, outcome):
             break
         again.add_work(outcome)
         again.first_cost, outcome = outcome.first_cost, again
     return outcome
-
-
-def is_clearly_lower(cost: Any, other: Any, noise: Any) -> Any:
-    return cost < other - SAME_PLATEAU * abs(other) - ROUNDINGS * noise
 
 
 def beside(x: Array, parameters: Parameters) -> Parameters:

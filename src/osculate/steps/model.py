@@ -56,8 +56,12 @@ class Model(ABC):
         """Learn from a nearby point that is not moved to."""
         return
 
+    def prepare(self, point: Point, free: Vector | None) -> None:
+        """Centre the model on `point`, if it takes its curvature from there."""
+        return
+
     def copy(self) -> Self:
-        """Return a model that can `learn` without changing this one."""
+        """Return a model that can `learn` and `prepare` without changing this one."""
         return self
 
     def dense_hessian(self, point: Point, free: Vector | None) -> Array | None:

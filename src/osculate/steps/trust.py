@@ -19,10 +19,6 @@ class QuadraticModel(Model):
     active_margin = 0.05  # Its steps are more than guesses, so they are believed further ahead.
 
     @abstractmethod
-    def prepare(self, point: Point, free: Vector | None) -> None:
-        """Centre the model on `point`."""
-
-    @abstractmethod
     def multiply(self, vector: Vector) -> Vector:
         """Return the Hessian times `vector`."""
 

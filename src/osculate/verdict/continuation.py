@@ -68,6 +68,7 @@ class Continuation:
         for _ in range(MOST_STRIDES):
             t = goal if stride >= abs(goal - near) else near + math.copysign(stride, goal)
             stride = abs(t - near)
+            self._settle(t)
             if self.is_lower(t):
                 return t
             if self.is_level(t):
@@ -84,6 +85,14 @@ class Continuation:
                 return t
         self.is_lost = True
         return near
+
+    def _settle(self, t: float) -> None:
+        """A faint rise would be believed, so give its floor a second run if it needs one."""
+        if not self._is_faint(t) or self.floors[t].is_settled:
+            return
+        if self.rise(t) > MARGIN * self.tolerance:
+            site = self.site
+            self.floors[t] = site.floor(self.floors[t].point.x, self.doubt.held, site.point.value)
 
     def _recedes(self, near: float, t: float) -> bool:
         """Say whether a stride toward the start in the held variable leads away from it in all."""

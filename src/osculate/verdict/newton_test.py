@@ -6,7 +6,6 @@ from osculate.arrays.space import Vector
 from osculate.linalg.krylov import Operator
 from osculate.problems.diagnosis import update_noise
 from osculate.problems.problem import Point
-from osculate.steps.trust import QuadraticModel
 from osculate.verdict import stalls
 from osculate.verdict.known_curvature import Curvature, from_hessian
 from osculate.verdict.probes import MOST_PROBES, NewtonStep, cancellation, contradicts_slopes
@@ -24,6 +23,7 @@ CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
 # Nothing hides behind a step that explains this share of a value near zero; among many variables.
 EXPLAINED, EXPLAINED_AMONG_MANY = 0.99, 0.5
 MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
+RANDOM_SHARE = 0.2  # Of a long run's steps: a hard problem hides a saddle better.
 PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
 SECANT_ERROR = 0.3  # The share by which the last step's curvature may differ from the Hessian's.
 # The accuracy of a known curvature, as a power of the precision: by exact slopes, by differences.
@@ -33,8 +33,7 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
 LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
-# Relative to x: a last step that is not worth its call; with the Hessian itself, and with a guess.
-NEEDLESS_STEP, NEEDLESS_GUESS = 1e-7, 1e-6
+NEEDLESS_STEP = 1e-7  # Relative to x: a last step that is not worth its call.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-5  # Relative to the fall. The edge of level ground fakes this much.
@@ -107,7 +106,7 @@ class NewtonTest:
             if not self._is_sound(plain) and (lower := self._descend(step, survey.tolerance)):
                 return Finding(None, lower, restart=True)
             newton = min(plain, newton, key=lambda one: one.leverage)
-        survey.decrease = newton.decrease
+        survey.step, survey.decrease = newton.step, newton.decrease
         # Slopes that have led to a value of zero are right, whatever rounding makes of the probes.
         is_vanishing = self.stopping.is_vanishing(point.value, newton.decrease)
         if is_vanishing and self._is_sound(newton) and not probes.is_undefined:
@@ -122,8 +121,12 @@ class NewtonTest:
         """Probe at random. Return a restart if the variables' lengths prove far too long."""
         survey, probes = self.survey, self.probes
         if self.model.negative_curvature(probes.point, survey.free) is None:
-            most = PROBES_AT_ZERO if survey.is_near_zero else MOST_RANDOM_PROBES
-            probes.explore(self.model.precondition, int(min(survey.allowance, most)))
+            most: float = PROBES_AT_ZERO if survey.is_near_zero else MOST_RANDOM_PROBES
+            most = min(survey.allowance, most)
+            is_quiet = survey.noise < self.stopping.negligible(survey.point.value)
+            if is_quiet and not (survey.is_near_zero or self.stopping.is_large):
+                most = max(most, RANDOM_SHARE * len(self.stopping.values))
+            probes.explore(self.model.precondition, int(most))
         survey.take_effects()
         lengths = probes.shorter_lengths(self.stopping.first)
         return (
@@ -187,8 +190,9 @@ class NewtonTest:
         """Take the last Newton step, which often doubles the digits. Go on if it gains far more."""
         survey, old, dot = self.survey, self.survey.point, self.survey.space.dot
         reach, tolerance = self.stopping.reach(old, step), survey.tolerance
-        needless = NEEDLESS_STEP if isinstance(self.model, QuadraticModel) else NEEDLESS_GUESS
-        if self.stopping.is_pinned(old, step) or (reach <= needless and not survey.is_near_zero):
+        if self.stopping.is_pinned(old, step) or (
+            reach <= NEEDLESS_STEP and not survey.is_near_zero
+        ):
             return None
         new = survey.visit(old.x + step)
         is_far = survey.is_near_zero and reach > STEP_TOLERANCE

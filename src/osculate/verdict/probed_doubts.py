@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from osculate.arrays.space import Vector
 from osculate.verdict.doubts import LEADING, along, idle_variables
-from osculate.verdict.site import NEAR, Doubt, Site
+from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
 from osculate.verdict.survey import Survey
 
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
+SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
+LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
 DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
 # The accuracy of a curvature, as a power of the precision: by exact slopes, and by differences.
 CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)
@@ -31,14 +33,37 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
             yield along(site, downward, is_weak=False, dips=(1, -1))
         if not survey.trail.is_short:  # Among very many variables, a few may well be idle.
             yield from _idle(site, survey, weak)
+    if survey.trail.is_short and not survey.is_near_zero and _is_running_off(site, survey.step):
+        survey.is_rationed = False
+        yield along(site, survey.step)
+        return
     # The run's own moves come first: they follow a narrow valley better than any probe.
     for valley in (_flattest_chord(survey, weak), _flattest_probe(survey, weak), downward):
         if valley is not None:
             if survey.idle is None or not _is_one_of(survey.idle, valley / survey.spans):
                 survey.probes.measure_stiffness()
                 yield along(site, valley)
+                yield from _growth(site, valley)
             return
     yield from _inflections(site, survey)
+
+
+def _is_running_off(site: Site, step: Vector | None) -> bool:
+    """Say whether Newton's step is still long in a variable that it takes further out."""
+    if step is None:
+        return False
+    x = site.point.x
+    is_outward = (step * x > 0) & (abs(x) - abs(site.start) > RUN_OFF * site.lengths)
+    reach = site.space.largest(step * is_outward / site.spans)
+    return reach > max(LONG_STEP, LEADING * site.space.largest(step / site.spans))
+
+
+def _growth(site: Site, valley: Vector) -> Iterator[Doubt]:
+    """Beside one weak direction there may be another, along which variables have run off."""
+    x, dot = site.point.x, site.space.dot
+    growth, other = x * site.grown / site.spans, valley / site.spans
+    if dot(growth, other) ** 2 < SAME_WAY * dot(growth, growth) * dot(other, other):
+        yield along(site, growth * site.spans)
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:

@@ -61,7 +61,7 @@ class ProbedSite(Site):
 
     def follow_drift(self, old: Point) -> Finding | None:
         """Profile the stretch since `old`, along which the method crawls, as in a curved valley."""
-        self.survey.is_midway, probes = True, self.survey.probes
+        self.survey.is_rationed, probes = True, self.survey.probes
         if not (chord := probes.masked(self.point.x - old.x)).any():
             return None
         if self.survey.is_near_zero:  # At the rate of this stretch, zero is so many of them ahead.
@@ -105,7 +105,7 @@ class ProbedSite(Site):
         except OUTSIDE_DOMAIN:
             pass
         except Halt as halt:
-            if halt.reason != Reason.UNBOUNDED:
+            if halt.reason not in (Reason.UNBOUNDED, Reason.NOT_FINITE):
                 raise
         finally:
             problem.measured_noise, problem.measured_at = known

@@ -201,7 +201,10 @@ class Probes:
         image = self.masked(image)
         if self.effects is not None:
             self.effects += whole * abs(image) * self.sizes
-            if (bend := whole * abs(whole * space.dot(image, direction))) < self.softness:
+            bend = whole * abs(whole * space.dot(image, direction))
+            if clear > LONGEST_PROBE * whole:  # So long a probe climbs the side of a curved valley.
+                bend = min(bend, whole * (whole * self.expected))
+            if bend < self.softness:
                 self.flattest, self.softness = direction, bend
         if abs(length) <= whole:  # A faint variable's differences go too far to show a curvature.
             self.stiffness = max(self.stiffness, whole * self.leverage(image))

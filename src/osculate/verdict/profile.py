@@ -14,10 +14,11 @@ from collections.abc import Callable
 from functools import cache
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import DEVIATIONS, roughness
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, Continuation
-from osculate.verdict.site import MARGIN, NEAR, Finding
+from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
 
 # Distances are in spans.
 CLOSE = (3e-2, 1e-3)  # Where the way down from a saddle or a shelf is looked for.
@@ -28,7 +29,9 @@ LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
 RETREAT = 4.0  # The cut in a stride that has overshot.
 
-RUN_OFF = 3.0  # In lengths, from the start.
+NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
+ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
+BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
@@ -51,7 +54,37 @@ class Profile(Continuation):
         # A floor that hardly rises so far ahead shows that the curvature was overrated.
         least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
-        return self._look_far() if doubt.is_weak or is_flat else None
+        if not (doubt.is_weak or is_flat):
+            return None
+        noise = self._coarse_noise()
+        self.tolerance = max(self.tolerance, noise)
+        return self._look_far() or (self._require_bowl(noise) if noise else None)
+
+    def _coarse_noise(self) -> float:
+        """Return the noise along the valley if it could hide a long slope there, and else zero.
+
+        Across a valley the function is too steep for a step that shows all of its rounding.
+        """
+        site, least = self.site, self.site.coarse_noise
+        if site.has_exact_slopes or self.doubt.is_idle or not least < abs(site.point.value):
+            return 0.0
+        noise = DEVIATIONS * roughness(self._line(ROUGH_STRETCH * self.course), 0.0)
+        return noise if noise > least else 0.0
+
+    def _require_bowl(self, noise: float) -> Finding | None:
+        """Under coarse noise level ground proves nothing, and floors come out too high.
+
+        They are sought from the valley's side, where the noise is greater by the root of the value.
+        """
+        value, wall = abs(self.site.point.value), self._line(self.course * self.doubt.held)(NEAR)
+        growth = math.sqrt(wall / value) if 0 < wall < math.inf else 1.0
+        if all(self.rise(t) > max(BOWL_RISE, growth) * noise for t in (-NEAR, NEAR)):
+            return None
+        message = (
+            f"Noise of {noise:.1e}, at a value of {self.site.point.value:.3g}, hides whether a "
+            "valley goes on down."
+        )
+        return Finding(Reason.STALLED, self.site.point, message)
 
     def _height(self) -> float:
         """Return a scale of the values that neither an offset nor a high start inflates."""
@@ -85,7 +118,7 @@ class Profile(Continuation):
         if lower := self._down_faint_slope(ahead, back):
             return self._march(lower)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
-            return None
+            return self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
     def _is_exact_zero(self, onward: float) -> bool:
@@ -146,6 +179,20 @@ class Profile(Continuation):
         places = (ahead, back) if self.has_passed_start else (ahead, back, self._behind(ahead))
         return all(abs(self.rise(t)) <= MARGIN * self.tolerance for t in places)
 
+    def _return_toward_start(self) -> Finding | None:
+        """Go back along level ground that the run has drifted along. Its minima may turn to
+        saddles there, as where two terms have merged and their amplitudes cancel.
+        """
+        if not (self.site.grown & self.doubt.held).any():
+            return None
+        floor, most = self.floors.get(self.start), FAINT_CHANGE * self._height()
+        if floor is None or not self.rise(self.start) < min(MARGIN * self.tolerance, most):
+            return None
+        # The product of the distances falls with each return, so that returns come to an end.
+        ratios = (1 + self._travels(self.site.point)) / (1 + self._travels(floor.point))
+        is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
+        return Finding(None, floor.point, restart=True) if is_nearer else None
+
     def _look_on(self, ahead: float, back: float) -> Finding | None:
         """Go on over level ground. A bowl would rise within as far as the run has come."""
         side, longest = math.copysign(1.0, ahead), self.site.space.largest(self.course)
@@ -173,8 +220,8 @@ class Profile(Continuation):
             self.is_level(back) and not (self.is_lost or self.doubt.is_idle)
         ):
             return None
-        is_outward = side * self.start < 0 and self._has_run_off()
-        if is_outward and (self.is_lost or self._is_bent(side * NEAR)):
+        is_outward = side * self.start < 0
+        if self._has_run_off() and (self.is_lost or (is_outward and self._is_bent(side * NEAR))):
             return self._plateau(0.0)
         if self.is_lost:
             return None
@@ -189,8 +236,10 @@ class Profile(Continuation):
 
     def _has_run_off(self) -> bool:
         """A valley that turns back may be a ring of minima, but a run does not leave by one."""
-        site = self.site
-        return site.space.largest((site.point.x - site.start) / site.lengths) > RUN_OFF
+        return self.site.space.largest(self._travels(self.site.point)) > RUN_OFF
+
+    def _travels(self, point: Point) -> Vector:
+        return abs(point.x - self.site.start) / self.site.lengths
 
     def _is_bent(self, t: float) -> bool:
         """Say whether the straight way to the floor at t leaves level ground, unlike a hinge's."""

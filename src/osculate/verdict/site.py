@@ -16,9 +16,12 @@ WEAK = 1e6
 LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the fall.
 SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
 SWAMPED_FIRST = 1e-6  # Of the first value. Less rounding may be all that an exact fit has.
+COARSE = 1e-4  # Of the value. Along a valley, such noise can hide a slope that gains much of it.
 OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
+# In lengths: a variable that has left the region of its start, and one that is far beyond it.
+RUN_OFF, GROWN = 3.0, 100.0
 LEAST_SCALE = 1e-2  # Of a span. Beside less, the error of a direction would pass for a move.
 
 
@@ -87,9 +90,20 @@ class Site(ABC):
         return self.space.xp.maximum(self.lengths, LEAST_SCALE * self.spans)
 
     @property
+    def grown(self) -> Vector:
+        """Marks the variables that are far beyond their start. One of zero says little of that."""
+        firsts = self.space.xp.where(self.start == 0, self.lengths.clip(1.0, None), self.lengths)
+        return abs(self.point.x) > GROWN * firsts
+
+    @property
     @abstractmethod
     def noise(self) -> float:
         """The change in value that chance could explain."""
+
+    @property
+    def coarse_noise(self) -> float:
+        """The noise from which on a level profile is no proof of a minimum."""
+        return max(COARSE * abs(self.point.value), SWAMPED_FIRST * self.fall)
 
     @property
     @abstractmethod

@@ -3,7 +3,8 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.problems.diagnosis import inward_direction, slope_conflict
+from osculate.derivatives.noise import inward_direction
+from osculate.problems.diagnosis import slope_conflict
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Reason
 from osculate.verdict.site import Finding
@@ -16,7 +17,7 @@ def audit(problem: Problem, point: Point) -> Finding | None:
     """Check the gradient of a run that struggles: a wrong one can creep on for very long."""
     if not problem.exact_gradient:
         return None
-    direction = inward_direction(problem, point.x, 3)
+    direction = _random_direction(problem, point.x)
     ahead = slope_conflict(problem, point, direction)
     behind = ahead and slope_conflict(problem, point, -direction)
     if ahead and behind and math.isclose(ahead[1], -behind[1], rel_tol=SAME_SLOPE):
@@ -26,12 +27,16 @@ def audit(problem: Problem, point: Point) -> Finding | None:
 
 def check_slopes(problem: Problem, point: Point, downhill: Vector, least: float) -> Finding | None:
     """Compare the gradient with the values, downhill and at random, where slopes exceed `least`."""
-    for direction in (downhill, inward_direction(problem, point.x, 3)):
+    for direction in (downhill, _random_direction(problem, point.x)):
         conflict = slope_conflict(problem, point, direction)
         if conflict and max(map(abs, conflict)) > least:
             cause = "it is wrong, or the function has a kink here"
             return _reject_gradient(point, conflict, cause)
     return None
+
+
+def _random_direction(problem: Problem, x: Vector) -> Vector:
+    return inward_direction(x, problem.sizes(x), problem.inside, 3, problem.space)
 
 
 def _reject_gradient(point: Point, slopes: tuple[float, float], cause: str) -> Finding:

@@ -20,11 +20,11 @@ PLACE_POWERS = (0.87, 0.55)
 class Survey:
     """The test of Newton's step fills it in, and the doubts are drawn from it."""
 
-    decrease = 0.0  # What Newton's step promises.
+    step: Vector = None  # Newton's, if probes found it.
+    decrease = 0.0  # What it promises.
     effects: Vector = None  # The curvature of each variable alone, over its span.
     idle: Vector = None  # Marks the variables that have next to none.
     is_spanned = False  # Whether the run knows the curvature in every direction.
-    is_midway = False  # Whether the run still sees steps, so that a look is optional.
     uncontracted: Vector = None  # A Newton step that does not contract.
     obstructed: Vector = None  # One that gains little of its promise.
     softest: Vector = None  # A move of curvature 1 along the flattest of those.
@@ -35,6 +35,7 @@ class Survey:
         self.model, self.stopping, self.trail, self.free = model, stopping, trail, free
         self.problem, self.space, self.point = model.problem, model.space, point
         self._spans = None if trail.is_short else self.problem.spans(point.x)
+        self.is_rationed = trail.is_short  # Whether a look may take only few calls.
         self.fall = stopping.first - point.value
         self.is_near_zero = is_near_zero(point.value, stopping.first)
         self.probes = Probes(self.problem, point, free, model.learn)
@@ -68,7 +69,7 @@ class Survey:
     @property
     def allowance(self) -> float:
         """The calls that one look may take. Unless they are few, they follow the run's."""
-        if not (self.trail.is_short or self.is_midway):
+        if not self.is_rationed:
             return math.inf
         return max(self.problem.evaluations // CALLS_PER_PROBE, FEWEST_PROBES)
 

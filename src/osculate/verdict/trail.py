@@ -17,7 +17,7 @@ MOST_SPANNED = 12  # Variables. Among more, the last steps seldom span every dir
 NEARBY = 0.1  # In spans. Steps from further away say little of the curvature here.
 # Steps are independent if their cosines, in the Hessian's metric, have no eigenvalue below this, or
 # below this many times their asymmetry, which shows how far the function is from a quadratic.
-INDEPENDENT, ASYMMETRIES = 1e-3, 3.0
+INDEPENDENT, ASYMMETRIES = 1e-5, 2.0
 
 
 class Trail:

@@ -57,7 +57,10 @@ def find_floor(
             break
         enough = max(SETTLED * abs(point.value - level), noise)
         probes = Probes(problem, point, _free(problem, point, movable), model.learn)
-        way = precondition if by_model else probes.by_metric
+        way = probes.by_metric
+        if by_model:
+            model.prepare(point, probes.free)
+            way = precondition
         newton = _newton_step(
             probes, way, enough, point.value - level, int(min(calls, MOST_PROBES))
         )

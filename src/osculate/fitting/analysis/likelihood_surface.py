@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.derivatives.noise import noise_around
 from osculate.fitting.constrained import Constraints, minimum_in
 from osculate.fitting.fit import Fit
 from osculate.fitting.likelihood import Likelihood
@@ -44,7 +45,7 @@ class LikelihoodSurface(Surface):
         return axes
 
     def noise(self, x: Array) -> float:
-        return self.noise_in(lambda x: np.array([self.problem.cost(x)]), x)[0]
+        return noise_around(self.problem.cost, x, abs(x), self.parameters.clip)
 
     def local(self, x: Array) -> Local | None:
         if not self.is_regular:

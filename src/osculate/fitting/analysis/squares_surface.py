@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from osculate.arrays.space import Array
+from osculate.derivatives.noise import noise_around
 from osculate.fitting.constrained import Constraints, minimum_in, solve_within
 from osculate.fitting.groups.curve import grouped_inverse
 from osculate.problems.losses import FOR_ERRORS, Loss
@@ -31,7 +32,8 @@ class SquaresSurface(Surface):
         self.inverse_scale = uncertainty.variance / (uncertainty.cost_variance or math.nan)
 
     def noise(self, x: Array) -> float:
-        noise, residuals = self.noise_in(self.problem.residuals, x)
+        residuals = self.problem.residuals(x.copy())
+        noise = noise_around(self.problem.residuals, x, abs(x), self.parameters.clip, residuals)
         return noise * float(np.linalg.norm(residuals))
 
     def local(self, x: Array) -> Local | None:

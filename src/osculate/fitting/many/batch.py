@@ -25,9 +25,10 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import is_compilable, run_fits
 from osculate.solvers.squares.options import Options, settings_for
-from osculate.solvers.squares.outcome import HEADER, Outcome, Outcomes, report_width
+from osculate.solvers.squares.outcome import GUESSED_MARGIN, HEADER, Outcome, Outcomes, report_width
 from osculate.solvers.squares.tall import taped_values
-from osculate.starts.recovery import agrees, beside, is_clearly_lower
+from osculate.starts.ranking import TIE
+from osculate.starts.recovery import agrees, beside
 from osculate.tape.function import DISAGREES, TracedFunction, inward_step
 from osculate.tape.trace import OwnData
 
@@ -211,7 +212,7 @@ class Batch:
         parameters, x = chunk.parameters_of(rows), ends.x[rows]
         starts = x + inward_step(x, parameters.clip, parameters.start)
         costs = self._rerun(chunk, rows, starts, self.options).cost
-        return is_clearly_lower(costs, ends.cost[rows], ends.noise[rows])
+        return costs < (1 - TIE) * ends.cost[rows] - GUESSED_MARGIN * ends.noise[rows]
 
     def _are_on_flat_bounds(
         self, chunk: Chunk, ends: Outcomes, rows: Array, variances: Array

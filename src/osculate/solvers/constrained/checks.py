@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
-from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.derivatives.noise import DEVIATIONS, noise_around
 from osculate.problems.sources import Given
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp
@@ -32,13 +32,8 @@ def is_violation_noise(run: Sqp, marked: Array) -> bool:
 
 
 def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> float:
-    move = 0.1 * NUMPY.random(len(x), 2) * np.maximum(abs(x), run.progress.lengths)
-    direction = 10 * (beside(x, move, run.bounds) - x)
-
-    def along(t: float) -> float | Array:
-        return quantity(run.program.evaluate(np.clip(x + t * direction, *run.bounds)))
-
-    return DEVIATIONS * measure_noise(along, along(0.0))
+    sizes, clip = np.maximum(abs(x), run.progress.lengths), lambda x: np.clip(x, *run.bounds)
+    return DEVIATIONS * noise_around(lambda x: quantity(run.program.evaluate(x)), x, sizes, clip)
 
 
 def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:

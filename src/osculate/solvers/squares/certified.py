@@ -57,7 +57,7 @@ def _certified(
                 )
             if finding.reason is not None and outcome.reason != Reason.STOPPED:
                 outcome.reason, outcome.passed = finding.reason, 0
-                outcome.message = ""
+                outcome.message = finding.message if finding.reason == Reason.STALLED else ""
             if finding.reason is not None or not _is_doubtful(outcome):
                 return outcome
     except KeyboardInterrupt as interrupt:

@@ -8,7 +8,7 @@ import numpy as np
 
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
-from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.derivatives.noise import DEVIATIONS, noise_around
 from osculate.problems.bounds import Box, is_free
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
@@ -17,6 +17,7 @@ from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials, least_singular
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.site import (
+    COARSE,
     MARGIN,
     WEAK,
     Doubt,
@@ -34,6 +35,8 @@ STALL_SHARE = 1e-10  # Where JᵀJ misses the curvature, steps fail with this mu
 FEW_VARIABLES = 50  # Among more, a look at each in turn would cost many runs.
 MOST_VALLEYS, MOST_IDLE = 3, 10  # Weak directions, and idle variables, that are looked at singly.
 IDLE_SHARE = 1e-6  # Of the first cost. With more effect a variable is not idle, for all the noise.
+SPARSE_IDLE = 1e-4  # Of one residual's cost. The standard error is then about 100 spans.
+FINE_ROUNDING = 1e-10  # Of the residuals' terms: more than in float64, and less than in float32.
 RUNAWAY = 1e4  # A variable that is this many times its first length has run off.
 SPARSE_WEAK = 1e5  # In tolerances: the most curvature that a tail has where a sparse run stops.
 LEAST_TRAVEL = 0.4  # In spans. A curved gauge freedom takes up less of a run by itself.
@@ -48,9 +51,6 @@ SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the mod
 
 
 class FactoredSite(Site):
-    least_floor = math.inf  # The lowest value that any profile has found.
-    weak_directions = 0
-
     def __init__(self, trials: Trials, outcome: Outcome) -> None:
         self.trials, self.outcome = trials, outcome
         self.start = sizes = trials.problem.parameters.start
@@ -94,6 +94,14 @@ class FactoredSite(Site):
         return max(self.noise, share * self.point.value)
 
     @property
+    def coarse_noise(self) -> float:
+        """Huge variables make noise of their own, which is no sign of an exact fit."""
+        if not self.grown.any():
+            return super().coarse_noise
+        terms = NUMPY.largest(self.outcome.column_norms * self.point.x)
+        return max(COARSE * self.point.value, (FINE_ROUNDING * terms) ** 2)
+
+    @property
     def is_exact(self) -> bool:
         return self.point.value <= MARGIN * self.noise
 
@@ -109,15 +117,16 @@ class FactoredSite(Site):
     @cached_property
     def _idle(self) -> Array:
         if not self.outcome.is_dense:
-            return self.free & (self._effects <= DENSE_SHARE * self.point.value)
+            share = max(DENSE_SHARE, SPARSE_IDLE / self.trials.problem.points)
+            return self.free & (self._effects <= share * self.point.value)
         faint = max(MARGIN * self.noise, min(WEAK * self.noise, IDLE_SHARE * self.first))
         return self.free & (self._effects <= faint)
 
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
-        has_grown = (abs(outcome.x) > RUNAWAY * self.lengths).any()
+        has_run_off = (abs(outcome.x) > RUNAWAY * self.lengths).any()
         is_futile = self.fall < IDLE_SHARE * self.first
-        if has_grown and (is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
+        if has_run_off and (is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
             return Finding(Reason.PLATEAU, self.point)
         if outcome.reason == Reason.STALLED and not self._is_stationary():
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
@@ -201,7 +210,6 @@ class FactoredSite(Site):
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
         weak = singular**2 <= np.maximum(weak_curvature(self.noise, self.first), errors)
-        self.weak_directions = int(np.count_nonzero(weak))
         if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():
@@ -235,22 +243,15 @@ class FactoredSite(Site):
 
     def floor(self, x: Array, held: Array, level: float) -> Floor:
         evaluations = DENSE_FLOOR if self.outcome.is_dense else SPARSE_FLOOR
-        floor = self.trials.floor(self.parameters.clip(x), held, evaluations)
-        self.least_floor = min(self.least_floor, floor.point.value)
-        return floor
+        return self.trials.floor(self.parameters.clip(x), held, evaluations)
 
     def noise_near(self, point: Point) -> float:
-        direction = NUMPY.random(len(point.x), 2) * abs(point.x)
-        costs = lambda length: self.visit(point.x + length * direction).value  # noqa: E731
-        return DEVIATIONS * measure_noise(costs, costs(0.0), thorough=True)
+        place = point.x, abs(point.x), self.parameters.clip
+        return DEVIATIONS * noise_around(self.trials.cost, *place, thorough=True)
 
     def conclude(self) -> Finding:
         if not self.is_exact and any(map(self._is_lost, self._suspects()[:MOST_IDLE])):
             return Finding(Reason.PLATEAU, self.point)
-        # Under noise a floor cannot minimize along a second weak direction, so its rise is moot.
-        is_level = self.least_floor <= self.point.value + MARGIN * self.tolerance
-        if self.outcome.is_noisy and self.weak_directions > 1 and not (is_level or self.is_exact):
-            return Finding(Reason.STALLED, self.point)
         return Finding(Reason.CONVERGED, self.point)
 
     def _suspects(self) -> list[int]:
@@ -266,7 +267,7 @@ class FactoredSite(Site):
             # Noise hides some too, and goes on doing so once the others are off their bounds.
             inward = np.where(x == lower, STRIDE, -STRIDE) * self.spans * on_bound
             idle = idle & (self.trials.column_norms(self.parameters.clip(x + inward)) == 0)
-        return np.flatnonzero(idle).tolist()
+        return np.flatnonzero(idle)[self._effects[idle].argsort()].tolist()
 
     def _is_lost(self, j: int) -> bool:
         """Say whether variable j has an effect elsewhere, though no look from here has met it."""
