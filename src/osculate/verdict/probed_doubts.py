@@ -11,6 +11,7 @@ from osculate.verdict.survey import Survey
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
+CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
 LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
 DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
@@ -59,11 +60,17 @@ def _is_running_off(site: Site, step: Vector | None) -> bool:
 
 
 def _growth(site: Site, valley: Vector) -> Iterator[Doubt]:
-    """Beside one weak direction there may be another, along which variables have run off."""
-    x, dot = site.point.x, site.space.dot
-    growth, other = x * site.grown / site.spans, valley / site.spans
+    """Beside one weak direction there may be another, in which huge terms cancel as they grow."""
+    point, dot = site.point, site.space.dot
+    growth, other = point.x * site.grown / site.spans, valley / site.spans
     if dot(growth, other) ** 2 < SAME_WAY * dot(growth, growth) * dot(other, other):
-        yield along(site, growth * site.spans)
+        doubt = along(site, growth * site.spans)
+        together, alone = (
+            site.visit(point.x + NEAR * move).value - point.value
+            for move in (doubt.direction, doubt.direction * doubt.held)
+        )
+        if together < CANCELLED * alone:
+            yield doubt
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:

@@ -53,6 +53,7 @@ class Profile(Continuation):
             return self._march(doubt.lead)
         # A floor that hardly rises so far ahead shows that the curvature was overrated.
         least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
+        least = max(least, BOWL_RISE * self.site.noise)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
         if not (doubt.is_weak or is_flat):
             return None
@@ -220,8 +221,8 @@ class Profile(Continuation):
             self.is_level(back) and not (self.is_lost or self.doubt.is_idle)
         ):
             return None
-        is_outward = side * self.start < 0
-        if self._has_run_off() and (self.is_lost or (is_outward and self._is_bent(side * NEAR))):
+        is_outward = side * self.start < 0 and self._has_run_off()
+        if is_outward and (self.is_lost or self._is_bent(side * NEAR)):
             return self._plateau(0.0)
         if self.is_lost:
             return None

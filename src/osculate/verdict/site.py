@@ -16,7 +16,9 @@ WEAK = 1e6
 LEAST_WEAK, MOST_WEAK = 100.0, 1e-4  # In noises, and as a share of the fall.
 SWAMPED = 1e-2  # Rounding of this share of the value and of the fall leaves nothing to judge.
 SWAMPED_FIRST = 1e-6  # Of the first value. Less rounding may be all that an exact fit has.
-COARSE = 1e-4  # Of the value. Along a valley, such noise can hide a slope that gains much of it.
+# Along a valley, noise of this share of the value can hide a slope that gains much of it. Unless
+# terms cancel, that of float32 stays below the second share of the fall.
+COARSE, COARSE_FALL = 1e-5, 1e-7
 OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
@@ -103,7 +105,7 @@ class Site(ABC):
     @property
     def coarse_noise(self) -> float:
         """The noise from which on a level profile is no proof of a minimum."""
-        return max(COARSE * abs(self.point.value), SWAMPED_FIRST * self.fall)
+        return max(COARSE * abs(self.point.value), COARSE_FALL * self.fall)
 
     @property
     @abstractmethod
