@@ -236,7 +236,7 @@ def test_bad_constraints(constraint, message):
 @pytest.mark.parametrize("hessian", [True, False])
 def test_large_sparse_problem(hessian):
     """The nearest rising sequence to a zigzag is flat over each of its falls."""
-    size = 20_000 if hessian else 600
+    size = 100_000 if hessian else 600
     levels = np.repeat(np.arange(size / 2), 2) / size
     target = levels + np.tile([0.3, -0.3], size // 2)
     rises = scipy.sparse.diags_array([-1.0, 1], offsets=[0, 1], shape=(size - 1, size))
@@ -403,6 +403,21 @@ def test_conflict_at_a_unix_time_is_infeasible(jac):
 def test_ripple_at_a_large_offset_is_no_noise(jac):
     never = {"type": "eq", "fun": lambda x: np.cos(x[0]) + 1.001}
     assert not minimize(lambda x: (x[1] - 1) ** 2, [1e12, 2], jac=jac, constraints=never).success
+
+
+def test_tolerance_ends_a_run_sooner():
+    same = LinearConstraint([1, -1], 0, 0)
+    solve = lambda **given: minimize(lambda x: np.sum(x**4), [1.0, 2], constraints=same, **given)
+    assert solve(tol=1e-2).nit < solve().nit / 2
+
+
+def test_max_nfev_counts_the_points_of_line_searches():
+    points = []
+    fun = lambda x: points.append(x) or np.arctan(50 * (x - [0.6, 0.8]))
+    jac = lambda x: np.diag(50 / (1 + 2500 * (x - [0.6, 0.8]) ** 2))
+    result = least_squares(fun, [-1.0, 0.1], jac, constraints=CIRCLE, max_nfev=5)
+    assert (result.reason, result.nfev, len(points)) == (Reason.BUDGET, 5, 5)
+    assert result.nit < 4
 
 
 def test_vast_start_hides_no_constraint():

@@ -57,18 +57,18 @@ def test_singular_start_and_fewer_equations(jac):
 
 @NAMED
 @pytest.mark.parametrize(
-    "fun",
+    ("fun", "reason"),
     [
-        lambda x: 1e-30 * (x**2 + 1e-3),
-        lambda x: [x[0] - 1, x[0] - 1.000001],
-        lambda x: np.exp(-x),
-        lambda x: 1 / x,
-        lambda x: np.sqrt(abs(x)) + 1,
-        lambda x: x + np.where(x < 0, -0.5, 0.5),
+        (lambda x: 1e-30 * (x**2 + 1e-3), Reason.INFEASIBLE),
+        (lambda x: [x[0] - 1, x[0] - 1.000001], Reason.INFEASIBLE),
+        (lambda x: np.exp(-x), Reason.PLATEAU),
+        (lambda x: 1 / x, Reason.PLATEAU),
+        (lambda x: np.sqrt(abs(x)) + 1, Reason.INFEASIBLE),
+        (lambda x: x + np.where(x < 0, -0.5, 0.5), Reason.INFEASIBLE),
     ],
 )
-def test_what_is_no_root(fun, jac):
-    assert not root(fun, [2.0], jac=jac).success
+def test_what_is_no_root(fun, reason, jac):
+    assert root(fun, [2.0], jac=jac, maxiter=2000).reason == reason
 
 
 def test_least_residual_is_reported():

@@ -6,6 +6,8 @@ import torch
 from scipy.optimize import LinearConstraint
 
 from osculate import check_derivatives, least_squares, minimize, root
+from osculate.api.conditions import ROBUST
+from osculate.problems.losses import KINDS
 
 tensor = lambda values: torch.tensor(values, dtype=torch.float64)
 TIMES, START = torch.linspace(0, 2, 6, dtype=torch.float64), tensor([1.0, 1.0])
@@ -115,6 +117,12 @@ def test_bounds_for_an_image(bounds):
     image = tensor([[-1, 0.5, 2], [0.25, 3, -2]])
     result = minimize(distance, torch.full_like(image, 0.5), (image,), bounds=bounds)
     assert torch.allclose(result.x, image.clamp(0, 1), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.is_robust], ids=lambda k: k.name)
+def test_each_robust_loss_has_its_differentiable_form(kind):
+    squares = np.array([0.0, 0.3, 1.0, 7.0])
+    assert ROBUST[kind.name](np, squares) == pytest.approx([kind.rho(z)[0] for z in squares])
 
 
 def test_device_tensors_as_a_first_inverse_and_in_a_check():

@@ -21,7 +21,7 @@ RANK_ROUNDINGS = 10  # Singular values under this many roundings of the largest 
 LEAST_FREEDOM = 0.1
 # ρ(z), as in `problems.losses`, in operations that a library can differentiate.
 ROBUST: dict[str, Callable[[Any, Any], Any]] = {
-    "soft_l1": lambda xp, z: 2 * xp.sqrt(1 + z),
+    "soft_l1": lambda xp, z: 2 * z / (xp.sqrt(1 + z) + 1),
     "huber": lambda xp, z: xp.where(z > 1, 2 * xp.sqrt(xp.where(z > 1, z, 1.0)) - 1, z),
     "cauchy": lambda xp, z: xp.log1p(z),
     "arctan": lambda xp, z: xp.arctan(z),
@@ -122,7 +122,7 @@ class Conditions:
         scale = self.given["f_scale"]
         z = (values / scale) ** 2
         rho = loss(z)[0] if callable(loss) else ROBUST[loss.lower()](self.xp, z)
-        return 0.5 * scale**2 * (rho - 2 * (loss == "soft_l1")).sum()
+        return 0.5 * scale**2 * rho.sum()
 
     def residual(self, z: Any, held: tuple[Any, Any, Any]) -> Any:
         """Return G. For a minimum its Jacobian by z is symmetric."""

@@ -111,15 +111,15 @@ def _objective(
 
 
 def _passed(tolerances: Tolerances, run: Sqp) -> str | None:
-    """Apply the caller's tests to the Lagrangian. A binding constraint must also be reached."""
+    """Apply the caller's tests to the Lagrangian."""
     point, before = run.point, run.previous
-    slack = NUMPY.largest(run.step.multipliers * point.constraints)
-    gradient = np.append(run.progress.lagrangian_gradient, slack)
     old = None
     if before and run.was_whole:  # A step onto the constraints may leave the value as it was.
         old = Point(before.x, max(before.value, point.value + run.progress.gain), None)
     unbounded: Any = SimpleNamespace(space=NUMPY, box=None)
-    return tolerances.passed(unbounded, old, Point(point.x, point.value, gradient))
+    return tolerances.passed(
+        unbounded, old, Point(point.x, point.value, run.optimality_residuals())
+    )
 
 
 def _state(solve: Solve) -> Result:
@@ -130,14 +130,13 @@ def _trust_constr_state(began: float, solve: Solve) -> Result:
     """Add the fields of SciPy's trust-constr. Its multipliers `v` are signed, by constraint."""
     state, outputs, run = _state(solve), solve.point.outputs, solve.run
     weights = solve.program.weights(solve.point, solve.multipliers)
-    is_planned = run is not None and hasattr(run, "step")
     state.update(
         grad=state.jac,
         lagrangian_grad=solve.variables.export(solve.lagrangian_gradient()),
         constr=[outputs[part].copy() for part in solve.rows.parts],
         v=[weights[part] for part in solve.rows.parts],
         niter=state.nit,
-        tr_radius=NUMPY.largest(run.step.direction) if run and is_planned else math.nan,
+        tr_radius=NUMPY.largest(run.step.direction) if run and solve.is_planned else math.nan,
         execution_time=monotonic() - began,
     )
     return state

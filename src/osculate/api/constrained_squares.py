@@ -47,7 +47,8 @@ def least_squares_constrained(given: dict[str, Any]) -> Result:
         Budget(),
         loss if isinstance(loss, Loss) else checked_loss(loss, given["f_scale"], None),
         lengths=given_lengths(variables, None if isinstance(x_scale, str) else x_scale),
-        iteration_limit=limit and limit - 1,
+        iteration_limit=limit,
+        trials=Budget(limit or math.inf, spent=1),
         observer=observer_for(given["callback"], given["history"], progress, False),
         test=partial(_passed, checked_tolerances(tests, False)) if is_tested else None,
     )
@@ -96,8 +97,7 @@ def _real_rows(matrix: Any) -> Any:
 
 def _passed(given: Tolerances, run: Sqp) -> str | None:
     point, before = run.point, run.previous
-    slack = NUMPY.largest(run.step.multipliers * point.constraints)
-    if max(NUMPY.largest(run.progress.lagrangian_gradient), slack) < given.gtol:
+    if NUMPY.largest(run.optimality_residuals()) < given.gtol:
         return "`gtol` termination condition is satisfied."
     if before is None or not run.was_whole:
         return None

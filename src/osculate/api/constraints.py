@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from osculate.api.foreign_inputs import with_arguments
 from osculate.arrays.space import Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.problems.inputs import choice, has_constraints, real_array, require_finite, suggestion
@@ -30,6 +31,10 @@ class Constraint:
     sparsity: Any = None
     relative_step: Any = None
     checked: Any = None  # What to call in place of a NumPy `fun`, where that is not being traced.
+
+    @property
+    def is_kept(self) -> bool:
+        return self.keep_feasible is not False and bool(np.any(self.keep_feasible))
 
 
 def read_constraints(constraints: Any, size: int) -> list[Constraint]:
@@ -78,12 +83,8 @@ def _from_dict(given: Mapping[str, Any], name: str) -> Constraint:
     if not (jac is None or callable(jac)):
         jac = choice(jac, SCHEMES, f"'jac' of {name}:")
     if args := tuple(args) if isinstance(args, tuple | list) else (args,):
-        fun, jac = (_with_arguments(one, args) for one in (fun, jac))
+        fun, jac = (with_arguments(one, args, {}) for one in (fun, jac))
     return Constraint(name, fun, jac, lower=0.0, upper=0.0 if kind == "eq" else np.inf)
-
-
-def _with_arguments(function: Any, args: tuple[Any, ...]) -> Any:
-    return (lambda x: function(x, *args)) if callable(function) else function
 
 
 def _matrix(given: Any, name: str, size: int) -> Any:

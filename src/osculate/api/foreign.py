@@ -106,10 +106,8 @@ def minimize_foreign(
 ) -> Result:
     """`functions` are the caller's `fun`, `jac`, `hess` and `hessp`."""
     fun, jac, hess, hessp = (with_arguments(function, args, {}) for function in functions)
-    jac, hess = (
-        jac if jac is True else given_derivative(jac, "`jac`"),
-        given_derivative(hess, "`hess`"),
-    )
+    jac = jac if jac is True else given_derivative(jac, "`jac`")
+    hess = given_derivative(hess, "`hess`")
     library = open_library(x0, fun)
     method, scipy_method = choose_method(method, options, library.size, bounds, hess, hessp)
     if not (uses_matrix(method, options) or hess or "hess_inv0" in options):

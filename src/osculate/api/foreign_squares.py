@@ -21,10 +21,8 @@ class ForeignResiduals:
 
     def __init__(self, fun: Any, x0: Any, jac: Any, bounds: Any, args: Any, kwargs: Any) -> None:
         self.library = library = open_library(x0, with_arguments(fun, args, kwargs))
-        self.start, self.bounds = (
-            flat_start(library, x0),
-            flat_limits(library, x0, bounds, paired=False),
-        )
+        self.start = flat_start(library, x0)
+        self.bounds = flat_limits(library, x0, bounds, paired=False)
         if self.bounds is not None:  # A start on a bound may have been rounded across it.
             inside = np.clip(self.start, *self.bounds)
             close = abs(inside - self.start) <= 2 * library.precision * abs(self.start)

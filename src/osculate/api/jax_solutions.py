@@ -18,7 +18,9 @@ from osculate.api.wrapping import Door, Inner
 from osculate.derivatives.jax_programs import bare_program, evaluate, jacobian
 
 LARGEST_DENSE = 1000  # Unknowns. Beyond, the derivative is found iteratively.
-GMRES_RESTART = 50
+GMRES_RESTART, GMRES_SWEEPS = 50, 10  # It may take so many products for each unknown.
+# Shares of the dtype's digits: those that an iterative solve aims for, and those it must reach.
+SOUGHT_DIGITS, LEAST_DIGITS = 0.75, 0.4
 COUNTS = ("success", "status", "reason", "nit", "nfev")  # What comes back as JAX integers.
 UNTRACEABLE = ("callback", "history", "return_all", "stderr", "preconditioner")
 _balanced_inverse = jax.jit(partial(balanced_inverse, jnp), static_argnums=1)
@@ -130,12 +132,13 @@ def _solve_linear(product: Callable[[Any], Any], vector: Any, conditions: Condit
         return inverse @ vector * jnp.where(is_determined, 1, jnp.nan)
     is_definite = conditions.door != "root" and not conditions.constraints
     precision = float(jnp.finfo(vector.dtype).eps)
-    method = cg if is_definite else partial(gmres, restart=GMRES_RESTART, maxiter=len(vector) // 5)
+    restarts = GMRES_SWEEPS * len(vector) // GMRES_RESTART
+    method = cg if is_definite else partial(gmres, restart=GMRES_RESTART, maxiter=restarts)
 
     def solve(product: Callable[[Any], Any], wanted: Any) -> Any:
-        found = method(product, wanted, tol=precision**0.75)[0]
+        found = method(product, wanted, tol=precision**SOUGHT_DIGITS)[0]
         left = jnp.linalg.norm(product(found) - wanted)
-        return jnp.where(left <= precision**0.4 * jnp.linalg.norm(wanted), found, jnp.nan)
+        return jnp.where(left <= precision**LEAST_DIGITS * jnp.linalg.norm(wanted), found, jnp.nan)
 
     def solve_forward(product: Callable[[Any], Any], wanted: Any) -> Any:
         """A singular system may have a solution for `wanted`, but has none for a random side."""

@@ -128,11 +128,9 @@ def minimize_with_l1(minimize: Door, given: dict[str, Any]) -> Result:
         if options.get(name) is not None and options[name] is not False:
             raise ValueError(f"`{name}` cannot be used with `l1`.")
     variables = Variables.read(given["x0"], given["bounds"], True)
-    split, (lower, upper), is_shown = (
-        Split(variables, options.pop("l1")),
-        variables.bounds,
-        options.pop("disp", False),
-    )
+    split = Split(variables, options.pop("l1"))
+    (lower, upper) = variables.bounds
+    is_shown = options.pop("disp", False)
     for name in options.keys() & PER_VARIABLE:
         options[name] = np.tile(split.flat(options[name], name), 2)
     functions = (

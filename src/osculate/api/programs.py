@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from osculate.arrays.space import NUMPY, Array
 from osculate.problems.bounds import is_free
 from osculate.problems.losses import Loss
 from osculate.problems.reasons import Halt, Reason, interruption
-from osculate.problems.sources import Budget, Taped
+from osculate.problems.sources import Budget
 from osculate.solvers.constrained.ending import Ending
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.sqp import Sqp
@@ -26,7 +26,6 @@ from osculate.tape.function import NOT_SMOOTH, Untraceable
 BASE_ITERATIONS, ITERATIONS_PER_VARIABLE = 1000, 10  # The default limit.
 # After these, the point that the run ended on is the one to report.
 FINAL = (Reason.CONVERGED, Reason.PLATEAU, Reason.INFEASIBLE, Reason.UNBOUNDED, Reason.STOPPED)
-BY_CALLER = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)
 
 
 @dataclass
@@ -40,6 +39,7 @@ class Solve:
     loss: Loss | None = None
     lengths: Array | None = None
     iteration_limit: float | None = None
+    trials: Budget = field(default_factory=Budget)  # Of points, whatever their differences cost.
     observer: Observer | None = None
     # The caller's own test of a feasible point. It returns a message once that is passed.
     test: Callable[[Sqp], str | None] | None = None
@@ -77,7 +77,9 @@ class Solve:
             untraced=untraced or self.sources.untraced(),
         )
         if self.run is not None:
-            result["active_normals"] = self.point.jacobian.sparse_rows(self.binding())
+            result["active_normals"] = self.point.jacobian.sparse_rows(
+                self.rows.limits.binding(self.multipliers)
+            )
         return result
 
     def _attempt(self, may_trace: bool) -> Halt | None:
@@ -92,28 +94,25 @@ class Solve:
                 f"`fun` must return one real number, not {head}. Pass jac=True if it returns its "
                 "gradient too, or use `least_squares` if it returns residuals."
             )
-        self.program = Program(sources.sources, sources.sizes, head, self.rows.limits, self.loss)
+        self.program = Program(
+            sources.sources, sources.sizes, head, self.rows.limits, self.loss, self.trials
+        )
         start = self.end = self.program.assess(variables.x, sources.real_outputs(variables.x))
+        halt: Halt | None
         try:
             halt = self._run(start)
-            if not any(isinstance(source, Taped) for source in sources.sources):
-                return halt
-            is_faithful = all(source.is_borne_out(self.point.x) for source in sources.sources)
         except Untraceable:
-            halt, is_faithful = None, False
-        self.budget.limit += 1  # What is reported comes from the caller's own functions.
-        point, real = (
-            self.point,
-            self.program.assess(self.point.x, sources.real_outputs(self.point.x)),
-        )
-        self.budget.limit -= 1
-        if halt and (
-            (is_faithful and halt.reason != Reason.NOT_FINITE) or halt.reason in BY_CALLER
-        ):
+            halt = None
+        if not sources.has_tape:
+            return halt
+        point, is_unbounded = self.point, halt is not None and halt.reason is Reason.UNBOUNDED
+        outputs, halt = sources.confirm(point.x, point.outputs, halt)
+        real = self.program.assess(point.x, outputs)
+        if halt:
             point.outputs, point.violations = real.outputs, real.violations
             point.value = real.value
             return halt
-        if abs(real.value) < math.inf and not (halt and halt.reason == Reason.UNBOUNDED):
+        if abs(real.value) < math.inf and not is_unbounded:
             variables.x = point.x
         return None
 
@@ -153,14 +152,15 @@ class Solve:
 
     @property
     def multipliers(self) -> Array:
-        is_known = self.run is not None and hasattr(self.run, "step")
         return (
-            self.run.step.multipliers if self.run and is_known else self.point.violations * math.nan
+            self.run.step.multipliers
+            if self.run and self.is_planned
+            else self.point.violations * math.nan
         )
 
-    def binding(self) -> Array:
-        """Mark the equations, and the inequalities that have a multiplier."""
-        return self.rows.limits.is_equation | (self.multipliers > 0)
+    @property
+    def is_planned(self) -> bool:
+        return hasattr(self.run, "step")
 
     def lagrangian_gradient(self) -> Array:
         """Return the part of it that no bound holds."""

@@ -19,7 +19,7 @@ from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.problems.inputs import choice
 from osculate.problems.reasons import Halt, Reason, interruption
-from osculate.problems.sources import Automatic, Budget, Differenced, Source, Taped
+from osculate.problems.sources import Budget, Source
 from osculate.solvers.equations.models import MatrixFree
 from osculate.solvers.equations.newton import Newton
 from osculate.tape.function import NOT_SMOOTH, Untraceable
@@ -155,10 +155,7 @@ def _source(sources: Sources, method: str) -> Source:
     (source,), (count,), size = sources.sources, sources.sizes, len(sources.variables.x)
     if not count:
         raise ValueError("`fun` returned no equations.")
-    is_dense = isinstance(source, Automatic) or (
-        isinstance(source, Differenced) and source.is_dense
-    )
-    if is_dense and count == size and (method == "krylov" or size > LARGEST_DENSE):
+    if source.is_dense and count == size and (method == "krylov" or size > LARGEST_DENSE):
         return MatrixFree(source)
     sources.require_room()
     return source
@@ -181,16 +178,8 @@ def _finish(run: Newton, sources: Sources, limit: float, observe: Any) -> Halt |
         halt = None
     if halt and halt.reason not in (Reason.CONVERGED, Reason.STOPPED):
         run.retreat()
-    if isinstance(run.source, Taped):
-        sources.budget.limit += 1  # What is reported comes from the caller's own function.
-        run.values = sources.real_outputs(run.x)
-        sources.budget.limit -= 1
-        if halt and halt.reason not in (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET):
-            return (
-                halt
-                if halt.reason != Reason.NOT_FINITE and run.source.is_borne_out(run.x)
-                else None
-            )
+    if sources.has_tape:
+        run.values, halt = sources.confirm(run.x, run.values, halt)
     return halt
 
 

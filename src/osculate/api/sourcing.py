@@ -20,6 +20,7 @@ from osculate.problems.inputs import (
     starting_point,
 )
 from osculate.problems.libraries import Library, library_of
+from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import (
     Automatic,
     Budget,
@@ -30,7 +31,9 @@ from osculate.problems.sources import (
     Source,
     Taped,
 )
-from osculate.tape.function import trace_function
+from osculate.tape.function import Untraceable, trace_function
+
+BY_CALLER = (Reason.STOPPED, Reason.INTERRUPTED, Reason.BUDGET)
 
 
 @dataclass
@@ -88,11 +91,7 @@ class Sources:
         self.variables, self.budget, self.objective = variables, budget, functions[0]
         self.plain = [self._source(one) for one in functions]
         sizes = [0] * len(functions)
-        kept = {
-            k
-            for k, one in enumerate(functions)
-            if one.keep_feasible is not False and np.any(one.keep_feasible)
-        }
+        kept = {k for k, one in enumerate(functions) if one.is_kept}
         open_ones = [k for k, one in enumerate(functions) if self._is_open(one)]
         for k in reversed(range(len(functions))):  # A kept constraint may forbid the objective.
             sizes[k] = len(values := self.plain[k].values(variables.x))
@@ -103,9 +102,8 @@ class Sources:
         for is_kept in (False, True) if may_trace else ():  # Kept ones must be evaluated apart.
             group = tuple(k for k in open_ones if (k in kept) == is_kept)
             if group and (taped := self._traced([functions[k] for k in group], bool(kept))):
-                made = {key: one for key, one in made.items() if key[0] not in group} | {
-                    group: taped
-                }
+                made = {key: one for key, one in made.items() if key[0] not in group}
+                made[group] = taped
         groups = sorted(made)
         self.sources = [made[group] for group in groups]
         self.sizes = [sum(sizes[k] for k in group) for group in groups]
@@ -115,12 +113,8 @@ class Sources:
 
     def require_room(self) -> None:
         """Refuse at once a dense Jacobian that would not fit."""
-        rows = sum(
-            size
-            for source, size in zip(self.sources, self.sizes, strict=True)
-            if isinstance(source, Automatic)
-            or (isinstance(source, Differenced) and source.is_dense)
-        )
+        pairs = zip(self.sources, self.sizes, strict=True)
+        rows = sum(size for source, size in pairs if source.is_dense)
         advice = "Give `jac` as a sparse matrix, or the Jacobian's sparsity."
         require_memory(4.0 * rows * len(self.variables.x), "A dense Jacobian of this size", advice)
 
@@ -130,6 +124,35 @@ class Sources:
         for source, part in zip(self.plain, self.parts, strict=True):
             outputs[part] = source.values(x)
         return outputs
+
+    def confirm(self, x: Array, outputs: Array, halt: Halt | None) -> tuple[Array, Halt | None]:
+        """Replace the tapes' outputs at x by the caller's own. Return the ending too, if it stands.
+
+        If the caller did not end the run, it stands only if each tape agrees with its function.
+        """
+        spans = map(range, accumulate(self.sizes, initial=0), accumulate(self.sizes))
+        pairs = zip(self.sources, spans, strict=True)
+        tapes = [(source, span) for source, span in pairs if isinstance(source, Taped)]
+        is_in_doubt = halt is not None and halt.reason not in BY_CALLER
+        try:
+            agrees = is_in_doubt and all(tape.agrees_beside(x) for tape, _ in tapes)
+        except Untraceable:
+            agrees = False
+        self.budget.limit += 1  # This call is made even if the budget is spent.
+        outputs = outputs.copy()
+        for source, part in zip(self.plain, self.parts, strict=True):
+            if any(part.start in span for _, span in tapes):
+                outputs[part] = source.values(x)
+        self.budget.limit -= 1
+        for tape, span in tapes:
+            agrees = agrees and tape.traced.agrees_at(x, outputs[span.start : span.stop])
+        if halt and is_in_doubt and (halt.reason is Reason.NOT_FINITE or not agrees):
+            return outputs, None
+        return outputs, halt
+
+    @property
+    def has_tape(self) -> bool:
+        return any(isinstance(source, Taped) for source in self.sources)
 
     def _is_open(self, one: Constraint) -> bool:
         """Say whether the caller has left the derivatives of a NumPy function to us."""
@@ -170,11 +193,9 @@ class Sources:
 
         def derivative(x: Array) -> Any:
             is_gradient = len(values(x)) == 1
-            return (
-                (library.flatten if is_gradient else library.to_host)(last[0])
-                if library
-                else last[0]
-            )
+            if library is None:
+                return last[0]
+            return library.flatten(last[0]) if is_gradient else library.to_host(last[0])
 
         values: Function = Function(self.variables.flat(value_of), one.name, budget)
         values.precision = library.precision if library else values.precision

@@ -24,6 +24,8 @@ from osculate.problems.tensors import tensors_in
 
 LARGEST_DENSE = 500  # Unknowns. Beyond, an iterative solve takes fewer passes than a matrix does.
 MOST_ROUNDS = 5  # Of an iterative solve, each on what the last has left.
+# Shares of the dtype's digits: those that an iterative solve aims for, and those it must reach.
+SOUGHT_DIGITS, LEAST_DIGITS = 0.75, 0.5
 
 
 class Watch:
@@ -114,14 +116,13 @@ def _solve_transposed(
     wanted, precision = weights.double().cpu().numpy(), torch.finfo(z.dtype).eps
     found, left, restarted = np.zeros(len(z)), wanted, krylov_solver(None)
     for _ in range(MOST_ROUNDS):
-        if np.linalg.norm(left) <= precision**0.5 * np.linalg.norm(wanted):
+        if np.linalg.norm(left) <= precision**LEAST_DIGITS * np.linalg.norm(wanted):
             return torch.as_tensor(found).to(residual)
-        share = precision**0.75
-        found += (
-            minres(operator, left, rtol=share)[0]
-            if conditions.door != "root"
-            else restarted(operator, left, share)
-        )
+        share = precision**SOUGHT_DIGITS
+        if conditions.door == "root":
+            found += restarted(operator, left, share)
+        else:
+            found += minres(operator, left, rtol=share)[0]
         left = wanted - product(found)
     raise RuntimeError(
         "The derivative of the solution could not be found: its conditions are singular or too "

@@ -13,6 +13,7 @@ from osculate.linalg.krylov import Operator
 
 # Passes run together until they hold about this many rows of the output, or of the parameters.
 BATCH_ROWS, LARGEST_BATCH = 2**17, 64
+AGREEING_DIGITS = 1 / 3  # Two passes that share fewer of the dtype's digits differ by a fault.
 
 
 def pull_back(
@@ -74,7 +75,7 @@ def dense_jacobian(output: Tensor, layout: Layout) -> Tensor:
     # Under `vmap`, some backward passes are wrong without a word; `cdist`'s is one.
     weights = noise_like(matrix[:, 0])
     allowed = weights.abs() @ matrix.abs()
-    allowed = layout.epsilon ** (1 / 3) * (allowed + layout.epsilon * allowed.max())
+    allowed = layout.epsilon**AGREEING_DIGITS * (allowed + layout.epsilon * allowed.max())
     if ((weights @ matrix - row(weights)).abs() <= allowed).all():
         return matrix
     return _images(row, output.numel(), layout.size, layout, False)
@@ -92,7 +93,7 @@ def dense_hessian(parts: Sequence[Tensor | None], layout: Layout) -> Tensor:
         with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
             matrix = torch.vmap(row)(torch.eye(size, dtype=layout.dtype, device=layout.device))
             entries = matrix.numpy(force=True)
-            if (abs(entries - entries.T) <= layout.epsilon ** (1 / 3) * abs(entries)).all():
+            if (abs(entries - entries.T) <= layout.epsilon**AGREEING_DIGITS * abs(entries)).all():
                 return matrix
     return dense_jacobian(gradient, layout)
 
@@ -105,7 +106,7 @@ def _columns(output: Tensor, layout: Layout) -> Tensor | None:
         found = _images(column, layout.size, output.numel(), layout, True)
     except RuntimeError:
         return None
-    return found if push.is_sound(layout.epsilon ** (1 / 3), lambda v: v @ found) else None
+    return found if push.is_sound(layout.epsilon**AGREEING_DIGITS, lambda v: v @ found) else None
 
 
 def _images(operator: Operator, count: int, width: int, layout: Layout, together: bool) -> Tensor:

@@ -61,11 +61,9 @@ def _pack(
     """Write the free rows and columns alone. Return how many there are, and how many negative."""
     (rows, columns, values), size, negatives = matrix, 0, 0
     for j in range(len(free)):
-        ranks[j], size, negatives = (
-            size if free[j] else -1,
-            size + free[j],
-            negatives + (free[j] and signs[j] < 0),
-        )
+        ranks[j] = size if free[j] else -1
+        size += free[j]
+        negatives += free[j] and signs[j] < 0
     for k in range(size * size):
         out[k] = 0.0
     for k in range(len(values)):

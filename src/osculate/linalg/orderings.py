@@ -122,7 +122,7 @@ def _by_degree(graph: Pattern) -> Array:
 def _banded(graph: Pattern) -> Array:
     """Cuthill and McKee's order, reversed. It suits a chain.
 
-    The last search starts in the middle, so the two halves alternate, and a processor overlaps them.
+    The last search starts in the middle, so the halves alternate, and a processor overlaps them.
     """
     order = np.zeros(len(graph[0]) - 1, np.int64)
     for place in (-1, -1, len(order) // 2):

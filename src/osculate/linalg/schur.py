@@ -29,10 +29,8 @@ def _eliminate(
     `places` is a variable's row in `rest`, or -1 if it is eliminated.
     """
     for j in range(len(places)):
-        column, rows = (
-            entries[pointers[j] : pointers[j + 1]],
-            indices[pointers[j] : pointers[j + 1]],
-        )
+        column = entries[pointers[j] : pointers[j + 1]]
+        rows = indices[pointers[j] : pointers[j + 1]]
         if places[j] >= 0:
             for p in range(len(rows)):
                 if places[rows[p]] >= places[j]:

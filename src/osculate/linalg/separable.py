@@ -226,10 +226,8 @@ class SeparableFactor:
         self.rows = first_rows, pointers, positions, by_row.data
         self.blocks = widths, starts, columns, np.pad(places[columns], (0, TILE))
         lengths = np.diff(starts)
-        self.panels, self.work = (
-            np.empty(widths @ lengths),
-            np.empty((2 * TILE, lengths.max() + TILE)),
-        )
+        self.panels = np.empty(widths @ lengths)
+        self.work = np.empty((2 * TILE, lengths.max() + TILE))
         self.pays = rest**3 <= DENSE_SPEED * (widths @ lengths**2)
 
     def factor(self, values: Array, shifts: Array) -> bool:

@@ -15,11 +15,19 @@ from osculate.linalg.schur import SchurFactor
 from osculate.linalg.symmetric import Symmetric
 
 LARGEST_FACTOR = 300_000_000  # Entries; at 16 bytes each, about 5 GB.
-TRIAL_ITERATIONS = 200  # A factor is preferred if it costs less than a few such runs of CG.
+TRIAL_RUNS = 3.0
+TRIAL_ITERATIONS = 200
+SLIGHT_WORK = 1e9  # or than so many multiplications, about a second.
+BANDED_FILL = 50.0  # Entries of a factor for each of the matrix. With more it is never that cheap.
+LONGEST_CG = 2e4  # Multiplications for each entry. A factor with more is slower than any run of CG.
+# Relative residuals: for a step, and for a probe that need only meet any negative curvature.
+CG_TOLERANCE, PROBE_TOLERANCE = 1e-7, 1e-6
 
 
 class LdlFactor:
     """By QDLDL, which orders the matrix once and then refactors in the same pattern."""
+
+    solver: Any
 
     def __init__(self, pattern: Any, columns: Array) -> None:
         self.upper = pattern.indices <= columns
@@ -41,8 +49,6 @@ class LdlFactor:
     def solve(self, vector: Array) -> Array:
         return self.solver.solve(vector)
 
-    solver: Any
-
 
 class Iterative:
     """Conjugate gradients, for a matrix whose factor would take too long or not fit."""
@@ -58,10 +64,12 @@ class Iterative:
         if self.semidefinite:
             return True
         probe = NUMPY.random(len(self.diagonal), 0) * np.sqrt(self.diagonal)
-        return solve_definite(self.matrix.dot, self.diagonal, probe, 1e-6)[1] is not None
+        return solve_definite(self.matrix.dot, self.diagonal, probe, PROBE_TOLERANCE)[1] is not None
 
     def solve(self, vector: Array, limit: int | None = None) -> Array:
-        solution, reached = solve_definite(self.matrix.dot, self.diagonal, vector, 1e-7, limit)
+        solution, reached = solve_definite(
+            self.matrix.dot, self.diagonal, vector, CG_TOLERANCE, limit
+        )
         self.struggles = not reached
         return solution
 
@@ -142,11 +150,14 @@ class SparseSymmetric(Symmetric):
         pattern.data[:] = 0.0
 
     def _factor_is_cheap(self, pattern: Any) -> bool:
-        affordable = max(3.0 * TRIAL_ITERATIONS * pattern.nnz, 1e9)
+        affordable = max(TRIAL_RUNS * TRIAL_ITERATIONS * pattern.nnz, SLIGHT_WORK)
         if pattern.shape[0] ** 3 / 6 <= affordable:
             return True
         banded = reverse_cuthill_mckee(pattern, symmetric_mode=True)
-        return factor_work(pattern, banded, min(50.0 * pattern.nnz, LARGEST_FACTOR)) <= affordable
+        return (
+            factor_work(pattern, banded, min(BANDED_FILL * pattern.nnz, LARGEST_FACTOR))
+            <= affordable
+        )
 
     def diagonal(self) -> Array:
         return self.matrix.data[self.diagonals]
@@ -169,9 +180,8 @@ class SparseSymmetric(Symmetric):
         ones = scipy.sparse.csc_array(
             (np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr)
         )
-        # Beyond this work, a factor takes longer than the longest run of CG.
         work = factor_work(ones, minimum_degree_order(ones), LARGEST_FACTOR)
-        self.fits = work <= max(2e4 * ones.nnz, 1e10)
+        self.fits = work <= max(LONGEST_CG * ones.nnz, 10 * SLIGHT_WORK)
         if self.fits:
             self.solver = LdlFactor(self.matrix, self.columns)
             if not self.factor(self.shift):

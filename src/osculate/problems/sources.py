@@ -15,7 +15,7 @@ from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
 from osculate.problems.libraries import Library
 from osculate.problems.reasons import Halt, Reason
-from osculate.tape.function import TracedFunction
+from osculate.tape.function import TracedFunction, nearby
 
 # A Hessian that must be dense, or be built from products, is learnt from secants above this size.
 LARGEST_DENSE_HESSIAN = 1000
@@ -23,10 +23,10 @@ OUTGROWN = 1e3  # The steps of differences are chosen anew once a variable has g
 
 
 class Budget:
-    """Counts the calls of the objective, differences included."""
+    """Counts evaluations, and ends the run at the limit."""
 
-    def __init__(self, limit: float = math.inf) -> None:
-        self.limit, self.spent = limit, 0
+    def __init__(self, limit: float = math.inf, spent: int = 0) -> None:
+        self.limit, self.spent = limit, spent
 
     def spend(self) -> None:
         if self.spent >= self.limit:
@@ -39,6 +39,7 @@ class Source(ABC):
 
     name = "given"  # As a result's `derivatives` reports it.
     has_hessian = False
+    is_dense = False  # Whether its Jacobian must be, however sparse the function.
     precision = EPSILON  # The rounding of the values.
 
     @abstractmethod
@@ -67,10 +68,6 @@ class Source(ABC):
     def forget(self) -> None:
         """Drop what was fitted to places far from the next one."""
         return
-
-    def is_borne_out(self, x: Array) -> bool:
-        """Say whether the caller's own function agrees, if a stand-in was used."""
-        return True
 
 
 class Function:
@@ -238,14 +235,18 @@ class Taped(Source):
             return None
         return self.traced.hessian(x, weights)
 
-    def is_borne_out(self, x: Array) -> bool:
-        if not self.may_move:
-            return self.traced.agrees_at(x)
-        return self.traced.is_smooth_at(x) and self.traced.agrees(x)
+    def agrees_beside(self, x: Array) -> bool:
+        """A term that the tape lacks may vanish at x, but not also beside it."""
+        traced = self.traced
+        return not self.may_move or (
+            traced.is_smooth_at(x) and traced.agrees_at(nearby(x, traced.inside))
+        )
 
 
 class Automatic(Source):
     """A function of torch tensors or JAX arrays, whose library differentiates it."""
+
+    is_dense = True
 
     def __init__(self, library: Library, function: Function) -> None:
         """`function` calls the library's `residuals`."""

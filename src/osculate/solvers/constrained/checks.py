@@ -12,6 +12,8 @@ from osculate.solvers.constrained.sqp import Sqp
 from osculate.solvers.constrained.start import beside
 from osculate.solvers.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
+FARTHEST_SAMPLE = 0.1  # In lengths: as far as `measure_noise` goes, which the bounds must allow.
+
 
 def lagrangian_noise(run: Sqp, x: Array) -> float:
     """Measure the change in f + yᵀc that chance could explain."""
@@ -32,8 +34,8 @@ def is_violation_noise(run: Sqp, marked: Array) -> bool:
 
 
 def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> float:
-    move = 0.1 * NUMPY.random(len(x), 2) * np.maximum(abs(x), run.progress.lengths)
-    direction = 10 * (beside(x, move, run.bounds) - x)
+    move = FARTHEST_SAMPLE * NUMPY.random(len(x), 2) * np.maximum(abs(x), run.progress.lengths)
+    direction = (beside(x, move, run.bounds) - x) / FARTHEST_SAMPLE
 
     def along(t: float) -> float | Array:
         return quantity(run.program.evaluate(np.clip(x + t * direction, *run.bounds)))

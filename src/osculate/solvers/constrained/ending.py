@@ -1,5 +1,6 @@
 """Take a constrained run to its verdict."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -20,13 +21,14 @@ from osculate.solvers.constrained.start import beside
 from osculate.solvers.constrained.subproblem import Step
 from osculate.solvers.zeros import restart_moves
 from osculate.verdict.certificate import certify
+from osculate.verdict.site import Finding
 
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
-NEARLY_STATIONARY = 1e-3  # if no more than this share of the forces is unbalanced.
-MOST_RESTS = 10  # At one point. Fewer remedies than this leave the run where it is.
+NEARLY_STATIONARY = 1e-3  # if no more than this share of the gradient's terms is left.
+MOST_STOPS = 11  # At one point. Fewer remedies than this leave the run where it is.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
-SWAMPED = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
+TOO_NOISY = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
 # A run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
 # Out there secants are only rounding, so a learnt Hessian can no longer show that.
 LONG_WAY, FAINT_GAIN = 0.25, 1e-9
@@ -53,22 +55,24 @@ class Ending:
 
     def finish(self, limit: float, observe: Callable[[], Halt | None]) -> Halt:
         """`observe` sees each point once its step is planned, and may end the run."""
-        run, seen, rests, rested_at = self.run, -1, 0, -1
+        run, observed = self.run, -1
+        stops: Counter[int] = Counter()  # By iteration.
         while True:
             run.plan()
-            if self.best is None or run.point.value < self.best[0].value:
-                self.best = (run.point, run.step) if run.feasibility.holds(True) else self.best
-            is_new, seen = seen != run.iterations, run.iterations
-            if is_new and (halt := observe()):
+            is_lowest = self.best is None or run.point.value < self.best[0].value
+            if is_lowest and run.feasibility.holds(True):
+                self.best = run.point, run.step
+            if observed != run.iterations and (halt := observe()):
                 return (halt.reason is Reason.CONVERGED and self._bad_derivative(False)) or halt
+            observed = run.iterations
             if run.iterations >= limit and not run.is_settled():
                 hint = KINK * (run.cut_steps > max(limit / 2, MANY_CUTS))
                 return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.{hint}")
             is_idle = run.progress.idle_steps >= self.idle_limit
             if not is_idle and (status := run.advance()) is Status.MOVED:
                 continue
-            rests, rested_at = rests + 1 if rested_at == run.iterations else 0, run.iterations
-            if rests > MOST_RESTS:
+            stops[run.iterations] += 1
+            if stops[run.iterations] > MOST_STOPS:
                 return Halt(Reason.STALLED, NO_PROGRESS)
             if self.program.sharpen():
                 run.relinearize()
@@ -94,7 +98,7 @@ class Ending:
             return halt
         if status is Status.SETTLED:
             return self._judge(True)
-        if not self.run.feasibility.holds(True):
+        if not run.feasibility.holds(True):
             return self._restart() if run.feasibility.may_improve else self._escape()
         if self._tighten():
             return None
@@ -102,10 +106,9 @@ class Ending:
             self.has_measured = True
             progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
             return None
-        is_lost = progress.gain <= LOST_IN_NOISE * max(
-            progress.tolerance, NEAR_ZERO * progress.fall
-        )
-        if is_lost and progress.residual <= max(NEARLY_STATIONARY, progress.blur):
+        tolerance = max(progress.tolerance, NEAR_ZERO * progress.fall)
+        is_lost = progress.gain <= LOST_IN_NOISE * tolerance
+        if is_lost and progress.residual <= max(NEARLY_STATIONARY, progress.residual_noise):
             return self._judge(True)
         return self._restart()
 
@@ -123,8 +126,8 @@ class Ending:
             return None
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
-        is_swamped = progress.fall > 0 and progress.noise > SWAMPED * size
-        if is_swamped or (run.step.is_elastic and not self.has_restarted):
+        is_too_noisy = progress.fall > 0 and progress.noise > TOO_NOISY * size
+        if is_too_noisy or (run.step.is_elastic and not self.has_restarted):
             return self._restart()
         for source in self.program.sources:
             source.confine(progress.lengths)
@@ -137,17 +140,22 @@ class Ending:
             self.has_drifted |= way > LONG_WAY and gain <= FAINT_GAIN * progress.fall
         for source in self.program.sources:
             source.forget()
-        if finding.point.x is not run.point.x:
-            if point := self.program.visit(finding.point.x):
-                run.jump_to(point)
-                if finding.reason is Reason.PLATEAU:  # A profile may end off the constraints.
-                    run.plan()
-                    if not self.run.feasibility.holds(True):
-                        self.retreat()
-            elif finding.reason is None:
-                return Halt(Reason.NOT_FINITE, "A lower point has no finite derivative.")
-        elif finding.reason is None and run.take_step() is Status.STUCK:
-            return self._restart()
+        return self._follow(finding)
+
+    def _follow(self, finding: Finding) -> Halt | None:
+        """Move to the certificate's point. Without a verdict, the run goes on from there."""
+        run = self.run
+        if finding.point.x is run.point.x:
+            if finding.reason is None and run.take_step() is Status.STUCK:
+                return self._restart()
+        elif point := self.program.visit(finding.point.x):
+            run.jump_to(point)
+            if finding.reason is Reason.PLATEAU:  # A profile may end off the constraints.
+                run.plan()
+                if not run.feasibility.holds(True):
+                    self.retreat()
+        elif finding.reason is None:
+            return Halt(Reason.NOT_FINITE, "A lower point has no finite derivative.")
         return None if finding.reason is None else Halt(finding.reason, finding.message)
 
     def _tighten(self) -> bool:
@@ -175,10 +183,8 @@ class Ending:
         run = self.run
         if not self.has_restarted:
             self.has_restarted, run.curvature.pairs = True, []
-            self.has_measured, run.progress.measured_noise = (
-                False,
-                0.0,
-            )  # It had the multipliers in it.
+            # The noise that was measured is the Lagrangian's, with multipliers that may be vast.
+            self.has_measured, run.progress.measured_noise = False, 0.0
             run.jump_to(run.point, forget=True)
             return None
         if run.search.met_nan:
@@ -217,13 +223,14 @@ class Ending:
 
     def _conflict(self) -> str:
         point, outputs = self.run.point, self.program.limits.outputs
-        forces = abs(self.run.step.solution.z[self.run.subproblem.rows])
-        involved = np.flatnonzero(forces >= CONFLICTING * forces.max())
+        scaled = abs(self.run.step.solution.z[self.run.subproblem.rows])
+        is_involved = scaled >= CONFLICTING * scaled.max()
+        involved = np.flatnonzero(is_involved)
         worst_first = involved[np.argsort(-point.violations[involved], kind="stable")]
         names = list(dict.fromkeys(self.names(int(outputs[k])) for k in worst_first[:MOST_NAMED]))
         names += [f"{len(involved) - MOST_NAMED} more"] * (len(involved) > MOST_NAMED)
         # A bound is part of the conflict if those constraints, together, push a variable past it.
-        weights = self.run.step.multipliers * (forces >= CONFLICTING * forces.max())
+        weights = self.run.step.multipliers * is_involved
         push = point.jacobian.transposed_dot(weights)
         is_net = abs(push) > UNOPPOSED * point.jacobian.magnitudes().transposed_dot(abs(weights))
         is_held = point.x == np.where(push > 0, *self.run.bounds)

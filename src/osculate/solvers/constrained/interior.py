@@ -19,8 +19,10 @@ LONG_STEP, LEFT_OF_LAG, SETTLED_SHARE, FINISHING_ROUNDS = 0.5, 1e-2, 3e-4, 3
 # A step of the outer loop that is this long will be followed by others. So in a program of some
 # size, it may miss the best value of the model by a share.
 LONG_MOVE, ROUGH_SIZE, ROUGH_SHARE = 0.05, 50, 1e-2
+ROUGH_LAG = 1e-3  # What may then be left of the first lags.
 # Two steps in a row this short show that the duals began far too small. They then grow.
 SHORT_STEP, DUAL_GROWTH, MOST_RESTARTS = 0.05, 100.0, 4
+ACTIVE_SHRINK = 0.2  # The gap of an active bound loses at least this share in Newton's step.
 
 
 @kernel
@@ -28,15 +30,13 @@ def _right_side(
     out: Array, barrier: Array, pairs: Array, aims: Array, saddle: tuple[Array, ...]
 ) -> None:
     """Write the right side of Newton's equations, and the diagonal that the bounds add."""
-    (gaps, duals, lags), (forces, signs) = (pairs[0], pairs[1], pairs[2]), saddle
+    (gaps, duals, lags), (residuals, signs) = (pairs[0], pairs[1], pairs[2]), saddle
     for j in range(len(out)):
         below, above = 1 / gaps[0, j], 1 / gaps[1, j]
         push = (aims[0, j] - duals[0, j] * lags[0, j]) * below
         push -= (aims[1, j] - duals[1, j] * lags[1, j]) * above
-        out[j], barrier[j] = (
-            signs[j] * (push - forces[j]),
-            duals[0, j] * below + duals[1, j] * above,
-        )
+        out[j] = signs[j] * (push - residuals[j])
+        barrier[j] = duals[0, j] * below + duals[1, j] * above
 
 
 @vector_kernel
@@ -44,7 +44,7 @@ def _changes(out: Array, step: Array, pairs: Array, aims: Array) -> float:
     """Write those of the gaps and duals, and return the length at which one of them vanishes."""
     steepest = 0.0
     for side in range(2):
-        gaps, duals, lags, moves, turns = (
+        gaps, duals, lags, gap_steps, dual_steps = (
             pairs[0, side],
             pairs[1, side],
             pairs[2, side],
@@ -52,11 +52,11 @@ def _changes(out: Array, step: Array, pairs: Array, aims: Array) -> float:
             out[1, side],
         )
         for j in range(len(step)):
-            moves[j] = ((1 - 2 * side) * step[j] + lags[j]) * (duals[j] > 0)
-            turns[j] = (aims[side, j] - duals[j] * moves[j]) / gaps[j] - duals[j]
+            gap_steps[j] = ((1 - 2 * side) * step[j] + lags[j]) * (duals[j] > 0)
+            dual_steps[j] = (aims[side, j] - duals[j] * gap_steps[j]) / gaps[j] - duals[j]
         for j in range(len(step)):
-            if -moves[j] > steepest * gaps[j] or -turns[j] > steepest * duals[j]:
-                steepest = max(-moves[j] / gaps[j], -turns[j] / duals[j])
+            if -gap_steps[j] > steepest * gaps[j] or -dual_steps[j] > steepest * duals[j]:
+                steepest = max(-gap_steps[j] / gaps[j], -dual_steps[j] / duals[j])
     return 1 / steepest
 
 
@@ -65,20 +65,20 @@ def _aim(aims: Array, length: float, changes: Array, pairs: Array) -> tuple[floa
     """Set the products that the corrector aims for. Return the present ones' sum and count."""
     now, then, count = 0.0, 0.0, 0
     for side in range(2):
-        gaps, duals, moves, turns = (
+        gaps, duals, gap_steps, dual_steps = (
             pairs[0, side],
             pairs[1, side],
             changes[0, side],
             changes[1, side],
         )
         for j in range(len(gaps)):
-            then += (gaps[j] + length * moves[j]) * (duals[j] + length * turns[j])
+            then += (gaps[j] + length * gap_steps[j]) * (duals[j] + length * dual_steps[j])
             now, count = now + gaps[j] * duals[j], count + (duals[j] > 0)
     centre = now / count * min(then / now, 1.0) ** 3
     for side in range(2):
-        duals, moves, turns = pairs[1, side], changes[0, side], changes[1, side]
+        duals, gap_steps, dual_steps = pairs[1, side], changes[0, side], changes[1, side]
         for j in range(len(duals)):
-            aims[side, j] = (centre - length * moves[j] * turns[j]) * (duals[j] > 0)
+            aims[side, j] = (centre - length * gap_steps[j] * dual_steps[j]) * (duals[j] > 0)
     return now, count
 
 
@@ -93,8 +93,9 @@ def _advance(
     (gaps, duals, lags), changed = (pairs[0], pairs[1], pairs[2]), 0
     for j in range(len(z)):
         near = 0 if gaps[0, j] <= gaps[1, j] else 1
-        move, turn = changes[0, near, j] * duals[near, j], changes[1, near, j] * gaps[near, j]
-        is_active = move < min(turn, -0.2 * gaps[near, j] * duals[near, j])
+        gap_step = changes[0, near, j] * duals[near, j]
+        dual_step = changes[1, near, j] * gaps[near, j]
+        is_active = gap_step < min(dual_step, -ACTIVE_SHRINK * gaps[near, j] * duals[near, j])
         state = (AT_UPPER if near else AT_LOWER) if is_active else FREE
         changed, states[j], z[j] = changed + (state != states[j]), state, z[j] + length * step[j]
     for side in range(2):
@@ -140,12 +141,11 @@ class CentralPath:
         self.pairs, self.changes = np.empty((3, 2, size)), np.empty((2, 2, size))
         self.aims, self.barrier = np.empty((2, size)), np.empty(size)
         self.states, self.movable = np.zeros(size, np.int8), saddle.lower < saddle.upper
-        self.given = saddle.forces, saddle.signs * self.movable
-        self.z = (
-            cold_start(saddle, self.pairs)
-            if guess is None
-            else warm_start(saddle, self.pairs, guess)
-        )
+        self.given = saddle.residuals, saddle.signs * self.movable
+        if guess is None:
+            self.z = cold_start(saddle, self.pairs)
+        else:
+            self.z = warm_start(saddle, self.pairs, guess)
 
     def _newton_step(self) -> tuple[Array, float]:
         step = self.saddle.factor.solve(self.saddle.right_side)
@@ -156,13 +156,13 @@ class CentralPath:
         saddle, shift = self.saddle, self.saddle.shift
         system = saddle.right_side, self.barrier, self.pairs, self.aims, self.given
         self.aims[:], saddle.free[:] = 0.0, self.movable
-        saddle.find_forces(self.z)
+        saddle.find_residuals(self.z)
         _right_side(*system)
         if not saddle.convexify(self.barrier):
             return False
         if saddle.shift > shift:  # It is now another program.
             self.lag = 1.0
-            saddle.find_forces(self.z)
+            saddle.find_residuals(self.z)
             _right_side(*system)
         predicted = min(self._newton_step()[1], 1.0)
         self.total, self.count = _aim(self.aims, predicted, self.changes, self.pairs)
@@ -185,11 +185,8 @@ class CentralPath:
     def rough_solution(self) -> Solution | None:
         """The sum of the products bounds how far the model's value is from its best."""
         saddle, size = self.saddle, self.saddle.variables
-        if (
-            len(self.z) < ROUGH_SIZE
-            or self.lag > LEFT_OF_LAG**1.5
-            or NUMPY.largest(self.z[:size]) < LONG_MOVE
-        ):
+        is_long = NUMPY.largest(self.z[:size]) >= LONG_MOVE
+        if len(self.z) < ROUGH_SIZE or self.lag > ROUGH_LAG or not is_long:
             return None
         if self.total * (1 - self.length) > ROUGH_SHARE * dot(abs(saddle.offset), abs(self.z)):
             return None

@@ -18,7 +18,7 @@ from osculate.arrays.space import EMPTY, NUMPY, Array
 from osculate.compiled.kernels import kernel
 from osculate.linalg.triplets import Reader, Triplets, added, no_entries, stacked
 from osculate.problems.losses import NEWTON, Loss
-from osculate.problems.sources import Source
+from osculate.problems.sources import Budget, Source
 
 DENSE_GRAM = 0.1  # From this share of entries on, JᵀJ is formed sooner from a dense J.
 # A row of J stays out of JᵀJ if it would add this many times the entries of J, unless it is so
@@ -34,6 +34,10 @@ class Limits(NamedTuple):
     targets: Array
     is_equation: Array
     is_kept: Array  # Whether the objective may be called only where it holds.
+
+    def binding(self, multipliers: Array) -> Array:
+        """Mark the equations, and the inequalities that have a multiplier."""
+        return self.is_equation | (multipliers > 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -65,10 +69,8 @@ def _compare(
     for i in range(len(outputs)):
         out[0, i] = excess = signs[i] * (values[outputs[i]] - targets[i])
         out[1, i] = 0.0 if excess < 0 and not is_equation[i] else abs(excess)
-        is_finite, holds = (
-            is_finite and abs(excess) < np.inf,
-            holds and not (is_kept[i] and excess > 0),
-        )
+        is_finite = is_finite and abs(excess) < np.inf
+        holds = holds and not (is_kept[i] and excess > 0)
     return is_finite, holds
 
 
@@ -80,9 +82,10 @@ class Program:
         head: int,
         limits: Limits,
         loss: Loss | None,
+        trials: Budget,
     ) -> None:
         """The sources give `sizes` outputs each, and the first `head` make up the objective."""
-        self.sources, self.head, self.limits = sources, head, limits
+        self.sources, self.head, self.limits, self.trials = sources, head, limits, trials
         self.parts = [slice(*ends) for ends in pairwise([0, *accumulate(sizes)])]
         self.sizes, self.count = sizes, sum(sizes)
         self.loss = loss  # With one, the objective is its cost of the residuals.
@@ -108,6 +111,7 @@ class Program:
 
     def evaluate(self, x: Array) -> Iterate:
         """The objective comes last, so that it is not called where a kept constraint fails."""
+        self.trials.spend()
         outputs = np.full(self.count, math.nan)
         for source, part in zip(self.sources[::-1], self.parts[::-1], strict=True):
             if part.start or not (self.keeps and self._breaks_kept(outputs)):

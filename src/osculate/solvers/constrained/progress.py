@@ -20,16 +20,18 @@ ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
 HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
 SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
-FALL_SHARE = 1e-3  # Where all forces vanish, this share of the value's range stands for them.
+FALL_SHARE = 1e-3  # Where all slopes vanish, this share of the value's range stands for them.
 MOST_CANCELLATION = 10.0  # The terms count as at most this many times the objective's slope.
 SMALL_STEP = 1e-5  # Of each variable's size.
-STATIONARY = 1e-5  # The share of the forces on a variable that may be left unbalanced.
+STATIONARY = 1e-5  # The share of its terms that may be left of the Lagrangian's gradient.
 CONTRACTED = 0.9  # A step that keeps more of itself has ceased to shrink.
 RUNAWAY = 1e20  # In lengths.
 
 
 @kernel
-def _balance(out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]) -> None:
+def _lagrangian_gradient(
+    out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]
+) -> None:
     """Write the Lagrangian's gradient, and below it the sum of the magnitudes of its terms."""
     (rows, columns, values), (gradient, multipliers) = jacobian, vectors
     for p in range(len(gradient)):
@@ -40,21 +42,19 @@ def _balance(out: Array, jacobian: tuple[Array, ...], vectors: tuple[Array, ...]
 
 
 @kernel
-def _sizes(balance: Array, bounds: Array, vectors: tuple[Array, ...]) -> tuple[float, ...]:
+def _sizes(sums: Array, bounds: Array, vectors: tuple[Array, ...]) -> tuple[float, ...]:
     """Clear what the bounds hold of the gradient. Return Σ|terms·x|, and the largest of the slopes,
     the terms and the moves, each in its variable's unit.
     """
     x, direction, lengths, typical = vectors
-    terms = slope = strongest = move = 0.0
+    terms = slope = largest_terms = move = 0.0
     for j in range(len(x)):
-        balance[0, j] *= is_free(x[j], balance[0, j], bounds[0, j], bounds[1, j])
-        terms, slope = (
-            terms + balance[1, j] * abs(x[j]),
-            max(slope, abs(balance[0, j]) * lengths[j]),
-        )
-        strongest = max(strongest, balance[1, j] * lengths[j])
+        sums[0, j] *= is_free(x[j], sums[0, j], bounds[0, j], bounds[1, j])
+        terms = terms + sums[1, j] * abs(x[j])
+        slope = max(slope, abs(sums[0, j]) * lengths[j])
+        largest_terms = max(largest_terms, sums[1, j] * lengths[j])
         move = max(move, abs(direction[j]) / max(abs(x[j]), LEAST_SIZE * typical[j]))
-    return terms, slope, strongest, move
+    return terms, slope, largest_terms, move
 
 
 class Progress:
@@ -63,7 +63,8 @@ class Progress:
     gain = math.inf  # What the step promises.
     noise = tolerance = math.inf  # A change of f that is chance, and one that does not matter.
     move = math.inf  # The step, relative to the variables' sizes.
-    residual = blur = math.inf  # The share of the forces that is unbalanced; that noise can hide.
+    # The Lagrangian's gradient as a share of its terms, and the share that noise can hide.
+    residual = residual_noise = math.inf
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
@@ -82,37 +83,35 @@ class Progress:
         self.point, (lengths, self.rows, _) = point, subproblem.scales
         self.feasibility.measure(point, step, self.rows)
         multipliers = step.multipliers
-        balance, size = np.empty((2, len(lengths))), abs(point.value)
-        _balance(balance, point.jacobian[:3], (point.gradient, multipliers))
+        sums, size = np.empty((2, len(lengths))), abs(point.value)
+        _lagrangian_gradient(sums, point.jacobian[:3], (point.gradient, multipliers))
         vectors = point.x, step.direction, lengths, self.lengths
-        terms, slope, strongest, self.move = _sizes(balance, subproblem.bounds, vectors)
-        self.lagrangian_gradient = balance[0]
+        terms, slope, largest_terms, self.move = _sizes(sums, subproblem.bounds, vectors)
+        self.lagrangian_gradient = sums[0]
         rounding = ROUNDINGS * self.program.precision * (size + terms)
         self.noise = max(rounding, self.measured_noise, TINY)
         self.tolerance = max(self.noise, LEFT_TO_GAIN * min(size, self.fall))
         # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
         slack = dot(multipliers, abs(point.constraints) - point.violations)
-        self.gain = slack + abs(
-            dot(point.gradient, step.direction) - dot(multipliers, point.constraints)
-        )
-        self.slope_error = self.program.error * max(strongest, size)
+        change = dot(point.gradient, step.direction) - dot(multipliers, point.constraints)
+        self.gain = slack + abs(change)
+        self.slope_error = self.program.error * max(largest_terms, size)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
         # Vast multipliers of dependent constraints cancel. They excuse only the error of their sum.
         counted = max(
             MOST_CANCELLATION * NUMPY.largest(point.gradient * lengths),
-            strongest * SLOPE_ERRORS * self.program.error / STATIONARY,
+            largest_terms * SLOPE_ERRORS * self.program.error / STATIONARY,
         )
-        scale = max(min(strongest, counted), min(size, self.fall), FALL_SHARE * self.fall, TINY)
-        self.residual, self.blur = slope / scale, math.sqrt(self.noise / scale)
+        scale = max(min(largest_terms, counted), min(size, self.fall), FALL_SHARE * self.fall, TINY)
+        self.residual, self.residual_noise = slope / scale, math.sqrt(self.noise / scale)
 
     def record(self, point: Iterate, size: float) -> None:
         """Take note of a step of this size, in lengths."""
         self.highest, self.lowest = max(self.highest, point.value), min(self.lowest, point.value)
-        is_idle = (
-            self.gain <= max(self.tolerance, NEAR_ZERO * self.fall)
-            and size > CONTRACTED * self.last_size
-        )
-        self.idle_steps, self.last_size = (self.idle_steps + 1) * is_idle, size
+        has_gained = self.gain > max(self.tolerance, NEAR_ZERO * self.fall)
+        is_idle = not has_gained and size > CONTRACTED * self.last_size
+        self.idle_steps = self.idle_steps + 1 if is_idle else 0
+        self.last_size = size
         self.feasibility.leave_point(point.x - (self.point.x if size < math.inf else point.x))
         is_under_way = self.feasibility.worst and SMALL_STEP < size < math.inf
         if is_under_way and NUMPY.largest(1 / self.rows) * NEARLY_UNDERFLOWED > 1:
@@ -126,12 +125,11 @@ class Progress:
             return not self.feasibility.may_improve and self.move <= SMALL_STEP
         if self.move <= self.program.precision and self.program.has_hessian:
             return True
-        if self.is_level:  # Where the ground is level, a step follows only the derivatives' errors.
+        if self.is_level:  # Where the slopes are within their errors, a step follows only those.
             return self.feasibility.holds()
         is_small = self.move <= SMALL_STEP and self.residual <= STATIONARY
-        has_vanished = abs(self.point.value) <= min(
-            NEAR_ZERO * self.fall, self.gain / HEADING_FOR_ZERO
-        )
+        near_zero = min(NEAR_ZERO * self.fall, self.gain / HEADING_FOR_ZERO)
+        has_vanished = abs(self.point.value) <= near_zero
         if is_small:
             is_done = self.gain <= self.tolerance or has_vanished
         else:

@@ -26,10 +26,10 @@ ROUGHLY = 1e-4  # Such a residual is enough to see that an active set is wrong.
 LEAST_TERMS = 1e-4  # A row's terms count as at least this share of the largest of its kind,
 ROUNDING = 1e-3  # and a constraint's as at least this: x itself is rounded.
 TINY = 1e-300  # What is divided by is at least this.
-SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a force past zero.
+SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a residual past zero.
 MOST_EXCHANGES = 12  # More cost as much as the interior-point method.
-SMALL = 200  # Up to this size a round costs so little that one setback is forgiven.
-FAINT_SHIFT = 1e-3  # A smaller δ hardly shortens a step, so it grows by two factors at a time.
+CHEAP_SIZE = 200  # Up to this size a round costs so little that one setback is forgiven.
+SMALL_SHIFT = 1e-3  # A smaller δ hardly shortens a step, so it grows by two factors at a time.
 SHIFT_GROWTH, MOST_SHIFTS = 6.0, 45  # They reach 1e30. Only a matrix with NaN needs more.
 
 
@@ -40,7 +40,7 @@ class Solution(NamedTuple):
 
 
 @kernel
-def find_forces(
+def find_residuals(
     out: Array, terms: Array, matrix: tuple[Array, Array, Array], z: Array, data: tuple[Array, ...]
 ) -> None:
     """Write signs·(Kz + r) + shifts·z, and the sum of the magnitudes of its terms."""
@@ -61,8 +61,8 @@ def find_forces(
 
 
 @kernel
-def _residual(
-    out: Array, forces: Array, terms: Array, signs: Array, free: Array, variables: int
+def _solve_error(
+    out: Array, residuals: Array, terms: Array, signs: Array, free: Array, variables: int
 ) -> float:
     """Write the right side of Newton's equations, and return its largest share of a row's terms."""
     error = 0.0
@@ -71,7 +71,7 @@ def _residual(
             if free[j] and LEAST_TERMS * terms[j] > least:
                 least = LEAST_TERMS * terms[j]
         for j in range(np.uint64(start), np.uint64(end)):
-            out[j] = -signs[j] * forces[j] * free[j]
+            out[j] = -signs[j] * residuals[j] * free[j]
             if not abs(out[j]) <= error * (terms[j] + least):
                 error = abs(out[j]) / (terms[j] + least) if out[j] == out[j] else np.inf
     return error
@@ -91,7 +91,7 @@ def _hold(z: Array, free: Array, states: Array, lower: Array, upper: Array) -> N
 
 @kernel
 def _exchange(
-    states: Array, z: Array, forces: Array, terms: Array, lower: Array, upper: Array
+    states: Array, z: Array, residuals: Array, terms: Array, lower: Array, upper: Array
 ) -> int:
     """Hold what has crossed a bound, and free what is pulled off one. Return how many changed."""
     changes = 0
@@ -99,7 +99,7 @@ def _exchange(
         state = states[j]
         if state == FREE:
             states[j] = AT_LOWER * (z[j] < lower[j] - SLACK) + AT_UPPER * (z[j] > upper[j] + SLACK)
-        elif state * forces[j] > SLACK * terms[j] + 1e-3 * SLACK and lower[j] < upper[j]:
+        elif state * residuals[j] > SLACK * terms[j] + ROUNDING * SLACK and lower[j] < upper[j]:
             states[j] = FREE
         changes += states[j] != state
     return changes
@@ -116,7 +116,7 @@ class Saddle:
         self.offset, self.box, self.variables = offset, box, variables
         self.lower, self.upper = box[0], box[1]
         self.shift, self.least_shift = 0.0, 1.0
-        self.shifts, self.forces = np.zeros(len(offset)), np.empty(len(offset))
+        self.shifts, self.residuals = np.zeros(len(offset)), np.empty(len(offset))
         self.terms, self.right_side = np.empty(len(offset)), np.empty(len(offset))
         self.free = np.empty(len(offset), bool)
 
@@ -124,9 +124,9 @@ class Saddle:
         if shift != self.shift:
             self.shift = self.shifts[: self.variables] = shift
 
-    def find_forces(self, z: Array) -> None:
-        find_forces(
-            self.forces, self.terms, self.entries, z, (self.offset, self.signs, self.shifts)
+    def find_residuals(self, z: Array) -> None:
+        find_residuals(
+            self.residuals, self.terms, self.entries, z, (self.offset, self.signs, self.shifts)
         )
 
     def is_convex(self, barrier: Array | None = None) -> bool:
@@ -139,7 +139,7 @@ class Saddle:
         for _ in range(MOST_SHIFTS):
             if self.is_convex(barrier):
                 return True
-            growth = SHIFT_GROWTH ** (2 if self.shift < FAINT_SHIFT else 1)
+            growth = SHIFT_GROWTH ** (2 if self.shift < SMALL_SHIFT else 1)
             self.set_shift(max(growth * self.shift, self.least_shift))
         return False
 
@@ -147,18 +147,18 @@ class Saddle:
         _hold(z, self.free, states, self.lower, self.upper)
 
     def _error(self, z: Array) -> float:
-        self.find_forces(z)
-        return _residual(
-            self.right_side, self.forces, self.terms, self.signs, self.free, self.variables
+        self.find_residuals(z)
+        return _solve_error(
+            self.right_side, self.residuals, self.terms, self.signs, self.free, self.variables
         )
 
-    def settle(self, z: Array, enough: float = SOLVED) -> float:
-        """Move the free entries of z to where no force acts, and return the error that is left.
+    def solve_free(self, z: Array, enough: float = SOLVED) -> float:
+        """Move the free entries of z until their residuals vanish. Return the error that is left.
 
         Where that place is not unique, they move no more than they must.
         """
-        self.find_forces(z)
-        z -= self.factor.solve(self.signs * self.forces * self.free)
+        self.find_residuals(z)
+        z -= self.factor.solve(self.signs * self.residuals * self.free)
         return self._refine(z, self._error(z), enough)
 
     def _refine(self, z: Array, error: float, enough: float) -> float:
@@ -181,19 +181,17 @@ class Saddle:
             self.hold(z, states)
             if not (self.convexify() if may_shift else self.is_convex()):
                 return None
-            error, given = (
-                self.settle(z, ROUGHLY),
-                (self.forces, self.terms, self.lower, self.upper),
-            )
+            error = self.solve_free(z, ROUGHLY)
+            given = self.residuals, self.terms, self.lower, self.upper
             if not (changes := _exchange(states, z, *given)) and error > SOLVED:
                 error = self._refine(z, error, SOLVED)
                 if error > UNSOLVED and self.factor.sharpen():
-                    error = self.settle(z)
+                    error = self.solve_free(z)
                 changes = _exchange(states, z, *given)
             if not changes:
                 self.hold(z, states)
                 return Solution(z, states, self.shift) if error <= UNSOLVED else None
             fewest, setbacks = min(fewest, changes), setbacks + (changes >= fewest)
-            if setbacks > (len(z) <= SMALL) or not error <= ROUGHLY:
+            if setbacks > (len(z) <= CHEAP_SIZE) or not error <= ROUGHLY:
                 break
         return None

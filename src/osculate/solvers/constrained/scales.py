@@ -33,11 +33,8 @@ def scales_at(point: Iterate, hessian: Triplets, lengths: Array, last: Scales) -
     if STIFF_SHARE * NUMPY.largest(hessian.values) * NUMPY.largest(lengths) ** 2 > value:
         stiffness = hessian.row_peaks(lengths) * lengths
         stiffness.partition(middle := len(stiffness) // 2)
-        value = (
-            max(value, STIFF_SHARE * stiffness[middle])
-            if value
-            else stiffness[middle] or stiffness.max()
-        )
+        median = stiffness[middle]
+        value = max(value, STIFF_SHARE * median) if value else median or stiffness.max()
     return Scales(lengths, rows, float(value) or last.value)
 
 

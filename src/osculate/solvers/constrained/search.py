@@ -1,6 +1,6 @@
 """A line search with a filter: a step may lower f or the violation (Fletcher and Leyffer 2002).
 
-Its merit is f + price·violation, where the price is high enough for the step to go downhill.
+Its merit is f + penalty·violation, where the penalty is high enough for the step to go downhill.
 """
 
 import math
@@ -17,16 +17,16 @@ from osculate.solvers.constrained.subproblem import Step
 
 ARMIJO = 1e-4  # The share of the promised decrease that a step must deliver.
 FILTER_SIZE, FILTER_MARGIN = 20, 1e-5  # Older entries lie far behind, and would bar nothing.
-PRICE_MARGIN = 1.5  # On the largest multiplier.
-LEAST_PRICE = 1e-6  # In units of the objective's scale, so that feasibility always counts.
-DEAREST = 10.0  # In prices: the most that a step may pay in f for a smaller violation.
+PENALTY_MARGIN = 1.5  # On the largest multiplier.
+LEAST_PENALTY = 1e-6  # In units of the objective's scale, so that feasibility always counts.
+MOST_RISE = 10.0  # In penalties: how much f may rise for each unit by which the violation falls.
 LARGEST_VIOLATION = 1.0  # In lengths. The linear model is of no use beyond.
-WANDERING = 100.0  # A step may be idle if its violation is worth this many times its gain.
+OUTWEIGHED = 100.0  # A step may gain nothing if |y|·violation is this many times its gain.
 SHORT = 0.1  # A shorter step need only lower the merit, so that the filter cannot block the way.
 # What is kept of a rejected step: at least, at most, and after NaN.
 MOST_CUT, LEAST_CUT, NAN_CUT = 0.1, 0.5, 0.25
 OFF_BOUND = 0.9  # Often a function is undefined, or very steep, only on the bound itself.
-WALL = 0.1  # Of the step's slope. A quadratic model says that a bound pushes back with none.
+REPELLING = 0.1  # Of the step's slope: an uphill slope at a bound, where the model has none.
 SHORTEST = 1e-12  # In lengths.
 COSTLY_SIZE = 50  # Variables. With more, correcting a long step is not worth an interior solve.
 LONGEST_CORRECTION = 0.5  # Of the step. A longer one shows that the model is of no use here.
@@ -45,22 +45,22 @@ class Search:
 
         After a correction the path is an arc: x + length·d + length²·bend.
         """
-        self._aim(step)
+        self._set_merit(step)
         point, end, length = self.point, step.end, 1.0
         bend: Array | float = 0.0
         may_correct, self.met_nan = self.program.keeps or not step.is_elastic, False
         while trials > 0 and (length == 1 or length * step.size > SHORTEST):
             if length < 1:
-                end = np.clip(
-                    point.x + length * (step.direction + length * bend), *self.subproblem.bounds
-                )
-            trial, trials = self.program.evaluate(end), trials - 1
+                end = point.x + length * (step.direction + length * bend)
+                end = np.clip(end, *self.subproblem.bounds)
+            trial = self.program.evaluate(end)
+            trials -= 1
             if trial.value == -math.inf and not trial.violations.any():
                 raise Halt(Reason.UNBOUNDED, "The function returned minus infinity.")
             is_finite = abs(trial.value) < math.inf
             if is_finite and self._accepts(trial, length):
                 is_finite = self.program.linearize(trial)
-                if is_finite and length == 1 and self._hits_wall(trial):
+                if is_finite and length == 1 and self._is_repelled(trial):
                     length = OFF_BOUND
                     continue
                 if is_finite:
@@ -70,62 +70,61 @@ class Search:
             if may_correct and (corrected := self._corrected(trial, length)):
                 may_correct, bend, end = False, corrected.direction - step.direction, corrected.end
                 continue
-            may_correct, self.met_nan = (
-                may_correct and self.program.keeps,
-                self.met_nan or not is_finite,
-            )
-            length *= (
-                self._cut(trial, length) if is_finite else OFF_BOUND if length == 1 else NAN_CUT
-            )
+            may_correct = may_correct and self.program.keeps
+            self.met_nan = self.met_nan or not is_finite
+            if is_finite:
+                length *= self._cut(trial, length)
+            else:
+                length *= OFF_BOUND if length == 1 else NAN_CUT
         return None
 
-    def _aim(self, step: Step) -> None:
+    def _set_merit(self, step: Step) -> None:
         self.step, self.point, scales = step, self.subproblem.point, self.subproblem.scales
         self.per_row = 1 / scales.rows
         self.violation = dot(self.point.violations, self.per_row)
-        self.slope, cure = dot(self.point.gradient, step.direction), self.violation - step.violation
-        price = scales.value * self.steering.penalty
+        self.slope = dot(self.point.gradient, step.direction)
+        reduction = self.violation - step.violation
+        penalty = scales.value * self.steering.penalty
         if not step.is_elastic:
-            price = PRICE_MARGIN * NUMPY.largest(step.multipliers * scales.rows)
-            price = (
-                max(price, 2 * self.slope / cure, LEAST_PRICE * scales.value) if cure > 0 else price
-            )
-        self.price, self.merit_slope = price, min(self.slope - price * cure, 0.0)
+            penalty = PENALTY_MARGIN * NUMPY.largest(step.multipliers * scales.rows)
+            if reduction > 0:
+                penalty = max(penalty, 2 * self.slope / reduction, LEAST_PENALTY * scales.value)
+        self.penalty, self.merit_slope = penalty, min(self.slope - penalty * reduction, 0.0)
 
     def _accepts(self, trial: Iterate, length: float) -> bool:
         noise, needed = self.progress.noise, ARMIJO * length * self.merit_slope
         violation = dot(trial.violations, self.per_row)
         rise, growth = trial.value - self.point.value, violation - self.violation
-        lowers_merit = rise + self.price * growth <= needed + noise
+        lowers_merit = rise + self.penalty * growth <= needed + noise
         if self.step.is_elastic or (lowers_merit and length <= SHORT):
             return lowers_merit
-        if growth > 0 and self._strays(trial):
+        if growth > 0 and self._leaves_constraints(trial):
             return False
-        dearest = DEAREST * (self.price + self.subproblem.scales.value)
-        if not (lowers_merit or rise + dearest * min(growth, 0.0) <= needed):
+        most_rise = MOST_RISE * (self.penalty + self.subproblem.scales.value)
+        if not (lowers_merit or rise + most_rise * min(growth, 0.0) <= needed):
             return False
         # Both ways past an entry need a margin, or a run could return to it for ever.
         entries = ((value, dot(old, self.per_row)) for value, old in self.filter)
         return all(
-            trial.value <= value + noise - FILTER_MARGIN * self.price * old
+            trial.value <= value + noise - FILTER_MARGIN * self.penalty * old
             or violation < (1 - FILTER_MARGIN) * old
             for value, old in entries
         )
 
-    def _strays(self, trial: Iterate) -> bool:
+    def _leaves_constraints(self, trial: Iterate) -> bool:
         """Say whether a trial leaves the constraints by too much, or for nothing.
 
         Along a level valley f falls as a step leaves them, but f + yᵀc does not.
         """
-        point, prices = self.point, self.step.multipliers
+        point, multipliers = self.point, self.step.multipliers
         if NUMPY.largest(trial.violations * self.per_row) > LARGEST_VIOLATION:
             return True
-        if not dot(abs(prices), trial.violations) > WANDERING * self.progress.gain:
+        if not dot(abs(multipliers), trial.violations) > OUTWEIGHED * self.progress.gain:
             return False
-        rise = trial.value - point.value + dot(prices, trial.constraints - point.constraints)
+        rise = trial.value - point.value + dot(multipliers, trial.constraints - point.constraints)
         return rise > self.progress.noise
 
-    def _hits_wall(self, trial: Iterate) -> bool:
+    def _is_repelled(self, trial: Iterate) -> bool:
         """Say whether bounds that the step has reached push it back, against the model.
 
         So it is with p·log(p) near zero, from where Newton's method is slow to return.
@@ -135,18 +134,14 @@ class Search:
             return False
         slopes = trial.gradient + trial.jacobian.transposed_dot(step.multipliers)
         reached = (trial.x == self.subproblem.bounds).any(axis=0)
-        return (
-            dot(slopes * reached, trial.x - self.point.x)
-            > WALL * abs(self.merit_slope) + self.progress.noise
-        )
+        uphill = dot(slopes * reached, trial.x - self.point.x)
+        return uphill > REPELLING * abs(self.merit_slope) + self.progress.noise
 
     def _cut(self, trial: Iterate, length: float) -> float:
         """Return the share of this trial at which a parabola through the merits is least."""
-        fall, growth = (
-            -length * self.merit_slope,
-            dot(trial.violations, self.per_row) - self.violation,
-        )
-        bend = trial.value - self.point.value + self.price * growth + fall
+        fall = -length * self.merit_slope
+        growth = dot(trial.violations, self.per_row) - self.violation
+        bend = trial.value - self.point.value + self.penalty * growth + fall
         return min(max(0.5 * fall / bend, MOST_CUT), LEAST_CUT) if bend > 0 else LEAST_CUT
 
     def _corrected(self, trial: Iterate, length: float) -> Step | None:
@@ -162,7 +157,7 @@ class Search:
         bends = np.where(np.isfinite(bends), bends, 0.0) / length**2
         bends += is_kept * abs(bends) / 2
         expected = trial.value - point.value + dot(step.multipliers, bends)
-        if not (is_refused or expected < abs(self.slope) / 2 + 2 * self.price * self.violation):
+        if not (is_refused or expected < abs(self.slope) / 2 + 2 * self.penalty * self.violation):
             return None
         may_give_up = not is_refused and step.size > 1 and len(point.x) > COSTLY_SIZE
         corrected = self.steering.corrected(step, point.constraints + bends, may_give_up)

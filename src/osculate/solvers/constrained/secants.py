@@ -19,7 +19,7 @@ MOST_PAIRS, FEW_PAIRS, SPARE_PAIRS = 60, 8, 6  # Two for each variable and the s
 MOST_ENTRIES = 2e7  # In all the changes that are kept. A tall Jacobian leaves room for few.
 LEAST_COSINE = 1e-4  # A smaller denominator makes the SR1 update unreliable.
 CLEAR_MISS = 3.0  # In errors of a slope. A model that misses by less has nothing to learn.
-OUTGROWN = 30.0  # A variable that has grown by more takes its length along.
+LENGTH_GROWTH = 30.0  # A variable that has grown by more takes its length along.
 LEAST_KEPT = 0.2  # Powell's damping keeps this share of the curvature along a step.
 LINEAR_SHARE = 1e-3  # Of the usual first curvature, for a variable whose slopes never change.
 LEAST_SHARE = 1e-8  # Of the slope: the curvature where the last step showed none.
@@ -106,11 +106,11 @@ class Curvature:
         )
 
     def at(
-        self, point: Iterate, multipliers: Array, error: float = 0.0, is_frank: bool = False
+        self, point: Iterate, multipliers: Array, error: float = 0.0, allow_indefinite: bool = False
     ) -> Hessian:
         """`error` is that of a slope, in lengths.
 
-        With few pairs, BFGS steps better than SR1. But only SR1 `is_frank` about a saddle.
+        With few pairs, BFGS steps better than SR1. But only SR1 can show a saddle.
         """
         program = self.program
         weights = program.weights(point, multipliers)
@@ -118,7 +118,7 @@ class Curvature:
         ones = np.ones(len(long_rows)) if len(long_rows) else EMPTY
         if program.has_hessian:
             return Hessian(known, long_rows, ones)
-        lengths = np.maximum(self.lengths, abs(point.x) / OUTGROWN)
+        lengths = np.maximum(self.lengths, abs(point.x) / LENGTH_GROWTH)
         weights *= program.outputs_of(lambda source: not source.has_hessian)
         steps, changes = np.empty((2, len(self.pairs), len(lengths)))
         for k, pair in enumerate(self.pairs):
@@ -128,7 +128,7 @@ class Curvature:
             stiffest = np.max(abs(changes).max(axis=1) / abs(steps).max(axis=1))
             error = max(error, program.precision * stiffest * NUMPY.largest(point.x / lengths))
         first = self._first_diagonal(point, lengths, steps, changes, error)
-        if self.is_dense or is_frank or len(known.values) or len(long_rows):
+        if self.is_dense or allow_indefinite or len(known.values) or len(long_rows):
             _symmetric_rank_one(
                 first, steps, changes, signs := np.empty(len(steps)), CLEAR_MISS * error
             )

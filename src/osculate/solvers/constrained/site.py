@@ -13,6 +13,7 @@ from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp, Status
+from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
 from osculate.verdict.doubts import along
 from osculate.verdict.site import OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site, weak_curvature
@@ -45,7 +46,7 @@ class ConstrainedSite(Site):
             )
             weak = max(weak, run.program.error ** (2 / 3) * stiffest)  # That of a probe.
         self.tangents = Tangents(run, weak)
-        self.on_constraints = max(ON_CONSTRAINTS, 10 * run.program.precision)
+        self.on_constraints = max(ON_CONSTRAINTS, AIM_ROUNDINGS * run.program.precision)
 
     @property
     def spans(self) -> Array:
@@ -76,7 +77,7 @@ class ConstrainedSite(Site):
             if was_negligible and not run.progress.is_negligible(run.step):
                 return Finding(None, self.point)
         self.tangents = Tangents(run, self.tangents.weak)
-        run.load(run.step.multipliers, is_frank=True)
+        run.load(run.step.multipliers, allow_indefinite=True)
         return None
 
     def doubts(self) -> Iterator[Doubt]:
@@ -87,12 +88,8 @@ class ConstrainedSite(Site):
             yield along(self, travel)  # The model has failed, so it cannot name the doubts.
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
-            yield along(
-                self,
-                direction,
-                dips=dips,
-                is_weak=curvature > -self.tangents.weak or not self.run.program.has_hessian,
-            )
+            is_weak = curvature > -self.tangents.weak or not run.program.has_hessian
+            yield along(self, direction, dips=dips, is_weak=is_weak)
 
     def _branch(self, x: Array, bounds: Array) -> Sqp | None:
         start = self.run.program.visit(np.clip(x, *bounds))
@@ -108,9 +105,8 @@ class ConstrainedSite(Site):
                 if not (branch := self._branch(x, self.run.bounds)):
                     break
                 point = branch.point
-                if left and not self._is_within(
-                    point.violations + binding * abs(point.constraints)
-                ):
+                misses = point.violations + binding * abs(point.constraints)
+                if left and not self._is_within(misses):
                     x = branch.projection(binding)
                 elif self._is_within(point.violations):
                     return _point(point, self.run.step.multipliers)

@@ -14,7 +14,7 @@ from osculate.solvers.constrained.secants import Curvature, Hessian
 from osculate.solvers.constrained.steering import PENALTY_GROWTH, Steering
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 
-MOST_CRAWLS = 10  # Steps in a row that are cut to next to nothing, as they are at a kink.
+MOST_TINY_STEPS = 10  # Steps in a row that are cut to next to nothing, as they are at a kink.
 POLISHED = 1e-9  # Of each variable's size. A shorter step is not worth a call.
 
 
@@ -41,7 +41,7 @@ class Sqp:
         self.scales = Scales(curvature.lengths, np.ones(len(start.constraints)), 1.0)
         self.previous: Iterate | None = None
         self.long_step: tuple[Iterate, Iterate] | None = None  # The last that is above rounding.
-        self.iterations, self.crawls, self.has_polished = 0, 0, False
+        self.iterations, self.tiny_steps, self.has_polished = 0, 0, False
         self.cut_steps = 0  # Those that the line search shortened.
         self.was_whole = False  # Whether the last step was neither cut nor held by the radius.
 
@@ -55,6 +55,11 @@ class Sqp:
 
     def is_settled(self) -> bool:
         return self.progress.is_negligible(self.step) and self.feasibility.holds()
+
+    def optimality_residuals(self) -> Array:
+        """Return the Lagrangian's gradient, and after it the largest error in complementarity."""
+        complementarity = NUMPY.largest(self.step.multipliers * self.point.constraints)
+        return np.append(self.progress.lagrangian_gradient, complementarity)
 
     def advance(self) -> Status:
         """Take the planned step. Of negligible ones take the first, which adds several digits."""
@@ -88,9 +93,9 @@ class Sqp:
             self.load(multipliers)
         return multipliers
 
-    def load(self, multipliers: Array, is_frank: bool = False) -> None:
+    def load(self, multipliers: Array, allow_indefinite: bool = False) -> None:
         point, steering = self.point, self.steering
-        hessian = self.curvature.at(point, multipliers, self.progress.slope_error, is_frank)
+        hessian = self.curvature.at(point, multipliers, self.progress.slope_error, allow_indefinite)
         if not abs(NUMPY.total(hessian.matrix.values)) < math.inf:
             hessian = _finite_part(hessian)
         lengths = np.maximum(abs(point.x), self.curvature.lengths)
@@ -98,7 +103,9 @@ class Sqp:
             self.scales = grown(point, lengths, self.scales)
         else:
             self.scales = scales_at(point, hessian.matrix, lengths, self.scales)
-            steering.outweigh(NUMPY.largest(multipliers * self.scales.rows) / self.scales.value)
+            steering.raise_penalty_above(
+                NUMPY.largest(multipliers * self.scales.rows) / self.scales.value
+            )
         self.subproblem.load(point, hessian, self.scales)
 
     def take_step(self, trials: float = math.inf) -> Status:
@@ -117,10 +124,11 @@ class Sqp:
         self.previous, self.point = self.point, point
         self.iterations += 1
         self.progress.record(point, length * step.size)
-        self.crawls = (self.crawls + 1) * (length < 1 and length * step.size < POLISHED)
-        if self.crawls <= MOST_CRAWLS:
+        is_tiny = length < 1 and length * step.size < POLISHED
+        self.tiny_steps = self.tiny_steps + 1 if is_tiny else 0
+        if self.tiny_steps <= MOST_TINY_STEPS:
             return Status.MOVED
-        self.crawls = 0
+        self.tiny_steps = 0
         self.plan()
         return Status.STUCK
 
@@ -151,7 +159,5 @@ class Sqp:
 
 def _finite_part(hessian: Hessian) -> Hessian:
     """A second derivative can be infinite where the first is not, as that of x^1.5 at zero."""
-    values = hessian.matrix.values
-    return hessian._replace(
-        matrix=hessian.matrix.with_values(np.where(np.isfinite(values), values, 0.0))
-    )
+    values = np.nan_to_num(hessian.matrix.values, posinf=0.0, neginf=0.0)
+    return hessian._replace(matrix=hessian.matrix.with_values(values))

@@ -12,6 +12,7 @@ from osculate.solvers.constrained.secants import Curvature
 from osculate.solvers.constrained.sqp import Sqp
 
 TELLING_WIDTH = 1e3  # In lengths. Bounds that are wider apart may only stand for infinity.
+WIDTH_SHARE = 1 / 3  # The mean distance between two random points of an interval.
 NUDGES = (1e-8, 1e-4, 1e-2)  # Relative moves off a start that has no finite derivative.
 
 
@@ -43,7 +44,9 @@ def _first_lengths(start: Iterate, bounds: Array) -> Array:
         lengths = np.full(len(x), distances.max(initial=0.0, where=distances < math.inf) or 1.0)
     widths = bounds[1] - bounds[0]
     lengths = np.where(
-        (x == 0) & (widths <= TELLING_WIDTH * lengths), np.maximum(lengths, widths / 3), lengths
+        (x == 0) & (widths <= TELLING_WIDTH * lengths),
+        np.maximum(lengths, widths * WIDTH_SHARE),
+        lengths,
     )
     return np.where(widths > 0, np.minimum(lengths, widths), lengths)
 

@@ -18,10 +18,10 @@ RADIUS_GROWTH = 3.0
 PENALTY_GROWTH, LARGEST_PENALTY = 100.0, 1e14
 HARD = 1e4  # So much more than the usual penalty leaves the constraints as good as hard.
 FAIR_SHARE = 0.1  # Of the decrease in the linearized violation that is possible.
-FAINT_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
+TIE_BREAKING_SHIFT = 1e-9  # It makes a step the shortest of those that are feasible.
 CONSISTENT = 1e-9  # A linearized violation, in lengths, that is only the solver's error.
-BLURRED, BLUR_ERRORS = 1e-12, 10.0  # A Jacobian's error that is more than rounding; a margin on it.
-MOST_SHIFTS = 10  # Each more than doubles the last, and one is nearly always enough.
+INEXACT, ERROR_MARGIN = 1e-12, 10.0  # A Jacobian's error that is above rounding; a margin on it.
+MOST_DESCENT_SHIFTS = 10  # Each more than doubles the last, and one is nearly always enough.
 # A conflict is slight if it is this share of the violation. Multipliers are inflated by it if they
 # are this large, in the objective's scale, and fall to this share without it.
 SLIGHT_CONFLICT, INFLATED, DEFLATED = 0.1, 30.0, 0.1
@@ -29,25 +29,25 @@ SLIGHT_CONFLICT, INFLATED, DEFLATED = 0.1, 30.0, 0.1
 
 class Steering:
     radius, penalty = FIRST_RADIUS, PENALTY_GROWTH
-    is_elastic = False  # Whether the last step left constraints violated, at the penalty's price.
+    is_elastic = False  # Whether the last step left constraints violated, and paid the penalty.
 
     def __init__(self, subproblem: Subproblem) -> None:
         self.subproblem = subproblem
 
-    def outweigh(self, multiplier: float) -> None:
+    def raise_penalty_above(self, multiplier: float) -> None:
         wanted = min(PENALTY_GROWTH * max(multiplier, 1.0), LARGEST_PENALTY)
-        self.penalty = min(self.penalty, wanted) if self._is_blurred() else wanted
+        self.penalty = min(self.penalty, wanted) if self._is_inexact() else wanted
 
-    def _is_blurred(self) -> bool:
+    def _is_inexact(self) -> bool:
         """Errors in the Jacobian make redundant constraints look independent, at vast multipliers.
 
         The penalty then rises only for a gain in feasibility that the errors cannot explain.
         """
-        return self.subproblem.program.error > BLURRED
+        return self.subproblem.program.error > INEXACT
 
-    def _blur(self, size: float) -> float:
+    def _model_error(self, size: float) -> float:
         """Return the linearized violation that those errors can cause in a step of this size."""
-        return BLUR_ERRORS * self.subproblem.program.error * size * self.subproblem.count
+        return ERROR_MARGIN * self.subproblem.program.error * size * self.subproblem.count
 
     def resize(self, size: float, length: float) -> None:
         """The line search has taken this share of a step of this size."""
@@ -75,7 +75,7 @@ class Steering:
     def step(self, is_first: bool) -> Step:
         """Mostly the linearized constraints can hold, and no penalty need be found."""
         subproblem, hard = self.subproblem, None
-        if not (self.is_elastic or self._is_blurred()):
+        if not (self.is_elastic or self._is_inexact()):
             hard = subproblem.solve(subproblem.saddle(self.radius, HARD * self.penalty))
         if hard is None or hard.is_elastic:
             step = self._penalized(hard, is_first)
@@ -83,7 +83,7 @@ class Steering:
             step, largest = hard, NUMPY.largest(hard.solution.z[subproblem.rows])
             self.penalty = max(self.penalty, PENALTY_GROWTH * largest)
         step = self._descending(self._relaxed(step, subproblem.point.constraints))
-        if step.is_elastic and step.violation <= self._blur(step.size):
+        if step.is_elastic and step.violation <= self._model_error(step.size):
             step = step._replace(is_elastic=False)
         self.is_elastic = step.is_elastic
         return step
@@ -108,7 +108,7 @@ class Steering:
         solution = saddle.exchange(np.zeros(len(states)), states, True, MOST_EXCHANGES // 2)
         if not solution or NUMPY.largest(solution.z[subproblem.rows]) > DEFLATED * largest:
             return step
-        self.penalty = min(self.penalty, PENALTY_GROWTH**2)
+        self.penalty = min(self.penalty, PENALTY_GROWTH**2)  # It was raised for those multipliers.
         return subproblem.step_of(saddle, solution)._replace(violation=step.violation)
 
     def _least_violation(self, radius: float, shift: float = 0.0) -> Step:
@@ -119,19 +119,21 @@ class Steering:
         subproblem, now = self.subproblem, self.violation()
         subproblem.states = hard.solution.states if hard else subproblem.states
         step = self._solve()
-        if not step.is_elastic or step.violation <= CONSISTENT * min(now, 1.0) + self._blur(
-            step.size
-        ):
+        allowed = CONSISTENT * min(now, 1.0) + self._model_error(step.size)
+        if not step.is_elastic or step.violation <= allowed:
             return step
         subproblem.states = step.solution.states
         least = self._least_violation(self.radius)
         # The first radius is only a guess, and the constraints may be further away.
         is_far = is_first and least.is_elastic and least.size >= self.radius
-        if is_far and not (far := self._least_violation(LARGEST_RADIUS, FAINT_SHIFT)).is_elastic:
+        if (
+            is_far
+            and not (far := self._least_violation(LARGEST_RADIUS, TIE_BREAKING_SHIFT)).is_elastic
+        ):
             self.radius, least = max(RADIUS_GROWTH * far.size, self.radius), far
             step = self._solve()
         wanted = now - FAIR_SHARE * (now - least.violation) if least.is_elastic else 0.0
-        wanted += CONSISTENT * now + self._blur(max(least.size, step.size))
+        wanted += CONSISTENT * now + self._model_error(max(least.size, step.size))
         while step.is_elastic and step.violation > wanted and self.penalty < LARGEST_PENALTY:
             self.penalty *= PENALTY_GROWTH
             subproblem.states = step.solution.states
@@ -140,26 +142,21 @@ class Steering:
 
     def _descending(self, step: Step) -> Step:
         """A model that curves down can have its solution uphill. Shift it until that is not so."""
-        point, hessian, scales = (
-            self.subproblem.point,
-            self.subproblem.hessian,
-            self.subproblem.scales,
-        )
-        for _ in range(MOST_SHIFTS):
+        subproblem = self.subproblem
+        point, hessian, scales = subproblem.point, subproblem.hessian, subproblem.scales
+        for _ in range(MOST_DESCENT_SHIFTS):
             if (slope := dot(point.gradient, step.direction)) <= 0:
                 break
             if step.is_elastic:
-                cure = self.penalty * (self.violation() - step.violation) * scales.value
+                penalty_fall = self.penalty * (self.violation() - step.violation) * scales.value
             else:
-                cure = 2 * dot(abs(step.multipliers), point.violations)
-            if slope <= cure:
+                penalty_fall = 2 * dot(abs(step.multipliers), point.violations)
+            if slope <= penalty_fall:
                 break
-            squared, shift = (
-                dot(moves := step.direction / scales.lengths, moves),
-                step.solution.shift,
-            )
-            bend = dot(step.direction, hessian.dot(step.direction)) / scales.value
-            if not bend + shift * squared < 0:
+            moves, shift = step.direction / scales.lengths, step.solution.shift
+            squared = dot(moves, moves)
+            curvature = dot(step.direction, hessian.dot(step.direction)) / scales.value
+            if not curvature + shift * squared < 0:
                 break
-            step = self._solve(max(-2 * bend / squared, SHIFT_GROWTH * shift))
+            step = self._solve(max(-2 * curvature / squared, SHIFT_GROWTH * shift))
         return step

@@ -26,6 +26,7 @@ from osculate.solvers.constrained.secants import Hessian
 
 LEAST_SHIFT = 1e-10  # A smaller δ is lost in the factor's own regularization.
 KEPT_MARGIN = 1e-13  # In lengths: how far inside a kept constraint a step aims, against rounding.
+AIM_ROUNDINGS = 10  # A step may miss its aim by so many roundings of a length.
 # Shares of a shift that are tried once the active set is known, each for a few rounds.
 LESSER_SHIFTS, RETRIES = (0.0, SHIFT_GROWTH**-4, SHIFT_GROWTH**-2), 3
 
@@ -123,10 +124,8 @@ class Subproblem:
         if len(signs):
             values += border.ravel(), -signs
             units.append(np.full(len(signs), math.sqrt(scales.value)))
-        self.units, self.matrix = (
-            np.concatenate(units),
-            self.matrix.with_values(np.concatenate(values)),
-        )
+        self.units = np.concatenate(units)
+        self.matrix = self.matrix.with_values(np.concatenate(values))
         _scale(self.matrix.values, self.matrix.rows, self.matrix.columns, self.units, scales.value)
 
     def _analyse(self, matrix: Triplets, jacobian: Triplets, signs: Array) -> None:
@@ -150,13 +149,11 @@ class Subproblem:
         """Return the program within a radius. A `flat` one has no objective."""
         point, scales, size, matrix = self.point, self.scales, self.variables, self.matrix
         constraints = point.constraints if constraints is None else constraints
-        given, table = (
-            (point.x, point.gradient, constraints, self.units),
-            np.empty((3, len(self.units))),
-        )
+        given = (point.x, point.gradient, constraints, self.units)
+        table = np.empty((3, len(self.units)))
         _fill(table, given, self.bounds, self.is_equation, radius, penalty, scales.value)
         if self.program.keeps:
-            margin = max(KEPT_MARGIN, 10 * self.program.precision)
+            margin = max(KEPT_MARGIN, AIM_ROUNDINGS * self.program.precision)
             table[0, self.rows] += margin * self.program.limits.is_kept
         if flat:
             of_objective = (matrix.rows < size) | (matrix.rows >= self.rows.stop)
@@ -184,7 +181,7 @@ class Subproblem:
         saddle.set_shift(1.0)
         saddle.hold(z, states)
         if saddle.is_convex():
-            saddle.settle(z)
+            saddle.solve_free(z)
         return np.maximum(z[self.rows], saddle.lower[self.rows]) * self.units[self.rows]
 
     def solve(self, saddle: Saddle, shift: float = 0.0) -> Step:
@@ -198,7 +195,7 @@ class Subproblem:
                 zero[self.rows] = self.multipliers / self.units[self.rows]
             solution = solve_inside(saddle, None if self.multipliers is None else zero)
         if solution.shift > shift:
-            states = self._with_idle_bounds(saddle, solution)
+            states = self._with_weak_bounds(saddle, solution)
             if states.tobytes() != guess.tobytes():
                 solution = self._unshifted(saddle, solution, states, shift)
         if solution.shift > shift:
@@ -212,7 +209,7 @@ class Subproblem:
         solution = saddle.exchange(zero, step.solution.states, True, MOST_EXCHANGES)
         return solution and self.step_of(saddle, solution)
 
-    def _with_idle_bounds(self, saddle: Saddle, solution: Solution) -> Array:
+    def _with_weak_bounds(self, saddle: Saddle, solution: Solution) -> Array:
         """Return the states, holding also the variables that stay on a bound with no multiplier."""
         states, size = solution.states.copy(), self.variables
         stays = (states[:size] == FREE) & (abs(solution.z[:size]) <= SLACK)

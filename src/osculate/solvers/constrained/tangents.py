@@ -13,14 +13,18 @@ from osculate.solvers.constrained.scales import Scales
 from osculate.solvers.constrained.sqp import Sqp
 
 LEAST_CURVATURE = 1e-11  # In the subproblem's units: less is lost in the rounding of its factor.
-FAINT_FORCE = 1e-8  # A constraint or bound with a smaller share of the forces may as well be idle.
-INVERSE_ITERATIONS = 8
-TOUCHING = 1e-8  # In lengths. An idle constraint or bound this near bars the way.
+WEAKLY_ACTIVE = (
+    1e-8  # A smaller multiplier, in the subproblem's units, may be that of no constraint.
+)
+INVERSE_ITERATIONS = 8  # The shift is near the least eigenvalue, so few suffice.
+NO_TANGENT = 1e-9  # A solve that returns less has met only the factor's regularization.
+TOUCHING = 1e-8  # In lengths. An inactive constraint or bound this near bars the way.
 BARRED = 1e-3  # Of a direction's largest move. One that crosses by less is only bent a little.
 MOST_FACES = 12  # Of the cone of feasible directions. To search them all is NP-hard.
 MOST_PROBES = 4  # Each is along the image of the last, as in Lanczos's method.
 NEARBY = 0.3  # In lengths. A step from further off says little of the curvature here.
 UNEXPLORED = 1e-2  # A unit vector with this much outside the steps' span is worth a probe.
+NEW_SHARE = 1e-3  # Of a probe: less of it, outside that span or within the bounds, tells nothing.
 
 
 def shortest_secant(run: Sqp) -> float:
@@ -38,14 +42,14 @@ class Tangents:
         self.size = subproblem.variables
         z = run.step.solution.z
         saddle = subproblem.saddle(math.inf, math.inf)
-        saddle.find_forces(z)
+        saddle.find_residuals(z)
         size, rows, (lower, upper) = self.size, subproblem.rows, saddle.box[:, : self.size]
         error = SLOPE_ERRORS * run.progress.slope_error / self.scales.value
-        is_pressed = abs(saddle.forces[:size]) > FAINT_FORCE * saddle.terms[:size] + error
+        has_multiplier = abs(saddle.residuals[:size]) > WEAKLY_ACTIVE * saddle.terms[:size] + error
         on_bound = (z[:size] <= lower) | (z[:size] >= upper)
         self.free = np.ones(rows.stop, bool)
-        self.free[:size] = ~(on_bound & is_pressed) & (lower < upper)
-        self.binding = run.program.limits.is_equation | (z[rows] > FAINT_FORCE + error)
+        self.free[:size] = ~(on_bound & has_multiplier) & (lower < upper)
+        self.binding = run.program.limits.is_equation | (z[rows] > WEAKLY_ACTIVE + error)
         self.free[subproblem.rows] = self.binding
 
     @property
@@ -63,13 +67,13 @@ class Tangents:
         """Return the tangent that the factored matrix maps to this vector's tangent part."""
         saddle.offset[:], z = 0.0, np.zeros(len(saddle.free))
         saddle.offset[: self.size] = -vector
-        saddle.settle(z)
+        saddle.solve_free(z)
         return z[: self.size]
 
     def weak_directions(self) -> Iterator[tuple[Array, float]]:
         """Yield the least curvature over a length, after its direction, unless it is clear.
 
-        If idle constraints bar both ways down, look again along those that bar each way.
+        If inactive constraints bar both ways down, look again along those that bar each way.
         """
         faces = [self.free]
         for free in islice(faces, MOST_FACES):
@@ -86,9 +90,8 @@ class Tangents:
         point, (lengths, rows, _) = self.run.point, self.scales
         room = abs(np.where(direction < 0, *self.run.bounds) - point.x) / lengths
         is_held = (room <= TOUCHING) & (abs(direction) > BARRED * lengths)
-        binds = (point.constraints >= -TOUCHING * rows) & (
-            point.jacobian.dot(direction) > BARRED * rows
-        )
+        is_touching = point.constraints >= -TOUCHING * rows
+        binds = is_touching & (point.jacobian.dot(direction) > BARRED * rows)
         return np.concatenate([free[: self.size] & ~is_held, free[self.size :] | binds])
 
     def _weakest(self, free: Array) -> Array | None:
@@ -102,7 +105,7 @@ class Tangents:
         vector = NUMPY.random(self.size, 0)
         for _ in range(INVERSE_ITERATIONS):
             vector = self._solve(saddle, vector)
-            if not (size := NUMPY.largest(vector)) > 1e-9 / (1 + saddle.shift):
+            if not (size := NUMPY.largest(vector)) > NO_TANGENT / (1 + saddle.shift):
                 return None
             vector /= size
         return vector * self.scales.lengths
@@ -129,7 +132,7 @@ class Tangents:
             if is_long and (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
                 explored = np.vstack([explored, unit])
         vector, probes = NUMPY.random(self.size, 1), 0
-        while probes < MOST_PROBES and (unit := new_part(vector, 1e-3)) is not None:
+        while probes < MOST_PROBES and (unit := new_part(vector, NEW_SHARE)) is not None:
             explored, image = np.vstack([explored, unit]), self._probe(unit * lengths)
             if image is None:
                 break
@@ -142,7 +145,7 @@ class Tangents:
         length = run.program.error ** (1 / 3)
         for side in (length, -length):
             x = np.clip(run.point.x + side * direction, *run.bounds)
-            if NUMPY.largest((x - run.point.x) / self.scales.lengths) < 1e-3 * length:
+            if NUMPY.largest((x - run.point.x) / self.scales.lengths) < NEW_SHARE * length:
                 continue
             if near := run.program.visit(x):
                 run.curvature.learn(run.point, near)
