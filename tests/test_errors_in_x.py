@@ -112,6 +112,15 @@ def test_bounds_ties_and_intervals():
     )
 
 
+def test_a_constraint_acts_as_the_bound_does_even_after_a_pickle():
+    given = {"p0": [2, 1, 0.3], "sigma": SY, "sigma_x": SX}
+    bounded = curve_fit(decay, X, Y, bounds={"tau": (None, 1.2)}, **given)
+    fit = pickle.loads(pickle.dumps(curve_fit(decay, X, Y, constraints="tau <= 1.2", **given)))
+    assert fit.active == ["tau <= 1.2"]
+    assert fit.predict(TRUE).value == pytest.approx(bounded.predict(TRUE).value, rel=1e-5)
+    assert fit.interval("a") == pytest.approx(bounded.interval("a"), rel=1e-4)
+
+
 def test_several_predictors_of_which_some_are_exact():
     model = lambda x, a, tau, b: a * np.exp(-x[0] / tau) + b * x[1] ** 2 + 0.5 * x[2]
     x = np.array([X, np.cos(7 * TRUE), np.sin(5 * TRUE)])

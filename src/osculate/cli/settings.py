@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from osculate.formula.grammar import normalized
-from osculate.problems.inputs import suggestion
+from osculate.problems.parameters import require_parameters
 
 
 def add_list(parser: ArgumentParser, flag: str, form: str, purpose: str) -> None:
@@ -95,8 +95,5 @@ def require_known(
 ) -> None:
     """`settings` maps each flag to what it gave. A global fit itself checks names such as a[1]."""
     for flag, given in settings.items():
-        for name in given:
-            if name not in names and not (has_groups and name.endswith("]")):
-                raise ValueError(
-                    f"{flag} names {name!r}, which is no parameter.{suggestion(name, names)}"
-                )
+        whole = [name for name in given if not (has_groups and name.endswith("]"))]
+        require_parameters(whole, names, flag)

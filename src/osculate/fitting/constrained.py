@@ -119,10 +119,11 @@ def solve_within(
     from osculate.api.least_squares import least_squares
 
     data, given = problem.residuals, problem.jacobian
+    scheme = None if problem.tape else problem.scheme  # It is of no use to trace again.
     result = least_squares(
         data,
         parameters.start,
-        jac=given and (lambda x: data.whiten(given(x))),
+        jac=(lambda x: data.whiten(given(x))) if given else scheme,
         bounds=(parameters.lower, parameters.upper),
         loss=problem.loss,
         jac_sparsity=problem.pattern,

@@ -13,8 +13,8 @@ import numpy as np
 from osculate.api.squares_options import new_parameters, split_bounds
 from osculate.arrays.space import Array
 from osculate.problems.curve import Model
-from osculate.problems.inputs import real_array, require_finite, starting_point, suggestion
-from osculate.problems.parameters import Parameters, no_bounds
+from osculate.problems.inputs import real_array, require_finite, starting_point
+from osculate.problems.parameters import Parameters, no_bounds, require_parameters
 
 PLAIN_STARTS = (np.ndarray, list, tuple)
 
@@ -91,14 +91,6 @@ def _require_enough_starts(model: Callable[..., Any], count: int) -> None:
             ) from None
 
 
-def _known(keys: Any, names: Sequence[str], what: str) -> None:
-    for key in keys:
-        if key not in names:
-            raise ValueError(
-                f"`{what}` names {key!r}, which is no parameter.{suggestion(key, names)}"
-            )
-
-
 class NamedParameters:
     """What the caller said of each parameter, as arrays whose last axis runs over them.
 
@@ -145,7 +137,7 @@ class NamedParameters:
             values = self._by_name(fixed, np.nan, "fixed")
             self.start = np.where([fixed.get(name) is None for name in names], self.start, values)
         fixed = [fixed] if isinstance(fixed, str) else list(fixed)
-        _known(fixed, names, "fixed")
+        require_parameters(fixed, names, "`fixed`")
         held = np.array([name in fixed for name in names])
         outside = held & ((self.start < self.lower) | (self.start > self.upper))
         for name in fixed:
@@ -168,7 +160,7 @@ class NamedParameters:
         return parameter_names(model, None)
 
     def _by_name(self, given: Mapping[str, Any], default: float, what: str) -> Array:
-        _known(given, self.names, what)
+        require_parameters(given, self.names, f"`{what}`")
         values = [default if given.get(name) is None else given[name] for name in self.names]
         is_plain = all(type(value) in (int, float) for value in values)
         if is_plain and (what == "bounds" or not any(map(math.isinf, values))):

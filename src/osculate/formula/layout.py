@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.formula.quantities import Quantity, quantity_from, require_parameter
+from osculate.formula.quantities import Quantity, quantity_from
 from osculate.problems.curve import Model
+from osculate.problems.parameters import require_parameters
 
 
 class Layout:
@@ -28,8 +29,7 @@ class Layout:
     ) -> None:
         self.parameters, self.groups = list(parameters), list(groups)
         self.ties = _checked_ties(self.parameters, {} if tied is None else tied)
-        for name in shared:
-            require_parameter(name, self.parameters, "`shared`")
+        require_parameters(shared, self.parameters, "`shared`")
         self.local = {name for name in parameters if groups and self._varies(name, shared)}
         for name in self.local.intersection(shared):
             raise ValueError(f"{name} is shared, but it is tied to a parameter that is not.")
@@ -78,7 +78,7 @@ class Layout:
         return np.repeat([name in self.ties for name in self.parameters], self.widths)
 
     def position_of(self, name: str, user: str) -> Any:
-        require_parameter(name, self.positions, user)
+        require_parameters([name], self.positions, user)
         return self.positions[name]
 
     def group_number(self, label: Any) -> int:
@@ -139,7 +139,7 @@ def _checked_ties(parameters: list[str], tied: Mapping[str, Any]) -> dict[str, Q
                 f"A tie holds within every group, so it cannot set {name}. Relate groups by a "
                 f"constraint, as in '{name} == {text}'."
             )
-        require_parameter(name, parameters, "`tied`")
+        require_parameters([name], parameters, "`tied`")
         if not isinstance(text, str | Real):
             raise TypeError(f"`tied` must give {name} a formula, such as '1 - a', not {text!r}.")
         ties[name] = quantity_from(str(text), parameters)

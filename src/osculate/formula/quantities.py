@@ -7,12 +7,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from osculate.formula.grammar import TOKEN, as_function, constants_in, names_in, normalized, parse
-from osculate.problems.inputs import suggestion
+from osculate.problems.parameters import require_parameters
 
 # A quoted name, or else one with a group's label, as in a[3].
 QUOTED_OR_LABELLED = re.compile(r"""(`[^`]+`|"[^"]+"|'[^']+')|([^\W\d]\w*\[[^\]`]*\])""")
 RELATIONS = {"<": -1, "<=": -1, "=": 0, ">": 1, ">=": 1}  # The sign of left - right.
-MOST_LISTED = 30  # Names, in the message for an unknown one.
 
 
 class Quantity(NamedTuple):
@@ -42,12 +41,6 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def require_parameter(name: str, known: Collection[str], user: str) -> None:
-    if name not in known:
-        listed = list(known)[:MOST_LISTED]
-        raise ValueError(f"{user} names {name!r}, which is no parameter.{suggestion(name, listed)}")
-
-
 def quantity_from(given: Any, known: Collection[str]) -> Quantity:
     """Take a name, a formula, or a function whose arguments are named after parameters."""
     if isinstance(given, Quantity):
@@ -63,11 +56,7 @@ def quantity_from(given: Any, known: Collection[str]) -> Quantity:
         raise ValueError(f"{given!r} must be an expression, such as 'a/b', with no left side.")
     constants = {name: value for name, value in constants_in(steps).items() if name not in known}
     names = [name for name in names_in(steps) if name not in constants]
-    for name in names:
-        if name == given:
-            listed = list(known)[:MOST_LISTED]
-            raise ValueError(f"There is no parameter {name!r}.{suggestion(name, listed)}")
-        require_parameter(name, known, repr(given))
+    require_parameters(names, known, None if names == [given] else repr(given))
     return Quantity(normalized(given), names, as_function(steps, names, constants))
 
 
@@ -84,8 +73,7 @@ def _from_function(function: Callable[..., Any], known: Collection[str]) -> Quan
         if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
         and (one.default is one.empty or one.name in known)
     ]
-    for name in names:
-        require_parameter(name, known, "The function's signature")
+    require_parameters(names, known, "The function's signature")
     if any(one.kind == one.VAR_KEYWORD for one in arguments):
         names += [name for name in known if name not in names and not name.endswith("]")]
     if not names:

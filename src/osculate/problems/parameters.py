@@ -1,5 +1,6 @@
 """Where the parameters of a least-squares problem start, their bounds, and their scale."""
 
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -7,6 +8,9 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.problems.bounds import is_free
+from osculate.problems.inputs import suggestion
+
+MOST_LISTED = 30  # Names, in the message for an unknown one.
 
 
 class Parameters(NamedTuple):
@@ -59,3 +63,13 @@ class Parameters(NamedTuple):
 @lru_cache(maxsize=8)
 def no_bounds(size: int) -> tuple[Array, Array]:
     return np.broadcast_to(-np.inf, size), np.broadcast_to(np.inf, size)
+
+
+def require_parameters(names: Iterable[str], known: Collection[str], user: str | None) -> None:
+    """`user` is the argument or the formula that gave the names."""
+    for name in names:
+        if name not in known:
+            advice = suggestion(name, list(known)[:MOST_LISTED])
+            if user is None:
+                raise ValueError(f"There is no parameter {name!r}.{advice}")
+            raise ValueError(f"{user} names {name!r}, which is no parameter.{advice}")
