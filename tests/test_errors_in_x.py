@@ -113,7 +113,7 @@ def test_bounds_ties_and_intervals():
 
 
 def test_a_constraint_acts_as_the_bound_does_even_after_a_pickle():
-    given = {"p0": [2, 1, 0.3], "sigma": SY, "sigma_x": SX}
+    given = {"p0": [2, 1, 0.3], "sigma": SY, "absolute_sigma": True, "sigma_x": SX}
     bounded = curve_fit(decay, X, Y, bounds={"tau": (None, 1.2)}, **given)
     fit = pickle.loads(pickle.dumps(curve_fit(decay, X, Y, constraints="tau <= 1.2", **given)))
     assert fit.active == ["tau <= 1.2"]
