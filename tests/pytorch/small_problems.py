@@ -3,7 +3,11 @@
 import torch
 from torch import nn
 
+from osculate.arrays.torch_layout import Layout
 from osculate.torch import BFGS, LBFGS, ConjugateGradient, HessianFree, LevenbergMarquardt
+from osculate.torch.batch_problem import BatchProblem
+from osculate.torch.ranks import Ranks
+from osculate.torch.replay import Replay
 
 LINE_SEARCH = [LBFGS, BFGS, ConjugateGradient]
 GAUSS_NEWTON = [LevenbergMarquardt, HessianFree]
@@ -60,3 +64,14 @@ def error(model, x, y):
 
 def flat(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def curvature(model, loss, closure, sample=None, hessian=False):
+    """Return the operator that a step of `HessianFree` would use."""
+    layout = Layout(list(model.parameters()))
+    replay, rates = Replay(closure, layout.tensors), [0.0] * len(layout.sizes)
+    return BatchProblem(loss, layout, Ranks(False), replay, rates).begin(sample, hessian)
+
+
+def as_matrix(product, model):
+    return torch.stack([product(unit) for unit in torch.eye(len(flat(model))).double()])

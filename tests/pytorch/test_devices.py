@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import osculate
+from osculate.derivatives.torch_passes import noise_like
 from osculate.problems import tensors
 from osculate.torch import BFGS, LBFGS, ConjugateGradient, HessianFree, LevenbergMarquardt
 from osculate.torch.curvature import Curvature
@@ -37,7 +38,7 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("kind", "most"),
-    [(LBFGS, 7), (BFGS, 9), (ConjugateGradient, 16), (LevenbergMarquardt, 6), (HessianFree, 6)],
+    [(LBFGS, 6), (BFGS, 6), (ConjugateGradient, 16), (LevenbergMarquardt, 6), (HessianFree, 6)],
 )
 def test_an_iteration_reads_a_few_numbers(kind, most, monkeypatch):
     model, (x, y), products, calls = network(width=100), data(), [], []
@@ -96,17 +97,20 @@ def test_the_front_doors_answer_on_cuda(solve):
 
 
 def split_over(device, model):
-    """Move a network's last layer, and return the function that crosses over to it."""
-    last = model[-1]
-    for name, parameter in list(last.named_parameters()):
-        setattr(last, name, nn.Parameter(parameter.detach().to(device)))
-    return lambda x: last(model[:-1](x).to(device))
+    """Move all but a network's first layer, and return the function that crosses over to them."""
+    for layer in model[1:]:
+        for name, parameter in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(parameter.detach().to(device)))
+    return lambda x: model[1:](model[0](x).to(device))
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("count", [6, 60])
 @pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt, HessianFree])
-def test_a_model_on_two_devices_takes_the_steps_of_one(kind, count, device):
+def test_a_model_on_two_devices_takes_the_steps_of_one(kind, count, device, monkeypatch):
+    if device == "meta":  # That device has no generator.
+        noise = lambda like, seed=0: noise_like(like.cpu(), seed).to(like.device)
+        monkeypatch.setattr("osculate.derivatives.torch_passes.noise_like", noise)
     (x, y), found = data(count), []
     for second in ("cpu", device):
         torch.manual_seed(0)
@@ -133,9 +137,8 @@ def test_blocks_of_residuals_on_different_devices(kind):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt, HessianFree])
-def test_recurrent_dropout_is_replayed(kind, device, monkeypatch):
+def test_recurrent_dropout_is_replayed(kind, device):
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn, "flags", None)  # It raises under `fp32_precision`.
     layer, x = nn.LSTM(2, 3, 2, dropout=0.5).to(device), torch.randn(4, 9, 2, device=device)
     twin, seen = copy.deepcopy(layer), []
 
@@ -160,3 +163,28 @@ def test_a_devices_generator_is_set_before_every_call(monkeypatch):
     replay(), replay()
     assert events == [*events[:2], "call"] * 2
     assert set(events[:2]) == {0, 1}
+
+
+def test_every_gpus_generator_is_replayed(monkeypatch):
+    """A frozen part of the model, which the optimizer never sees, may draw on any of them."""
+    restored = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: device.index)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.append(state))
+    Replay(list, [torch.zeros(1)])()
+    assert sorted(restored) == [0, 1, 2]
+
+
+def test_tensors_on_a_device_serve_as_bounds_and_first_matrix_and_in_a_check():
+    goal = torch.linspace(-1, 2, 12, dtype=torch.float64).view(3, 4)
+    with SecondDevice():
+        image = goal.to("meta")
+        loss, start = lambda x: (x - image.view(x.shape)).square().sum(), 0 * image + 0.5
+        for bounds in [(0, 1), (0 * image, 0 * image + 1)]:
+            found = osculate.minimize(loss, start, bounds=bounds).x
+            torch.testing.assert_close(found.cpu(), goal.clip(0, 1))
+        options = {"hess_inv0": torch.eye(12).double().to("meta") / 2}
+        assert osculate.minimize(loss, start.flatten(), method="bfgs", options=options).nit == 1
+        slope = lambda x: 2 * (x - image.flatten())
+        assert "All 12" in str(osculate.check_derivatives(loss, start.flatten(), jac=slope))

@@ -29,7 +29,7 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("model", ["plain", "ddp"])
 def test_two_processes_match_one(ranks, model):
-    alone = two_ranks.runs(lambda tensor, even: tensor, lambda model: model)
+    alone = two_ranks.runs(lambda tensor, even: tensor, lambda model: model, [])
     torch.testing.assert_close(ranks[0][model], alone, atol=1e-8, rtol=0)
 
 
@@ -44,6 +44,10 @@ def test_two_processes_lower_the_loss_on_all_the_data(ranks, kind):
 @pytest.mark.parametrize("model", ["plain", "ddp", "batch norm"])
 def test_every_rank_takes_the_same_steps(ranks, model):
     torch.testing.assert_close(ranks[0][model], ranks[1][model], atol=0, rtol=0)
+
+
+def test_every_rank_has_the_same_status(ranks):
+    assert ranks[0]["statuses"] == ranks[1]["statuses"] != []
 
 
 def test_ranks_that_start_apart_are_refused(ranks):

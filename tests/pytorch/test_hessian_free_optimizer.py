@@ -2,17 +2,14 @@
 
 import pytest
 import torch
-from small_problems import data, error, flat, network
+from small_problems import as_matrix, curvature, data, error, flat, network
 from torch import nn
 from torch.nn import functional
 
 from osculate.arrays.torch_layout import Layout
 from osculate.torch import HessianFree
-from osculate.torch.curvature import BatchProblem
-from osculate.torch.decay import WeightDecay
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.ranks import Ranks
-from osculate.torch.replay import Replay
 
 
 def poisson(outputs, targets):
@@ -26,17 +23,6 @@ LOSSES = {
     "residuals": lambda outputs, targets: (outputs - targets).square().sum(),
     poisson: poisson,
 }
-
-
-def curvature(model, loss, closure, sample=None, hessian=False):
-    layout = Layout(list(model.parameters()))
-    replay, decay = Replay(closure, layout.tensors), WeightDecay([0.0] * len(layout.sizes), layout)
-    problem = BatchProblem(loss, layout, Ranks(False), replay, decay)
-    return problem.begin(sample, hessian)
-
-
-def as_matrix(product, model):
-    return torch.stack([product(unit) for unit in torch.eye(len(flat(model))).double()])
 
 
 @pytest.mark.parametrize("hessian", [False, True])
@@ -159,9 +145,13 @@ def test_bad_input_is_named():
     model, (x, y) = network(), data()
     with pytest.raises(ValueError, match="loss"):
         HessianFree(model.parameters(), "hinge")
+    with pytest.raises(TypeError, match=r"pass `MSELoss\(\)`"):
+        HessianFree(model.parameters(), nn.MSELoss)
     optimizer, before, good = HessianFree(model.parameters()), flat(model), lambda: (model(x), y)
     for closures, message in [
-        ([lambda: model(x)], r"must return \(outputs, targets\)"),
+        ([lambda: model(x)], r"two tensors \(outputs, targets\)"),
+        ([lambda: ((model(x), x), y)], r"returned \(tuple, Tensor\)"),
+        ([lambda: (model(x), y.numpy())], r"returned \(Tensor, ndarray\)"),
         ([lambda: (model(x), y[:, 0])], "needs them alike"),
         ([lambda: (model(x).detach(), y)], "does not depend"),
         ([good, (x, y)], "`curvature` must be a closure"),

@@ -91,10 +91,11 @@ def test_the_step_is_that_of_autograds_jacobian(case, count, monkeypatch):
     blocks = tape.separate(tape.record(lambda: residuals(model, x)))
     jacobians = [BlockJacobian(block, tape, layout) for block in blocks]
     assert sum(len(jacobian.general) for jacobian in jacobians) == general
-    matrix = gram.Gram(jacobians, Ranks(False), WeightDecay([0.0] * len(layout.sizes), layout))
-    assert matrix.factor(0.1)
+    decay = WeightDecay([0.0] * len(layout.sizes), layout, torch.float64)
+    matrix = gram.smaller_gram(jacobians, Ranks(False), decay)
+    assert matrix.factor(0.1) == 0
     arranged = torch.cat([j.arrange(b.detach()) for j, b in zip(jacobians, blocks, strict=True)])
-    assert matrix.dual == (len(arranged) < layout.size)
+    assert isinstance(matrix, gram.DualGram) == (len(arranged) < layout.size)
 
     values = torch.cat([block.flatten() for block in residuals(model, x)])
     options = {"is_grads_batched": True, "allow_unused": True}
@@ -103,7 +104,8 @@ def test_the_step_is_that_of_autograds_jacobian(case, count, monkeypatch):
     expected = torch.linalg.solve(
         true.T @ true + 0.1 * torch.eye(layout.size).double(), true.T @ values
     )
-    torch.testing.assert_close(matrix.to_step(matrix.solve(matrix.to_side(arranged))), expected)
+    _, found = matrix.step(arranged, matrix.pull_back(arranged), layout.read(torch.float64))
+    torch.testing.assert_close(found, -expected)
 
 
 @pytest.mark.parametrize("join", [tuple, torch.cat])

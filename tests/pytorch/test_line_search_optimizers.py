@@ -2,7 +2,7 @@
 
 import inspect
 from functools import partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import pytest
 import torch
@@ -37,8 +37,10 @@ def test_torchs_settings_limit_a_step(kind, settings, iterations):
     assert counts["n_iter"] == iterations < counts["func_evals"]
 
 
-def error_after(evaluations, build, seed):
-    model, (x, y) = network(width=16, seed=seed), data(200)
+def error_after(evaluations, build, seed, deep=False):
+    torch.manual_seed(seed)
+    middle = [torch.nn.Tanh(), torch.nn.Linear(16, 16)] if deep else []
+    model, (x, y) = network(*middle, width=16, seed=seed), data(200)
     optimizer = build(model.parameters())
     closure = backward(lambda: (model.zero_grad(), (model(x) - y).square().mean())[1])
     while optimizer.state[model[0].weight].get("func_evals", 0) < evaluations:
@@ -52,6 +54,23 @@ def test_gets_further_than_torch_on_as_many_evaluations(kind):
     theirs = partial(torch.optim.LBFGS, **tight)
     ratios = [error_after(400, theirs, seed) / error_after(400, kind, seed) for seed in range(3)]
     assert geometric_mean(ratios) > 1.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "off", "calls"),
+    [
+        (LBFGS, "osculate.torch.step_scaling.FULL_STEP_PAIRS", 10**9, 1000),
+        (BFGS, "osculate.torch.step_scaling.DRIFT", 0.0, 300),
+        (ConjugateGradient, "osculate.torch.conjugate.PERIOD", 10**9, 300),
+    ],
+)
+def test_a_rule_for_networks_pays(kind, name, off, calls, monkeypatch):
+    def errors():
+        return geometric_mean(error_after(calls, kind, seed, deep=True) for seed in range(2))
+
+    with_rule = errors()
+    monkeypatch.setattr(name, off)
+    assert 1.2 * with_rule < errors()
 
 
 @each
@@ -97,7 +116,7 @@ def test_a_bounded_fit_meets_the_optimality_conditions(kind):
 @each
 def test_a_new_batch_gets_a_fresh_value_and_gradient(kind):
     weight = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-    optimizer = kind([weight])
+    optimizer = kind([weight], max_iter=20)
     for goal in (1.0, -3.0, 1e4):
         before = (weight.detach() - goal).square().sum()
         loss = optimizer.step(backward(lambda goal=goal: (weight - goal).square().sum()))
@@ -169,31 +188,39 @@ def test_bfgs_refuses_a_matrix_that_cannot_fit():
         BFGS([weight]).step(backward(lambda: weight.square().sum()))
 
 
-def on_changing_batches(build):
-    """Return the cross-entropy on all the data after 40 steps, and the calls of each step."""
-    torch.manual_seed(0)
-    x, model, calls = torch.randn(2000, 2).double(), network(width=16, outputs=2), []
+def on_changing_batches(build, seed=0, offset=0, shrink=1):
+    """Return the cross-entropy on all the data after 40 steps, and the calls."""
+    model, x, calls = network(width=16, outputs=2, seed=seed), torch.randn(2000, 2).double(), []
     y = (x.prod(1) + 0.2 * torch.randn(2000) > 0).long()
     optimizer = build(model.parameters())
     for rows in torch.randperm(2000).split(50):
-        calls.append(0)
 
         def loss(rows=rows):
-            calls[-1] += 1
+            calls.append(1)
             model.zero_grad()
-            return torch.nn.functional.cross_entropy(model(x[rows]), y[rows])
+            return torch.nn.functional.cross_entropy(model(x[rows]), y[rows]) + offset
 
         optimizer.step(backward(loss))
-    return torch.nn.functional.cross_entropy(model(x), y).item(), calls
+        model[0].bias.data *= shrink
+    return torch.nn.functional.cross_entropy(model(x), y).item(), len(calls)
 
 
-def test_on_changing_batches_it_ends_lower_than_torch_in_fewer_calls():
-    theirs, their_calls = on_changing_batches(
-        partial(torch.optim.LBFGS, line_search_fn="strong_wolfe")
-    )
-    ours, calls = on_changing_batches(LBFGS)
-    assert ours < theirs
-    assert sum(calls) < 0.7 * sum(their_calls)
+@each
+@pytest.mark.parametrize("change", [{}, {"offset": -1}, {"shrink": 0.999}])
+def test_on_changing_batches_it_learns_in_a_few_calls_a_step(kind, change):
+    losses, calls = zip(*(on_changing_batches(kind, s, **change) for s in range(3)), strict=True)
+    assert median(losses) < 0.5  # Chance is 0.69.
+    assert max(calls) < 40 * 10  # Torch's L-BFGS takes over 20 a step.
+
+
+def test_a_first_step_that_overfitted_is_taken_back():
+    torch.manual_seed(0)
+    model, x, y = torch.nn.Linear(10, 1), torch.randn(500, 10), torch.randn(500, 1)
+    optimizer, first = LBFGS(model.parameters()), error(model, x, y)
+    step(optimizer, model, x[:11], y[:11])
+    assert error(model, x, y) > 2 * first
+    step(optimizer, model, x[11:], y[11:])
+    assert error(model, x, y) < first
 
 
 @each
@@ -201,7 +228,7 @@ def test_on_changing_batches_it_ends_lower_than_torch_in_fewer_calls():
 def test_a_step_on_a_new_batch_is_short_unless_its_length_is_given(kind, max_iter, full):
     model, (x, y) = network(), data()
     optimizer, counts = kind(model.parameters(), max_iter=max_iter), []
-    for targets in (y, y, y + 1, y + 1):
+    for targets in (y, y, y - 1, y - 1):
         step(optimizer, model, x, targets)
         counts.append(optimizer.status.iterations == 20)
     assert counts == [True, True, full, True]
@@ -214,3 +241,13 @@ def test_parameters_that_the_caller_moved_are_not_taken_for_a_new_batch():
     model[2].bias.data += 1
     step(optimizer, model, x, y)
     assert optimizer.status.iterations == 20
+
+
+def test_changed_bounds_take_effect():
+    weight, upper = torch.zeros(2, requires_grad=True), torch.ones(2)
+    optimizer, closure = LBFGS([weight], max_iter=5), backward(lambda: (weight - 9).square().sum())
+    for bounds, expected in [((0.0, 1.0), 1), ((0.0, 2.0), 2), ((0, upper), 3), ((0, upper), 4)]:
+        optimizer.param_groups[0]["bounds"] = bounds
+        upper.fill_(expected)
+        optimizer.step(closure)
+        assert weight.tolist() == [expected] * 2

@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from small_problems import flat
-from test_hessian_free_optimizer import as_matrix, curvature
+from small_problems import as_matrix, curvature, data, flat, network, step
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
-from osculate.torch import HessianFree
-from osculate.torch.curvature import STRUCTURAL_DAMPING
+from osculate.torch import HessianFree, LevenbergMarquardt
 from osculate.torch.tape import Tape
 
 LAYERS = {
@@ -56,8 +55,8 @@ def test_unrolled_cells_give_torchs_values_and_gradients(kind, bias):
     assert_unrolls(cell, lambda: cell(x, cell(x)))
 
 
-@pytest.mark.parametrize(("length", "weight"), [(3, 0), (10, STRUCTURAL_DAMPING)])
-def test_damping_also_holds_the_hidden_states_of_a_loop(length, weight):
+@pytest.mark.parametrize("length", [3, 10])
+def test_damping_also_holds_the_hidden_states_of_a_loop(length):
     torch.manual_seed(0)
     layer, x = nn.Linear(2, 2).double(), torch.randn(length, 5, 2).double()
 
@@ -77,7 +76,28 @@ def test_damping_also_holds_the_hidden_states_of_a_loop(length, weight):
     added = as_matrix(operator.damped(0.5, 0.0), layer) - as_matrix(operator.multiply, layer)
     moves = torch.autograd.functional.jacobian(states, flat(layer))
     mean = moves.flatten(0, 1).T @ moves.flatten(0, 1) / len(moves)
-    torch.testing.assert_close(added, 0.5 * (torch.eye(6) + weight * mean))
+    torch.testing.assert_close(added, 0.5 * (torch.eye(6) + 30 * mean))
+
+
+def test_a_network_that_runs_on_chunks_is_not_recurrent():
+    model, (x, y) = network(nn.Tanh(), nn.Linear(8, 8)), data()
+    operator = curvature(model, "mse", lambda: (torch.cat([model(r) for r in x.split(4)]), y))
+    assert operator.states == []
+
+
+@pytest.mark.parametrize("kind", [HessianFree, LevenbergMarquardt])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.MultiheadAttention])
+def test_a_checkpointed_layer_learns(kind, dtype, layer):
+    torch.manual_seed(0)
+    is_attention = layer is nn.MultiheadAttention
+    teacher, model = (layer(2, 1 if is_attention else 2).to(dtype) for _ in range(2))
+    x = torch.randn(4, 5, 2, dtype=dtype)
+    run = lambda m, x: (m(x, x, x, need_weights=False) if is_attention else m(x))[0]
+    optimizer, y = kind(model.parameters()), run(teacher, x).detach()
+    forward = lambda x: checkpoint(run, model, x, use_reentrant=False)
+    losses = [step(optimizer, forward, x, y) for _ in range(15)]
+    assert losses[-1] < 0.01 * losses[0]
 
 
 def test_learns_to_recall_a_symbol_from_thirty_steps_back():

@@ -19,7 +19,7 @@ from small_problems import (
 )
 from torch import nn
 
-from osculate.torch import BFGS, LBFGS
+from osculate.torch import BFGS, LBFGS, HessianFree
 
 each = pytest.mark.parametrize("kind", OPTIMIZERS)
 KINDS = {kind.__name__: kind for kind in OPTIMIZERS}
@@ -41,7 +41,7 @@ def through_a_file(state):
 
 @each
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("before", [0, 2])
+@pytest.mark.parametrize("before", [0, 2, 6])
 def test_resumes_bit_for_bit(kind, dtype, before):
     (model, twin), (x, y) = (network(dtype=dtype) for _ in range(2)), data(dtype=dtype)
     optimizer, resumed = kind(model.parameters()), kind(twin.parameters())
@@ -98,7 +98,8 @@ def test_a_state_of_version_1_loads_whole(name):
     old, new = (one["osculate"]["saved"] for one in (stored["optimizer"], optimizer.state_dict()))
     dropped = UNUSED_KEYS - new["memory"].keys()
     used = {key: value for key, value in old["memory"].items() if key not in dropped}
-    torch.testing.assert_close(new, old | {"memory": used}, atol=0, rtol=0)
+    assert new["trained"] == old["trained"]
+    torch.testing.assert_close({key: new["memory"][key] for key in used}, used, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", WITH_OPTIONS)
@@ -145,3 +146,11 @@ def test_resumes_bit_for_bit_on_changing_batches(kind):
         step(*pair, x[24:], y[24:])
     assert torch.equal(flat(twin), flat(model))
     assert resumed.status == optimizer.status
+
+
+def test_the_name_of_the_loss_is_saved():
+    model, (x, y) = network(), data()
+    optimizer, labels = HessianFree(model.parameters()), (y > 0).double()
+    optimizer.load_state_dict(through_a_file(HessianFree(model.parameters(), "bce").state_dict()))
+    expected = nn.functional.binary_cross_entropy_with_logits(model(x), labels)
+    assert step(optimizer, model, x, labels) == expected

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from small_problems import GAUSS_NEWTON, LINE_SEARCH, OPTIMIZERS, backward, data, network, step
+from small_problems import (
+    GAUSS_NEWTON,
+    LINE_SEARCH,
+    OPTIMIZERS,
+    backward,
+    data,
+    error,
+    network,
+    step,
+)
 from torch import nn
 
 from osculate import Reason
@@ -53,6 +62,47 @@ def test_converges_at_the_minimum_and_not_before(kind, exact, dtype, unit):
         assert (model(x) - best).abs().max() < 10 * torch.finfo(dtype).eps ** 0.5
 
 
+@each
+@pytest.mark.parametrize(
+    ("dtype", "offset", "scale"),
+    [(torch.float32, 2000, 5), (torch.float32, 0, 1e6), (torch.float64, 0, 1e9)],
+)
+def test_an_input_in_other_units_hides_no_decrease(kind, dtype, offset, scale):
+    torch.manual_seed(0)
+    model, x = nn.Linear(2, 1).to(dtype), torch.randn(100, 2, dtype=dtype)
+    y = x.sum(1, keepdim=True) + 0.1 * torch.randn(100, 1, dtype=dtype)
+    design = torch.cat((x, torch.ones_like(y)), 1).double()
+    least = (design @ torch.linalg.lstsq(design, y.double()).solution - y).square().mean()
+    x[:, 1] = offset + scale * x[:, 1]
+    status = until_it_stops(kind(model.parameters()), model, x, y)
+    if kind is LevenbergMarquardt and scale == 1e9:  # Its damping cannot fall so low.
+        assert not status.converged
+    else:
+        assert status.converged
+        assert error(model, x, y) < 1.1 * least  # The year leaves float32 two digits of it.
+
+
+@each
+def test_another_models_parameters_are_refused(kind):
+    with pytest.raises(ValueError, match=r"depend on (any parameter of this|the) optimizer"):
+        step(kind(network().parameters()), network(), *data())
+
+
+def test_outputs_and_targets_as_residuals_draw_a_warning():
+    model, (x, y) = network(), data()
+    with pytest.warns(UserWarning, match="return their difference"):
+        LevenbergMarquardt(model.parameters()).step(lambda: (model(x), y))
+
+
+@each
+def test_nan_at_the_start_is_reported(kind):
+    model, (x, y) = network(), data()
+    optimizer = kind(model.parameters())
+    with pytest.raises(ValueError, match="NaN"):
+        step(optimizer, model, x, y * torch.nan)
+    assert optimizer.status.reason == Reason.NOT_FINITE
+
+
 @pytest.mark.parametrize("kind", GAUSS_NEWTON)
 @pytest.mark.parametrize("damping", [1e12, 1e25])
 def test_a_step_that_damping_holds_back_is_no_convergence(kind, damping):
@@ -67,8 +117,8 @@ def test_a_wrong_gradient_is_no_convergence(kind):
     weight, (x, y) = torch.ones(2, 1, dtype=torch.float64, requires_grad=True), data()
     uphill = lambda x: x @ (2 * weight.detach() - weight)
     status = until_it_stops(kind([weight]), uphill, x, y)
-    assert status.reason == Reason.STALLED
-    assert "gradient may be wrong" in status.message
+    assert status.reason == (Reason.STALLED if kind in GAUSS_NEWTON else Reason.BAD_GRADIENT)
+    assert "gradient" in status.message
 
 
 @each

@@ -25,7 +25,9 @@ def test_a_linear_model_reaches_the_ridge_solution(kind, bias_rate, count):
     torch.manual_seed(0)
     model, x, y = nn.Linear(9, 1).double(), *torch.randn(count, 10).double().split(9, 1)
     optimizer, rates = decayed(kind, model, 0.3, bias_rate)
-    train(optimizer, model, x, y, 50)
+    for _ in range(200):
+        if optimizer.status.reason is None:
+            step(optimizer, model, x, y)
     design = torch.cat((x, torch.ones_like(y)), 1)
     factor = 2 if kind is LevenbergMarquardt else 2 / count
     best = torch.linalg.solve(factor * design.T @ design + rates.diag(), factor * design.T @ y)
@@ -70,9 +72,18 @@ def test_it_lowers_the_held_out_error_on_noisy_data(kind):
 @each
 @pytest.mark.parametrize("rate", [-1, float("nan"), float("inf"), "0.1"])
 def test_a_bad_rate_is_named(kind, rate):
-    model = network()
     with pytest.raises(ValueError, match="`weight_decay` must be"):
-        step(kind(model.parameters(), weight_decay=rate), model, *data())
+        kind(network().parameters(), weight_decay=rate)
+
+
+@each
+def test_a_parameter_that_sits_out_a_step_stays(kind):
+    model, (x, y), extra = network(), data(), nn.Parameter(torch.ones(1).double())
+    optimizer = kind([*model.parameters(), extra], weight_decay=0.1)
+    before, start = train(optimizer, lambda x: model(x) + extra, x, y, 2), extra.item()
+    train(optimizer, model, x, y + 1, 3)
+    assert extra.item() == start != 1
+    assert error(model, x, y) > before
 
 
 def test_an_optimizer_without_it_says_so():

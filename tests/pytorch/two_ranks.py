@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from small_problems import LINE_SEARCH, OPTIMIZERS, data, flat, network, step
+from small_problems import LINE_SEARCH, OPTIMIZERS, data, error, flat, network, step
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,7 +21,7 @@ class Loop(nn.RNNCell):
         return hidden
 
 
-def runs(share, wrap):
+def runs(share, wrap, statuses):
     """Return the parameters after each run. `share(tensor, even)` picks this process's rows."""
     found = {}
     for kind, count in [*((kind, 48) for kind in OPTIMIZERS), (LevenbergMarquardt, 12)]:
@@ -30,7 +30,8 @@ def runs(share, wrap):
         for _ in range(4):
             loss = step(optimizer, model, *(share(part, even) for part in data(count)))
         found[f"{kind.__name__} on {count}"] = flat(model)
-        found[f"{kind.__name__}'s report on {count}"] = loss.detach(), optimizer.status.calls
+        found[f"{kind.__name__}'s report on {count}"] = loss.detach()
+        statuses.append(repr(optimizer.status))
 
     for kind, count in [(LevenbergMarquardt, 12), (LevenbergMarquardt, 48), (HessianFree, 48)]:
         model = wrap(network())
@@ -39,6 +40,14 @@ def runs(share, wrap):
         for _ in range(3):
             step(optimizer, model, *(share(part, False) for part in data(count)))
         found[f"{kind.__name__} on {count}, with decay"] = flat(model)
+
+    for kind in (LevenbergMarquardt, HessianFree):
+        model, (x, y) = wrap(network()), data()
+        rows = slice(None) if (share(x, True)[0] == x[0]).all() else slice(0)
+        optimizer = kind(model.parameters())
+        found[f"{kind.__name__}, with an empty shard"] = step(optimizer, model, x[rows], y[rows])
+        step(optimizer, model, x[rows], y[rows])
+        assert error(model, x, y) < error(network(), x, y)
 
     model = wrap(network(Loop(8, 8)))
     optimizer = HessianFree(model.parameters())
@@ -89,9 +98,11 @@ def main(rank, folder):
 
     store, patience = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+    statuses = []
     found = {
-        "plain": runs(share, lambda model: model),
-        "ddp": runs(share, DistributedDataParallel),
+        "plain": runs(share, lambda model: model, statuses),
+        "ddp": runs(share, DistributedDataParallel, statuses),
+        "statuses": statuses,
         "batch norm": with_batch_norm(share),
         "refusal": unequal_start(rank),
     }

@@ -119,6 +119,9 @@ class UpdatedMatrix:
         self.used = 0
         return self.base
 
+    def __mul__(self, factor: float) -> "UpdatedMatrix":
+        return UpdatedMatrix(factor * self.settle())
+
     def __imul__(self, factor: float) -> "UpdatedMatrix":
         self.settle().mul_(factor)
         return self
@@ -133,6 +136,7 @@ class TorchPairs(Pairs):
         self.rows = torch.empty((2 * capacity, size), dtype=dtype, device=space.device)
         self.gamma = self.least_gamma = 0.0  # The last γ, and a floor for the next.
         self.curvature = 0.0  # sᵀy of the last pair offered.
+        self.along_newest = 0.0  # The product of `newest_step` with the last vector.
 
     def append(self, scale: Any, old_x: Any, x: Any, old_gradient: Any, gradient: Any) -> bool:
         if self.fresh:  # The tables lack the previous pair until a product is taken.
@@ -153,6 +157,7 @@ class TorchPairs(Pairs):
         # Two products with a vector take less time than one with a matrix of two columns.
         products = torch.stack([rows @ side.to(rows.dtype) for side in (vector, change)])
         weights = np.array(products.cpu().numpy(), float)
+        self.along_newest = float(weights[0, 2 * ((self.stored - 1) % self.capacity)])
         self.gamma = compact_weights(
             self.tables, weights, self.stored, self.fresh, self.least_gamma
         )

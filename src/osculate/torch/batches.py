@@ -1,43 +1,71 @@
-"""When to stop iterating on a batch that is not the last step's."""
+"""How far a step goes, where the batch changes from step to step.
 
+A new batch is held-out data for the last step, so it shows whether that step overfitted.
+"""
+
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from osculate.problems.problem import Point
+from osculate.torch.run import SteppedRun
 
+MAX_ITER = 20  # The default of `torch.optim.LBFGS`.
 # At the same parameters, the gradients of two batches differ by their sampling noise. The batch has
-# changed if that is this share of the gradient; and a gradient below this share of it is all noise.
-NOISE_SHARE = 0.1
-# A step that takes a batch's loss below this share is learning it by heart. Cross-entropy then
-# heads for zero, and the next batch meets huge logits.
-LOSS_SHARE = 0.5
-MAX_CALLS = 25  # The default of `torch.optim.LBFGS`.
+# changed if that is the first share of the gradient. A gradient below the second share of it is all
+# noise; at twice that share, regressions ended higher.
+NEW_BATCH_SHARE, NOISE_SHARE = 0.1, 0.15
+# A step that gains this share of the loss's size may be separating the batch's classes. Their
+# cross-entropy would head for zero, and the next batch would meet huge logits.
+GAIN_SHARE = 0.5
+GROWTH = 2  # Of the iterations, after a step that helped the next batch too; else they shrink so.
 
 
-class NewBatch(NamedTuple):
-    """The levels at which a step has learnt what the batch can teach."""
+class LastStep(NamedTuple):
+    """The fields are keys of a checkpoint, and never change."""
 
-    least_gradient: float
-    least_loss: float
+    start: Tensor
+    end: Tensor
+    gradient: Tensor  # At the end, on that step's batch.
+    gain: float
+    iterations: int
+    was_new: bool  # Whether its batch was.
 
-    def is_spent(self, value: float, gradient: Tensor, calls: int) -> bool:
-        if calls >= MAX_CALLS or 0 <= value <= self.least_loss:
-            return True
-        return float(gradient.norm()) <= self.least_gradient
+
+class Plan(NamedTuple):
+    """The most iterations of a step and, on a new batch, the levels that end it sooner."""
+
+    limit: int
+    is_new: bool = False
+    least_gradient: float = 0.0
+    least_loss: float = -math.inf
+
+    def should_stop(self, value: float, gradient: Tensor) -> bool:
+        if not self.is_new:
+            return False
+        return value <= self.least_loss or float(gradient.norm()) <= self.least_gradient
 
 
-def new_batch(last: list[Tensor] | None, start: Point) -> NewBatch | None:
-    """Compare a step's start with the x and gradient at which the `last` one ended.
-
-    Return None if the batch is the same, or if the caller moved x, which leaves that unknown.
-    """
+def plan_step(run: SteppedRun, last: LastStep | None) -> Plan:
+    """Compare the run's batch with the last. This may take back a step that overfitted."""
     if last is None:
-        return None
-    x, gradient = (part.to(start.x) for part in last)
-    vectors = torch.stack((start.x - x, start.gradient - gradient, start.gradient))
-    moved, noise, steepness = vectors.norm(dim=1).tolist()
-    if moved or noise <= NOISE_SHARE * steepness:
-        return None
-    return NewBatch(NOISE_SHARE * noise, LOSS_SHARE * start.value)
+        return Plan(MAX_ITER)
+    point, problem = run.point, run.problem
+    start, end, gradient = (part.to(point.x) for part in last[:3])
+    if not torch.equal(point.x, end):  # The caller has moved the parameters.
+        point = problem.evaluate(problem.inside(end))
+    change = point.gradient - gradient
+    sides = [v if run.free is None else v * run.free for v in (change, point.gradient)]
+    sums = sides[0].norm(), sides[1].norm(), change @ (end - start)
+    noise, gradient_norm, lost = torch.stack(sums).tolist()
+    if not noise > NEW_BATCH_SHARE * gradient_norm:
+        return Plan(MAX_ITER)
+    more = min(GROWTH * max(last.iterations, 1), MAX_ITER)
+    if last.was_new or point is not run.point:
+        # If both batches curve alike, the last step gained `lost` less on this one.
+        limit = max(last.iterations // GROWTH, 1) if lost > last.gain else more
+    else:  # That step took its batch for all of the data, and may have gone very far.
+        limit = 1 if run.retreat(start) else more
+    value = run.point.value
+    return Plan(limit, True, NOISE_SHARE * noise, value - GAIN_SHARE * abs(value))

@@ -9,8 +9,8 @@ from torch import Tensor
 from osculate.arrays.space import Vector
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace, widest_float
-from osculate.problems.bounds import Box
 from osculate.problems.problem import Point, Problem
+from osculate.torch.bounds import GroupBounds
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
 
@@ -27,10 +27,12 @@ class ClosureProblem(Problem):
     def __init__(self, layout: Layout) -> None:
         space = TorchSpace(layout.device, widest_float(layout.device), layout.epsilon)
         super().__init__(space, None)
-        self.layout = layout
+        self.layout, self.bounds = layout, GroupBounds(layout, space)
         # One unit for all weights: a weight that starts small has no less far to go.
         self.lengths = torch.ones(layout.size, dtype=space.dtype, device=space.device)
         self.latest: Point | None = None
+        # Whether this looks like a network, whose weight matrices multiply one another.
+        self.is_layered = sum(tensor.ndim > 1 for tensor in layout.tensors) > 1
 
     def begin(self) -> tuple[Any, Point | None]:
         """Evaluate where the parameters are; return the closure's result too."""
@@ -49,20 +51,7 @@ class ClosureProblem(Problem):
                 "and the loss must depend on the optimizer's parameters."
             )
         start = self._collect(x, loss)
-        return _like(loss, start.value) if self.ranks.count > 1 else loss, start
-
-    def promise(self, point: Point, gradient: Tensor) -> float:
-        """Return what a step along `gradient` should gain, by the curvature that one call finds."""
-        steepness, size = float(gradient.norm()), float(point.x.norm()) or 1.0
-        length = math.sqrt(self.precision) * size
-        probe = self.evaluate(self.inside(point.x - gradient / steepness * length))
-        step, most = probe.x - point.x, steepness * size  # The latter for a move as long as x.
-        if not math.isfinite(probe.value):
-            return most
-        slope, curvature = (
-            self.space.dot(step, v) for v in (gradient, probe.gradient - point.gradient)
-        )
-        return min(0.5 * slope / curvature * slope, most) if curvature > 0 else most
+        return self.ranks.mean_loss(loss, x.device), start
 
     def compute(self, x: Vector, ceiling: float) -> Point:
         self.latest = None
@@ -70,6 +59,14 @@ class ClosureProblem(Problem):
         if self.precision > torch.finfo(x.dtype).eps:  # Learn from the step that was really taken.
             x = self.layout.read(x.dtype)
         return self._collect(x, self._call())
+
+    def settle(self, point: Point) -> None:
+        """Leave the parameters and their gradients at `point`, if the last call was elsewhere."""
+        if point is not self.latest:
+            self.layout.write(point.x)
+            gradients = self.layout.split(point.gradient.clone())
+            for parameter, gradient in zip(self.layout.tensors, gradients, strict=True):
+                parameter.grad = gradient
 
     def _call(self) -> Any:
         self.evaluations += 1
@@ -84,67 +81,8 @@ class ClosureProblem(Problem):
             raise ValueError(
                 f"The closure must return the loss, one number, not {type(loss).__name__}{shape}."
             )
-        gradient = self.layout.join([p.grad for p in self.layout.tensors], x.dtype)
-        if self.ranks.count > 1:  # The mean, which DistributedDataParallel's own leaves as it is.
-            total = torch.as_tensor(loss, dtype=x.dtype, device=x.device).reshape(1)
-            both = self.ranks.mean(torch.cat((gradient, total)))
-            gradient, loss = both[:-1], both[-1]
-        self.latest = Point(x, float(loss), gradient)
+        layout, ranks = self.layout, self.ranks
+        # The mean over the ranks, which DistributedDataParallel's own leaves as it is.
+        gradient = ranks.mean(layout.join([p.grad for p in layout.tensors], layout.dtype))
+        self.latest = Point(x, float(ranks.mean_loss(loss, x.device)), gradient.to(x.dtype))
         return self.latest
-
-    def set_bounds(self, trained: list[tuple[dict[str, Any], Tensor]]) -> None:
-        if all(group["bounds"] is None for group, _ in trained):
-            self.box = None
-            return
-        sides = [
-            torch.cat([self._side(group["bounds"], p, side) for group, p in trained])
-            for side in (0, 1)
-        ]
-        self.box = Box(self.space, *self.layout.round_inward(*sides))
-
-    def _side(self, bounds: Any, parameter: Tensor, side: int) -> Tensor:
-        limit = None if bounds is None else bounds[side]
-        limit = (-math.inf, math.inf)[side] if limit is None else limit
-        limit = self.space.from_host(limit).expand(parameter.shape).reshape(-1)
-        return limit.repeat_interleave(2) if parameter.is_complex() else limit
-
-
-def mean_loss(loss: Any, ranks: Ranks, device: torch.device) -> Any:
-    """Return the mean over the ranks of what a closure returned."""
-    if ranks.count == 1 or loss is None:
-        return loss
-    local = torch.as_tensor(loss, dtype=widest_float(device), device=device).detach().clone()
-    return _like(loss, float(ranks.mean(local.reshape(1))))
-
-
-def _like(loss: Any, value: float) -> Any:
-    return torch.full_like(loss, value) if isinstance(loss, Tensor) else value
-
-
-def checked_bounds(bounds: Any, parameters: list[Tensor]) -> tuple[Any, Any]:
-    """Return a group's (lower, upper), each None, a float or a tensor."""
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError("`bounds` must be a pair (lower, upper) of numbers, tensors or None.")
-    lower, upper = (_limit(side) for side in bounds)
-    low, high = (
-        torch.as_tensor(default if side is None else side, dtype=torch.float64, device="cpu")
-        for side, default in ((lower, -math.inf), (upper, math.inf))
-    )
-    for parameter in parameters:
-        try:
-            low.expand(parameter.shape), high.expand(parameter.shape)
-        except RuntimeError:
-            raise ValueError(
-                f"`bounds` of shapes {tuple(low.shape)} and {tuple(high.shape)} do not fit a "
-                f"parameter of shape {tuple(parameter.shape)}. Give it a group of its own."
-            ) from None
-    if not bool(((low <= high) & (low < math.inf) & (high > -math.inf)).all()):
-        raise ValueError("`bounds` leave no room: a lower bound is above its upper bound, or NaN.")
-    return lower, upper
-
-
-def _limit(side: Any) -> Any:
-    if side is None:
-        return None
-    tensor = side.detach() if isinstance(side, Tensor) else torch.tensor(side, dtype=torch.float64)
-    return tensor if tensor.ndim else float(tensor)

@@ -1,22 +1,14 @@
-"""A network's loss, gradient and curvature products, summed over the ranks."""
-
-import math
-from collections.abc import Callable
-from typing import Any
+"""A network's curvature products, summed over the ranks."""
 
 import torch
 from torch import Tensor
 
 from osculate.arrays.torch_layout import Layout
-from osculate.arrays.torch_space import widest_float
 from osculate.derivatives.torch_passes import PushForward, pull_back
 from osculate.linalg.krylov import Operator
-from osculate.torch.decay import WeightDecay
-from osculate.torch.losses import Batch, Loss, OutputCurvature
-from osculate.torch.optimizer import not_finite, require_graph
+from osculate.torch.losses import Batch, OutputCurvature
 from osculate.torch.ranks import Ranks
-from osculate.torch.replay import Replay
-from osculate.torch.tape import Tape, rerun
+from osculate.torch.tape import Tape
 
 PRODUCT_TOLERANCE = 0.05  # Between forward and backward products: enough for half precision.
 PROBE_SEEDS = range(1, 7)  # At that tolerance, one probe in four misses a small network's layer.
@@ -35,6 +27,7 @@ class Curvature:
     Every product goes through one graph, so it repeats no forward pass and draws no new dropout.
     In a recurrent network, λ also penalizes the mean of ‖δh‖² over the hidden states h, which a
     small change of the weights can move far (Martens and Sutskever 2011, structural damping).
+    The preconditioner leaves that term out.
     """
 
     def __init__(
@@ -63,83 +56,34 @@ class Curvature:
                 parts = pull_back(self.slopes, layout.tensors, layout.split(vector))
             else:
                 images = self.push(vector)
-                bent = self.outer.multiply(images[:count])
-                bent += [damping * self.state_weight * image for image in images[count:]]
-                parts = pull_back(self.outputs + self.states, layout.tensors, bent)
+                weighted = self.outer.multiply(images[:count])
+                weighted += [damping * self.state_weight * image for image in images[count:]]
+                parts = pull_back(self.outputs + self.states, layout.tensors, weighted)
         except RuntimeError as error:
             error.add_note(TWICE)
             raise
         return self.ranks.sum(layout.join(parts, vector.dtype))
 
     def require_second_derivatives(self) -> None:
-        """A `backward` that leaves autograd would drop out of the products without a word."""
+        """A `backward` that leaves autograd would drop out of the products with no error."""
         # Of the outputs alone, since hidden states would outweigh them in the probe.
         shared = None if self.states else self.push
         push = shared or PushForward(self.outputs, self.layout)
         try:
-            if not all(push.is_sound(PRODUCT_TOLERANCE, seed=seed) for seed in PROBE_SEEDS):
+            is_sound = all(push.is_sound(PRODUCT_TOLERANCE, seed=seed) for seed in PROBE_SEEDS)
+            if self.ranks.on_any([not is_sound], self.layout.device)[0]:  # All must raise.
                 raise RuntimeError("The model's forward and backward products disagree.")
         except RuntimeError as error:
             error.add_note(TWICE)
             raise
 
+    def diagonal(self) -> Tensor:
+        """Estimate the Gauss-Newton matrix's diagonal, by backward passes of noise."""
+        layout, noises = self.layout, (self.outer.sample(seed) for seed in PROBE_SEEDS)
+        images = (pull_back(self.outputs, layout.tensors, noise) for noise in noises)
+        squares = [layout.join(parts, layout.dtype).square() for parts in images]
+        return self.ranks.sum(torch.stack(squares).mean(0))
+
     def damped(self, damping: float, decay: Tensor | float) -> Operator:
         diagonal = damping + decay
         return lambda vector: self.multiply(vector, damping).add_(diagonal * vector)
-
-
-class BatchProblem:
-    """One step's loss, around the parameters as they were at its start.
-
-    `objective`, `gradient` and `fall` include the weight decay; `loss` and `value` do not.
-    """
-
-    def __init__(
-        self, loss: Loss, layout: Layout, ranks: Ranks, closure: Replay, decay: WeightDecay
-    ) -> None:
-        self.kind, self.layout, self.ranks, self.closure = loss, layout, ranks, closure
-        self.x, self.decay = layout.read(layout.dtype), decay
-        self.rates = decay.diagonal(layout.dtype)
-
-    def begin(self, sample: Callable[[], Any] | None, hessian: bool) -> Curvature | None:
-        """Find the loss and gradient; return the curvature, or None if the gradient is zero."""
-        layout, ranks, tape = self.layout, self.ranks, Tape(self.layout.tensors)
-        with torch.enable_grad():
-            batch = Batch(self.kind, rerun(self.closure) if sample else tape.record(self.closure))
-            totals = batch.weigh(ranks)
-            loss = batch.value()
-        require_graph([loss])
-        parts = torch.autograd.grad(
-            loss, layout.tensors, retain_graph=not sample, allow_unused=True
-        )
-        self.gradient = ranks.sum(layout.join(parts, layout.dtype))
-        self.loss, self.weights = ranks.sum(loss.detach()), batch.weights
-        self.value = self.objective = float(self.loss)
-        if self.decay:
-            self.gradient += self.rates * self.x
-            self.objective += 0.5 * float((self.rates * self.x) @ self.x)
-        self.steepness = float(self.gradient.to(widest_float(layout.device)).norm())
-        if not math.isfinite(self.value + self.steepness):
-            raise not_finite("The gradient" if math.isfinite(self.value) else "The loss")
-        self.closure.keep()
-        if not self.steepness:
-            return None
-        if sample is not None:
-            batch = Batch(self.kind, self.closure.aside(lambda: tape.record(sample)))
-            require_graph(batch.outputs)
-            batch.weigh(ranks, totals)
-        return Curvature(batch, tape, layout, ranks, hessian)
-
-    def ample_damping(self) -> float:
-        """Return a damping with which no step promises more than half of the loss."""
-        return self.steepness / (abs(self.objective) or 1.0) * self.steepness
-
-    def fall(self, step: Tensor) -> float:
-        """Move the parameters by `step` from the start, and return how far the loss falls."""
-        self.layout.write(self.x + step)
-        batch = Batch(self.kind, rerun(self.closure))
-        batch.weights = self.weights
-        fall = self.value - float(self.ranks.sum(batch.value()))
-        if self.decay:
-            fall -= float((self.rates * step) @ (self.x + 0.5 * step))
-        return fall if math.isfinite(fall) else -math.inf

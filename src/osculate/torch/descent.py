@@ -1,111 +1,113 @@
 """One step of the least-squares loop, with a network's vectors and matrices on their device."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
 from osculate.arrays.torch_layout import Layout
+from osculate.arrays.torch_space import widest_float
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.descent import (
-    CONVERGED,
     LEVENBERG_MARQUARDT,
     NOT_FINITE,
-    STALLED,
+    RUNNING,
     Descent,
     Settings,
 )
 from osculate.steps.damping import DampingRule, after_failed_factor, next_damping
-from osculate.torch.decay import WeightDecay
-from osculate.torch.gram import Gram
+from osculate.torch.checks import NO_DEPENDENCE, not_finite, require_graph
+from osculate.torch.decay import WeightDecay, rates_in_use
+from osculate.torch.gram import smaller_gram
 from osculate.torch.jacobian import BlockJacobian
 from osculate.torch.losses import residual_blocks
-from osculate.torch.optimizer import not_finite, require_graph
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
-from osculate.torch.status import PATIENCE, RUNNING, Verdict, judge_standstill
+from osculate.torch.status import PATIENCE, UNDECIDED, Verdict, judge_decrease
 from osculate.torch.tape import Tape, rerun
 
 # A correction costs one pass through the network, far less than a Jacobian or a factorization.
 SETTINGS = Settings(
     LEVENBERG_MARQUARDT, corrections=16, good_gain_ratio=0.97, rule=DampingRule(False, 1 / 2, 3.0)
 )
-TYPICAL_ROUNDING = 0.1  # Of the residuals, as a share of its bound ε·(‖J‖‖x‖ + ‖r‖).
+TYPICAL_ROUNDING = 0.1  # Of the residuals, as a share of its bound ε·(‖J·diag(x)‖ + ‖r‖).
 MAX_DAMPING = 1e100  # A matrix that still has no factor holds NaN or infinity.
+LIKE_TARGETS = (
+    "The second block of residuals depends on no parameter. If the closure returns (outputs, "
+    "targets), return their difference."
+)
 
 
 class NetworkDescent(Descent):
     """All weights share one unit: D² is the mean diagonal entry of JᵀJ, so λ is a pure number.
 
     It serves for a single step, since the next may be on another batch. The cost is half of
-    the sum of squares, plus the penalty of `decay`.
+    the sum of squares, plus the weight decay at `rates`.
     """
 
     def __init__(
-        self, layout: Layout, ranks: Ranks, closure: Replay, damping: float, decay: WeightDecay
+        self, layout: Layout, ranks: Ranks, closure: Replay, damping: float, rates: list[float]
     ) -> None:
-        self.layout, self.ranks, self.closure, self.decay = layout, ranks, closure, decay
-        self.undamped_promise = math.inf  # Known only where damped steps promise next to nothing.
+        self.layout, self.ranks, self.closure, self.rates = layout, ranks, closure, rates
+        self.undamped_decrease = math.inf  # Known only where damped steps predict next to nothing.
         self.settings = SETTINGS._replace(damping=damping)
-        self.x = layout.read(layout.dtype)
+        self.x = self.start = layout.read(widest_float(layout.device))
         self.evaluations, self.radius, self.corrected = 1, math.inf, False
 
     def linearize(self) -> bool:
         """Evaluate the residuals and their Jacobian, and say whether there is any slope."""
-        layout, tape = self.layout, Tape(self.layout.tensors)
+        layout, ranks, tape = self.layout, self.ranks, Tape(self.layout.tensors)
         blocks = tape.record(lambda: residual_blocks(self.closure()))
         require_graph(blocks)
+        if len(blocks) == 2 and blocks[0].shape == blocks[1].shape and not blocks[1].requires_grad:
+            warnings.warn(LIKE_TARGETS, stacklevel=2)
         with torch.enable_grad():
             blocks = [block.to(layout.device) for block in tape.separate(blocks)]
-        squares = torch.stack([block.detach().square().sum() for block in blocks])
-        self.loss = self.ranks.sum(squares.sum())
-        if not bool(self.loss.isfinite()):
+        self.loss = ranks.sum(torch.stack([b.detach().square().sum() for b in blocks]).sum())
+        if not bool(self.loss.isfinite()):  # Early, since NaN would force the slow Jacobian.
             raise not_finite("The residual")
         self.closure.keep()
         jacobians = [BlockJacobian(block, tape, layout) for block in blocks]
-        self.gram = gram = Gram(jacobians, self.ranks, self.decay)
-        cost, self.gradient = self._measure(blocks), gram.pull_back(self.residuals)
-        if self.decay:
-            self.decay_slope = gram.decay * self.x.to(self.gradient)
-            cost, self.gradient = cost + self._penalty(self.x), self.gradient + self.decay_slope
-        self.first_residuals = self.residuals
-        self.side = gram.to_side(self.residuals) if gram.dual else self.gradient
-        sums = gram.trace, self.x.to(self.gradient).square().sum(), self.gradient.norm()
-        trace, size, slope = torch.stack(sums).tolist()
+        by_parameter = zip(*(jacobian.pieces for jacobian in jacobians), strict=True)
+        used = ranks.on_any([any(pieces) for pieces in by_parameter], layout.device)
+        if not any(used):
+            raise ValueError(NO_DEPENDENCE)
+        self.decay = decay = WeightDecay(rates_in_use(self.rates, used), layout, self.x.dtype)
+        self.gram = gram = smaller_gram(jacobians, ranks, decay)
+        first, self.first_residuals = self._cost(blocks, self.x), self.residuals
+        self.gradient = gram.pull_back(self.residuals)
+        if decay:
+            self.gradient += decay.gradient(self.x)
+        sums = first, gram.trace, gram.column_squares @ self.x.square(), self.gradient.norm()
+        cost, trace, terms, slope = torch.stack(sums).tolist()
         if not math.isfinite(trace + slope):
             raise not_finite("The Jacobian")
-        self.unit, self.steepness = (trace + self.decay.trace) / layout.size, slope
-        self.rounding = TYPICAL_ROUNDING * layout.epsilon * math.sqrt(self.unit * size + 2 * cost)
+        self.unit = (trace + decay.trace) / layout.size
+        self.rounding = TYPICAL_ROUNDING * layout.epsilon * math.sqrt(terms + 2 * cost)
         self.begin(cost)
         return slope > 0 and self.unit > 0
 
     def require_repeatable(self) -> None:
-        again = self._measure(residual_blocks(rerun(self.closure)))
-        first = self.cost - self._penalty(self.x)
-        self.closure.require_repeatable(2 * first, 2 * (first - again))
-
-    def _penalty(self, x: Tensor) -> float:
-        if not self.decay:
-            return 0.0
-        x = x.to(self.gradient)
-        return 0.5 * float((self.gram.decay * x) @ x)
+        again = float(self._cost(residual_blocks(rerun(self.closure)), self.x))
+        self.closure.require_repeatable(2 * self.cost, 2 * (self.cost - again))
 
     def verdict(self, outcome: int, idle: int) -> Verdict:
         """Say where things stand, after `advance` and so many steps that gained only noise."""
-        # A step along the gradient would gain at least ‖g‖²/2 over the curvature's trace.
-        promise = 0.5 * self.steepness / (self.unit * self.layout.size) * self.steepness
-        if max(self.undamped_promise, promise) <= self.noise():
-            return Reason.CONVERGED, (
-                f"An undamped step would lower the loss of {2 * self.cost:.3g} by only "
-                f"{2 * self.undamped_promise:.2g}."
-            )
+        noise = self.noise()
+        if outcome == RUNNING and idle < PATIENCE and self.undamped_decrease > noise:
+            return UNDECIDED
         if outcome == NOT_FINITE:
             return Reason.NOT_FINITE, "Even the shortest step leads to NaN or infinity."
-        if outcome not in (CONVERGED, STALLED) and idle < PATIENCE:
-            return RUNNING
-        return judge_standstill(2 * promise, 2 * self.noise())
+        if self.undamped_decrease == math.inf:
+            self.solve(0.0)
+        # Even the least damping hides a weak column, whose weight alone would gain gᵢ²/2‖Jᵢ‖².
+        alone = self.gradient.square() / (self.gram.column_squares + self.decay.diagonal)
+        predicted = max(2 * self.undamped_decrease, float(alone.nan_to_num(0.0, 0.0).max()))
+        return judge_decrease(predicted, 2 * noise)
 
-    def _measure(self, blocks: list[Tensor]) -> float:
+    def _cost(self, blocks: list[Tensor], x: Tensor) -> Tensor:
+        """Keep the residuals, in the order of the Jacobian's rows, and return the cost."""
         gram, device = self.gram, self.layout.device
         flat = torch.cat([block.detach().flatten().to(device) for block in blocks])
         if len(flat) != sum(gram.heights):
@@ -115,45 +117,38 @@ class NetworkDescent(Descent):
             )
         parts = zip(gram.blocks, flat.split(gram.heights), strict=True)
         self.residuals = torch.cat([jacobian.arrange(part) for jacobian, part in parts])
-        return 0.5 * float(self.ranks.sum(self.residuals @ self.residuals))
+        cost = 0.5 * self.ranks.sum(self.residuals @ self.residuals)
+        return cost + self.decay.value(x) if self.decay else cost
 
     def solve(self, damping: float) -> float:
         gram, undamped = self.gram, damping == 0
         damping = max(damping, torch.finfo(gram.matrix.dtype).eps)
-        while not gram.factor(damping * self.unit):  # Rounding made it indefinite.
-            damping = after_failed_factor(damping)
+        while True:
+            failure = gram.factor(damping * self.unit).to(self.gradient)
+            self.solution, step = gram.step(self.first_residuals, self.gradient, self.start)
+            sums = failure, self.gradient @ step, step @ step
+            has_failed, slope, squared = torch.stack(sums).tolist()
+            if not has_failed:
+                break
+            damping = after_failed_factor(damping)  # Rounding made the matrix indefinite.
             self.damping = max(self.damping, damping)
             if damping > MAX_DAMPING:
                 raise not_finite("The Jacobian")
-        self.shift = damping * self.unit
-        if self.decay and gram.dual:
-            # The decay alone would shrink x by u = (λ + D)⁻¹Dx. The rest of the step is that for
-            # the residuals r - Ju, with no penalty.
-            shrink = self.decay_slope / gram.shifts
-            self.side = gram.to_side(self.first_residuals - gram.push_forward(shrink))
-        self.solution = -gram.solve(self.side)
-        self.step = step = gram.to_step(self.solution)
-        if self.decay and gram.dual:
-            step -= shrink
-        slope, squared = torch.stack((self.gradient @ step, step @ step)).tolist()
-        self.length = math.sqrt(self.unit * squared)
-        promise = 0.5 * (self.shift * squared - slope)
+        self.step, self.length = step, math.sqrt(self.unit * squared)
+        predicted = 0.5 * (damping * self.unit * squared - slope)
         if undamped:
-            self.undamped_promise = promise
-        return promise
+            self.undamped_decrease = predicted
+        return float(predicted)
 
     def evaluate(self) -> float:
         self.evaluations += 1
         x = self.x + self.step
         self.layout.write(x)
-        return self._measure(residual_blocks(rerun(self.closure))) + self._penalty(x)
+        return float(self._cost(residual_blocks(rerun(self.closure)), x))
 
     def correct(self) -> float:
-        gram, self.uncorrected, self.corrected = self.gram, (self.solution, self.step), True
-        side = gram.to_side(self.residuals)
-        side = side + (gram.least if gram.dual else gram.shifts) * self.solution
-        change = gram.solve(side + self.decay_slope if self.decay and not gram.dual else side)
-        moved = gram.to_step(change)
+        self.uncorrected, self.corrected = (self.solution, self.step), True
+        change, moved = self.gram.correction(self.residuals, self.solution, self.start)
         self.solution, self.step = self.solution - change, self.step - moved
         return math.sqrt(self.unit) * float(moved.norm())
 

@@ -1,6 +1,7 @@
 """The normal equations of a network's residuals, in whichever form is smaller."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
@@ -21,37 +22,44 @@ MAX_PANELS = 8  # These skip 7/8 of that triangle, and more would make each prod
 MATRIX_COPIES = 3.0  # The matrix, its factor, and the last factor while the next is found.
 
 
-class Gram:
-    """JᵀJ (the primal form), or JJᵀ (the dual) where there are fewer residuals than parameters.
+class Gram(ABC):
+    """The matrix for the step -(JᵀJ + λ + D)⁻¹(Jᵀr + Dx), where D is the weight decay's diagonal.
 
-    The step for residuals r is -(JᵀJ + λ)⁻¹Jᵀr = -Jᵀ(JJᵀ + λ)⁻¹r. In both forms it is
-    `to_step(-solve(to_side(r)))`.
-
-    A weight decay adds a diagonal D to λ. With μ the least entry of λ + D and W = (λ + D)/μ, the
-    dual form is then -W⁻¹Jᵀ(JW⁻¹Jᵀ + μ)⁻¹r, so each rate of decay needs its own part of JJᵀ.
+    A `solution` is that of the form's own equations, from which a correction starts.
     """
 
+    matrix: Tensor
+    trace: Tensor  # Of JᵀJ.
+    column_squares: Tensor  # The diagonal of JᵀJ.
+
     def __init__(self, blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay) -> None:
-        self.blocks, self.ranks, self.layout = blocks, ranks, blocks[0].layout
+        self.blocks, self.ranks, self.decay, self.layout = blocks, ranks, decay, blocks[0].layout
         self.heights = [block.samples * block.outputs for block in blocks]
-        self.counts = ranks.counts(sum(self.heights), self.layout.device)
-        self.dual = sum(self.counts) < self.layout.size
-        size = min(sum(self.counts), self.layout.size)
-        rates = sorted(set(decay.rates)) if self.dual else [0.0]
+
+    @abstractmethod
+    def factor(self, shift: float) -> Tensor:
+        """Factor the matrix for λ = `shift`; return a number that is 0 if that succeeded."""
+
+    @abstractmethod
+    def step(self, residuals: Tensor, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the solution and the step."""
+
+    @abstractmethod
+    def correction(self, residuals: Tensor, solution: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what to subtract from the solution and the step, given r at the step's end."""
+
+    def pull_back(self, residuals: Tensor) -> Tensor:
+        """Return Jᵀr over all ranks, given this rank's r."""
+        parts = zip(self.blocks, residuals.split(self.heights), strict=True)
+        return self.ranks.sum(torch.stack([block.pull_back(part) for block, part in parts]).sum(0))
+
+    def _require_memory(self, size: int, copies: float) -> None:
         if self.layout.device.type == "cpu":
             what = f"LevenbergMarquardt's matrix of order {size:,}"
-            copies = MATRIX_COPIES + (len(rates) if len(rates) > 1 else 0)
             require_memory(copies * size * size, what, "Use smaller batches, or HessianFree.")
-        self.parts: dict[float, Tensor] = {}  # By rate of decay.
-        for rate in rates:
-            self.matrix = torch.zeros(size, size, dtype=blocks[0].dtype, device=self.layout.device)
-            places = [place for place, own in enumerate(decay.rates) if own == rate]
-            for chunk in self._column_chunks(places) if self.dual else self._row_chunks():
-                self._add(chunk)
-            self.parts[rate] = self.matrix = self.matrix if self.dual else ranks.sum(self.matrix)
-        self.diagonal = self.matrix.diagonal().clone()
-        self.trace = torch.stack([part.trace() for part in self.parts.values()]).sum()
-        self.decay = decay.diagonal(self.matrix.dtype)
+
+    def _zeros(self, size: int) -> Tensor:
+        return torch.zeros(size, size, dtype=self.blocks[0].dtype, device=self.layout.device)
 
     def _add(self, chunk: Tensor) -> None:
         """Add chunkᵀ·chunk to the upper triangle, the only one that `factor` reads."""
@@ -60,6 +68,28 @@ class Gram:
         for start in range(0, size, height):
             rows = slice(start, start + height)
             self.matrix[rows, start:].addmm_(chunk[:, rows].T, chunk[:, start:])
+
+    def _cholesky(self, diagonal: Tensor, added: Tensor | float) -> Tensor:
+        torch.add(diagonal, added, out=self.matrix.diagonal())
+        self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
+        return failure
+
+    def _solve(self, side: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self.r_factor.T, side[:, None], upper=False)
+        return torch.linalg.solve_triangular(self.r_factor, half, upper=True)[:, 0]
+
+
+class PrimalGram(Gram):
+    """JᵀJ, whose solution is the step itself."""
+
+    def __init__(self, blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay) -> None:
+        super().__init__(blocks, ranks, decay)
+        self._require_memory(self.layout.size, MATRIX_COPIES)
+        self.matrix = self._zeros(self.layout.size)
+        for chunk in self._row_chunks():
+            self._add(chunk)
+        self.matrix = ranks.sum(self.matrix)
+        self.trace, self.column_squares = self.matrix.trace(), self.matrix.diagonal().clone()
 
     def _row_chunks(self) -> Iterator[Tensor]:
         layout = self.layout
@@ -77,6 +107,44 @@ class Gram:
                     else:
                         piece.expand(out, slice(start, start + count))
                 yield chunk.T
+
+    def factor(self, shift: float) -> Tensor:
+        self.diagonal_shift = shift + self.decay.diagonal
+        return self._cholesky(self.column_squares, self.diagonal_shift)
+
+    def step(self, residuals: Tensor, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        step = -self._solve(gradient)
+        return step, step
+
+    def correction(self, residuals: Tensor, solution: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        side = self.pull_back(residuals) + self.diagonal_shift * solution
+        change = self._solve(side + self.decay.gradient(x) if self.decay else side)
+        return change, change
+
+
+class DualGram(Gram):
+    """JJᵀ, for fewer residuals than parameters: (JᵀJ + λ)⁻¹Jᵀr = Jᵀ(JJᵀ + λ)⁻¹r.
+
+    With μ the least entry of λ + D and W = (λ + D)/μ, that becomes W⁻¹Jᵀ(JW⁻¹Jᵀ + μ)⁻¹r, so each
+    rate of decay needs its own part of JJᵀ.
+    """
+
+    def __init__(
+        self, blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay, counts: list[int]
+    ) -> None:
+        """`counts` holds each rank's number of residuals."""
+        super().__init__(blocks, ranks, decay)
+        self.counts, rates = counts, sorted(set(decay.rates))
+        self._require_memory(sum(counts), MATRIX_COPIES + (len(rates) if len(rates) > 1 else 0))
+        self.parts: dict[float, Tensor] = {}  # By rate of decay.
+        for rate in rates:
+            self.parts[rate] = self.matrix = self._zeros(sum(counts))
+            places = [place for place, own in enumerate(decay.rates) if own == rate]
+            for chunk in self._column_chunks(places):
+                self._add(chunk)
+        self.diagonal = self.matrix.diagonal().clone()
+        self.trace = torch.stack([part.trace() for part in self.parts.values()]).sum()
+        self.column_squares = ranks.sum(torch.stack([b.column_squares() for b in blocks]).sum(0))
 
     def _column_chunks(self, places: list[int]) -> Iterator[Tensor]:
         most = max(CHUNK // len(self.matrix), FEWEST)
@@ -113,37 +181,38 @@ class Gram:
             )
         return True
 
-    def factor(self, shift: float) -> bool:
-        """Factor the matrix for λ = `shift`; say whether it is positive definite."""
-        self.shifts, self.least = shift + self.decay, shift + min(self.parts)  # λ + D, and μ.
+    def factor(self, shift: float) -> Tensor:
+        self.diagonal_shift, self.min_shift = shift + self.decay.diagonal, shift + min(self.parts)
         if len(self.parts) > 1:
             self.matrix = torch.zeros_like(self.matrix)
             for rate, part in self.parts.items():
-                self.matrix.add_(part, alpha=self.least / (shift + rate))
+                self.matrix.add_(part, alpha=self.min_shift / (shift + rate))
             self.diagonal = self.matrix.diagonal()
-        added = self.least if self.dual else self.shifts
-        torch.add(self.diagonal, added, out=self.matrix.diagonal())
-        self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
-        return not bool(failure)
+        return self._cholesky(self.diagonal, self.min_shift)
 
-    def solve(self, side: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(self.r_factor.T, side[:, None], upper=False)
-        return torch.linalg.solve_triangular(self.r_factor, half, upper=True)[:, 0]
+    def step(self, residuals: Tensor, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.decay:
+            solution = -self._solve(self.ranks.gather(residuals, self.counts))
+            return solution, self._to_step(solution)
+        # The decay alone would shrink x by u = (λ + D)⁻¹Dx. The rest of the step is that for the
+        # residuals r - Ju, with no penalty.
+        shrink = self.decay.gradient(x) / self.diagonal_shift
+        moved = torch.cat([block.push_forward(shrink) for block in self.blocks])
+        solution = -self._solve(self.ranks.gather(residuals - moved, self.counts))
+        return solution, self._to_step(solution) - shrink
 
-    def pull_back(self, residuals: Tensor) -> Tensor:
-        """Return Jᵀr over all ranks, given this rank's r."""
-        parts = zip(self.blocks, residuals.split(self.heights), strict=True)
-        return self.ranks.sum(torch.stack([block.pull_back(part) for block, part in parts]).sum(0))
+    def correction(self, residuals: Tensor, solution: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        change = self._solve(self.ranks.gather(residuals, self.counts) + self.min_shift * solution)
+        return change, self._to_step(change)
 
-    def push_forward(self, vector: Tensor) -> Tensor:
-        """Return this rank's rows of Jv."""
-        return torch.cat([block.push_forward(vector) for block in self.blocks])
-
-    def to_side(self, residuals: Tensor) -> Tensor:
-        return self.ranks.gather(residuals, self.counts) if self.dual else self.pull_back(residuals)
-
-    def to_step(self, solution: Tensor) -> Tensor:
-        if not self.dual:
-            return solution
+    def _to_step(self, solution: Tensor) -> Tensor:
         step = self.pull_back(solution[self.ranks.own(self.counts)])
-        return step if len(self.parts) == 1 else step * (self.least / self.shifts)
+        return step if len(self.parts) == 1 else step * (self.min_shift / self.diagonal_shift)
+
+
+def smaller_gram(blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay) -> Gram:
+    layout = blocks[0].layout
+    counts = ranks.counts(sum(block.samples * block.outputs for block in blocks), layout.device)
+    if sum(counts) < layout.size:
+        return DualGram(blocks, ranks, decay, counts)
+    return PrimalGram(blocks, ranks, decay)

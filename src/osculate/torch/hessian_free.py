@@ -11,38 +11,35 @@ from torch.optim.optimizer import ParamsT
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import TorchSpace
 from osculate.steps.damping import GOOD_GAIN, DampingRule, next_damping, offset_curvature
-from osculate.torch.curvature import BatchProblem, Curvature
+from osculate.torch.batch_problem import BatchProblem
+from osculate.torch.checks import require_number
+from osculate.torch.curvature import Curvature
 from osculate.torch.kronecker import Kronecker
 from osculate.torch.losses import Batch, Loss, checked_loss
-from osculate.torch.optimizer import FlatOptimizer, require_number
-from osculate.torch.status import (
-    NO_SLOPE,
-    PATIENCE,
-    RUNNING,
-    Status,
-    Verdict,
-    judge_standstill,
-    loss_rounding,
-)
-from osculate.torch.tape import rerun
+from osculate.torch.optimizer import FlatOptimizer
+from osculate.torch.status import NO_SLOPE, PATIENCE, Status, Verdict, judge_decrease
+from osculate.torch.tape import plain_kernels, rerun
 from osculate.torch.truncation import Iterate, backtrack, iterates, shorten
 
 # The least damping with a curvature batch, as a share of the mean curvature.
 SAMPLED_FLOOR = 1e-5
-# In units of the ample damping, under which no step promises more than half of the loss: the first
-# λ, and one so large that it may fall as fast as the gain ratio says.
+# In units of `damping_scale`: the first λ, and one so large that it may fall as fast as the gain
+# ratio says.
 FIRST_DAMPING, EXCESSIVE_DAMPING = 0.1, 10
-MAX_GAIN = 0.85  # Otherwise one lucky batch says little: at this gain ratio, λ falls by a third.
+MAX_GAIN = 0.85  # A gain ratio from one batch is noisy. This caps the fall of λ at a third.
+UNSEEN_STEP_FACTOR = 0.5  # Of λ, at most, after a step too short to change the loss.
 # CG's depth starts low, while the model is poor, and grows slowly while its last iterate is best.
-FIRST_DEPTH, DEPTH_GROWTH = 2.0, 1.2
-# Without a curvature batch it stays above this. Fewer products hardly feel λ, which then falls
-# without limit, and they miss the faint directions in which long dependencies lie.
+# If an earlier one is, the depth falls to that one's; without a curvature batch, by half at most.
+FIRST_DEPTH, DEPTH_GROWTH, DEPTH_KEPT = 2.0, 1.2, 0.5
+# Without a curvature batch it stays above this. Shallower steps hardly depend on λ, which then
+# falls without limit, and miss the directions of low curvature in which long dependencies lie.
 LEAST_DEPTH = 4.0
 # There CG also stops at this share of the squared residual: the model is good for no more digits.
 FORCING = 0.02
 MAX_SOLVES = 10  # For one step. Each at least doubles λ, and the next step goes on from there.
-EARLY_STEPS = 20  # The curvature changes fast in these, and later is measured every other step.
-ROUNDING = 4  # Of the loss, in units of its last place.
+# The curvature changes fast in the early steps. Later, the preconditioner follows at this period.
+EARLY_STEPS, UPDATE_PERIOD = 20, 2
+VERDICT_DEPTH = 250  # The products of a verdict, if the decrease does not level off sooner.
 
 
 class HessianFree(FlatOptimizer):
@@ -78,6 +75,15 @@ class HessianFree(FlatOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_loss": self._loss}
 
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        state["osculate"]["loss"] = None if callable(self._loss) else self._loss
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._loss = checked_loss(state_dict["osculate"].get("loss") or self._loss)
+
     def _check_group(self, group: dict[str, Any]) -> None:
         require_number(group, "damping", 0, optional=True)
         require_number(group, "max_cg", 1, whole=True)
@@ -87,7 +93,6 @@ class HessianFree(FlatOptimizer):
         self._kronecker: Kronecker | None = None
         self._guess: Tensor | None = None  # The last step, from which CG starts.
         self._damping, self._depth, self._steps = math.nan, FIRST_DEPTH, 0
-        self._idle = 0  # Steps in a row that gained no more than rounding.
 
     def _remember(self) -> dict[str, Any]:
         memory = {"damping": self._damping, "depth": self._depth, "steps": self._steps}
@@ -114,53 +119,63 @@ class HessianFree(FlatOptimizer):
         if not (curvature is None or callable(curvature)):
             raise TypeError("`curvature` must be a closure, such as `lambda: (model(xb), yb)`.")
         layout, ranks, replay = self._begin(closure)
-        if layout is None:
-            return Batch(self._loss, rerun(replay.closure)).total(ranks)
-        problem = BatchProblem(self._loss, layout, ranks, replay, self._decay(layout))
-        step, verdict, self._cg_iterations = None, NO_SLOPE, 0
-        try:
-            operator = problem.begin(curvature, self.param_groups[0]["hessian"])
-            if operator is not None:
-                if not self._steps:
-                    operator.require_second_derivatives()
-                candidates = self._solve(problem, operator, curvature is not None)
-                del operator  # Free its graph before the trials.
-                if not self._steps:
-                    replay.require_repeatable(problem.value, problem.fall(0 * problem.x))
-                self._idle += 1
-                if candidates:
-                    step = self._choose(problem, candidates, curvature is not None)
-                self._guess, self._steps = step, self._steps + 1
-                verdict = RUNNING if self._idle < PATIENCE else self._judge(problem)
-            damping = None if math.isnan(self._damping) else self._damping
-            counts = int(step is not None), replay.calls, self._cg_iterations
-            self.status = Status(*verdict, *counts, damping)
-            return problem.loss
-        finally:
-            layout.write(problem.x if step is None else problem.x + step)
-            replay.finish()
+        with self._stepping(replay), plain_kernels():
+            if layout is None:
+                return Batch(self._loss, rerun(replay.closure)).total(ranks)
+            problem = BatchProblem(self._loss, layout, ranks, replay, self._decay_rates())
+            step, self._cg_iterations = None, 0
+            try:
+                step, verdict = self._find_step(problem, curvature)
+            finally:
+                layout.write(problem.x if step is None else problem.x + step)
+        damping = None if math.isnan(self._damping) else self._damping
+        counts = int(step is not None), replay.calls, self._cg_iterations
+        self.status = Status(*verdict, *counts, damping)
+        return problem.loss
+
+    def _find_step(
+        self, problem: BatchProblem, sample: Callable[[], Any] | None
+    ) -> tuple[Tensor | None, Verdict]:
+        operator = problem.begin(sample, self.param_groups[0]["hessian"])
+        if operator is None:
+            return None, NO_SLOPE
+        sampled, progress = sample is not None, self._progress
+        if not self._steps:
+            operator.require_second_derivatives()
+        candidates = self._solve(problem, operator, sampled)
+        if (progress.idle + 1) % PATIENCE == 0:
+            progress.record(self._judge(problem, operator), problem.objective)
+        del operator  # Free its graph before the trials.
+        if not self._steps:
+            problem.closure.require_repeatable(problem.value, problem.decrease(0 * problem.x))
+        step, gained = self._choose(problem, candidates, sampled) if candidates else (None, 0.0)
+        self._guess, self._steps = step, self._steps + 1
+        progress.note(gained > problem.noise)
+        return step, progress.verdict(problem.objective - max(gained, 0.0), problem.rounding)
 
     def _solve(self, problem: BatchProblem, operator: Curvature, sampled: bool) -> list[Iterate]:
-        layout, gradient, settings = problem.layout, problem.gradient, self.param_groups[0]
+        """Return the iterates of CG, with a λ raised until the matrix is positive along them."""
+        layout, settings = problem.layout, self.param_groups[0]
         space = TorchSpace(layout.device, layout.dtype, layout.epsilon)
         kronecker = self._kronecker = self._kronecker or Kronecker(layout)
-        if self._steps < EARLY_STEPS or self._steps % 2 == 0:
+        if self._steps < EARLY_STEPS or self._steps % UPDATE_PERIOD == 0:
             noise = operator.outer.sample(self._steps)
             kronecker.update(operator.tape, operator.outputs, noise, problem.ranks)
-        ample = problem.ample_damping()
+        scale, least = problem.damping_scale(), layout.epsilon**2  # That of a rounded Jacobian.
         if math.isnan(self._damping):
             given = settings["damping"]
-            self._damping = FIRST_DAMPING * ample if given is None else given
+            self._damping = FIRST_DAMPING * scale if given is None else given
         # A sample has no curvature at all in most directions, so there the damping stands in.
-        floor = (SAMPLED_FLOOR if sampled else layout.epsilon) * kronecker.mean_curvature()
-        self._damping = max(self._damping, floor, layout.epsilon**2 * ample)
+        floor = (SAMPLED_FLOOR if sampled else least) * kronecker.mean_curvature
+        self._damping = max(self._damping, floor, least * scale)
         limit = min(int(self._depth), settings["max_cg"])
         forcing = space.epsilon if sampled else FORCING
+        guess = problem.without_unused(self._guess)
         for _ in range(MAX_SOLVES):
             kronecker.damp([self._damping + rate for rate in problem.decay.rates])
-            product = operator.damped(self._damping, problem.rates)
+            product = operator.damped(self._damping, problem.decay.diagonal)
             found, negative = iterates(
-                space, gradient, product, kronecker.apply, self._guess, limit, forcing
+                space, problem.gradient, product, kronecker.apply, guess, limit, forcing
             )
             self._cg_iterations += found[-1].depth if found else 0
             # The warm start alone is no answer: it would keep every step on one line.
@@ -172,37 +187,44 @@ class HessianFree(FlatOptimizer):
 
     def _choose(
         self, problem: BatchProblem, candidates: list[Iterate], sampled: bool
-    ) -> Tensor | None:
-        """Return the step to take, and let its success set the damping and the depth of CG."""
-        (best, gained, last_gained), last = backtrack(candidates, problem.fall), candidates[-1]
-        rounding = ROUNDING * problem.layout.epsilon * abs(problem.objective)
-        if gained > rounding:
-            self._idle = 0
-        if best.decrease <= rounding:
+    ) -> tuple[Tensor | None, float]:
+        """Return the step to take and the best iterate's decrease; revise λ and the depth of CG."""
+        (best, gained, last_gained), last = backtrack(candidates, problem.decrease), candidates[-1]
+        if best.decrease <= problem.noise:
             # The loss is too coarse to judge so small a step, which less damping might lengthen.
-            # Where λ is most of the curvature along the step, the promise grows as 1/λ.
+            # Where λ is most of the curvature along the step, the decrease grows as 1/λ.
             dominates = self._damping * float(best.step @ best.step) > best.decrease
-            self._damping *= min(0.5, best.decrease / rounding) if dominates else 0.5
-            return best.step if gained >= 0 else None
+            self._damping *= min(
+                UNSEEN_STEP_FACTOR, best.decrease / problem.noise if dominates else 1.0
+            )
+            return best.step if gained >= 0 else None, gained
         # If an earlier iterate is best, then on a curvature batch CG has begun to fit that sample,
-        # and should stop sooner. Otherwise the step outran the model, and λ must answer for it.
+        # and should stop sooner. Otherwise the last left the region where the model holds: raise λ.
         gain = gained / best.decrease if sampled else last_gained / last.decrease
-        if best is not last:
-            self._depth = max(best.depth, 1 if sampled else self._depth / 2)
-        elif gain > GOOD_GAIN and best.depth >= int(self._depth):
-            self._depth = min(DEPTH_GROWTH * self._depth, self.param_groups[0]["max_cg"])
-        if not sampled:
-            self._depth = max(self._depth, LEAST_DEPTH)
-        if not self._damping > EXCESSIVE_DAMPING * problem.ample_damping():
+        self._depth = self._next_depth(best, best is last, gain, sampled)
+        if not self._damping > EXCESSIVE_DAMPING * problem.damping_scale():
             gain = min(gain, MAX_GAIN)
         self._damping = next_damping(DampingRule(), self._damping, gain, 0)
-        return shorten(best, gained, problem.fall)
+        return shorten(best, gained, problem.decrease), gained
 
-    def _judge(self, problem: BatchProblem) -> Verdict:
-        """A step along the gradient would gain at least ‖g‖²/2 over the curvature's trace."""
-        assert self._kronecker is not None
-        layout = problem.layout
-        trace = layout.size * self._kronecker.mean_curvature() + problem.decay.trace
-        promise = 0.5 * problem.steepness / trace * problem.steepness if trace else math.inf
-        rounding = loss_rounding(problem.objective, problem.x, problem.gradient, layout.epsilon)
-        return judge_standstill(promise, rounding)
+    def _next_depth(self, best: Iterate, is_last: bool, gain: float, sampled: bool) -> float:
+        depth = self._depth
+        if not is_last:
+            depth = max(best.depth, 1 if sampled else DEPTH_KEPT * depth)
+        elif gain > GOOD_GAIN and best.depth >= int(depth):
+            depth = min(DEPTH_GROWTH * depth, self.param_groups[0]["max_cg"])
+        return depth if sampled else max(depth, LEAST_DEPTH)
+
+    def _judge(self, problem: BatchProblem, operator: Curvature) -> Verdict:
+        """Solve for the undamped step, with each weight in its own units, so that none hides."""
+        layout, decay = problem.layout, problem.decay.diagonal
+        space = TorchSpace(layout.device, layout.dtype, layout.epsilon)
+        diagonal = operator.diagonal() + decay
+        diagonal = diagonal.where(diagonal > 0, diagonal.max().clamp_min(problem.damping_scale()))
+        # A singular matrix needs a shift, of the size of its own rounding.
+        product = operator.damped(0.0, decay + layout.epsilon * diagonal)
+        found, _ = iterates(
+            space, problem.gradient, product, lambda v: v / diagonal, None, VERDICT_DEPTH, 0.0
+        )
+        self._cg_iterations += found[-1].depth if found else 0
+        return judge_decrease(found[-1].decrease if found else math.inf, problem.rounding)

@@ -1,5 +1,6 @@
 """The Jacobian of a block of residuals by a network's parameters, held in factors."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,11 @@ class Piece(NamedTuple):
         left = self.left * weights
         left = left[:, :, 0] if len(weights) == 1 else left.sum(2)
         return (left @ self.right.mT).sum(0).flatten()
+
+    def column_squares(self) -> Tensor:
+        """Return each column's sum of squares, without the cross terms between uses."""
+        squared = Piece(self.left.square(), None if self.right is None else self.right.square())
+        return squared.pull_back(self.left.new_ones(self.left.shape[2:]))
 
     def push_forward(self, vector: Tensor) -> Tensor:
         """Return the product with this parameter's part of a vector, indexed by (k, n)."""
@@ -152,6 +158,7 @@ class BlockJacobian:
 
     def _compute_generally(self, places: list[int], block: Tensor) -> None:
         part = Layout([self.layout.tensors[place] for place in places])
+        part.device = self.layout.device  # Its own first parameter may be on another.
         if block.is_cpu:
             advice = "Use smaller batches, or HessianFree."
             require_memory(
@@ -172,6 +179,11 @@ class BlockJacobian:
         return torch.cat(
             [weights.new_zeros(n) if p is None else p.pull_back(weights) for p, n in pieces]
         )
+
+    def column_squares(self) -> Tensor:
+        zeros = partial(torch.zeros, dtype=self.dtype, device=self.layout.device)
+        pieces = zip(self.pieces, self.layout.sizes, strict=True)
+        return torch.cat([zeros(n) if p is None else p.column_squares() for p, n in pieces])
 
     def push_forward(self, vector: Tensor) -> Tensor:
         image = vector.new_zeros(self.outputs, self.samples)

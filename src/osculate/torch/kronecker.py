@@ -4,13 +4,14 @@ A layer's block is taken as L ⊗ R: the second moments of the gradients by its 
 inputs. A parameter of any other kind of layer gets a multiple of the identity.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from osculate.arrays.torch_layout import Layout
-from osculate.torch.optimizer import not_finite
+from osculate.torch.checks import not_finite
 from osculate.torch.ranks import Ranks
 from osculate.torch.tape import Tape
 
@@ -25,31 +26,46 @@ EARLY_UPDATES, RENEWAL_PERIOD = 5, 3
 # units, on which it can fail.
 RIDGE = 1e-6
 
+Key = tuple[int, int]  # The places of a weight, and of its bias or -1.
+
+
+class Basis(NamedTuple):
+    """Both factors' eigenvectors, or None for a diagonal one; and eigenvalues, which sum to 1."""
+
+    left: Tensor | None
+    left_values: Tensor
+    right: Tensor | None
+    right_values: Tensor
+    trace: Tensor
+
 
 class Kronecker:
     """Running means of the factors, and their eigenvectors, which are renewed less often."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.moments: dict[tuple[int, int], list[Tensor]] = {}  # By (weight, bias or -1).
-        self.bases: dict[tuple[int, int], list[Any]] = {}
+        self.moments: dict[Key, list[Tensor]] = {}
+        self.bases: dict[Key, Basis] = {}
         self.levels = torch.zeros(len(layout.tensors), dtype=layout.dtype, device=layout.device)
-        self.updates = 0
+        self.updates, self.mean_curvature = 0, 0.0  # The latter is the mean diagonal entry.
 
     def remember(self) -> dict[str, Any]:
         """Return the state for a checkpoint. The keys are a file format and never change."""
-        factors = {"moments": self.moments, "bases": self.bases}
+        bases = {key: list(basis) for key, basis in self.bases.items()}
+        factors = {"moments": self.moments, "bases": bases}
         return factors | {"levels": self.levels, "updates": self.updates}
 
     def recall(self, memory: dict[str, Any]) -> None:
-        def moved(layers: dict[tuple[int, int], list[Any]]) -> dict[tuple[int, int], list[Any]]:
+        def moved(layers: dict[Key, list[Any]]) -> dict[Key, list[Any]]:
             return {
                 key: [part if part is None else part.to(self.levels) for part in parts]
                 for key, parts in layers.items()
             }
 
-        self.moments, self.bases = moved(memory["moments"]), moved(memory["bases"])
+        self.moments = moved(memory["moments"])
+        self.bases = {key: Basis(*parts) for key, parts in moved(memory["bases"]).items()}
         self.levels, self.updates = memory["levels"].to(self.levels), memory["updates"]
+        self.mean_curvature = self._mean(self.levels)
 
     def update(self, tape: Tape, outputs: list[Tensor], noise: list[Tensor], ranks: Ranks) -> None:
         """Take in one batch, by a backward pass of noise that has the loss's curvature."""
@@ -60,10 +76,10 @@ class Kronecker:
         )
         squares = layout.join(found[count:], layout.dtype).square().split_with_sizes(layout.sizes)
         share = max(1 / (self.updates + 1), RECENCY)
-        levels = ranks.sum(torch.stack([part.mean() for part in squares]))
-        if not bool(levels.isfinite().all()):  # It would stay in the running means for good.
+        levels = self.levels.lerp(ranks.sum(torch.stack([part.mean() for part in squares])), share)
+        if not math.isfinite(mean := self._mean(levels)):  # It would stay in the means for good.
             raise not_finite("The curvature")
-        self.levels = self.levels.lerp(levels, share)
+        self.levels, self.mean_curvature = levels, mean
         moments = self._measure(tape, found[:count])
         if not ranks.agree(list(moments), layout.device):
             moments = {}
@@ -76,12 +92,12 @@ class Kronecker:
             self.bases = {key: self._decompose(*factors) for key, factors in moments.items()}
         self.moments, self.updates = moments, self.updates + 1
 
-    def _measure(self, tape: Tape, cotangents: list[Any]) -> dict[tuple[int, int], list[Tensor]]:
+    def _measure(self, tape: Tape, cotangents: list[Any]) -> dict[Key, list[Tensor]]:
         biases: dict[int, int] = {}
         for use in tape.uses:
             if use.weight is not None and use.bias is not None and use.bias not in biases.values():
                 biases.setdefault(use.weight, use.bias)
-        moments: dict[tuple[int, int], list[Tensor]] = {}
+        moments: dict[Key, list[Tensor]] = {}
         for use, cotangent in zip(tape.uses, cotangents, strict=True):
             if cotangent is None or use.weight is None:
                 continue
@@ -96,8 +112,7 @@ class Kronecker:
             moments[key] = factors if old is None else [old[0] + factors[0], old[1] + factors[1]]
         return moments
 
-    def _decompose(self, *factors: Tensor) -> list[Any]:
-        """Return each factor's eigenvectors and eigenvalues, the latter as shares of the trace."""
+    def _decompose(self, *factors: Tensor) -> Basis:
         found: list[Any] = []
         for factor in factors:
             trace = factor.diagonal().sum() if factor.ndim == 2 else factor.sum()
@@ -106,11 +121,11 @@ class Kronecker:
                 shares.diagonal().add_(RIDGE / len(shares))
             values, vectors = torch.linalg.eigh(shares) if factor.ndim == 2 else (shares, None)
             found += [vectors, values.clamp_min(0)]
-        return [*found, trace.nan_to_num(0.0, 0.0, 0.0)]
+        return Basis._make([*found, trace.nan_to_num(0.0, 0.0, 0.0)])
 
-    def mean_curvature(self) -> float:
-        """Return an estimate of the matrix's mean diagonal entry."""
-        return float(self.levels @ self.levels.new_tensor(self.layout.sizes)) / self.layout.size
+    def _mean(self, levels: Tensor) -> float:
+        pairs = zip(levels.tolist(), self.layout.sizes, strict=True)
+        return float(sum(level * size for level, size in pairs) / self.layout.size)
 
     def damp(self, dampings: list[float]) -> None:
         """Make `apply` invert the approximation with each parameter's damping on its diagonal."""
@@ -118,14 +133,10 @@ class Kronecker:
         for key, (_, left, _, right, trace) in self.bases.items():
             # Damping each factor, rather than their product, also restrains the directions that
             # are rare on one side alone, which a batch is most likely to have missed.
-            trace, left, right = (
-                trace / (len(left) * len(right)),
-                left * len(left),
-                right * len(right),
-            )
-            root, extra = trace.sqrt(), dampings[key[0]] ** 0.5
-            self.divisors[key] = torch.outer(root * left + extra, root * right + extra)
-        self.scalars = (self.levels + self.levels.new_tensor(dampings)).unbind()
+            root, extra = (trace / (len(left) * len(right))).sqrt(), dampings[key[0]] ** 0.5
+            sides = (root * (values * len(values)) + extra for values in (left, right))
+            self.divisors[key] = torch.outer(*sides)
+        self.scalars = [level + extra for level, extra in zip(self.levels, dampings, strict=True)]
 
     def apply(self, vector: Tensor) -> Tensor:
         parts: list[Any] = list(vector.split_with_sizes(self.layout.sizes))

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from osculate.arrays.torch_layout import Layout
+from osculate.torch.checks import require_number
 from osculate.torch.descent import NetworkDescent
 from osculate.torch.losses import Batch
-from osculate.torch.optimizer import FlatOptimizer, require_number
-from osculate.torch.status import NO_SLOPE, Status
-from osculate.torch.tape import rerun
+from osculate.torch.optimizer import FlatOptimizer
+from osculate.torch.status import NO_SLOPE, Status, Verdict
+from osculate.torch.tape import plain_kernels, rerun
 
 
 class LevenbergMarquardt(FlatOptimizer):
@@ -44,7 +45,6 @@ class LevenbergMarquardt(FlatOptimizer):
 
     def _forget(self) -> None:
         self._damping: float | None = None
-        self._idle = 0  # Steps in a row that gained no more than rounding.
 
     def _remember(self) -> dict[str, Any]:
         return {"damping": self._damping}
@@ -60,23 +60,23 @@ class LevenbergMarquardt(FlatOptimizer):
         first dimension, and does not call `backward`.
         """
         layout, ranks, replay = self._begin(closure)
-        if layout is None:
-            return Batch("residuals", rerun(replay.closure)).total(ranks)
-        first = self._damping is None
-        damping = self.param_groups[0]["damping"] if self._damping is None else self._damping
-        # The loop minimizes half of the loss, and so half of the penalty.
-        descent = NetworkDescent(layout, ranks, replay, damping, self._decay(layout, 0.5))
-        try:
-            verdict = NO_SLOPE
-            if descent.linearize():
-                if first:
-                    descent.require_repeatable()
-                outcome = descent.advance()
-                gained = descent.first_cost - descent.cost > descent.noise()
-                self._damping, self._idle = descent.damping, 0 if gained else self._idle + 1
-                verdict = descent.verdict(outcome, self._idle)
-            self.status = Status(*verdict, descent.iterations, replay.calls, 0, self._damping)
-            return descent.loss
-        finally:
-            layout.write(descent.x)
-            replay.finish()
+        with self._stepping(replay), plain_kernels():
+            if layout is None:
+                return Batch("residuals", rerun(replay.closure)).total(ranks)
+            damping = self.param_groups[0]["damping"] if self._damping is None else self._damping
+            # The loop minimizes half of the loss, and so half of the penalty.
+            rates = [0.5 * rate for rate in self._decay_rates()]
+            descent = NetworkDescent(layout, ranks, replay, damping, rates)
+            try:
+                verdict = self._advance(descent) if descent.linearize() else NO_SLOPE
+            finally:
+                layout.write(descent.x)
+        self.status = Status(*verdict, descent.iterations, replay.calls, 0, self._damping)
+        return descent.loss
+
+    def _advance(self, descent: NetworkDescent) -> Verdict:
+        if self._damping is None:
+            descent.require_repeatable()
+        outcome, self._damping = descent.advance(), descent.damping
+        self._progress.note(descent.first_cost - descent.cost > descent.noise())
+        return descent.verdict(outcome, self._progress.idle)

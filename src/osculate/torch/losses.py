@@ -13,7 +13,10 @@ from osculate.torch.ranks import Ranks
 
 # The class that `cross_entropy` leaves out of its mean.
 IGNORED = -100
-PRIME = 2**31 - 1
+# The hash of `_scramble` works modulo this prime. Any large, unrelated factors would do.
+PRIME, DIGIT_FACTOR, COLUMN_FACTOR, SEED_FACTOR = 2**31 - 1, 48_271, 69_621_331, 987_654_323
+ROUND_OFFSET = 16_807
+UNSTABLE_BITS = 7  # The last of a float32, which the order of a sum may change.
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -39,6 +42,8 @@ Loss = str | Callable[..., Tensor]
 
 
 def checked_loss(loss: Any) -> Loss:
+    if isinstance(loss, type):
+        raise TypeError(f"`loss` must be a name or a function: pass `{loss.__name__}()`.")
     if callable(loss):
         return loss
     name = loss.lower().replace("-", "_") if isinstance(loss, str) else loss
@@ -66,42 +71,50 @@ def residual_blocks(result: Any) -> list[Tensor]:
     return [torch.view_as_real(b.resolve_conj()) if b.is_complex() else b for b in blocks]
 
 
+def _require_outputs_and_targets(loss: Loss, result: Any) -> None:
+    """A function of the caller's may take further targets, of any type."""
+    is_sequence = isinstance(result, tuple | list)
+    if is_sequence and len(result) > 1 and isinstance(result[0], Tensor):
+        is_pair = len(result) == 2 and isinstance(result[1], Tensor)
+        if is_pair or callable(loss):
+            return
+    kinds = ", ".join(type(part).__name__ for part in (result if is_sequence else [result]))
+    raise TypeError(
+        "The closure must return two tensors (outputs, targets), such as `(model(x), y)`, and not "
+        f"call `backward`; it returned ({kinds})."
+    )
+
+
 class Batch:
     """What one call of a closure gave: outputs, and the loss as a function of them."""
 
     def __init__(self, loss: Loss, result: Any) -> None:
         self.loss = loss
-        self.weights: Any = 1.0
         if loss == "residuals":
             self.outputs, self.targets = residual_blocks(result), []
-        elif isinstance(result, tuple | list) and len(result) > 1 and isinstance(result[0], Tensor):
-            self.outputs, self.targets = [result[0]], list(result[1:])
         else:
-            raise TypeError(
-                "The closure must return (outputs, targets), such as `(model(x), y)`, and not call "
-                f"`backward`; it returned {type(result).__name__}."
-            )
+            _require_outputs_and_targets(loss, result)
+            self.outputs, self.targets = [result[0]], list(result[1:])
+        self.weights = [1.0] * len(self.outputs)
 
-    def weigh(self, ranks: Ranks, whole: Tensor | None = None) -> Tensor | None:
+    def weigh(self, ranks: Ranks, whole: list[int] | None = None) -> list[int]:
         """Weight the loss so that its sum over the ranks stands for all of the data.
 
-        A sum of squares is scaled up to `whole` terms. Return the terms of each output, if counted.
+        A sum of squares is scaled up to `whole` terms. Return the terms of each output.
         """
-        first = self.outputs[0]
-        if self.loss != "residuals" and ranks.count == 1:
-            return None
-        counts = torch.tensor([output.numel() for output in self.outputs], device=first.device)
-        if self.loss == "cross_entropy" and not self.targets[0].is_floating_point():
-            counts = (self.targets[0] != IGNORED).sum().reshape(1)
-        totals, dtype = ranks.sum(counts.clone()), torch.promote_types(first.dtype, torch.float32)
+        counts = [output.numel() for output in self.outputs]
+        is_labelled = self.loss == "cross_entropy" and not self.targets[0].is_floating_point()
+        if is_labelled and ranks.count > 1:
+            counts = [int((self.targets[0] != IGNORED).sum())]
+        totals = ranks.totals(counts, self.outputs[0].device)
         if self.loss != "residuals":
-            self.weights = counts[0].to(dtype) / totals[0]
+            self.weights = [counts[0] / totals[0] if totals[0] else 1.0]
         elif whole is not None:
             if len(whole) != len(totals):
                 raise ValueError(
                     "`curvature` must return as many blocks of residuals as the closure."
                 )
-            self.weights = whole.to(dtype) / totals.clamp_min(1)
+            self.weights = [terms / max(own, 1) for terms, own in zip(whole, totals, strict=True)]
         return totals
 
     def total(self, ranks: Ranks) -> Tensor:
@@ -113,13 +126,16 @@ class Batch:
         """Return the loss, for these outputs or for stand-ins."""
         outputs = self.outputs if outputs is None else outputs
         if self.loss == "residuals":
-            squares = [block.square().sum().to(outputs[0].device) for block in outputs]
-            return (torch.stack(squares) * self.weights).sum()
+            pairs = zip(self.weights, outputs, strict=True)
+            squares = [(w * block.square().sum()).to(outputs[0].device) for w, block in pairs]
+            return torch.stack(squares).sum()
+        if not self.weights[0]:  # This rank has no samples, and their mean would be NaN.
+            return (0 * outputs[0]).square().sum()
         function = self.loss if callable(self.loss) else NAMED[self.loss]
         value = function(outputs[0], *self.targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ValueError("`loss` must return a tensor of one number: the mean over the batch.")
-        return value.reshape(()) * self.weights
+        return value.reshape(()) * self.weights[0]
 
 
 class OutputCurvature:
@@ -154,10 +170,10 @@ def _scramble(output: Tensor, seed: int) -> Tensor:
 
     Unlike a generator's, it does not depend on how the samples are ordered or shared among ranks.
     """
-    digits = (output.detach().float().contiguous().view(torch.int32) >> 7).long()
+    digits = (output.detach().float().contiguous().view(torch.int32) >> UNSTABLE_BITS).long()
     columns = torch.arange(output.shape[1:].numel(), device=output.device).view(output.shape[1:])
-    keys = 48_271 * digits + (69_621_331 * columns + 987_654_323 * (seed + 1) % PRIME)
+    keys = DIGIT_FACTOR * digits + (COLUMN_FACTOR * columns + SEED_FACTOR * (seed + 1) % PRIME)
     for _ in range(2):
         keys = keys % PRIME
-        keys = keys * (keys + 16_807)
+        keys = keys * (keys + ROUND_OFFSET)
     return (((keys % PRIME).float() / PRIME - 0.5) * 12**0.5).to(output.dtype)

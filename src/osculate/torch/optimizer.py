@@ -1,18 +1,18 @@
 """What the optimizers share: the parameters as one vector, settings, and saved state."""
 
-import copy
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from osculate.arrays.torch_layout import Layout
-from osculate.torch.decay import WeightDecay
+from osculate.problems.reasons import Reason
+from osculate.torch.checks import NotFiniteError, require_number
 from osculate.torch.ranks import Ranks
 from osculate.torch.replay import Replay
-from osculate.torch.status import FROZEN, Status
+from osculate.torch.status import FROZEN, Progress, Status
 
 FORMAT_VERSION = 1
 # Keys of a group that may differ from one group to the next.
@@ -35,7 +35,7 @@ class FlatOptimizer(Optimizer):
         self._saved = saved
         self._layout: Layout | None = None
         self._signature: list[Any] = []
-        self.status = Status()
+        self.status, self._progress = Status(), Progress()
         self._forget()
 
     def _forget(self) -> None:
@@ -100,12 +100,25 @@ class FlatOptimizer(Optimizer):
             self._attach(None)
             if saved is not None and saved["trained"] == self._places(layout):
                 self._recall(saved["memory"], layout)
+                self._progress = Progress(saved.get("idle", 0))
             self._layout, self._signature = layout, signature
         assert self._layout is not None
         return self._layout, ranks, Replay(closure, parameters)
 
-    def _decay(self, layout: Layout, factor: float = 1.0) -> WeightDecay:
-        return WeightDecay([factor * group["weight_decay"] for group, _ in self._trained()], layout)
+    @contextmanager
+    def _stepping(self, replay: Replay) -> Iterator[None]:
+        try:
+            yield
+        except NotFiniteError as error:
+            self.status = Status(Reason.NOT_FINITE, str(error), calls=replay.calls)
+            raise
+        finally:
+            replay.finish()
+
+    def _decay_rates(self) -> list[float]:
+        for group in self.param_groups:  # A schedule may have changed it.
+            require_number(group, "weight_decay", 0)
+        return [group["weight_decay"] for group, _ in self._trained()]
 
     def _places(self, layout: Layout) -> list[int]:
         trained = set(layout.tensors)
@@ -116,8 +129,9 @@ class FlatOptimizer(Optimizer):
 
     def _snapshot(self) -> dict[str, Any] | None:
         if self._layout is None:
-            return self._saved
-        return {"trained": self._places(self._layout), "memory": self._remember()}
+            return _host_copy(self._saved)
+        saved = {"trained": self._places(self._layout), "memory": _host_copy(self._remember())}
+        return saved | {"idle": self._progress.idle}
 
     def _identity(self) -> dict[str, Any]:
         kind = next(c for c in type(self).__mro__ if c.__module__.startswith("osculate."))
@@ -127,7 +141,7 @@ class FlatOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state, which `torch.load` reads with `weights_only=True`."""
         # Under a key of its own, since torch casts whatever it finds under a parameter's.
-        own = self._identity() | {"saved": copy.deepcopy(self._snapshot())}
+        own = self._identity() | {"saved": self._snapshot()}
         return super().state_dict() | {"osculate": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -140,7 +154,7 @@ class FlatOptimizer(Optimizer):
                     f"The saved state has {key} {own.get(key)!r}, but {name} needs {expected!r}."
                 )
         super().load_state_dict(state_dict)
-        self._attach(copy.deepcopy(own["saved"]))
+        self._attach(_host_copy(own["saved"]))
 
     def __getstate__(self) -> dict[str, Any]:
         extras = {"_distributed": self._distributed, "_saved": self._snapshot()}
@@ -153,31 +167,10 @@ class FlatOptimizer(Optimizer):
         self._attach(state.get("_saved"))
 
 
-def require_number(
-    group: dict[str, Any], name: str, least: float, whole: bool = False, optional: bool = False
-) -> None:
-    """Check a setting, and store it as a plain number. An `optional` one may be None."""
-    value = group[name]
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    if value is None and optional:
-        return
-    if not (isinstance(value, numbers.Real) and value >= least and not (whole and value % 1)):  # type: ignore[operator]
-        kind = "a whole number" if whole else "a number"
-        raise ValueError(f"`{name}` must be {kind} of at least {least:g}, not {value!r}.")
-    group[name] = int(value) if whole else float(value)  # type: ignore[call-overload]
-
-
-def not_finite(what: str) -> ValueError:
-    return ValueError(
-        f"{what} holds NaN or infinity at the current parameters, which were left as they are. "
-        "Check the data and the model."
-    )
-
-
-def require_graph(outputs: list[Tensor]) -> None:
-    if not any(output.requires_grad for output in outputs):
-        raise ValueError(
-            "What the closure returned does not depend on any parameter. Run the model inside the "
-            "closure, and do not detach its result or call `backward` on it."
-        )
+def _host_copy(value: Any) -> Any:
+    """Copy plain containers, with their tensors on the CPU, where a second history has room."""
+    if isinstance(value, dict):
+        return {key: _host_copy(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_host_copy(part) for part in value]
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value

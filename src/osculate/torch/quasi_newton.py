@@ -9,40 +9,32 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from osculate.arrays.torch_layout import Layout
-from osculate.curvature.conjugate import FORMULAS, RESTART_SWEEPS
+from osculate.curvature.conjugate import FORMULAS
 from osculate.problems.inputs import choice, require_memory
-from osculate.problems.problem import Point, Problem
+from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
-from osculate.solvers.minimize import Run
-from osculate.steps.line_search import LineSearch
 from osculate.steps.model import Model
-from osculate.torch.batches import NewBatch, new_batch
-from osculate.torch.closure_problem import ClosureProblem, checked_bounds, mean_loss
+from osculate.torch.batches import LastStep, Plan, plan_step
+from osculate.torch.bounds import checked_bounds
+from osculate.torch.checks import not_finite, require_number
+from osculate.torch.closure_problem import ClosureProblem
+from osculate.torch.conjugate import KroneckerConjugate
 from osculate.torch.memory import recall, remember
-from osculate.torch.optimizer import FlatOptimizer, not_finite, require_number
-from osculate.torch.status import (
-    NO_SLOPE,
-    PATIENCE,
-    RUNNING,
-    Status,
-    Verdict,
-    judge_standstill,
-    loss_rounding,
-)
-from osculate.torch.step_scaling import RestartedConjugate, ScaledLbfgs, ShortenedBroyden
-from osculate.verdict.tolerances import Tolerances
+from osculate.torch.optimizer import FlatOptimizer
+from osculate.torch.run import SteppedRun
+from osculate.torch.status import NO_SLOPE, PATIENCE, UNDECIDED, Status, Verdict
+from osculate.torch.step_scaling import ScaledLbfgs, ShortenedBroyden
 
-MAX_ITER = 20  # The default of `torch.optim.LBFGS`.
-# L-BFGS keeps torch's 100 pairs, and up to 500 while their entries number so few that they cost
-# little beside a pass through the model.
-MIN_HISTORY, MAX_HISTORY, CHEAP_ENTRIES = 100, 500, 2**19
+# L-BFGS keeps torch's 100 pairs, and more while their entries number so few that they cost little
+# beside a call of the closure, which is dearer for a network.
+MIN_HISTORY, MAX_HISTORY, MAX_NETWORK_HISTORY, CHEAP_ENTRIES = 100, 300, 500, 2**19
 MATRIX_COPIES = 1.5  # BFGS's matrix, and room for the model beside it.
 
 
 class LineSearchOptimizer(FlatOptimizer):
     """Runs a curvature model under the line search, for up to `max_iter` iterations a step.
 
-    Without `max_iter` that is 20, and a step on a new batch ends before it would fit the noise.
+    Without `max_iter` that is 20, or fewer where steps have overfitted their batches.
     """
 
     def __init__(
@@ -74,7 +66,7 @@ class LineSearchOptimizer(FlatOptimizer):
     def _own_defaults(self) -> dict[str, Any]:
         return {}
 
-    def _model(self, problem: Problem) -> Model:
+    def _model(self, problem: ClosureProblem) -> Model:
         raise NotImplementedError
 
     def _check_group(self, group: dict[str, Any]) -> None:
@@ -90,25 +82,17 @@ class LineSearchOptimizer(FlatOptimizer):
             group["bounds"] = checked_bounds(group["bounds"], group["params"])
 
     def _forget(self) -> None:
-        self._run: Run | None = None
+        self._run: SteppedRun | None = None
         self._recalled: dict[str, Any] = {}
-        self._idle = 0  # Iterations in a row that gained no more than rounding.
+        self._last: LastStep | None = None  # Kept only without `max_iter`.
 
     def _remember(self) -> dict[str, Any]:
         memory = self._recalled if self._run is None else remember(self._run.model)
-        end = self._last_end()
-        return memory if end is None else memory | {"end": end}
-
-    def _last_end(self) -> list[Tensor] | None:
-        """Return x and the gradient after the last step, if a change of batch matters."""
-        if self.param_groups[0]["max_iter"] is not None:
-            return None
-        if self._run is None:
-            return self._recalled.get("end")
-        return [self._run.point.x, self._run.point.gradient]
+        return memory if self._last is None else memory | {"last": self._last._asdict()}
 
     def _recall(self, memory: dict[str, Any], layout: Layout) -> None:
-        self._recalled = memory
+        self._recalled = {key: value for key, value in memory.items() if key != "last"}
+        self._last = LastStep(**memory["last"]) if "last" in memory else None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -119,28 +103,26 @@ class LineSearchOptimizer(FlatOptimizer):
         layout, ranks, replay = self._begin(closure)
         if layout is None:
             with torch.enable_grad():
-                return mean_loss(replay.closure(), ranks, self._parameters()[0].device)
+                return ranks.mean_loss(replay.closure(), self._parameters()[0].device)
         problem = ClosureProblem(layout) if self._run is None else self._run.problem
-        assert isinstance(problem, ClosureProblem)
         problem.closure, problem.ranks = replay, ranks
-        problem.set_bounds(self._trained())
-        try:
-            loss, start = problem.begin()
-            verdict, iterations = RUNNING, 0
-            if start is not None:
-                batch = new_batch(self._last_end(), start)
-                verdict, iterations = self._iterate(self._resume(problem, start), problem, batch)
-            self.status = Status(*verdict, iterations, problem.evaluations)
-            return loss
-        except Halt as halt:
-            self.status = Status(halt.reason, halt.message, calls=problem.evaluations)
-            raise ValueError(f"The loss has no minimum. {halt.message}") from None
-        finally:
-            replay.finish()
-            self._count("func_evals", problem.evaluations)
-            del problem.closure  # It may hold a batch, and the graph of its loss.
+        problem.box = problem.bounds.box([group["bounds"] for group, _ in self._trained()])
+        with self._stepping(replay):
+            try:
+                loss, start = problem.begin()
+                verdict, iterations = UNDECIDED, 0
+                if start is not None:
+                    verdict, iterations = self._take_step(self._resume(problem, start))
+            except Halt as halt:
+                self.status = Status(halt.reason, halt.message, calls=problem.evaluations)
+                raise ValueError(f"The loss has no minimum. {halt.message}") from None
+            finally:
+                self._count("func_evals", problem.evaluations)
+                del problem.closure  # It may hold a batch, and the graph of its loss.
+        self.status = Status(*verdict, iterations, problem.evaluations)
+        return loss
 
-    def _resume(self, problem: ClosureProblem, start: Point) -> Run:
+    def _resume(self, problem: ClosureProblem, start: Point) -> SteppedRun:
         """Move the run to a fresh evaluation, so that no pair ever spans two batches."""
         if not math.isfinite(start.value):
             raise not_finite("The loss")
@@ -148,47 +130,59 @@ class LineSearchOptimizer(FlatOptimizer):
             raise not_finite("The gradient")
         problem.closure.keep()
         if self._run is None:
-            model = self._model(problem)
-            # With tolerances given, though none is set, the run goes on by slopes where values tie.
-            run = Run(model, LineSearch(model), start, Tolerances())
+            run = SteppedRun(self._model(problem), start)
             if self._recalled:
-                recall(model, self._recalled, start.x)
+                recall(run.model, self._recalled, start.x)
             self._run, self._recalled = run, {}
-        self._run.move_to(start)
-        self._run.idle = 0
+        self._run.resume(start)
         return self._run
 
-    def _iterate(
-        self, run: Run, problem: ClosureProblem, batch: NewBatch | None
-    ) -> tuple[Verdict, int]:
+    def _take_step(self, run: SteppedRun) -> tuple[Verdict, int]:
         """Return where things stand after a step's iterations, and their number."""
-        settings, iterations = self.param_groups[0], 0
-        limit = MAX_ITER if settings["max_iter"] is None else settings["max_iter"]
+        given, last, self._last = self.param_groups[0]["max_iter"], self._last, None
         try:
-            verdict = self._test_tolerances(run, None)
-            while verdict is None and iterations < limit:
-                old = run.point
-                if not _advance(run):
-                    return _judge(run, problem), iterations
-                iterations, self._idle = iterations + 1, self._idle + 1 if run.idle else 0
+            plan = plan_step(run, last) if given is None else Plan(given)
+            start, (verdict, iterations) = run.point, self._iterate(run, plan)
+        finally:
+            run.problem.settle(run.point)
+        if given is None:
+            end, gain = run.point, start.value - run.point.value
+            self._last = LastStep(start.x, end.x, end.gradient, gain, iterations, plan.is_new)
+        return verdict, iterations
+
+    def _iterate(self, run: SteppedRun, plan: Plan) -> tuple[Verdict, int]:
+        problem, progress, iterations = run.problem, self._progress, 0
+        most_calls = self.param_groups[0]["max_eval"] or math.inf
+        verdict = self._test_tolerances(run, None)
+        while verdict is None and iterations < plan.limit:
+            old = run.point
+            is_idle = progress.idle >= PATIENCE and not plan.is_new
+            if is_idle or not run.advance_or_restart():
+                verdict = self._judge(run, plan)
+            if run.point is not old:
+                iterations += 1
                 self._count("n_iter", 1)
+                progress.note(old.value - run.point.value > problem.noise(old.value))
                 if run.point is problem.latest:
                     problem.closure.keep()
-                verdict, calls = self._test_tolerances(run, old), problem.evaluations
-                if calls >= (settings["max_eval"] or math.inf) or run.idle > PATIENCE:
-                    break
-                if batch and batch.is_spent(run.point.value, run.gradient, calls):
-                    break
-            if verdict is None and self._idle >= PATIENCE:
-                verdict = _judge(run, problem)
-            return verdict or RUNNING, iterations
-        finally:
-            if run.point is not problem.latest:
-                layout, point = problem.layout, run.point
-                layout.write(point.x)
-                gradients = layout.split(point.gradient.clone())
-                for parameter, gradient in zip(layout.tensors, gradients, strict=True):
-                    parameter.grad = gradient
+                verdict = verdict or self._test_tolerances(run, old)
+            if problem.evaluations >= most_calls or plan.should_stop(run.point.value, run.gradient):
+                break
+        return verdict or UNDECIDED, iterations
+
+    def _judge(self, run: SteppedRun, plan: Plan) -> Verdict | None:
+        """Return a verdict where steps gain nothing, or None if the run can go on after all."""
+        if not run.problem.space.largest(run.gradient):
+            return NO_SLOPE
+        if plan.is_new:  # The next batch would undo a verdict, which takes many calls.
+            return UNDECIDED
+        progress, value = self._progress, run.point.value
+        if (known := progress.verdict(value, run.problem.noise(value))) is not UNDECIDED:
+            return known
+        progress.idle = 0
+        if verdict := run.examine():
+            progress.record(verdict, run.point.value)
+        return verdict
 
     def _count(self, name: str, more: int) -> None:
         """Keep the totals where `torch.optim.LBFGS` does, since training loops read them."""
@@ -196,7 +190,7 @@ class LineSearchOptimizer(FlatOptimizer):
         state.update({"n_iter": 0, "func_evals": 0} | state)
         state[name] += more
 
-    def _test_tolerances(self, run: Run, old: Point | None) -> Verdict | None:
+    def _test_tolerances(self, run: SteppedRun, old: Point | None) -> Verdict | None:
         """Apply `torch.optim.LBFGS`'s absolute tests, if they were asked for."""
         settings, largest, new = self.param_groups[0], run.problem.space.largest, run.point
         if (limit := settings["tolerance_grad"]) and largest(run.gradient) <= limit:
@@ -209,26 +203,6 @@ class LineSearchOptimizer(FlatOptimizer):
         ):
             return Reason.CONVERGED, f"The last change is within tolerance_change = {limit:g}."
         return None
-
-
-def _judge(run: Run, problem: ClosureProblem) -> Verdict:
-    if not problem.space.largest(run.gradient):
-        return NO_SLOPE
-    point = run.point
-    rounding = loss_rounding(point.value, point.x, run.gradient, problem.precision)
-    return judge_standstill(problem.promise(point, run.gradient), rounding)
-
-
-def _advance(run: Run) -> bool:
-    """Take the model's step, or failing that one of gradient descent."""
-    if not run.model.informed:  # Its first guess may stem from another batch.
-        run.restart()
-    if run.advance():
-        return True
-    if not run.model.informed:
-        return False
-    run.restart()
-    return run.advance()
 
 
 class LBFGS(LineSearchOptimizer):
@@ -244,15 +218,16 @@ class LBFGS(LineSearchOptimizer):
     tensor([ 2., 30.])
     """
 
-    def _model(self, problem: Problem) -> Model:
-        affordable = min(max(CHEAP_ENTRIES // len(problem.lengths), MIN_HISTORY), MAX_HISTORY)
+    def _model(self, problem: ClosureProblem) -> Model:
+        most = MAX_NETWORK_HISTORY if problem.is_layered else MAX_HISTORY
+        affordable = min(max(CHEAP_ENTRIES // len(problem.lengths), MIN_HISTORY), most)
         return ScaledLbfgs(problem, self.param_groups[0]["history_size"] or affordable)
 
 
 class BFGS(LineSearchOptimizer):
     """Self-scaled Broyden updates of a dense inverse Hessian, for some thousands of weights."""
 
-    def _model(self, problem: Problem) -> Model:
+    def _model(self, problem: ClosureProblem) -> Model:
         size = len(problem.lengths)
         if problem.lengths.is_cpu:
             require_memory(
@@ -262,7 +237,7 @@ class BFGS(LineSearchOptimizer):
 
 
 class ConjugateGradient(LineSearchOptimizer):
-    """Nonlinear conjugate gradients, which keep only a few vectors.
+    """Nonlinear conjugate gradients, with two small matrices a parameter as preconditioner.
 
     `formula` is "hager-zhang", "polak-ribiere" or "fletcher-reeves".
     """
@@ -276,6 +251,5 @@ class ConjugateGradient(LineSearchOptimizer):
     def _own_defaults(self) -> dict[str, Any]:
         return {"formula": self._formula}
 
-    def _model(self, problem: Problem) -> Model:
-        formula, period = self.param_groups[0]["formula"], RESTART_SWEEPS * len(problem.lengths)
-        return RestartedConjugate(problem, formula, period, rescale=False)
+    def _model(self, problem: ClosureProblem) -> Model:
+        return KroneckerConjugate(problem, self.param_groups[0]["formula"])

@@ -1,10 +1,13 @@
 """Sums over the processes of `torch.distributed`, which do nothing where there is one process."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from osculate.arrays.torch_space import widest_float
 
 
 class Ranks:
@@ -29,13 +32,27 @@ class Ranks:
     def mean(self, tensor: Tensor) -> Tensor:
         return tensor if self.count == 1 else self.sum(tensor).div_(self.count)
 
+    def mean_loss(self, loss: Any, device: torch.device) -> Any:
+        """Return the mean of what the ranks' closures returned, as a tensor if it was one."""
+        if self.count == 1 or loss is None:
+            return loss
+        local = torch.as_tensor(loss, dtype=widest_float(device), device=device).detach()
+        mean = self.mean(local.reshape(1).clone())
+        return mean.view(loss.shape).to(loss) if isinstance(loss, Tensor) else float(mean)
+
+    def totals(self, numbers: Sequence[int], device: torch.device) -> list[int]:
+        """Return the sum of each number over the ranks."""
+        if self.count == 1:
+            return list(numbers)
+        return self.sum(torch.tensor(numbers, dtype=torch.int64, device=device)).tolist()
+
+    def on_any(self, flags: Sequence[bool], device: torch.device) -> list[bool]:
+        """Say of each flag whether some rank has set it."""
+        return [total > 0 for total in self.totals(flags, device)]
+
     def counts(self, number: int, device: torch.device) -> list[int]:
         """Return every rank's `number`."""
-        if self.count == 1:
-            return [number]
-        numbers = torch.zeros(self.count, dtype=torch.int64, device=device)
-        numbers[self.index] = number
-        return self.sum(numbers).tolist()
+        return self.totals([number * (rank == self.index) for rank in range(self.count)], device)
 
     def own(self, counts: list[int]) -> slice:
         """Return this rank's rows among those of all."""

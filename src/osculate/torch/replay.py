@@ -36,7 +36,10 @@ class Replay:
     """
 
     def __init__(self, closure: Callable[[], Any], parameters: Sequence[Tensor]) -> None:
-        self.closure, self.randomness = closure, Randomness({p.device for p in parameters})
+        devices = {parameter.device for parameter in parameters}
+        if torch.cuda.is_initialized():  # A part that is not trained may draw on another GPU.
+            devices.update(torch.device("cuda", i) for i in range(torch.cuda.device_count()))
+        self.closure, self.randomness = closure, Randomness(devices)
         self.statistics: dict[Tensor, Tensor] = {}  # Each buffer, with its confirmed value.
         self.calls, self.kind = 0, parameters[0].device.type
         self.autocast = torch.is_autocast_enabled(self.kind)

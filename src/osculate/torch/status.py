@@ -1,20 +1,18 @@
-"""What an optimizer says of its last step, and the test by which it says that it has converged."""
+"""What an optimizer says of its last step, and when it looks for a verdict."""
 
+import math
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from osculate.problems.reasons import Reason
 
 # Iterations in a row that may gain less than the loss's rounding before the point is judged.
 PATIENCE = 20
-# Rounding is only estimated, and errors add up through a network. A promise of more than this many
+# Rounding is only estimated, and errors add up through a network. A decrease of more than this many
 # roundings would show in the loss.
 ROUNDING_MARGIN = 16.0
 
 Verdict = tuple[Reason | None, str]
-RUNNING: Verdict = None, "Further steps may lower the loss."
+UNDECIDED: Verdict = None, "Further steps may lower the loss."
 NO_SLOPE: Verdict = Reason.CONVERGED, "The gradient is zero."
 FROZEN: Verdict = Reason.STOPPED, "Every parameter is frozen, or has a learning rate of zero."
 
@@ -34,20 +32,33 @@ class Status(NamedTuple):
         return self.reason is Reason.CONVERGED
 
 
-def loss_rounding(value: float, x: Tensor, gradient: Tensor, epsilon: float) -> float:
-    """Return ε(|f| + Σ|gᵢxᵢ|): the rounding of the loss, and what that of x adds to it."""
-    return epsilon * (abs(value) + float(torch.dot(gradient.abs(), x.abs().to(gradient))))
+class Progress:
+    """Counts idle iterations, and keeps a verdict, which is dear, while the loss stays the same."""
+
+    def __init__(self, idle: int = 0) -> None:
+        self.idle = idle  # Iterations in a row that gained no more than rounding.
+        self._verdict, self._judged_at = UNDECIDED, math.nan
+
+    def note(self, has_gained: bool) -> None:
+        self.idle = 0 if has_gained else self.idle + 1
+
+    def record(self, verdict: Verdict, value: float) -> None:
+        self._verdict, self._judged_at = verdict, value
+
+    def verdict(self, value: float, rounding: float) -> Verdict:
+        is_same = abs(value - self._judged_at) <= ROUNDING_MARGIN * rounding
+        return self._verdict if is_same else UNDECIDED
 
 
-def judge_standstill(promise: float, rounding: float) -> Verdict:
-    """Say why steps no longer gain, given the decrease that gradient and curvature `promise`."""
-    if promise <= ROUNDING_MARGIN * rounding:
+def judge_decrease(predicted: float, rounding: float) -> Verdict:
+    """Say why steps no longer gain, given the decrease `predicted` for an undamped Newton step."""
+    if predicted <= ROUNDING_MARGIN * rounding:
         return Reason.CONVERGED, (
-            f"No step gains more than rounding: the gradient promises {promise:.2g}, and the loss "
-            f"is rounded by about {rounding:.2g}."
+            f"An undamped step would lower the loss by {predicted:.2g}, and the loss is rounded by "
+            f"about {rounding:.2g}."
         )
     return Reason.STALLED, (
-        f"No step lowers the loss, though the gradient promises {promise:.2g}, far above its "
-        f"rounding of {rounding:.2g}. The loss may have a kink, noise or NaN here, or the gradient "
-        "may be wrong."
+        f"No step lowers the loss, though an undamped one should gain {predicted:.2g}, far above "
+        f"the rounding of {rounding:.2g}. The inputs may be badly scaled; the loss may have a "
+        "kink, or noise as from TF32 or autocast; or the gradient may be wrong."
     )

@@ -4,18 +4,19 @@ If a layer computes y = xWᵀ, one sample's gradient by W is the outer product o
 gradient by y with its x. So one backward pass to the layers' outputs serves every sample.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import disable_saved_tensors_hooks, get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from osculate.torch.recurrent import UNROLLED
-from osculate.torch.uses import Use, window_of
+from osculate.torch.uses import Use, is_recurrent, window_of
 
 LINEAR_ARGUMENTS = ("input", "weight", "bias")
 CONVOLUTION_ARGUMENTS = (*LINEAR_ARGUMENTS, "stride", "padding", "dilation", "groups")
@@ -24,16 +25,13 @@ PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 TRANSPOSES = (torch.t, Tensor.t, *(getattr(Tensor, name).__get__ for name in ("T", "mT")))
 SUMS = (torch.add, Tensor.add, Tensor.__add__)
 JOINS = (torch.cat, torch.concat, torch.concatenate)
-# A weight that is applied this often counts as recurrent. A feed-forward network may run a few
-# times in one closure, such as inside a domain and on its edges.
-RECURRENCES = 8
 
 
 class Tape(TorchFunctionMode):
     """Notes the linear and convolutional layers that run, and changes no result.
 
     A use that it misses makes the factors wrong, so callers check them or only precondition by
-    them. It also picks the kernels that can be differentiated twice, which compiled ones cannot.
+    them. Use it within `plain_kernels`.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -46,8 +44,7 @@ class Tape(TorchFunctionMode):
 
     def record(self, closure: Callable[[], Any]) -> Any:
         try:
-            eager = torch.compiler.set_stance("force_eager")
-            with eager, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), self:
+            with torch.enable_grad(), self:
                 return closure()
         finally:
             while self.hooks:  # They hold tensors that hold them, which no collector would free.
@@ -56,7 +53,7 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recording = self.places and torch.is_grad_enabled()
-        if func in UNROLLED and not kwargs:
+        if func in UNROLLED and not kwargs and not _is_checkpointed():
             return UNROLLED[func](self._linear if recording else functional.linear, *args)
         if not recording:
             return func(*args, **kwargs)
@@ -162,11 +159,11 @@ class Tape(TorchFunctionMode):
 
     def hidden_states(self) -> list[Tensor]:
         """Return what recurrent weights were applied to, in torch's layers or in a loop."""
-        sources: dict[int | None, list[Tensor]] = {}
+        by_weight: dict[int | None, list[Use]] = {}
         for use in self.uses:
-            if use.source is not None:
-                sources.setdefault(use.weight, []).append(use.source)
-        return [rows for found in sources.values() if len(found) >= RECURRENCES for rows in found]
+            by_weight.setdefault(use.weight, []).append(use)
+        recurrent = [uses for uses in by_weight.values() if is_recurrent(uses)]
+        return [use.source for uses in recurrent for use in uses if use.source is not None]
 
     def restricted(self, cotangents: list[Any]) -> "Tape":
         """Return the tape of the uses that a backward pass reached."""
@@ -186,12 +183,31 @@ class Tape(TorchFunctionMode):
         )
 
 
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Pick the kernels that can be differentiated twice, which compiled and fused ones cannot.
+
+    It must cover the backward passes too, in which a checkpoint runs its layers again.
+    """
+    with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
 def rerun(closure: Callable[[], Any]) -> Any:
     """Call a closure on the kernels that a tape picks, since others may draw another dropout.
 
     Gradients stay enabled, for a closure that differentiates by its inputs.
     """
     return Tape([]).record(closure)
+
+
+def _is_checkpointed() -> bool:
+    """A checkpoint runs its layers again outside the tape, and needs the same graph both times."""
+    try:
+        with disable_saved_tensors_hooks("Only a test for such hooks."):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -10,8 +10,8 @@ from osculate.arrays.torch_space import TorchSpace
 from osculate.linalg.krylov import ConjugateSolver, Exit, Operator, truncated_cg
 from osculate.steps.line_search import interpolate
 
-# A step that gains this share of its promise is taken without looking at earlier iterates.
-GOOD_GAIN_RATIO = 0.5
+# A step that gains this share of its prediction is taken without looking at earlier iterates.
+ACCEPT_LAST_ITERATE = 0.5
 MAX_BACKTRACKS = 8  # Each costs a pass through the network, and at least halves the step.
 # A run of up to this many products does best conjugate to the guess. A longer one needs CG's own
 # recurrence, and so a restart.
@@ -20,7 +20,7 @@ SHORT_RUN = 3
 
 class Iterate(NamedTuple):
     step: Tensor
-    decrease: float  # What the quadratic model promises.
+    decrease: float  # What the quadratic model predicts.
     depth: int  # The products that it took, beside that of the warm start.
 
 
@@ -54,18 +54,18 @@ def iterates(
 
 
 def backtrack(
-    candidates: list[Iterate], fall: Callable[[Tensor], float]
+    candidates: list[Iterate], decrease: Callable[[Tensor], float]
 ) -> tuple[Iterate, float, float]:
-    """Return the iterate under which the loss falls most, that fall, and the last iterate's.
+    """Return the iterate that lowers the loss most, that decrease, and the last iterate's.
 
-    Later iterates lean on the model where it is least right, so look back while that helps.
+    Later iterates are longer, and the model less accurate there, so look back while that helps.
     """
-    best, most = candidates[-1], fall(candidates[-1].step)
+    best, most = candidates[-1], decrease(candidates[-1].step)
     last = most
     for candidate in reversed(candidates[:-1]):
-        if most > GOOD_GAIN_RATIO * best.decrease:
+        if most > ACCEPT_LAST_ITERATE * best.decrease:
             break
-        gained = fall(candidate.step)
+        gained = decrease(candidate.step)
         if most > 0 and not gained > most:
             break
         if gained > most or not most > -math.inf:
@@ -73,12 +73,12 @@ def backtrack(
     return best, most, last
 
 
-def shorten(iterate: Iterate, gained: float, fall: Callable[[Tensor], float]) -> Tensor | None:
+def shorten(iterate: Iterate, gained: float, decrease: Callable[[Tensor], float]) -> Tensor | None:
     """Return a part of a step that lowers the loss, given what the whole of it `gained`."""
     length, slope = 1.0, -2 * iterate.decrease  # CG's steps end at the model's minimum.
     for trial in range(MAX_BACKTRACKS):
         if gained > 0:
             break
         length = interpolate((0.0, 0.0, slope), (length, -gained, math.nan), trial, 0.0)
-        gained = fall(length * iterate.step)
+        gained = decrease(length * iterate.step)
     return length * iterate.step if gained > 0 else None

@@ -1,5 +1,6 @@
 """A use of a weight by a layer, seen as a product of rows with a matrix."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,23 @@ class Use:
             images = right if right.ndim == 4 else right.unsqueeze(2)
             right = functional.unfold(images, **self.window).mT.flatten(0, 1)
         return (right, left) if self.transposed else (left, right)
+
+
+def is_recurrent(uses: list[Use]) -> bool:
+    """Say whether a weight's last input depends on the output of an earlier use of it."""
+    sources = [use.source for use in uses if use.source is not None]
+    if len(uses) < 2 or not sources:
+        return False
+    outputs, seen = {use.output.node for use in uses}, set()
+    waiting = deque([sources[-1].grad_fn])
+    while waiting:
+        node = waiting.popleft()
+        if node in outputs:
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return False
 
 
 def window_of(given: dict[str, Any]) -> dict[str, Any] | None:
