@@ -26,6 +26,7 @@ DENSE_REGULARIZATION = 1e-13
 # causes grows as its inverse. Refinement then makes up for the change.
 LEAST_PIVOT = 1e-9
 PIVOTED_REGULARIZATION = 1e-22  # Below the square of the least singular value that J can show.
+LEAST_PAIRED = 8  # Entries. Shorter columns gain nothing from being taken in pairs.
 CANCELLED = 1e-14  # A pivot that is this share of the terms it was summed from is only rounding.
 
 
@@ -132,8 +133,11 @@ def _assemble(
 
 
 @kernel
-def _by_rows(by_row: Pattern, by_column: Pattern) -> None:
-    (lefts, beside), (tops, below) = by_row, by_column
+def _by_rows(by_row: tuple[Array, Array, Array], by_column: Pattern) -> None:
+    (lefts, beside, is_paired), (tops, below) = by_row, by_column
+    for j in range(len(tops) - 2):
+        count, later = tops[j + 1] - tops[j], tops[j + 2] - tops[j + 1]
+        is_paired[j] = count == later + 1 and count > LEAST_PAIRED and below[tops[j]] == j + 1
     for row in below:
         lefts[row + 2] += 1
     for k in range(2, len(lefts)):
@@ -148,27 +152,43 @@ def _by_rows(by_row: Pattern, by_column: Pattern) -> None:
 def _factor(
     upper: tuple[Array, Array, Array],
     by_column: tuple[Array, Array, Array],
-    by_row: tuple[Array, Array],
+    by_row: tuple[Array, Array, Array],
     signs: Array,
     inverses: Array,
     work: Array,
     cursors: Array,
 ) -> int:
-    """Find each row of L by a triangular solve (Davis 2005). Return the negative pivots' count."""
-    (starts, rows, entries), (tops, below, factor), (lefts, beside) = upper, by_column, by_row
+    """Find each row of L by a triangular solve (Davis 2005). Return the negative pivots' count.
+
+    A column that `is_paired` has the next one's row and then its pattern, so one pass does both.
+    """
+    (starts, rows, entries), (tops, below, factor), (lefts, beside, is_paired) = (
+        upper,
+        by_column,
+        by_row,
+    )
     negatives = 0
     for k in range(len(inverses)):
         for p in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
             work[rows[p]] = entries[p]
         pivot, terms, cursors[k] = work[k], abs(work[k]), tops[k]
         work[k] = 0.0
+        is_applied = False
         for q in range(np.uint64(lefts[k]), np.uint64(lefts[k + 1])):
             j = beside[q]
-            entry, end, work[j] = work[j], np.uint64(cursors[j]), 0.0
-            if entry != 0:
-                for p in range(np.uint64(tops[j]), end):
+            entry, start, end = work[j], np.uint64(tops[j]), np.uint64(cursors[j])
+            if is_applied or entry == 0:
+                is_applied = False
+            elif is_paired[j] and start < end:
+                work[j + 1] -= factor[start] * entry
+                second, gap = work[j + 1], np.uint64(tops[j + 1] - tops[j] - 1)
+                for p in range(start + np.uint64(1), end):
+                    work[below[p]] -= factor[p] * entry + factor[p + gap] * second
+                is_applied = True
+            else:
+                for p in range(start, end):
                     work[below[p]] -= factor[p] * entry
-            factor[end], cursors[j] = entry * inverses[j], cursors[j] + 1
+            work[j], factor[end], cursors[j] = 0.0, entry * inverses[j], cursors[j] + 1
             pivot, terms = pivot - factor[end] * entry, terms + abs(factor[end] * entry)
         least = max(LEAST_PIVOT, CANCELLED * terms)
         if not abs(pivot) < np.inf:
@@ -218,7 +238,11 @@ class SparseFactor(IndefiniteFactor):
         )
         self.upper = starts, rows.astype(np.uint32), np.empty(len(rows))
         self.order, self.by_column = order.astype(np.uint32), (tops, below, np.empty(len(below)))
-        self.by_row = np.zeros(size + 2, np.int64), np.empty(len(below), np.uint32)
+        self.by_row = (
+            np.zeros(size + 2, np.int64),
+            np.empty(len(below), np.uint32),
+            np.zeros(size, bool),
+        )
         _by_rows(self.by_row, (tops, below))
         self.ordered_signs, self.inverses = signs[order], np.empty(size)
         self.cursors = np.empty(size, np.int64)
