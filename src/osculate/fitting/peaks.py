@@ -27,6 +27,7 @@ WIDTHS, WIDEST = 8, 0.2
 # In the first runs a width keeps this share of its first value. At zero it may have no slope.
 NARROWEST = 1e-2
 NARROWEST_PLACED = 0.5  # While peaks are placed: the share of the narrowest width that is tried.
+MOST_GROWTH = 2.0  # Likewise, the factor by which one run may widen a peak.
 SHORT_RUN = 15  # Evaluations, to settle the peaks placed so far.
 SMOOTHING = 100  # A peak is looked for among so many running means of the residuals.
 
@@ -67,7 +68,9 @@ def _settled(problem: SquaresProblem, start: Array, is_width: Array) -> Outcome:
 
 
 def _best_of(problem: SquaresProblem, guesses: Array, linear: Array) -> Array:
-    costs, starts = with_linear_solved(problem, problem.parameters.clip(guesses), linear)
+    costs, starts = with_linear_solved(
+        problem, problem.parameters.clip(guesses), linear & problem.parameters.movable
+    )
     return starts[np.argsort(costs)[0]].copy()
 
 
@@ -105,6 +108,7 @@ class _Placer:
         ]
         start = start.copy()
         start[[j for area in areas for j in area]] = 0.0
+        start = _best_of(self._without(start, areas), start[None], self.linear)
         left = self._unexplained(start)
         sign = 1 if left.max() > -left.min() else -1
         for signs in ((sign,), (-sign,), (sign, -sign)):
@@ -114,6 +118,19 @@ class _Placer:
                 break
         return min(outcomes, key=lambda outcome: np.nan_to_num(outcome.cost, nan=np.inf))
 
+    def _without(self, start: Array, areas: list[list[int]]) -> SquaresProblem:
+        given = self.problem.parameters
+        held = given.starting_at(given.clip(start)).holding([j for one in areas for j in one], 0.0)
+        return replace(self.problem, parameters=held)
+
+    def _narrowest_minimum(self, problem: SquaresProblem, guesses: Array) -> Array:
+        """Widen a peak only while that gains. A far wider one would cover its neighbours too."""
+        flat = problem.parameters.clip(guesses.reshape(-1, guesses.shape[-1]))
+        costs, starts = with_linear_solved(problem, flat, self.linear & problem.parameters.movable)
+        outward = np.nan_to_num(costs, nan=np.inf).reshape(len(guesses), -1)[:, ::-1]
+        has_risen = np.cumsum(np.diff(outward, prepend=outward[:, :1]) > 0, axis=1) > 0
+        return starts[np.argmin(np.where(has_risen, np.inf, outward)[:, ::-1])].copy()
+
     def _unexplained(self, x: Array) -> Array:
         left = self.problem.residuals(self.problem.parameters.clip(x))[self.order]
         return np.convolve(left - np.median(left), self.window, "same")
@@ -122,20 +139,19 @@ class _Placer:
         given, peaks, widths = self.problem.parameters, self.peaks, self.widths
         narrowest = given.clip(np.full(len(start), NARROWEST_PLACED * widths[-1]))
         for k, (centre, *own) in enumerate(peaks):
-            later = np.zeros(len(start), bool)
-            later[[j for area in areas[k + 1 :] for j in area]] = True
-            start[areas[k]] = start[later] = 0.0
+            start[[j for area in areas[k:] for j in area]] = 0.0
             extremes = np.argmax(np.outer(signs, self._unexplained(start)), axis=1)
             guesses = np.tile(start, (len(signs), len(widths), 1))
             guesses[..., centre] = self.x[self.order[extremes], None]
             guesses[..., own] = widths[:, None]
-            so_far = given.starting_at(given.clip(start)).holding(later, 0.0)
-            partial = replace(self.problem, parameters=so_far)
-            start = _best_of(partial, guesses.reshape(-1, len(start)), self.linear & ~later)
+            so_far = self._without(start, areas[k + 1 :])
+            start = self._narrowest_minimum(so_far, guesses)
 
-            lower, upper = so_far.bounds
-            placed = [j for _, *its_widths in peaks[: k + 1] for j in its_widths]
-            lower[placed] = narrowest[placed]
+            lower, upper = so_far.parameters.bounds
+            for _, *placed in peaks[: k + 1]:
+                lower[placed] = narrowest[placed]
+                widest = MOST_GROWTH * np.maximum(start, lower)[placed].max(initial=0.0)
+                upper[placed] = np.minimum(upper[placed], widest)
             waiting = list({j for peak in peaks[k + 1 :] for j in peak} - {centre, *own})
             held = Parameters(np.maximum(start, lower), lower, upper).holding(
                 waiting, start[waiting]
