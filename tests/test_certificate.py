@@ -102,6 +102,12 @@ def test_many_variables_that_fade_outward_are_on_a_plateau():
     assert result.fun < 1e-12
 
 
+def test_many_variables_on_the_tails_of_peaks_are_on_a_plateau():
+    rates = np.linspace(1, 2, 400)
+    both = lambda x: (np.exp(-rates * x**2).sum(), -2 * rates * x * np.exp(-rates * x**2))
+    assert minimize(both, np.full(400, 1.5), jac=True).reason == Reason.PLATEAU
+
+
 def test_many_variables_that_creep_outward_to_a_flat_bottom_are_not():
     result = minimize(lambda x: (np.sum((x - 1) ** 4), 4 * (x - 1) ** 3), np.zeros(400), jac=True)
     assert result.success

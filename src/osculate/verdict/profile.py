@@ -221,11 +221,8 @@ class Profile(Continuation):
             self.is_level(back) and not (self.is_lost or self.doubt.is_idle)
         ):
             return None
-        is_outward = side * self.start < 0 and self._has_run_off()
-        if is_outward and (self.is_lost or self._is_bent(side * NEAR)):
-            return self._plateau(0.0)
         if self.is_lost:
-            return None
+            return self._plateau(0.0) if side * self.start < 0 and self._has_run_off() else None
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
             is_sure = self.doubt.is_idle and self.floors[behind].is_settled
             if is_sure and self.matters(self.rise(behind), behind):
@@ -241,14 +238,6 @@ class Profile(Continuation):
 
     def _travels(self, point: Point) -> Vector:
         return abs(point.x - self.site.start) / self.site.lengths
-
-    def _is_bent(self, t: float) -> bool:
-        """Say whether the straight way to the floor at t leaves level ground, unlike a hinge's."""
-        site = self.site
-        if self.doubt.is_idle or t not in self.floors:
-            return False
-        middle = site.visit((site.point.x + self.floors[t].point.x) / 2)
-        return not middle.value - site.point.value <= CLEAR_RISE * self.tolerance
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
