@@ -455,3 +455,14 @@ def test_dependent_constraints_do_not_inflate_the_multipliers(seed, power):
     assert result.fun == pytest.approx(-np.linalg.norm(slope))
     assert result.nit < 30
     assert abs(result.multipliers).max() < 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_run_does_not_wander_on_the_noise_of_forward_differences(seed):
+    target, start = np.random.default_rng(seed).normal(size=(2, 4))
+    coarse = {"type": "eq", "fun": lambda x: (x @ x + 5e5) - 5e5 - 0.25}
+    result = minimize(
+        lambda x: np.sum((x - target) ** 2), start, jac="2-point", constraints=coarse, maxiter=60
+    )
+    assert result.success
+    assert result.x == pytest.approx(0.5 * target / np.linalg.norm(target), abs=1e-4)

@@ -49,9 +49,7 @@ def minimize_constrained(
     for key in options.keys() & WITHOUT_EFFECT:
         warnings.warn(f"`{key}` has no effect with constraints.", OptimizeWarning, stacklevel=3)
     variables, is_trust_constr = Variables.read(x0, bounds, True), scipy_method == "trust-constr"
-    fun, jac, hess, hessp = (
-        with_arguments(f, args, {}) if args else f for f in (fun, jac, hess, hessp)
-    )
+    fun, jac, hess, hessp = (with_arguments(f, args, {}) for f in (fun, jac, hess, hessp))
     keep = bool(options.get("history") or options.get("return_all"))
     tolerances = given_tolerances(options, scipy_method)
     solve = Solve(

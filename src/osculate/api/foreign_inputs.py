@@ -29,7 +29,9 @@ def open_library(x0: Any, function: Callable[[Any], Any]) -> Library:
 
 
 def with_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return (lambda *x: function(*x, *args, **kwargs)) if callable(function) else function
+    if not (callable(function) and (args or kwargs)):
+        return function
+    return lambda *x: function(*x, *args, **kwargs)
 
 
 def given_derivative(derivative: Any, name: str) -> Any:

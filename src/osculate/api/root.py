@@ -92,13 +92,10 @@ def root(
         given = {"fun": fun, "x0": x0, "args": args, "method": name, "jac": jac}
         return wrapped(root, given | {"callback": callback, "options": options}, has_aux)
     variables, budget = Variables.read(x0, None, True), Budget(options.get("maxfev") or math.inf)
-    equations = _equations(
-        with_arguments(fun, args, {}) if args else fun, jac, args, variables, options
-    )
+    equations = _equations(with_arguments(fun, args, {}), jac, args, variables, options)
     tolerances = _tolerances(options, name)
-    observe = (callback is not None or tolerances) and partial(
-        _observe, variables, callback, tolerances
-    )
+    is_observed = callback is not None or tolerances
+    observe = partial(_observe, variables, callback, tolerances) if is_observed else None
     limit = options.get("nit", options.get("maxiter"))
     limit = MOST_ITERATIONS if limit is None else limit
     halt, untraced, iterations, jacobians = None, None, 0, 0

@@ -24,6 +24,9 @@ from osculate.verdict.certificate import certify
 from osculate.verdict.site import Finding
 
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
+WANDERING_STEPS = (
+    4  # So many that do not lower the Lagrangian may follow the errors of differences.
+)
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the gradient's terms is left.
 MOST_STOPS = 11  # At one point. Fewer remedies than this leave the run where it is.
@@ -68,6 +71,9 @@ class Ending:
             if run.iterations >= limit and not run.is_settled():
                 hint = KINK * (run.cut_steps > max(limit / 2, MANY_CUTS))
                 return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.{hint}")
+            if run.progress.steps_since_lowest == WANDERING_STEPS and self.program.sharpen():
+                run.relinearize()
+                continue
             is_idle = run.progress.idle_steps >= self.idle_limit
             if not is_idle and (status := run.advance()) is Status.MOVED:
                 continue

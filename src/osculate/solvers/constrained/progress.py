@@ -25,6 +25,7 @@ MOST_CANCELLATION = 10.0  # The terms count as at most this many times the objec
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of its terms that may be left of the Lagrangian's gradient.
 CONTRACTED = 0.9  # A step that keeps more of itself has ceased to shrink.
+NEARBY = 0.05  # In lengths. Over shorter steps the Lagrangian's values are comparable.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -73,6 +74,7 @@ class Progress:
         self.measured_noise, self.last_size = 0.0, math.inf
         self.feasibility = Feasibility(program, start, lengths)
         self.idle_steps = 0  # The last few that gained next to nothing, yet did not shrink.
+        self.lowest_lagrangian, self.steps_since_lowest = math.inf, 0  # Among short steps.
 
     @property
     def fall(self) -> float:
@@ -82,7 +84,7 @@ class Progress:
     def measure(self, point: Iterate, step: Step, subproblem: Subproblem) -> None:
         self.point, (lengths, self.rows, _) = point, subproblem.scales
         self.feasibility.measure(point, step, self.rows)
-        multipliers = step.multipliers
+        self.multipliers = multipliers = step.multipliers
         sums, size = np.empty((2, len(lengths))), abs(point.value)
         _lagrangian_gradient(sums, point.jacobian[:3], (point.gradient, multipliers))
         vectors = point.x, step.direction, lengths, self.lengths
@@ -112,6 +114,10 @@ class Progress:
         is_idle = not has_gained and size > CONTRACTED * self.last_size
         self.idle_steps = self.idle_steps + 1 if is_idle else 0
         self.last_size = size
+        lagrangian = point.value + dot(self.multipliers, point.constraints)
+        self.steps_since_lowest += 1
+        if size > NEARBY or lagrangian < self.lowest_lagrangian:
+            self.lowest_lagrangian, self.steps_since_lowest = lagrangian, 0
         self.feasibility.leave_point(point.x - (self.point.x if size < math.inf else point.x))
         is_under_way = self.feasibility.worst and SMALL_STEP < size < math.inf
         if is_under_way and NUMPY.largest(1 / self.rows) * NEARLY_UNDERFLOWED > 1:
