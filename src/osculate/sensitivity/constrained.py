@@ -79,7 +79,7 @@ def lagrangian_covariance(run: Sqp | None, size: int) -> Array:
         return np.full((size, size), math.nan)
     point, (lower, upper), multipliers = run.point, run.bounds, run.step.multipliers
     free = (lower < point.x) & (point.x < upper)
-    normals = point.jacobian.sparse_rows(run.program.limits.is_equation | (multipliers > 0))
+    normals = point.jacobian.sparse_rows(run.program.limits.binding(multipliers))
     basis = tangent_basis(normals, free, run.subproblem.scales.lengths)
     with np.errstate(all="ignore"):
         if run.program.has_hessian:
