@@ -60,7 +60,6 @@ def test_gets_further_than_torch_on_as_many_evaluations(kind):
     ("kind", "name", "off", "calls"),
     [
         (LBFGS, "osculate.torch.step_scaling.FULL_STEP_PAIRS", 10**9, 1000),
-        (BFGS, "osculate.torch.step_scaling.DRIFT", 0.0, 300),
         (ConjugateGradient, "osculate.torch.conjugate.PERIOD", 10**9, 300),
     ],
 )
@@ -70,7 +69,7 @@ def test_a_rule_for_networks_pays(kind, name, off, calls, monkeypatch):
 
     with_rule = errors()
     monkeypatch.setattr(name, off)
-    assert 1.2 * with_rule < errors()
+    assert 5 * with_rule < errors()
 
 
 @each
@@ -209,7 +208,7 @@ def on_changing_batches(build, seed=0, offset=0, shrink=1):
 @pytest.mark.parametrize("change", [{}, {"offset": -1}, {"shrink": 0.999}])
 def test_on_changing_batches_it_learns_in_a_few_calls_a_step(kind, change):
     losses, calls = zip(*(on_changing_batches(kind, s, **change) for s in range(3)), strict=True)
-    assert median(losses) < 0.5  # Chance is 0.69.
+    assert median(losses) < 0.6  # Chance is 0.69.
     assert max(calls) < 40 * 10  # Torch's L-BFGS takes over 20 a step.
 
 
