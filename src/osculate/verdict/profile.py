@@ -67,8 +67,10 @@ class Profile(Continuation):
         Across a valley the function is too steep for a step that shows all of its rounding.
         """
         site, least = self.site, self.site.coarse_noise
-        if site.has_exact_slopes or self.doubt.is_idle or not least < abs(site.point.value):
+        if site.has_exact_slopes or not least < abs(site.point.value):
             return 0.0
+        if self.doubt.is_idle:  # Noise can hide an effect, but an unused variable changes nothing.
+            return site.noise if site.noise > least and self._line(self.course)(NEAR) else 0.0
         noise = DEVIATIONS * roughness(self._line(ROUGH_STRETCH * self.course), 0.0)
         return noise if noise > least else 0.0
 

@@ -6,7 +6,7 @@ from osculate.arrays.space import Vector
 from osculate.problems.problem import NEAR_ZERO, Point, is_near_zero
 from osculate.steps.model import Model
 from osculate.verdict.probes import Probes, cancellation
-from osculate.verdict.site import weak_curvature
+from osculate.verdict.site import COARSE, weak_curvature
 from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
 
@@ -62,9 +62,11 @@ class Survey:
 
     @property
     def weak(self) -> float:
-        """The curvature that proves nothing. Under noise, differences need more."""
+        """The curvature that proves nothing. Noisy slopes, as differences are, need more."""
+        problem, value = self.problem, self.point.value
         tolerance = self.tolerance * VALUE_TOLERANCE / self.stopping.share
-        return weak_curvature(tolerance, self.fall if self.problem.exact_gradient else math.inf)
+        is_sharp = problem.exact_gradient and problem.noise(value) <= COARSE * abs(value)
+        return weak_curvature(tolerance, self.fall if is_sharp else math.inf)
 
     @property
     def allowance(self) -> float:
