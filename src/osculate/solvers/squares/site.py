@@ -19,6 +19,7 @@ from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.site import (
     COARSE,
     MARGIN,
+    SWAMPED,
     WEAK,
     Doubt,
     Finding,
@@ -97,7 +98,8 @@ class FactoredSite(Site):
     def coarse_noise(self) -> float:
         """Huge variables make noise of their own, which is no sign of an exact fit."""
         if not self.grown.any():
-            return super().coarse_noise
+            most = math.inf if self.is_exact else SWAMPED * self.point.value
+            return min(super().coarse_noise, most)  # A high start inflates the fall.
         terms = NUMPY.largest(self.outcome.column_norms * self.point.x)
         return max(COARSE * self.point.value, (FINE_ROUNDING * terms) ** 2)
 
