@@ -466,3 +466,10 @@ def test_run_does_not_wander_on_the_noise_of_forward_differences(seed):
     )
     assert result.success
     assert result.x == pytest.approx(0.5 * target / np.linalg.norm(target), abs=1e-4)
+
+
+@pytest.mark.parametrize("power", [3, 5, 7])
+def test_inflection_that_a_run_converges_to_is_no_minimum(power):
+    same = {"type": "eq", "fun": lambda x: x[1] - x[0]}
+    result = minimize(lambda x: x[0] ** power, [0.9, 0.9], bounds=(-1, 1), constraints=same)
+    assert result.x == pytest.approx([-1, -1])

@@ -8,10 +8,11 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.problems.bounds import NumpyBox
-from osculate.problems.problem import Point
+from osculate.problems.problem import NEAR_ZERO, Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise
 from osculate.solvers.constrained.program import Iterate
+from osculate.solvers.constrained.progress import SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
@@ -59,6 +60,10 @@ class ConstrainedSite(Site):
     @property
     def tolerance(self) -> float:
         size = abs(self.point.value)
+        # Beside a zero that Newton's method has converged to, only a fall below zero matters.
+        is_converged = self.run.program.has_hessian and self.run.progress.move <= SMALL_STEP
+        if self.is_settled and is_converged and size <= NEAR_ZERO * self.fall:
+            return max(self.run.progress.tolerance, size)
         is_fading = not self.is_settled and size <= FADED * self.fall
         return max(self.run.progress.tolerance, FADING_TOLERANCE * size * is_fading)
 
