@@ -468,8 +468,18 @@ def test_run_does_not_wander_on_the_noise_of_forward_differences(seed):
     assert result.x == pytest.approx(0.5 * target / np.linalg.norm(target), abs=1e-4)
 
 
+@pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("power", [3, 5, 7])
-def test_inflection_that_a_run_converges_to_is_no_minimum(power):
-    same = {"type": "eq", "fun": lambda x: x[1] - x[0]}
-    result = minimize(lambda x: x[0] ** power, [0.9, 0.9], bounds=(-1, 1), constraints=same)
+@pytest.mark.parametrize("is_given", [False, True])
+def test_inflection_that_a_run_converges_to_is_no_minimum(is_given, power, offset):
+    fun, jac = lambda x: offset + x[0] ** power, lambda x: [power * x[0] ** (power - 1), 0]
+    given = {"bounds": (-1, 1), "constraints": LinearConstraint([1, -1], 0, 0)}
+    result = minimize(fun, [0.9, 0.9], jac=jac if is_given else None, **given)
     assert result.x == pytest.approx([-1, -1])
+
+
+def test_inflection_beside_a_flatter_minimum():
+    fun = lambda x: x[0] ** 3 + 10 * (x[2] - x[0] ** 2 - x[0]) ** 2 + x[3] ** 4
+    same = LinearConstraint([1, -1, 0, 0], 0, 0)
+    result = minimize(fun, [0.9, 0.9, 1, 1], bounds=(-1, 2), constraints=same)
+    assert result.fun == pytest.approx(-1)

@@ -25,6 +25,7 @@ ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so smal
 # A value that has drifted down to this share of its fall is soon lost in the rounding of the other
 # variables. A profile then follows it down only to the second share of itself.
 FADED, FADING_TOLERANCE = 1e-10, 1e-3
+LINEAR_RATE, PARALLEL = 0.3, 0.9  # Of the last step, and a cosine. x³ gives 1/2 and 1.
 LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
 
 
@@ -60,8 +61,8 @@ class ConstrainedSite(Site):
     @property
     def tolerance(self) -> float:
         size = abs(self.point.value)
-        # Beside a zero that Newton's method has converged to, only a fall below zero matters.
-        is_converged = self.run.program.has_hessian and self.run.progress.move <= SMALL_STEP
+        # Beside a zero that the steps have converged to, only a fall below zero matters.
+        is_converged = self.run.progress.move <= SMALL_STEP
         if self.is_settled and is_converged and size <= NEAR_ZERO * self.fall:
             return max(self.run.progress.tolerance, size)
         is_fading = not self.is_settled and size <= FADED * self.fall
@@ -91,10 +92,28 @@ class ConstrainedSite(Site):
             yield along(self, run.step.direction)
         if self.is_settled and travel.any() and not run.progress.is_negligible(run.step):
             yield along(self, travel)  # The model has failed, so it cannot name the doubts.
+        if self.is_settled:
+            yield from self._inflections()
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
             is_weak = curvature > -self.tangents.weak or not run.program.has_hessian
             yield along(self, direction, dips=dips, is_weak=is_weak)
+
+    def _inflections(self) -> Iterator[Doubt]:
+        """Where the curvature is about to vanish, Newton's steps shrink only linearly.
+
+        The slowest such direction fills the step, and the next is what the last step lacks of it.
+        """
+        run = self.run
+        if run.previous is None or not run.was_whole:
+            return
+        last, step = (run.point.x - run.previous.x) / self.spans, run.step.direction / self.spans
+        rate = dot(step, last) / (dot(last, last) or 1.0)
+        if rate > LINEAR_RATE and rate * dot(step, last) > PARALLEL**2 * dot(step, step):
+            yield along(self, run.step.direction, is_weak=False, dips=(1,))
+            faster = rate * last - step  # With a learnt Hessian, it is mostly that one's error.
+            if run.program.has_hessian and NUMPY.largest(faster) > run.program.precision:
+                yield along(self, faster * self.spans, is_weak=False, dips=(1,))
 
     def _branch(self, x: Array, bounds: Array) -> Sqp | None:
         start = self.run.program.visit(np.clip(x, *bounds))
