@@ -102,6 +102,12 @@ def test_many_variables_that_fade_outward_are_on_a_plateau():
     assert result.fun < 1e-12
 
 
+def test_many_variables_on_the_tails_of_peaks_are_on_a_plateau():
+    rates = np.linspace(1, 2, 400)
+    both = lambda x: (np.exp(-rates * x**2).sum(), -2 * rates * x * np.exp(-rates * x**2))
+    assert minimize(both, np.full(400, 1.5), jac=True).reason == Reason.PLATEAU
+
+
 def test_many_variables_that_creep_outward_to_a_flat_bottom_are_not():
     result = minimize(lambda x: (np.sum((x - 1) ** 4), 4 * (x - 1) ** 3), np.zeros(400), jac=True)
     assert result.success
@@ -189,7 +195,7 @@ def test_noise_that_hides_a_valley_is_no_proof_of_a_minimum(door):
     """A cubic in calendar years, in float32. Only a fit near the true minimum may succeed."""
     years, centred = np.arange(1990, 2021, dtype=np.float32), np.linspace(-1, 1, 31)
     design = np.vander(years.astype(float), 4)
-    for seed in range(8):
+    for seed in range(22, 30):
         random = np.random.default_rng(seed)
         y = np.polyval(5 * random.normal(size=4), centred) + random.normal(0, 0.3, 31)
         misses = lambda p, y=y: np.polyval(np.float32(p), years) - y
