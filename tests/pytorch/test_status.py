@@ -82,6 +82,21 @@ def test_an_input_in_other_units_hides_no_decrease(kind, dtype, offset, scale):
         assert error(model, x, y) < 1.1 * least  # The year leaves float32 two digits of it.
 
 
+@pytest.mark.parametrize("kind", LINE_SEARCH)
+@pytest.mark.parametrize(("offset", "scale", "seed"), [(0, 1e-6, 1), (0, 1e-8, 1), (2e4, 5, 0)])
+def test_a_slope_that_float32_values_hide_is_followed(kind, offset, scale, seed):
+    torch.manual_seed(seed)
+    x = torch.randn(100, 2)
+    y, model = x.sum(1, keepdim=True) + 0.1 * torch.randn(100, 1), nn.Linear(2, 1)
+    x[:, 1] = offset + scale * x[:, 1]
+    if not offset:  # A weight of zero says nothing of its size.
+        model.weight.data[0, 1] = 0
+    design = torch.cat((x[:, :1], (x[:, 1:] - offset) / scale, torch.ones_like(y)), 1).double()
+    least = (design @ torch.linalg.lstsq(design, y.double()).solution - y).square().mean()
+    until_it_stops(kind(model.parameters()), model, x, y)
+    assert error(model, x, y) < 1.1 * least
+
+
 @each
 def test_another_models_parameters_are_refused(kind):
     with pytest.raises(ValueError, match=r"depend on (any parameter of this|the) optimizer"):

@@ -22,6 +22,7 @@ NEGLIGIBLE_LEVERAGE, MOST_DILUTION, SOLVED = 1e4, 30.0, 1e-6
 CLEAR_GAIN, ROUGHLY_SOLVED, BLOCKED = 1e3, 1e-2, 30.0
 # Nothing hides behind a step that explains this share of a value near zero; among many variables.
 EXPLAINED, EXPLAINED_AMONG_MANY = 0.99, 0.5
+SOFT = 1e-3  # Of the greatest effect: a variable that the stiff ones' rounding may drown.
 MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
 RANDOM_SHARE = 0.2  # Of a long run's steps: a hard problem hides a saddle better.
 PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
@@ -111,11 +112,24 @@ class NewtonTest:
         is_vanishing = self.stopping.is_vanishing(point.value, newton.decrease)
         if is_vanishing and self._is_sound(newton) and not probes.is_undefined:
             return self._take_last(newton.step) or self._explore()  # The run often goes on.
-        if restart := self._explore():
+        if restart := self._explore() or self._descend_beside_stiff(newton):
             return restart
         if self._is_sound(newton) and not (probes.is_suspect or probes.is_undefined):
             return self._take_last(newton.step)
         return self._explain(newton, problem.failures > failures)
+
+    def _descend_beside_stiff(self, newton: NewtonStep) -> Finding | None:
+        """The rounding of stiff variables excuses their own slopes, but not those of the others."""
+        survey, probes, effects = self.survey, self.probes, self.probes.effects
+        if effects is None or survey.is_near_zero or not self.problem.exact_gradient:
+            return None
+        soft = probes.gradient * (effects < SOFT * survey.space.largest(effects))
+        if not min(probes.leverage(soft), newton.leverage) > BLOCKED * self._negligible_leverage():
+            return None
+        downhill = -soft * probes.sizes**2
+        length = -WITHIN_NOISE * survey.tolerance / survey.space.dot(downhill, soft)
+        lower = self._descend(length * downhill, MARGIN * survey.tolerance)
+        return lower and Finding(None, lower, restart=True)
 
     def _explore(self) -> Finding | None:
         """Probe at random. Return a restart if the variables' lengths prove far too long."""

@@ -17,7 +17,7 @@ from osculate.arrays.space import Vector
 from osculate.derivatives.noise import DEVIATIONS, roughness
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, Continuation
+from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, LARGE_GAIN, Continuation
 from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
 
 # Distances are in spans.
@@ -26,6 +26,7 @@ FAR = 1.5  # Far enough to double any variable that leads.
 LONG_TAIL = 6.0  # A faint gain that is spread over more is no approach to a hinge.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
 LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too short.
+STRAIGHT = 0.01  # The share by which a straight slope may differ between the two sides.
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
 RETREAT = 4.0  # The cut in a stride that has overshot.
 
@@ -118,7 +119,7 @@ class Profile(Continuation):
             return self._march(lower)
         if not (self.is_level(ahead) or self.is_level(back)):
             return self._look_between(ahead, back)
-        if lower := self._down_faint_slope(ahead, back):
+        if lower := self._down_faint_slope(ahead, back) or self._down_unseen_slope(ahead, back):
             return self._march(lower)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             return self._return_toward_start()
@@ -174,6 +175,20 @@ class Profile(Continuation):
             if self.is_lower(t := LONG_STRIDE * t):
                 return t
         return None
+
+    def _down_unseen_slope(self, *pair: float) -> float | None:
+        """Slopes show a fall that the values cannot. If it is straight, go to where they can."""
+        site, way = self.site, self.course * self.doubt.held
+        gradients = [self.floors[t].point.gradient for t in pair]
+        if pair[0] == pair[1] or any(one is None for one in gradients):
+            return None
+        first, second = (site.space.dot(one, way) for one in gradients)
+        if not abs(first - second) < STRAIGHT * abs(first):
+            return None
+        gains = CLEAR_RISE * self.tolerance, MARGIN * LARGE_GAIN * abs(site.point.value)
+        places = (-gain / first for gain in gains)
+        far = (t for t in places if max(map(abs, pair)) < abs(t) < FARTHEST)
+        return next(filter(self.is_lower, far), None)
 
     def _is_level_to_start(self, ahead: float, back: float) -> bool:
         """Then nothing has led the run along this valley, and it need not be followed further."""
@@ -250,6 +265,9 @@ class Profile(Continuation):
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
                 is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self._height()
+                if is_far and (further := self._down_unseen_slope(last, t)):
+                    last, t = t, further
+                    continue
                 if is_far and (is_faint or self._has_tail(self._behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:

@@ -3,6 +3,7 @@
 import math
 
 from osculate.arrays.space import Vector
+from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.problem import NEAR_ZERO, Point, is_near_zero
 from osculate.steps.model import Model
 from osculate.verdict.probes import Probes, cancellation
@@ -77,7 +78,9 @@ class Survey:
 
     def take_effects(self) -> None:
         if (effects := self.probes.effects) is not None:
-            self.effects = effects * (self.spans / self.probes.sizes) ** 2
+            # Over a tiny size, an effect may be only coupling, which grows linearly with the move.
+            ratios = self.spans / self.probes.sizes
+            self.effects = effects * ratios * ratios.clip(None, 1 / LEAST_SIZE)
 
     def accuracy(self, powers: tuple[float, float]) -> float:
         return self.problem.precision ** powers[not self.problem.exact_gradient]
