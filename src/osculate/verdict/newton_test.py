@@ -129,7 +129,7 @@ class NewtonTest:
         downhill = -soft * probes.sizes**2
         length = -WITHIN_NOISE * survey.tolerance / survey.space.dot(downhill, soft)
         lower = self._descend(length * downhill, MARGIN * survey.tolerance)
-        return lower and Finding(None, lower, restart=True)
+        return None if lower is None else Finding(None, lower, restart=True)
 
     def _explore(self) -> Finding | None:
         """Probe at random. Return a restart if the variables' lengths prove far too long."""
