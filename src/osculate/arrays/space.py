@@ -16,6 +16,7 @@ Vector: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 
 EPSILON = float(np.finfo(float).eps)
+TINY = 1e-300  # It keeps a divisor from zero, and its inverse is finite.
 FLOAT, EMPTY = np.dtype(float), np.empty(0)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from osculate.arrays.space import Array, dot
+from osculate.arrays.space import TINY, Array, dot
 from osculate.linalg.augmented import AugmentedSystem
 
 GAP = 1e-12  # The duality gap at which to stop, relative to the cost at s = 0.
@@ -84,7 +84,7 @@ class BoxProblem:
             step = self.system.solve(self.b - self.matrix @ s, pull)[0]
             primal = signs * step[owners]
             dual = (target - multipliers * primal) / slacks - multipliers
-            fastest = max((-primal / slacks).max(), (-dual / multipliers).max(), 1e-300)
+            fastest = max((-primal / slacks).max(), (-dual / multipliers).max(), TINY)
             return step, primal, dual, 1 / fastest
 
         infeasibility = 1.0  # What is left of the first error in the multipliers.

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import TINY, Array
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.paired import TINY
 
 TIE = 1e-7  # Of the cost. Runs that end on one minimum differ by less.
 PLATEAU_TIE = 1e-3  # A doubtful end that gains less on a plateau is further out on the same one.

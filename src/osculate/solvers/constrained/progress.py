@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array, dot
+from osculate.arrays.space import NUMPY, TINY, Array, dot
 from osculate.compiled.kernels import kernel
 from osculate.problems.bounds import is_free
 from osculate.problems.metric import LEAST_SIZE
@@ -12,7 +12,6 @@ from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.feasibility import Feasibility
 from osculate.solvers.constrained.program import Iterate, Program
-from osculate.solvers.constrained.saddle import TINY
 from osculate.solvers.constrained.subproblem import Step, Subproblem
 from osculate.solvers.zeros import NEARLY_UNDERFLOWED
 

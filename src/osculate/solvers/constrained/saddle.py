@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import TINY, Array
 from osculate.compiled.kernels import kernel
 from osculate.linalg.indefinite import IndefiniteFactor
 from osculate.linalg.triplets import Triplets
@@ -25,7 +25,6 @@ SOLVED, UNSOLVED = 1e-12, 1e-8
 ROUGHLY = 1e-4  # Such a residual is enough to see that an active set is wrong.
 LEAST_TERMS = 1e-4  # A row's terms count as at least this share of the largest of its kind,
 ROUNDING = 1e-3  # and a constraint's as at least this: x itself is rounded.
-TINY = 1e-300  # What is divided by is at least this.
 SLACK = 1e-13  # How far rounding may carry an entry past its bound, or a residual past zero.
 MOST_EXCHANGES = 12  # More cost as much as the interior-point method.
 CHEAP_SIZE = 200  # Up to this size a round costs so little that one setback is forgiven.

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Array
+from osculate.arrays.space import NUMPY, TINY, Array
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.outcome import Outcome
-from osculate.solvers.squares.paired import TINY
 
 LEAST_SIZE = 1e-2  # Of a variable's start.
 STEP, ROOT_PRECISIONS = 1e-5, 10  # Relative to a variable; and at least so many √precision.

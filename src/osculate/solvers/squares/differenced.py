@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 
-from osculate.arrays.space import NUMPY, Array, dot
+from osculate.arrays.space import NUMPY, TINY, Array, dot
 from osculate.compiled.kernels import kernel
 from osculate.derivatives.noise import ZOOM, roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CLEAR_OF_NOISE, CONVERGED, RUNNING, SLOW, STALLED
-from osculate.solvers.squares.paired import TINY, PairedDescent
+from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.vectors import BOUNDS, NORMS, STEP, X
 
 # A Jacobian is extrapolated only while a step leaves less than this share of the cost, with more

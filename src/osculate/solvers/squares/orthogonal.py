@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import Array
+from osculate.arrays.space import TINY, Array
 from osculate.compiled.intrinsics import Pointer, shifted
 from osculate.compiled.kernels import JIT_DISABLED, constants, vector_jitable, vector_kernel
 from osculate.linalg.triangular import absorb, back_substitute, clear
@@ -32,7 +32,6 @@ from osculate.tape.sweeps.interpreter import run
 from osculate.tape.sweeps.steps import BLOCK, FIRST_INPUT
 
 PLACES, TARGETS, WEIGHTS = constants(3)  # The rows of `found`.
-TINY = 1e-300  # It takes the place of a `sigma_x` of zero, in a division.
 MOST_STEPS = 15  # Full steps that need more are better left to a trust region.
 SETTLED = 1e-8  # The squared length of the last step, in standard errors. One more follows it.
 RISE = 1.01  # The cost is that of each point's tangent, and so may seem to rise by this factor.

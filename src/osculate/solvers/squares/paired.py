@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
-from osculate.arrays.space import EPSILON, Array, combine, dot
+from osculate.arrays.space import EPSILON, TINY, Array, combine, dot
 from osculate.linalg.subproblems import dogleg_weights
 from osculate.solvers.squares.descent import CONVERGED, DOGLEG, RUNNING, SLOW, Descent, Settings
 from osculate.solvers.squares.outcome import (
@@ -69,7 +69,6 @@ FTOL_GAIN_RATIO = 0.25  # SciPy's: a step that the model foresaw less well canno
 # if it leaves this share of the cost, since an exact fit is no saddle.
 JITTER_MARGIN, INEXACT = 1e6, 1e-10
 FIRST_JITTER_MARGIN = 1e2  # The first step may be the only one.
-TINY = 1e-300  # It keeps a divisor from zero.
 
 
 class Source(ABC):
