@@ -46,3 +46,16 @@ def test_a_plain_fit_imports_none_of_scipys_large_packages(script, tmp_path):
         "osculate.api.minimize",
     }
     assert not loaded & unwanted
+
+
+LAZY_SCIPY = """
+import numpy as np, scipy, osculate
+data = np.linspace(-1, 2, 30)
+result = osculate.minimize(lambda x: -scipy.stats.norm.logpdf(data, x[0], x[1]).sum(), [0.3, 1.2])
+assert result.derivatives == "tape", result.untraced
+np.testing.assert_allclose(result.x, [data.mean(), data.std()], 1e-6)
+"""
+
+
+def test_a_part_of_scipy_that_is_not_yet_loaded_is_traced_at_the_first_call():
+    subprocess.run([sys.executable, "-c", LAZY_SCIPY], check=True)

@@ -139,3 +139,27 @@ def test_importing_loads_no_optional_library():
     heavy = {"torch", "jax", "matplotlib", "dask", "duckdb", "pandas", "autograd"}
     code = f"import sys, osculate; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("jac", [None, rosen_der])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "bfgs", "maxcor": 3},
+        {"options": {"no_such_option": 1}},
+        {"maxiter": 1, "disp": True},
+        {"method": "bfgs", "constraints": {"type": "ineq", "fun": lambda x: 5 - x[0]}},
+    ],
+)
+def test_a_warning_points_at_the_caller(options, jac):
+    with pytest.warns((scipy.optimize.OptimizeWarning, RuntimeWarning)) as caught:
+        minimize(
+            lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, [-1.2, 1], jac=jac, **options
+        )
+    assert {one.filename for one in caught} == {__file__}
+
+
+def test_a_warning_through_scipy_points_at_the_caller():
+    with pytest.warns(scipy.optimize.OptimizeWarning) as caught:
+        scipy.optimize.minimize(rosen, START, method=osculate.methods.bfgs, options={"maxcor": 3})
+    assert {one.filename for one in caught} == {__file__}

@@ -6,6 +6,7 @@ import pytest
 from osculate.compiled import cache
 from osculate.compiled.kernels import kernel
 from osculate.compiled.structs import CompiledClass
+from osculate.solvers.squares.descent import Settings, pack_settings, unpack_settings
 
 
 class Accumulator:
@@ -67,3 +68,9 @@ def test_a_copy_of_the_state_is_an_object_of_its_own(add):
     add(state, WEIGHTS, 4)
     other = state.copy()
     assert (add(other, WEIGHTS, 10), add(state, WEIGHTS, 1)) == (12.0, 3.0)
+
+
+def test_each_setting_reaches_a_kernel_in_its_own_field():
+    defaults = Settings()[:-1]
+    settings = Settings(*(type(default)(k + 2) for k, default in enumerate(defaults)))
+    assert unpack_settings(pack_settings(settings)) == settings

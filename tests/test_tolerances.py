@@ -44,7 +44,8 @@ def test_gtol_is_met_below_the_noise_of_the_values(kind, gtol, limit, method):
 def test_a_gtol_that_cannot_be_met_is_no_success(method):
     both = regression(np.float64)
     result = minimize(both, np.zeros(30), jac=True, method=method, gtol=1e-20)
-    assert (result.reason, "gtol" in result.message) == (Reason.STALLED, True)
+    assert result.reason == Reason.STALLED
+    assert result.message.endswith("Raise `gtol`, or leave it out.")
     assert abs(result.jac).max() < 1e-10
     assert minimize(both, np.zeros(30), jac=True, method=method, gtol=1e-20, ftol=1e-20).success
 
@@ -162,3 +163,9 @@ def test_minimize_takes_units_that_are_far_apart(unit, method):
 def test_minimize_refuses_units_that_cannot_be_squared(unit):
     with pytest.raises(ValueError, match="Change the units"):
         minimize(lambda x: (x[0] / unit - 3) ** 2, [unit])
+
+
+def test_a_fit_that_cannot_meet_gtol_gives_only_that_advice():
+    y = decay(T, 3, 0.8) + 0.1 * np.cos(9 * T)
+    result = least_squares(lambda x: decay(T, *x) - y, [1, 1], gtol=1e-30, ftol=None, xtol=None)
+    assert result.message.endswith("Raise `gtol`, or leave it out.")

@@ -13,8 +13,6 @@ ADVICE = {
 }
 
 
-def with_advice(reason: Reason, message: str) -> str:
-    """Add the usual advice, unless the message names an option to change."""
-    return (
-        f"{message} {ADVICE[reason]}" if reason in ADVICE and "`gtol`" not in message else message
-    )
+def with_advice(reason: Reason, message: str, has_advice: bool) -> str:
+    """Add the usual advice, unless the message has its own."""
+    return message if has_advice or reason not in ADVICE else f"{message} {ADVICE[reason]}"

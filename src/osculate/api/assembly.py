@@ -40,6 +40,8 @@ HISTORY = 10  # The pairs that L-BFGS keeps, as in SciPy.
 # From this many variables on, self-scaled BFGS overrates its steps into unexplored directions.
 OVERSHOOT_SIZE = 16
 FIRST_DAMPING = 1e-3  # Relative to the metric, so that the first step is nearly Newton's.
+UNBOUNDED_REACH = 2  # A whole matrix, with no bound to run into, can be trusted twice as far.
+CG_SWEEPS = 2  # Of n + 1 products. One would do, but rounding spoils the conjugacy.
 MAX_CG_PRODUCTS = 1000  # Beyond these, a fresh Hessian is worth more than a closer solve.
 CG_BACKTRACKS = 2  # Halvings of a rejected step. Each costs a call, and a new solve costs many.
 
@@ -81,8 +83,7 @@ def _bfgs(problem: Problem, options: Options) -> Parts:
     size = len(problem.lengths)
     rule, first = options.get("update", UPDATES[0]), _first_inverse(options, size)
     model = SelfScaled(problem, first) if rule == UPDATES[0] else Bfgs(problem, rule, first)
-    # A whole matrix, with no bound to run into, can be trusted twice as far.
-    max_step = MAX_GUESSED_STEP * (2 if problem.box is None else 1)
+    max_step = MAX_GUESSED_STEP * (UNBOUNDED_REACH if problem.box is None else 1)
     return _with_search(model, options, max_step, rule == UPDATES[0] and size >= OVERSHOOT_SIZE)
 
 
@@ -170,7 +171,7 @@ def _factored(problem: Problem, options: Options) -> Newton:
 
 
 def _matrix_free(problem: Problem, options: Options) -> HessianFree:
-    limit = options.get("cg_maxiter", min(2 * len(problem.lengths) + 2, MAX_CG_PRODUCTS))
+    limit = options.get("cg_maxiter", min(CG_SWEEPS * (len(problem.lengths) + 1), MAX_CG_PRODUCTS))
     metric = _given_metric(problem, options)
     return HessianFree(problem, limit, options.get("preconditioner"), metric)
 

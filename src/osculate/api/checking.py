@@ -16,6 +16,11 @@ from osculate.problems.libraries import library_of
 from osculate.problems.objective import bind
 
 MOST_SHOWN = 20
+RELATIVE_TOLERANCE = 1e-6  # Beyond the differences' error. It passes a float32 constant's rounding.
+LEAST_SIZE = 1e6  # Times the noise. A function that is zero at x still needs steps clear of it.
+STEP_ATTEMPTS = 6  # To find each variable's step, with no earlier point to learn it from.
+SECOND_STEP = 0.37  # Of the first. It is no simple fraction, so the two round independently.
+ERROR_MARGIN = 10  # Over an estimate of the error, which is a single sample.
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def check_derivatives(
         for kind, function, given in jobs:
             expected, error = _differences(function, x, limits)
             given = _as_matrix(given, expected.shape, kind)
-            allowed = error + 1e-6 * np.maximum(abs(given), abs(expected))
+            allowed = error + RELATIVE_TOLERANCE * np.maximum(abs(given), abs(expected))
             for i, j in np.argwhere(~(abs(given - expected) <= allowed) | np.isinf(given)).tolist():
                 index = (
                     tuple(map(int, np.unravel_index(j, shape))) if kind == "gradient" else (i, j)
@@ -157,13 +162,13 @@ def _differences(function: Callable[[Array], Any], x: Array, limits: Any) -> tup
     size = float(np.linalg.norm(value))
     noise = noise_around(call, x, np.where(x == 0, 1.0, abs(x)), differences.clip, value)
     noise = max(noise, EPSILON * size)
-    differences.central(x, value, noise, max(size, 1e6 * noise), 6)
+    differences.central(x, value, noise, max(size, LEAST_SIZE * noise), STEP_ATTEMPTS)
     differences.adaptive = False
     slopes = differences.central(x, value, noise, size)
     offsets = np.empty((2, len(x)))
     central_offsets(offsets, np.ones(len(x), bool), x, differences.steps, differences.bounds)
     steps = abs(offsets[0])
-    differences.steps = 0.37 * steps
+    differences.steps = SECOND_STEP * steps
     other = differences.central(x, value, noise, size)
-    rounding = np.where(steps > 0, 10 * noise / steps, np.inf)
-    return slopes.T, 10 * abs(slopes - other).T + rounding
+    rounding = np.where(steps > 0, ERROR_MARGIN * noise / steps, np.inf)
+    return slopes.T, ERROR_MARGIN * abs(slopes - other).T + rounding

@@ -1,7 +1,6 @@
 """`minimize` with general constraints."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -26,6 +25,7 @@ from osculate.derivatives.differences import SCHEMES
 from osculate.problems.inputs import checked_scale, choice
 from osculate.problems.problem import Point
 from osculate.problems.sources import Budget
+from osculate.problems.warning import warn
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.verdict.tolerances import Tolerances
 
@@ -47,7 +47,7 @@ def minimize_constrained(
 ) -> Result:
     scipy_method = constrained_method(method)
     for key in options.keys() & WITHOUT_EFFECT:
-        warnings.warn(f"`{key}` has no effect with constraints.", OptimizeWarning, stacklevel=3)
+        warn(f"`{key}` has no effect with constraints.", OptimizeWarning)
     variables, is_trust_constr = Variables.read(x0, bounds, True), scipy_method == "trust-constr"
     fun, jac, hess, hessp = (with_arguments(f, args, {}) for f in (fun, jac, hess, hessp))
     keep = bool(options.get("history") or options.get("return_all"))

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from scipy.optimize import OptimizeWarning
 
 from osculate.problems.inputs import choice, suggestion
+from osculate.problems.warning import warn
 from osculate.verdict.tolerances import Tolerances
 
 Options = dict[str, Any]
@@ -77,7 +77,7 @@ def checked_options(options: Options | None, keywords: Options, known: dict[str,
     merged = {}
     for name, value in ((options or {}) | keywords).items():
         if name not in known and name not in WITHOUT_EFFECT:
-            warnings.warn(f"Unknown solver options: {name}", OptimizeWarning, stacklevel=3)
+            warn(f"Unknown solver options: {name}", OptimizeWarning)
         elif value is not None and not (name in TOLERANCES and value == -1):  # TNC's "default".
             merged[name] = known.get(name, unchecked)(value, name)
     return merged

@@ -71,7 +71,7 @@ class Solve:
         result.update(
             success=halt.reason == Reason.CONVERGED,
             reason=halt.reason,
-            message=with_advice(halt.reason, halt.message),
+            message=with_advice(halt.reason, halt.message, halt.has_advice),
             method="sqp",
             derivatives=" and ".join(names),
             untraced=untraced or self.sources.untraced(),

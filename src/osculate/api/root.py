@@ -216,4 +216,4 @@ def _observe(
 def _message(halt: Halt) -> str:
     if halt.reason == Reason.INFEASIBLE:
         return f"{halt.message} If there is one, start nearer to it."
-    return with_advice(halt.reason, halt.message)
+    return with_advice(halt.reason, halt.message, halt.has_advice)

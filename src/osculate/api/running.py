@@ -1,7 +1,6 @@
 """Run a method on a problem, and describe how it ended."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -24,6 +23,7 @@ from osculate.problems.lengths import choose_lengths
 from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason, interruption
+from osculate.problems.warning import warn
 from osculate.solvers.minimize import Run
 from osculate.steps.model import Model
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from osculate.api.economy import Economy
 
 LARGEST_LENGTH = 1e150
+# The default `maxiter`: SciPy's 200 for each variable, and room for a small problem's long valley.
+BASE_ITERATIONS, ITERATIONS_PER_VARIABLE = 3000, 200
 
 
 def solve(
@@ -55,7 +57,7 @@ def solve(
     with np.errstate(all="ignore"):
         try:
             run = _start(problem, begin(), method, scipy_method, options)
-            limit = options.get("maxiter", 3000 + 200 * len(x))
+            limit = options.get("maxiter", BASE_ITERATIONS + ITERATIONS_PER_VARIABLE * len(x))
             halt = _iterate(
                 run, problem, limit, observer, partial(economy.watch, run) if economy else None
             )
@@ -77,7 +79,7 @@ def solve(
     result.update(
         success=halt.reason == Reason.CONVERGED,
         reason=halt.reason,
-        message=with_advice(halt.reason, halt.message),
+        message=with_advice(halt.reason, halt.message, halt.has_advice or "`gtol`" in halt.message),
         method=economy.method if economy else method,
         derivatives=problem.derivatives,
         untraced=problem.untraced,
@@ -103,7 +105,7 @@ def solve(
     if options.get("disp"):
         print(result)
         if not result.success:
-            warnings.warn(result.message, RuntimeWarning, stacklevel=3)
+            warn(result.message, RuntimeWarning)
     return result
 
 

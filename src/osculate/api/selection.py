@@ -1,6 +1,5 @@
 """Choose the method of a call to `minimize`, and fit the options to it."""
 
-import warnings
 from typing import Any
 
 from scipy.optimize import OptimizeWarning
@@ -8,6 +7,7 @@ from scipy.optimize import OptimizeWarning
 from osculate.api.assembly import METHOD_OPTIONS, METHODS
 from osculate.api.options import Options
 from osculate.problems.inputs import choice, require_memory
+from osculate.problems.warning import warn
 
 DENSE_SIZE = 300  # Up to here, BFGS saves more in evaluations than its matrix costs.
 MATRIX_COPIES = 3.0  # The n × n arrays that a dense method holds at once.
@@ -36,7 +36,7 @@ def constrained_method(method: Any) -> str:
     given = "slsqp" if method is None else str(method).lower()
     if given not in ("sqp", "slsqp", "trust-constr"):
         message = f"Method {_resolve(method, {})!r} takes no constraints, so 'sqp' is used."
-        warnings.warn(message, OptimizeWarning, stacklevel=4)
+        warn(message, OptimizeWarning)
     return "trust-constr" if given == "trust-constr" else "slsqp"
 
 
@@ -73,7 +73,7 @@ def _fit_options(name: str, options: Options, size: int, has_hessian: bool) -> N
     method = METHODS[name]
     for key in options.keys() & METHOD_OPTIONS.keys():
         if key not in method.options:
-            warnings.warn(f"`{key}` has no effect on {name!r}.", OptimizeWarning, stacklevel=4)
+            warn(f"`{key}` has no effect on {name!r}.", OptimizeWarning)
             del options[key]
     if "subproblem" in method.options:
         options.setdefault("subproblem", "exact" if has_hessian else "steihaug")

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from osculate.arrays.space import Array
-from osculate.problems.inputs import require_memory
+from osculate.problems.inputs import require_covariance_memory
 from osculate.problems.losses import FOR_ERRORS
 from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
@@ -21,7 +21,7 @@ def standard_errors(problem: SquaresProblem, outcome: Outcome) -> dict[str, Arra
     from osculate.sensitivity.covariance import estimate
 
     size, movable = len(outcome.x), problem.parameters.movable
-    require_memory(6.0 * size * size, "The covariance", "Leave out `stderr`.")
+    require_covariance_memory(size)
     if outcome.reason != Reason.CONVERGED:
         covariance = np.full((size, size), math.nan)
     elif outcome.is_dense:

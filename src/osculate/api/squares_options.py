@@ -172,7 +172,7 @@ def require_gtol(options: Options, outcome: Outcome, optimality: float) -> None:
     if given is None or not given.needs_gradient:
         return
     if outcome.reason == Reason.CONVERGED and optimality > given.gtol:
-        outcome.reason, outcome.passed = Reason.STALLED, 0
+        outcome.reason, outcome.passed, outcome.has_advice = Reason.STALLED, 0, True
         outcome.message = (
             f"This is a minimum, but rounding keeps the gradient at {optimality:.3g}, above "
             f"gtol = {given.gtol:g}. Raise `gtol`, or leave it out."
@@ -191,7 +191,7 @@ def verdict_fields(
         "success": not reason,
         "reason": reason,
         "status": outcome.passed or STATUS[reason],
-        "message": with_advice(reason, message) if reason else message,
+        "message": with_advice(reason, message, outcome.has_advice) if reason else message,
         "method": "hessian-free" if outcome.matrix_free else METHOD_NAMES[control],
         "derivatives": outcome.derivatives,
         "untraced": untraced,

@@ -6,7 +6,14 @@ import numpy as np
 
 from osculate.arrays.space import Array
 
-NUMBERS = frozenset((float, int, bool, complex, np.float64, np.int64))
+BARE_TYPES = frozenset((float, int, bool, complex, np.float64, np.int64))  # No mask or unit.
+
+
+class AnnotatedArray(np.ndarray):
+    """The base of results that are arrays with attributes. What is computed from one is plain."""
+
+    def __array_wrap__(self, array: Array, context: Any = None, scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if scalar else np.asarray(array)
 
 
 def plain_array(value: Any, name: str) -> Array:
@@ -14,7 +21,7 @@ def plain_array(value: Any, name: str) -> Array:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, list | tuple):
-        if not NUMBERS.issuperset(map(type, value)):
+        if not BARE_TYPES.issuperset(map(type, value)):
             value = [plain_array(part, name) for part in value]
         return np.asarray(value)
     if (quantity := _quantity_in(value)) is not None:
@@ -30,7 +37,7 @@ def is_masked_array(value: Any) -> bool:
 
 def has_units(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return not NUMBERS.issuperset(map(type, value)) and any(map(has_units, value))
+        return not BARE_TYPES.issuperset(map(type, value)) and any(map(has_units, value))
     return _quantity_in(value) is not None
 
 

@@ -28,10 +28,10 @@ from numba.misc.appdirs import AppDirs
 import osculate
 
 PACKAGE = Path(osculate.__file__).resolve().parent
-# The packages that hold kernels, or code and constants that kernels use.
-COMPILED_PACKAGES = (
+# The packages and files that hold kernels, or code and constants that kernels use.
+COMPILED_SOURCES = (
     *("compiled", "arrays", "linalg", "tape/sweeps", "derivatives", "problems", "steps"),
-    *("curvature", "verdict", "solvers"),
+    *("curvature", "verdict", "solvers", "tape/program.py", "tape/sparsity.py"),
 )
 # Hexadecimal digits in the names of the folder and of a file. They keep each path shorter than
 # those of the package's own bytecode, since Windows allows only 260 characters.
@@ -41,11 +41,18 @@ CHECKSUM_BYTES = hashlib.sha256().digest_size
 _config = cast(Any, numba.config)
 
 
+def hashed_files() -> list[Path]:
+    paths = (PACKAGE / source for source in COMPILED_SOURCES)
+    return [
+        one for path in paths for one in ([path] if path.suffix else sorted(path.rglob("*.py")))
+    ]
+
+
 def _source_hash() -> str:
     """Hash all compiled source, since a kernel holds the code of its callees in other files."""
     digest = hashlib.sha256(osculate.__version__.encode())
-    for package in COMPILED_PACKAGES:
-        for path in sorted((PACKAGE / package).rglob("*.py")):
+    for path in hashed_files():
+        with suppress(FileNotFoundError):  # A frozen application has no source.
             digest.update(path.read_bytes())
     return digest.hexdigest()[:FOLDER_DIGITS]
 

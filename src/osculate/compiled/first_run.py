@@ -10,13 +10,16 @@ from tempfile import TemporaryDirectory
 
 from osculate.compiled import cache
 from osculate.compiled.containers import memory_limit
+from osculate.compiled.interrupts import hold_across_forks
 from osculate.compiled.kernels import JIT_DISABLED
 from osculate.compiled.threads import LONGEST_WAIT, check_cancelled, core_count
 
 MOST_PROCESSES = 4  # With these, the longest job sets the time.
 PROCESS_BYTES = 2**29  # Twice what each takes.
+NOT_KEPT = "in every process, since {} cannot be written. Set NUMBA_CACHE_DIR to another folder."
 
 _one_at_a_time = threading.RLock()  # Other threads wait here, and then find it done.
+hold_across_forks(_one_at_a_time)  # A fork takes it before the compiler's lock, as a job does.
 
 
 def compile_ahead(module: str, what: str) -> None:
@@ -28,9 +31,12 @@ def compile_ahead(module: str, what: str) -> None:
         check_cancelled()
         if JIT_DISABLED or cache.is_done(module):
             return
-        print(f"osculate: compiling {what}; this takes some seconds, once.", file=sys.stderr)
-        with suppress(OSError):  # Then this process does them all.
-            _share(module)
+        is_kept = cache.is_writable(cache.FOLDERS[-1])
+        when = "once." if is_kept else NOT_KEPT.format(cache.FOLDERS[-1])
+        print(f"osculate: compiling {what}; this takes some seconds, {when}", file=sys.stderr)
+        if is_kept and _may_start_helpers():
+            with suppress(OSError):  # Then this process does them all.
+                _share(module)
         for job in _jobs(module):
             job()
         cache.mark_done(module)
@@ -41,11 +47,15 @@ def _jobs(module: str) -> Sequence[Callable[[], object]]:
     return sys.modules[module].FIRST_JOBS
 
 
-def _share(module: str) -> None:
+def _may_start_helpers() -> bool:
     # In a frozen or embedding application, the executable is the application itself.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if not is_python or not cache.is_writable(cache.FOLDERS[-1]):
-        return
+    # The other workers of a pool have the cores, and each would start helpers of its own.
+    multiprocessing = sys.modules.get("multiprocessing")
+    return is_python and not (multiprocessing and multiprocessing.parent_process())
+
+
+def _share(module: str) -> None:
     with TemporaryDirectory() as claims, ExitStack() as stack:
         helpers = []
         for _ in range(1, int(min(core_count(), memory_limit() / PROCESS_BYTES, MOST_PROCESSES))):

@@ -4,6 +4,7 @@ LLVM calls back into Python, and an exception there is lost, along with the mach
 """
 
 import gc
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +15,20 @@ from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from osculate.compiled.threads import check_cancelled
+
+
+def hold_across_forks(lock: Any) -> None:
+    """Make a fork wait for `lock`: in the child, no other thread is left to release it.
+
+    A fork takes these locks in the reverse of the order in which they were given.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+
+
+hold_across_forks(global_compiler_lock)
 
 
 class _BeforeEachPass(event.Listener):

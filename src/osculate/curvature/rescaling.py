@@ -29,6 +29,8 @@ ROUND_POWERS = (1.0, 2.0) * 3
 MIN_CORRECTION = 2.5  # A smaller one does not pay for another round of four products.
 # Var log(u²/v²) is π² for normal u and v. Var log‖·‖ of four such numbers is 60 times less.
 NOISE_RATIO = 60.0
+# By chance, the least of n rows comes out √e·n^¼ times too small, and the largest e too large.
+CHANCE_SHORTFALL, SHORTFALL_POWER, CHANCE_EXCESS = 0.5, 0.25, 1.0
 
 
 class Rescaling:
@@ -151,6 +153,6 @@ def _excess(space: Space, squares: Vector, noise: float) -> Vector:
     logarithms = 0.5 * _centred_logarithms(space, squares)
     spread = space.dot(logarithms, logarithms)
     chance = noise / spread if noise < spread else 1.0
-    # By chance, the least of n rows comes out √e·n^¼ times too small, and the largest e too large.
-    logarithms -= (chance * logarithms).clip(-0.5 - 0.25 * math.log(len(squares)), 1.0)
+    shortfall = CHANCE_SHORTFALL + SHORTFALL_POWER * math.log(len(squares))
+    logarithms -= (chance * logarithms).clip(-shortfall, CHANCE_EXCESS)
     return logarithms.clip(-math.log(MAX_CORRECTION), math.log(MAX_CORRECTION))

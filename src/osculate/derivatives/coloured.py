@@ -11,6 +11,11 @@ from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, Mapper
 from osculate.derivatives.jacobians import DifferencedJacobian
 
+LEVERAGE_SHARE = 0.1  # A variable's length, over its leverage. Its rows may bend within all of it.
+LONGEST = 1e3  # Times a typical variable: the length of one with almost no effect.
+# A first Jacobian is differenced again if a column's error, times that share, is more than this.
+TOLERATED_ERROR = 1e-4
+
 
 @kernel
 def _colour(
@@ -110,9 +115,10 @@ class SparseJacobian(DifferencedJacobian):
             self.differences.steps = lengths / BEST_RATIO
             slopes = self.differences.forward(x, residuals)
             _leverages(leverages, abs(residuals), pattern.indptr, pattern.indices, slopes, x)
-            self.lengths = np.minimum(0.1 * leverages, 1e3 * typical)
+            self.lengths = np.minimum(LEVERAGE_SHARE * leverages, LONGEST * typical)
             # A column's relative error is √ε times its leverage over its length.
-            if not (self.free & (self.lengths * math.sqrt(EPSILON) > 1e-4 * lengths)).any():
+            is_rough = self.lengths * math.sqrt(EPSILON) > TOLERATED_ERROR * lengths
+            if not (self.free & is_rough).any():
                 break
         # Steps that mostly change nothing are lost in noise that is more than rounding.
         has_no_effect = np.isinf(leverages[self.free])

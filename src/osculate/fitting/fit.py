@@ -1,7 +1,6 @@
 """The result of `curve_fit`."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from osculate.arrays.space import Array
 from osculate.fitting.entries import DERIVED
 from osculate.problems.data import protected
 from osculate.problems.squares import SquaresProblem
+from osculate.problems.warning import warn
 from osculate.sensitivity import quality
 from osculate.sensitivity.covariance import Uncertainty
 from osculate.sensitivity.factored import FactoredCovariance
@@ -283,11 +283,10 @@ def checked_fit(fit: Fit) -> Fit:
     if dict.get(fit, "undetermined"):
         from osculate.reports.text import listed
 
-        warnings.warn(
+        warn(
             "Covariance of the parameters could not be estimated: the data do not determine "
             f"{listed(fit.undetermined)}.",
             scipy.optimize.OptimizeWarning,
-            stacklevel=3,
         )
     return fit
 

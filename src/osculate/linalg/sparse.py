@@ -18,6 +18,7 @@ LARGEST_FACTOR = 300_000_000  # Entries; at 16 bytes each, about 5 GB.
 TRIAL_RUNS = 3.0
 TRIAL_ITERATIONS = 200
 SLIGHT_WORK = 1e9  # or than so many multiplications, about a second.
+BEARABLE_WORK = 10 * SLIGHT_WORK  # Once CG struggles, a sure answer is worth ten seconds.
 BANDED_FILL = 50.0  # Entries of a factor for each of the matrix. With more it is never that cheap.
 LONGEST_CG = 2e4  # Multiplications for each entry. A factor with more is slower than any run of CG.
 # Relative residuals: for a step, and for a probe that need only meet any negative curvature.
@@ -181,7 +182,7 @@ class SparseSymmetric(Symmetric):
             (np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr)
         )
         work = factor_work(ones, minimum_degree_order(ones), LARGEST_FACTOR)
-        self.fits = work <= max(LONGEST_CG * ones.nnz, 10 * SLIGHT_WORK)
+        self.fits = work <= max(LONGEST_CG * ones.nnz, BEARABLE_WORK)
         if self.fits:
             self.solver = LdlFactor(self.matrix, self.columns)
             if not self.factor(self.shift):

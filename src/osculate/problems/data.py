@@ -1,6 +1,5 @@
 """The data of a fit, checked and made flat."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ import scipy
 from osculate.arrays.space import EMPTY, FLOAT, Array
 from osculate.arrays.wrappers import has_units, plain_array
 from osculate.problems.inputs import real_array, require_finite
+from osculate.problems.warning import warn
 
 MOST_ASYMMETRY = 1e-6  # Relative, of a covariance matrix. It allows for rounding to float32.
 OMIT_ADVICE = " Pass nan_policy='omit' to leave out points with NaN."
@@ -94,10 +94,9 @@ def proportions(successes: Any, trials: Any, sigma: Any) -> tuple[Any, Any]:
     if (wrong := ~((trials > 0) & (trials < np.inf))).any():
         raise ValueError(f"`trials` must be positive, but one is {trials[wrong].flat[0]:g}.")
     if not is_lazy(successes) and trials.max(initial=0) > 1 and _are_proportions(successes):
-        warnings.warn(
+        warn(
             "loss='binomial' takes numbers of successes, but `ydata` looks like proportions: "
-            "multiply it by `trials`.",
-            stacklevel=4,
+            "multiply it by `trials`."
         )
     return successes / trials, 1 / trials
 

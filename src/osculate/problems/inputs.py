@@ -11,6 +11,9 @@ from osculate.arrays.space import Array, dot
 from osculate.arrays.wrappers import UnitsError, plain_array
 from osculate.compiled.containers import memory_limit
 
+ALWAYS_FITS = 1e7  # Numbers: 80 MB, less than the imports take. Small jobs need not read the limit.
+COVARIANCE_MATRICES = 6.0  # The n-by-n arrays that are held at once, to factor and invert one.
+
 
 def real_array(value: Any, name: str) -> Array:
     """Return a float64 copy, with the entries in row order."""
@@ -127,7 +130,7 @@ def spread_over(side: Array, shape: tuple[int, ...], name: str = "bounds") -> Ar
 
 def require_memory(numbers: float, what: str, instead: str) -> None:
     """Refuse at once a job whose float64 matrices would not fit in this machine or container."""
-    if numbers < 1e7:
+    if numbers < ALWAYS_FITS:
         return
     memory = memory_limit()
     if 8 * numbers > memory:
@@ -135,6 +138,10 @@ def require_memory(numbers: float, what: str, instead: str) -> None:
             f"{what} needs {8e-9 * numbers:,.1f} GB of memory, and this process may use "
             f"{1e-9 * memory:,.1f} GB. {instead}"
         )
+
+
+def require_covariance_memory(size: int, matrices: float = COVARIANCE_MATRICES) -> None:
+    require_memory(matrices * size * size, "The covariance", "Leave out `stderr`.")
 
 
 class TooLargeError(MemoryError, ValueError):

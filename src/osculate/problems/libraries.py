@@ -10,7 +10,7 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, Space, Vector
 
-NUMBERS = frozenset((float, int, np.float64))
+HOST_TYPES = frozenset((float, int, np.float64))  # A list of these holds no tensor.
 
 
 class Library(ABC):
@@ -116,7 +116,7 @@ def library_of(x0: Any) -> str | None:
     if isinstance(x0, np.ndarray):
         return None
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if not (torch or jax) or (type(x0) in (list, tuple) and NUMBERS.issuperset(map(type, x0))):
+    if not (torch or jax) or (type(x0) in (list, tuple) and HOST_TYPES.issuperset(map(type, x0))):
         return None
     if torch and any(isinstance(leaf, torch.Tensor) for leaf in leaves(x0)):
         return "torch"

@@ -31,11 +31,14 @@ Reason.__module__ = "osculate"  # Pickles hold this name.
 
 
 class Halt(Exception):
-    """Ends a run from any depth; the loop turns it into a result."""
+    """Ends a run from any depth; the loop turns it into a result.
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    With `has_advice`, the message says what to try, in place of the usual advice for its reason.
+    """
+
+    def __init__(self, reason: Reason, message: str, has_advice: bool = False) -> None:
         super().__init__(reason, message)
-        self.reason, self.message = reason, message
+        self.reason, self.message, self.has_advice = reason, message, has_advice
 
 
 def interruption() -> Halt:

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 
 from osculate.arrays.space import Array
-from osculate.problems.inputs import require_memory
+from osculate.problems.inputs import require_covariance_memory
 from osculate.problems.losses import Loss
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.constrained.sqp import Sqp
@@ -27,7 +27,7 @@ def tangent_basis(normals: Any, free: Array, scales: Array) -> Array:
 
     `normals` has the constraints' gradients as rows. Z is orthonormal in units of `scales`.
     """
-    require_memory(6.0 * len(free) ** 2, "The covariance", "Leave out `stderr`.")
+    require_covariance_memory(len(free))
     rows = (normals.toarray() if hasattr(normals, "toarray") else np.asarray(normals)) * scales
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     rows = (rows / np.where(lengths > 0, lengths, 1.0))[:, free]
@@ -75,7 +75,7 @@ def fit_covariance(jacobian: Any, residuals: Array, loss: Loss, normals: Any, fr
 def lagrangian_covariance(run: Sqp | None, size: int) -> Array:
     """For a negative log-likelihood. Errors are 0 if fixed, and NaN on a bound or with no `run`."""
     if run is None:
-        require_memory(float(size) ** 2, "The covariance", "Leave out `stderr`.")
+        require_covariance_memory(size, matrices=1)
         return np.full((size, size), math.nan)
     point, (lower, upper), multipliers = run.point, run.bounds, run.step.multipliers
     free = (lower < point.x) & (point.x < upper)

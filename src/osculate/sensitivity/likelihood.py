@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from osculate.arrays.space import Array
-from osculate.problems.inputs import require_memory
+from osculate.problems.inputs import require_covariance_memory
 from osculate.problems.objective import Objective
 from osculate.problems.problem import Point
 
@@ -35,7 +35,7 @@ EXACT_LEAST, EXACT_LEAK, DIFFERENCED_LEAST, DIFFERENCED_LEAK = 1e-14, 1e-6, 1e-3
 def likelihood_covariance(problem: Objective, point: Point, is_minimum: bool) -> Array:
     """Errors are 0 if pinned, NaN on a bound or after a failure, and infinite if undetermined."""
     size = len(point.x)
-    require_memory(6.0 * size * size, "The covariance", "Leave out `stderr`.")
+    require_covariance_memory(size)
     covariance = np.full((size, size), math.nan)
     if is_minimum:
         problem.evaluation_limit = math.inf

@@ -14,6 +14,8 @@ TEST_STEPS = (1e-3, 1e-5)
 WRONG_SHARE = 1e-2  # Of the terms of the change that a derivative predicts.
 MANY_ROUNDINGS = 1e3  # What the many operations of one output may add up to.
 GROWTH = 4.0  # A function that crosses zero is at least this much larger on one side.
+# One that keeps its sign must grow by this share of the precision's digits: 8,000 times in float64.
+DOUBLE_ROOT_DIGITS = 0.25
 # In lengths. Noise may hide a crossing over the shorter of these, and NaN over the longer.
 WIDE_REACHES = (1e-4, 1e-2, 0.3)
 
@@ -35,7 +37,7 @@ def crosses_zero(values: Array, errors: Array, around: Iterator[Array], precisio
     while is_open.any() and (near := next(around, None)) is not None:
         peaks = np.fmax(peaks, abs(near))
         has_crossed |= np.sign(values) * near <= 0
-        is_open &= ~(peaks > np.where(has_crossed, GROWTH, precision**-0.25) * errors)
+        is_open &= ~(peaks > np.where(has_crossed, GROWTH, precision**-DOUBLE_ROOT_DIGITS) * errors)
     return not is_open.any()
 
 

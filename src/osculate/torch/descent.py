@@ -1,7 +1,6 @@
 """One step of the least-squares loop, with a network's vectors and matrices on their device."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from osculate.arrays.torch_layout import Layout
 from osculate.arrays.torch_space import widest_float
 from osculate.problems.reasons import Reason
+from osculate.problems.warning import warn
 from osculate.solvers.squares.descent import (
     LEVENBERG_MARQUARDT,
     NOT_FINITE,
@@ -61,7 +61,7 @@ class NetworkDescent(Descent):
         blocks = tape.record(lambda: residual_blocks(self.closure()))
         require_graph(blocks)
         if len(blocks) == 2 and blocks[0].shape == blocks[1].shape and not blocks[1].requires_grad:
-            warnings.warn(LIKE_TARGETS, stacklevel=2)
+            warn(LIKE_TARGETS)
         with torch.enable_grad():
             blocks = [block.to(layout.device) for block in tape.separate(blocks)]
         self.loss = ranks.sum(torch.stack([b.detach().square().sum() for b in blocks]).sum())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.arrays.wrappers import AnnotatedArray
 from osculate.reports.text import rounded
 
 
@@ -47,7 +48,7 @@ class ProfileCurve:
         return plot_profile(self, ax)
 
 
-class Contour(np.ndarray):
+class Contour(AnnotatedArray):
     """Points around a joint confidence region, in rows. The last repeats the first."""
 
     names: tuple[str, str]
@@ -65,9 +66,6 @@ class Contour(np.ndarray):
 
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[key]
-
-    def __array_wrap__(self, array: Array, context: Any = None, scalar: bool = False) -> Any:
-        return np.asarray(array)[()] if scalar else np.asarray(array)
 
     def __reduce__(self) -> Any:
         return np.asarray(self).__reduce__()

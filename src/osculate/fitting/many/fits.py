@@ -9,6 +9,7 @@ import numpy as np
 
 from osculate.api.versions import PICKLE_VERSION, require_known_version
 from osculate.arrays.space import Array
+from osculate.arrays.wrappers import AnnotatedArray
 from osculate.fitting.many.rows import MOST_CORRELATED, kept_pairs
 from osculate.formula.layout import Layout
 from osculate.problems import data
@@ -26,7 +27,7 @@ def _position(names: list[str], name: str) -> int:
     return names.index(name)
 
 
-class NamedArray(np.ndarray):
+class NamedArray(AnnotatedArray):
     """An array whose last axis may be indexed by name. What is computed from it is plain."""
 
     names: list[str]
@@ -37,9 +38,6 @@ class NamedArray(np.ndarray):
 
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[(..., _position(self.names, key)) if isinstance(key, str) else key]
-
-    def __array_wrap__(self, array: Array, context: Any = None, scalar: bool = False) -> Any:
-        return np.asarray(array)[()] if scalar else np.asarray(array)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))

@@ -32,6 +32,7 @@ from osculate.solvers.squares.vectors import (
 
 LEAST_SINGULAR_VALUE = 1e-14  # Of J with unit columns. It is J's rounding, with a margin.
 SINGULAR_MARGIN = 10.0  # Over a singular value that proved to be only the error in J.
+PAST_BOUND = 1 + 8 * EPSILON  # Of a step to a bound, which rounding must not leave just short.
 ROUNDING_MARGIN = 8.0  # Times ε: the most error in a sum of terms that counts as rounding.
 DISAGREEMENT = 0.5  # A slope that J misses by this share is only J's error.
 ILL_CONDITIONED = "The Jacobian is too ill-conditioned to find the minimum, which may be far away."
@@ -99,8 +100,7 @@ class AugmentedSolver(ProductSolver):
             step = problem.solve(self.noise)
         except np.linalg.LinAlgError as error:
             raise Halt(Reason.STALLED, f"{ILL_CONDITIONED} {error}") from error
-        # Rounding must not leave a variable just short of its bound.
-        self.step = step * units * np.where((step == box).any(axis=0), 1 + 8 * EPSILON, 1.0)
+        self.step = step * units * np.where((step == box).any(axis=0), PAST_BOUND, 1.0)
         self.system, self.prepared_for = problem.system, shifts
         v[STEP] = self.step
 

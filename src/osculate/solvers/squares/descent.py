@@ -2,8 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from osculate.arrays.space import Array
+from osculate.compiled.kernels import jitable
 from osculate.linalg.subproblems import next_shift
 from osculate.problems.reasons import Reason
 from osculate.steps.damping import DampingRule, next_damping, next_radius
@@ -34,6 +39,7 @@ LAST_RISE = 1e-6  # The most that the last step may add to the cost, as a share,
 # A step that gains less of its prediction is no gain if noise explains it, or if it multiplies a
 # variable by this much: it has then followed a faint column to nowhere.
 LEAST_GAIN_RATIO, LEAP = 1e-4, 1e3
+DEFAULT_RULE = DampingRule()
 
 
 class Settings(NamedTuple):
@@ -51,7 +57,21 @@ class Settings(NamedTuple):
     scaled: bool = False  # As in MINPACK: `gtol` is a cosine, and `xtol` applies to D·x.
     jitter: float = 0.0  # The share of the cost that a step gives up, to break any symmetry.
     faint: float = 0.0  # A column is deferred if its effect is under this many roundings.
-    rule: DampingRule = DampingRule()
+    rule: DampingRule = DEFAULT_RULE
+
+
+@lru_cache(maxsize=64)
+def pack_settings(settings: Settings) -> Array:
+    """Return all but the rule as an array, for a kernel. Compiled fits offer no other rule."""
+    return np.array(settings[:-1], float)
+
+
+@jitable
+def unpack_settings(numbers: Array) -> Settings:
+    n, rule = numbers, DEFAULT_RULE
+    return Settings(
+        int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, n[10], n[11], rule
+    )
 
 
 class Descent(ABC):

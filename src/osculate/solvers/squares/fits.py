@@ -1,20 +1,26 @@
 """Fits on a tape with the whole loop compiled: one, or many in a row."""
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.compiled.first_run import compile_ahead
-from osculate.compiled.kernels import JIT_DISABLED, compile_for, jitable, kernel
+from osculate.compiled.kernels import JIT_DISABLED, compile_for, kernel
 from osculate.compiled.structs import CompiledClass
 from osculate.compiled.threads import check_cancelled
 from osculate.problems.losses import Loss
 from osculate.problems.parameters import Parameters
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.dense import DenseQR, new_matrices
-from osculate.solvers.squares.descent import NOT_FINITE, RUNNING, Settings
+from osculate.solvers.squares.descent import (
+    NOT_FINITE,
+    RUNNING,
+    Settings,
+    pack_settings,
+    unpack_settings,
+)
 from osculate.solvers.squares.outcome import EVALUATIONS, Interrupted, Outcome, report_width
 from osculate.solvers.squares.paired import LinearSolver, PairedDescent, Source
 from osculate.solvers.squares.tall import tall_descent
@@ -28,7 +34,6 @@ from osculate.solvers.squares.taped import (
     workspace,
 )
 from osculate.solvers.squares.vectors import ROWS, setups_of
-from osculate.steps.damping import DampingRule
 from osculate.tape.branch import Branch, Sweeps
 from osculate.tape.program import GRAPH_JOBS
 
@@ -36,7 +41,7 @@ Memory = tuple[Array, tuple[Array, Array], Array, Array]  # The first four of `f
 
 NO_OWN_DATA = np.empty((1, 0, 0))
 MOST_KEPT = 50_000  # Numbers in the heap and a matrix, for memory to be kept for the next fit.
-DEFAULT_RULE = DampingRule()
+OWN = Sample._fields.index("own")  # Where the data of one fit go, among the fields that all share.
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
@@ -94,7 +99,7 @@ def fit_rows(
         if not source.paused:
             own, target = owns[k % len(owns)], targets[k % len(targets)]
             weight = weights[k % len(weights)]
-            source.configure(Sample(*shared[:6], own, target, weight, *shared[6:]))
+            source.configure(Sample(*shared[:OWN], own, target, weight, *shared[OWN:]))
             verdict = RUNNING if descent.start(setups[k % len(setups)]) else NOT_FINITE
         while verdict == RUNNING and source.sweeps < most_sweeps:
             verdict = descent.iterate()
@@ -121,7 +126,7 @@ def _fit_rows_in_python(
     """Like `fit_rows`, for fits of which a single sweep would keep Ctrl-C waiting."""
     for k, report in enumerate(out):
         own, target, weight, setup = (one[k % len(one)] for one in (owns, targets, weights, setups))
-        sample = Sample._make((*shared[:6], own, target, weight, *shared[6:]))
+        sample = Sample._make((*shared[:OWN], own, target, weight, *shared[OWN:]))
         # The caller owns the cores.
         descent = tall_descent(branch, sample, settings, threads=1)
         verdict = RUNNING if descent.start(setup) else NOT_FINITE
@@ -134,20 +139,6 @@ def _fit_rows_in_python(
             descent.report(verdict, report)
             raise
         descent.report(verdict, report)
-
-
-@lru_cache(maxsize=64)
-def _packed(settings: Settings) -> Array:
-    return np.array(settings[:-1], float)
-
-
-@jitable
-def unpack_settings(numbers: Array) -> Settings:
-    rule = DEFAULT_RULE  # It is all that compiled fits offer.
-    n = numbers
-    return Settings(
-        int(n[0]), n[1], n[2], n[3], int(n[4]), n[5], n[6], n[7], n[8], n[9] > 0, n[10], n[11], rule
-    )
 
 
 def _compile_fit_rows() -> None:
@@ -209,7 +200,7 @@ def run_fits(
             return out
         layout, row = (sweeps.layout.heap, points, size), 0
         memory = _spare.pop(layout, None) or _new_memory(sweeps, points, size)
-        given = *memory, shared, owns, targets, weights, setups, _packed(settings), out
+        given = *memory, shared, owns, targets, weights, setups, pack_settings(settings), out
         while (row := fit_rows(*given, row, most_sweeps)) < count:
             check_cancelled()
         if sweeps.layout.heap + size * size <= MOST_KEPT:

@@ -33,6 +33,7 @@ class Outcome:
     cutoff = CUTOFF  # The relative error of the Jacobian, with a margin.
     is_noisy = False  # Whether the function was measured to be much noisier than rounding.
     message = ""
+    has_advice = False  # As in `Halt`.
     matrix_free = False
     # Of a sparse run: a direction, and its singular value.
     flattest: tuple[Array, float] | None = None

@@ -113,6 +113,8 @@ class Adapter:
             item = own.get(name, MISSING)
             if item is MISSING and is_module:
                 item = sys.modules.get(f"{owner.__name__}.{name}", MISSING)
+                if item is MISSING and owner.__name__ == "scipy" and name in owner.submodules:
+                    item = getattr(owner, name)  # SciPy loads it now.
             elif item is MISSING and type(getattr(type(owner), name, None)) is FunctionType:
                 item = getattr(owner, name)
             if item is not MISSING and (new := self.adapt(item, usage)) is not item:

@@ -15,7 +15,7 @@ from osculate.tape.recording.standin import REAL_STAND_INS, RULES, StandIn, foll
 from osculate.tape.sweeps import operations as op
 
 NO_ROW = -1
-NUMBERS = frozenset((float, int, np.float64, np.int64))
+NUMBERS = frozenset((float, int, np.float64, np.int64))  # Constants that need no conversion.
 OPERATORS: dict[int, Callable[[Any, Any], Any]] = {
     op.ADD: operator.add,
     op.SUBTRACT: operator.sub,

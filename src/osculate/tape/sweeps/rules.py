@@ -175,10 +175,11 @@ def _transposed(nodes: Array, k: int, side: int, adjoint: int) -> int:
         is_turned, is_other_turned = (r >> side) & 1, (r >> (1 - side)) & 1
         outer, other_flag = q if side else p, 1 ^ is_other_turned ^ is_turned
         if side == is_turned:  # The adjoint is the left factor.
-            p, q, r = outer, inner, is_turned + op.RIGHT_TRANSPOSED * other_flag
+            p, q, turns_left, turns_right = outer, inner, is_turned, other_flag
         else:
-            p, q, r = inner, outer, other_flag + op.RIGHT_TRANSPOSED * is_turned
+            p, q, turns_left, turns_right = inner, outer, other_flag, is_turned
             left, right = right, left
+        r = op.LEFT_TRANSPOSED * turns_left + op.RIGHT_TRANSPOSED * turns_right
     elif operation == op.CONVOLVE:
         right = node(nodes, op.REVERSE, other, ZERO, ZERO, nodes[other, SIZE], 0, 0, 0)
         p = nodes[other, SIZE] - 1 - p
