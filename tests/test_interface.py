@@ -163,3 +163,10 @@ def test_a_warning_through_scipy_points_at_the_caller():
     with pytest.warns(scipy.optimize.OptimizeWarning) as caught:
         scipy.optimize.minimize(rosen, START, method=osculate.methods.bfgs, options={"maxcor": 3})
     assert {one.filename for one in caught} == {__file__}
+
+
+def test_sqp_is_a_method_for_scipy():
+    total = {"type": "eq", "fun": lambda x: x.sum() - 2}
+    method = osculate.methods.sqp
+    result = scipy.optimize.minimize(lambda x: x @ x, [3, 0], method=method, constraints=total)
+    assert (result.method, result.x) == ("sqp", pytest.approx([1, 1]))

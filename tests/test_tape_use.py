@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 
 import fields
+import numba
 import numpy as np
 import pytest
 import scipy.integrate
@@ -543,3 +544,27 @@ def test_a_loop_that_branches_on_each_point_is_recorded_once():
     assert "np.where" in result.untraced
     assert abs(np.clip(values - result.x, -1, 1).sum()) < 1e-3
     assert recordings == [1]
+
+
+def test_a_function_compiled_by_numba_is_named_as_the_obstacle():
+    compiled = numba.njit(lambda x: (x[0] - 2) ** 2)
+    for function in (compiled, lambda x: compiled(x)):
+        result = minimize(function, [0.0])
+        assert "compiled by Numba. Use its `py_func`" in result.untraced
+        assert result.x == pytest.approx([2])
+    assert minimize(compiled.py_func, [0.0]).derivatives == "tape"
+
+
+def test_only_the_first_line_of_an_error_is_quoted():
+    def function(x):
+        if type(x) is not np.ndarray:
+            raise TypeError("An array is needed.\nDetails follow.")
+        return (x[0] - 2) ** 2
+
+    assert "raised TypeError('An array is needed.'). " in minimize(function, [0.0]).untraced
+
+
+@pytest.mark.parametrize("function", [scipy.optimize.rosen, lambda x: scipy.optimize.rosen(x)])
+def test_scipys_rosen_is_named_as_the_obstacle(function):
+    said = minimize(function, [0.0, 0.0]).untraced
+    assert said.endswith("`scipy.optimize.rosen`. Write out its formula in NumPy.")

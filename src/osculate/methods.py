@@ -22,7 +22,7 @@ class Method:
 
 auto = Method(None)
 # `newton`, `trust_region` and the rest: each method's name, with underscores.
-globals().update({name.replace("-", "_"): Method(name) for name in METHODS})
+globals().update({name.replace("-", "_"): Method(name) for name in (*METHODS, "sqp")})
 
 if TYPE_CHECKING:
 

@@ -87,7 +87,10 @@ def apply_fit_options(problem: SquaresProblem, given: dict[str, Any]) -> Options
         )
     options = {name: value for name, value in given.items() if name not in WITHOUT_EFFECT}
     for name in options.keys() - OPTIONS:
-        raise TypeError(f"Unknown keyword {name!r}.{suggestion(name, sorted(OPTIONS))}")
+        raise TypeError(
+            f"Unknown keyword {name!r}. Any that the signature does not name must be an option of "
+            f"the solver.{suggestion(name, sorted(OPTIONS))}"
+        )
     if maxfev := options.pop("maxfev", None):
         options["max_nfev"] = maxfev
     if epsfcn := options.pop("epsfcn", None):

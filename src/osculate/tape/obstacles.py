@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+import textwrap
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -13,6 +14,10 @@ LIBRARIES |= {"torch", "jax", "numba", "matplotlib", *sys.stdlib_module_names}
 LONGEST_ERROR = 200  # Characters. An error may quote a whole array.
 
 USE_LISTED = "Write it with the operations that docs/derivatives.md lists."
+COMPILED_BY_NUMBA = (
+    "The tape cannot follow a function compiled by Numba. Use its `py_func`, or keep it and accept "
+    "differences."
+)
 ADVICE = {
     "a plain array": (
         "Make the array in the function itself, with `np.zeros` or `np.array`, or build it with "
@@ -27,6 +32,7 @@ ADVICE = {
         "Use a rule with fixed steps: `np.trapezoid` for an integral, or a loop of Runge-Kutta "
         "steps for a differential equation."
     ),
+    "scipy.optimize.rosen": "Write out its formula in NumPy.",
     "scipy.optimize": "For a solver, take a fixed number of Newton's steps in a loop.",
     "numpy.vectorize": "Call the function on whole arrays, with `np.where` for its branches.",
 }
@@ -46,7 +52,10 @@ def describe(what: str, cause: str = "") -> str:
 
 def describe_error(error: Exception) -> str:
     place, _ = _place(reversed(list(traceback.walk_tb(error.__traceback__))))
-    text = repr(error)[:LONGEST_ERROR]
+    if type(error).__module__.partition(".")[0] == "numba":
+        return f"{place}{COMPILED_BY_NUMBA}"
+    first_line = str(error).strip().partition("\n")[0]
+    text = f"{type(error).__name__}({textwrap.shorten(first_line, LONGEST_ERROR)!r})"
     return f"{place}With stand-ins for its variables, the function raised {text}. {USE_LISTED}"
 
 
@@ -59,6 +68,8 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, str]:
             file = frame.f_code.co_filename
             line = linecache.getline(file, number).strip()
             return f"{os.path.basename(file)}, line {number}{line and f', `{line}`'}: ", called
+        if module == "osculate.tape.trace" and called.startswith("`scipy"):
+            return "", called  # It is the traced function itself.
         name = frame.f_code.co_qualname.removesuffix(".__call__")
         called = "" if module.startswith("osculate") else f"`{public_part(module)}.{name}`"
     return "", ""

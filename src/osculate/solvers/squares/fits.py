@@ -1,7 +1,7 @@
 """Fits on a tape with the whole loop compiled: one, or many in a row."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -41,7 +41,7 @@ Memory = tuple[Array, tuple[Array, Array], Array, Array]  # The first four of `f
 
 NO_OWN_DATA = np.empty((1, 0, 0))
 MOST_KEPT = 50_000  # Numbers in the heap and a matrix, for memory to be kept for the next fit.
-OWN = Sample._fields.index("own")  # Where the data of one fit go, among the fields that all share.
+OWN: Final = 6  # The place of `own` in a `Sample`: a fit's data go there, among shared fields.
 STEP_POINTS = 4  # Solving for a step costs as much as sweeping this many for each parameter.
 
 _MATRIX, _VECTOR = np.empty((0, 0)), np.empty(0)
@@ -156,7 +156,7 @@ FIRST_JOBS = [
 
 @cache
 def prepare_kernels() -> None:
-    compile_ahead(__name__, "the fitting kernels")
+    compile_ahead(__name__, "the solvers for fits")
 
 
 def is_compilable(problem: SquaresProblem) -> bool:
