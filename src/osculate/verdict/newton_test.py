@@ -4,7 +4,7 @@ import math
 
 from osculate.arrays.space import Vector
 from osculate.linalg.krylov import Operator
-from osculate.problems.diagnosis import update_noise
+from osculate.problems.diagnosis import noise_near, update_noise
 from osculate.problems.problem import Point
 from osculate.verdict import stalls
 from osculate.verdict.known_curvature import Curvature, from_hessian
@@ -36,6 +36,7 @@ LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend i
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 NEEDLESS_STEP = 1e-7  # Relative to x: a last step that is not worth its call.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
+MORE_NOISE = 2.0  # A measured noise this many times the assumed one calls for a new look.
 NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
 EDGE_SLOPE = 1e-5  # Relative to the fall. The edge of level ground fakes this much.
 
@@ -129,7 +130,10 @@ class NewtonTest:
         downhill = -soft * probes.sizes**2
         length = -WITHIN_NOISE * survey.tolerance / survey.space.dot(downhill, soft)
         lower = self._descend(length * downhill, MARGIN * survey.tolerance)
-        return None if lower is None else Finding(None, lower, restart=True)
+        point = survey.point
+        if lower is None or point.value - lower.value < MARGIN * noise_near(self.problem, point):
+            return None
+        return Finding(None, lower, restart=True)
 
     def _explore(self) -> Finding | None:
         """Probe at random. Return a restart if the variables' lengths prove far too long."""
@@ -140,12 +144,19 @@ class NewtonTest:
             is_quiet = survey.noise < self.stopping.negligible(survey.point.value)
             if is_quiet and not (survey.is_near_zero or self.stopping.is_large):
                 most = max(most, RANDOM_SHARE * len(self.stopping.values))
+            most = max(most, min(self._count_balanced(), MOST_PROBES))
             probes.explore(self.model.precondition, int(most))
         survey.take_effects()
         lengths = probes.shorter_lengths(self.stopping.first)
         return (
             None if lengths is None else Finding(None, survey.point, restart=True, lengths=lengths)
         )
+
+    def _count_balanced(self) -> int:
+        """Count the variables that symmetry holds at their start. No step has explored those."""
+        point = self.probes.point
+        is_balanced = (point.gradient == 0) & (point.x == self.stopping.start)
+        return int(self.probes.masked(is_balanced).sum())
 
     def _solve(self, precondition: Operator) -> NewtonStep:
         survey, probes = self.survey, self.probes
@@ -229,7 +240,10 @@ class NewtonTest:
             if landed.value <= point.value + survey.noise and survey.is_usable(landed):
                 return Finding(None, landed)
         assumed = survey.noise
-        if update_noise(problem, point, self.stopping.first) and survey.noise > 2 * assumed:
+        if (
+            update_noise(problem, point, self.stopping.first)
+            and survey.noise > MORE_NOISE * assumed
+        ):
             return Finding(None, point)
         is_zero = abs(point.value) <= problem.precision * survey.fall
         is_blocked = self._is_blocked(newton) and not is_zero

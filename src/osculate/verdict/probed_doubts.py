@@ -14,6 +14,7 @@ HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a par
 CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
 LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
+ONWARD = 1e-4  # Of the way so far. A step adds a hundred times less near a minimum, more on a tail.
 DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
 # The accuracy of a curvature, as a power of the precision: by exact slopes, and by differences.
 CHORD_POWERS, PROBE_POWERS = (0.6, 0.25), (0.45, 0.25)
@@ -50,10 +51,15 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
 
 
 def _is_running_off(site: Site, step: Vector | None) -> bool:
-    """Say whether Newton's step is still long in a variable that it takes further out."""
+    """Say whether Newton's step is still long, in a variable that it takes further out or
+    along the run's whole way.
+    """
     if step is None:
         return False
-    x = site.point.x
+    x, dot = site.point.x, site.space.dot
+    travel = (x - site.start) / site.spans
+    if dot(travel, step / site.spans) > ONWARD * dot(travel, travel):
+        return True
     is_outward = (step * x > 0) & (abs(x) - abs(site.start) > RUN_OFF * site.lengths)
     reach = site.space.largest(step * is_outward / site.spans)
     return reach > max(LONG_STEP, LEADING * site.space.largest(step / site.spans))

@@ -21,11 +21,16 @@ from osculate.verdict.valleys import find_floor
 
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
 FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
+CLEAR_VALUE = 1e4  # In noises: a value that is not zero.
+NEW_FALL = 100.0  # Of the value: the fall that stands in for that from a high start.
+CANCELLED_ROUNDINGS = 100.0  # Terms that cancel are so many times their change over a stride.
 
 FADES = "The value fades toward zero as the variables keep growing."
 
 
 class ProbedSite(Site):
+    has_valley = False  # Whether some direction has had a weak curvature.
+
     def __init__(
         self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
     ) -> None:
@@ -57,7 +62,9 @@ class ProbedSite(Site):
         return finding
 
     def doubts(self) -> Iterator[Doubt]:
-        return surveyed_doubts(self, self.survey) if self.survey.probes.count else iter(())
+        for doubt in surveyed_doubts(self, self.survey) if self.survey.probes.count else ():
+            self.has_valley |= doubt.is_weak
+            yield doubt
 
     def follow_drift(self, old: Point) -> Finding | None:
         """Profile the stretch since `old`, along which the method crawls, as in a curved valley."""
@@ -116,6 +123,8 @@ class ProbedSite(Site):
             again = self.visit(best.x)  # Noise may have made it look low.
             if again.value < point.value - self.tolerance and survey.is_usable(again):
                 return Finding(None, again)
+        if self._forget_high_start() or self._assume_cancellation():
+            return Finding(None, point)
         if self._fades_onward():
             return Finding(Reason.PLATEAU, point, FADES)
         is_flat = survey.probes.count and not (survey.probes.is_curved or survey.is_spanned)
@@ -130,6 +139,31 @@ class ProbedSite(Site):
             f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
             f"at a value of {point.value:.6g}.",
         )
+
+    def _forget_high_start(self) -> bool:
+        """A value may only look like zero beside the start's. In a valley, judge it by itself."""
+        stopping, value = self.survey.stopping, self.point.value
+        has_digits = abs(value) > CLEAR_VALUE * self.noise
+        if not (self.has_valley and self.survey.is_near_zero and self.fall > 0 and has_digits):
+            return False
+        if stopping.is_singular(value) and stopping.is_vanishing(value, self.survey.decrease):
+            return False
+        stopping.first = value + NEW_FALL * abs(value)
+        return True
+
+    def _assume_cancellation(self) -> bool:
+        """At a start where the value is zero, as that of cos x - 1 is, short differences may miss
+        whole terms. Look again with the rounding of the values a span away.
+        """
+        problem, point = self.problem, self.point
+        if problem.exact_gradient or point.value or self.fall:
+            return False
+        step = NEAR * self.survey.probes.masked(self.space.random(len(self.start), 1) * self.spans)
+        noise = CANCELLED_ROUNDINGS * problem.precision * abs(self.visit(point.x + step).value)
+        if not problem.measured_noise < noise < math.inf:
+            return False
+        problem.measured_noise, problem.measured_at = noise, 0.0
+        return True
 
     def _fades_onward(self) -> bool:
         """Among many variables no profile is taken of a slow approach to zero, but one value is."""

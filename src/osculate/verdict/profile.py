@@ -169,24 +169,31 @@ class Profile(Continuation):
         """A straight slope gains little over spans that are far too short. Return a lower place."""
         t = min((ahead, back), key=self.rise)
         bend, gain = abs(self.rise(ahead) + self.rise(back)), -self.rise(t)
-        if not gain > max(MARGIN * bend, self.rounding(t) / OVERSTATED):
-            return None
+        is_straight = gain > max(MARGIN * bend, self.rounding(t) / OVERSTATED)
+        return self._stride_down(t) if is_straight else None
+
+    def _stride_down(self, t: float) -> float | None:
+        """Lengthen the look for as long as the faint gain grows with it."""
         while abs(t) < FARTHEST and self.rise(LONG_STRIDE * t) < MARGIN * self.rise(t):
             if self.is_lower(t := LONG_STRIDE * t):
                 return t
         return None
 
     def _down_unseen_slope(self, *pair: float) -> float | None:
-        """Slopes show a fall that the values cannot. If it is straight, go to where they can."""
+        """Slopes show a fall that the values cannot. If it is regular, go to where they can."""
         site, way = self.site, self.course * self.doubt.held
         gradients = [self.floors[t].point.gradient for t in pair]
         if pair[0] == pair[1] or any(one is None for one in gradients):
             return None
         first, second = (site.space.dot(one, way) for one in gradients)
-        if not abs(first - second) < STRAIGHT * abs(first):
-            return None
         gains = CLEAR_RISE * self.tolerance, MARGIN * LARGE_GAIN * abs(site.point.value)
-        places = (-gain / first for gain in gains)
+        curvature = (first - second) / (pair[0] - pair[1])
+        if abs(first - second) < STRAIGHT * abs(first):
+            places = [-gain / first for gain in gains]
+        elif curvature < 0 and abs(first + second) < STRAIGHT * abs(first):  # A ridge.
+            places = [math.sqrt(-2 * gain / curvature) for gain in gains]
+        else:
+            return None
         far = (t for t in places if max(map(abs, pair)) < abs(t) < FARTHEST)
         return next(filter(self.is_lower, far), None)
 
@@ -221,6 +228,9 @@ class Profile(Continuation):
             if not (self.is_level(ahead) or self._is_lopsided(ahead)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
+                is_ridge = self.doubt.is_idle and -self.rise(ahead) > self.rounding(ahead)
+                if is_ridge and (lower := self._stride_down(ahead)):
+                    return self._march(lower)
                 return self._look_behind(side, back)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
 
