@@ -146,7 +146,9 @@ class ProbedSite(Site):
         has_digits = abs(value) > CLEAR_VALUE * self.noise
         if not (self.has_valley and self.survey.is_near_zero and self.fall > 0 and has_digits):
             return False
-        if stopping.is_singular(value) and stopping.is_vanishing(value, self.survey.decrease):
+        # A slow approach is a singular zero, unless no step and no profile could have shown one.
+        is_shown = stopping.is_vanishing(value, self.survey.decrease) or self.tolerance < abs(value)
+        if is_shown and stopping.is_singular(value):
             return False
         stopping.first = value + NEW_FALL * abs(value)
         return True
