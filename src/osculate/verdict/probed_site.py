@@ -22,6 +22,7 @@ from osculate.verdict.valleys import find_floor
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
 FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
 CLEAR_VALUE = 1e4  # In noises: a value that is not zero.
+ZERO_SHARE = 1e-6  # Of the rise over a stride along the valley: a value that is as good as zero.
 NEW_FALL = 100.0  # Of the value: the fall that stands in for that from a high start.
 CANCELLED_ROUNDINGS = 100.0  # Terms that cancel are so many times their change over a stride.
 
@@ -29,8 +30,6 @@ FADES = "The value fades toward zero as the variables keep growing."
 
 
 class ProbedSite(Site):
-    has_valley = False  # Whether some direction has had a weak curvature.
-
     def __init__(
         self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
     ) -> None:
@@ -39,6 +38,7 @@ class ProbedSite(Site):
         self.space, self.box, self.point = problem.space, problem.box, point
         self.start, self.lengths = trail.start.x, problem.lengths
         self.fall, self.run_calls = self.survey.fall, problem.evaluations
+        self.floor_values: list[float] = []
 
     @property
     def spans(self) -> Vector:
@@ -62,9 +62,7 @@ class ProbedSite(Site):
         return finding
 
     def doubts(self) -> Iterator[Doubt]:
-        for doubt in surveyed_doubts(self, self.survey) if self.survey.probes.count else ():
-            self.has_valley |= doubt.is_weak
-            yield doubt
+        return surveyed_doubts(self, self.survey) if self.survey.probes.count else iter(())
 
     def follow_drift(self, old: Point) -> Finding | None:
         """Profile the stretch since `old`, along which the method crawls, as in a curved valley."""
@@ -94,7 +92,9 @@ class ProbedSite(Site):
             gradient_calls = 1 if self.problem.exact_gradient else 2 * len(x)
             calls = max(FLOOR_SHARE * self.run_calls, FLOOR_GRADIENTS * gradient_calls)
         with self._far_away():
-            return find_floor(self._far_model, x, movable, normal, level, self.tolerance, calls)
+            floor = find_floor(self._far_model, x, movable, normal, level, self.tolerance, calls)
+            self.floor_values.append(floor.point.value)
+            return floor
         return Floor(Point(x, math.inf, None), False)
 
     def noise_near(self, point: Point) -> float:
@@ -133,22 +133,17 @@ class ProbedSite(Site):
         if count := self._count_on_tails():
             message = f"The run ended on a plateau, where {count} of the variables have no effect."
             return Finding(Reason.PLATEAU, point, message)
-        return Finding(
-            Reason.CONVERGED,
-            point,
-            f"Found a local minimum: the decrease left is about {survey.decrease:.1e}, "
-            f"at a value of {point.value:.6g}.",
-        )
+        message = f"Found a local minimum: the decrease left is about {survey.decrease:.1e}."
+        return Finding(Reason.CONVERGED, point, message)
 
     def _forget_high_start(self) -> bool:
         """A value may only look like zero beside the start's. In a valley, judge it by itself."""
         stopping, value = self.survey.stopping, self.point.value
-        has_digits = abs(value) > CLEAR_VALUE * self.noise
-        if not (self.has_valley and self.survey.is_near_zero and self.fall > 0 and has_digits):
+        if not (self.survey.is_near_zero and self.fall > 0):
             return False
-        # A slow approach is a singular zero, unless no step and no profile could have shown one.
-        is_shown = stopping.is_vanishing(value, self.survey.decrease) or self.tolerance < abs(value)
-        if is_shown and stopping.is_singular(value):
+        # An unused variable changes no digit, and makes no valley.
+        depth = next((abs(one - value) for one in self.floor_values if one != value), math.inf)
+        if not abs(value) > max(CLEAR_VALUE * self.noise, ZERO_SHARE * depth):
             return False
         stopping.first = value + NEW_FALL * abs(value)
         return True
