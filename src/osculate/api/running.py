@@ -79,7 +79,7 @@ def solve(
     result.update(
         success=halt.reason == Reason.CONVERGED,
         reason=halt.reason,
-        message=with_advice(halt.reason, halt.message, halt.has_advice or "`gtol`" in halt.message),
+        message=with_advice(halt.reason, halt.message, halt.has_advice),
         method=economy.method if economy else method,
         derivatives=problem.derivatives,
         untraced=problem.untraced,

@@ -41,7 +41,7 @@ FIRST_JOBS = [
 
 @cache
 def _prepare_kernels() -> None:
-    compile_ahead(__name__, "the tape's kernels")
+    compile_ahead(__name__, "the solvers for `minimize`")
 
 
 class TracedAttempt:
@@ -57,12 +57,8 @@ class TracedAttempt:
     ) -> None:
         """`unbound` is `fun`, `args` and x's shape. `fun`, `hess` and `hessp` take a flat x."""
         fun, args, shape = unbound
-        self.call, self.functions, self.x, self.box = (
-            Call(fun, args, shape=shape),
-            functions,
-            x,
-            box,
-        )
+        self.call = Call(fun, args, shape=shape)
+        self.functions, self.x, self.box = functions, x, box
 
     def solve(
         self, method: Any, options: Options, callback: Callable[..., Any] | None

@@ -195,6 +195,7 @@ class Run:
                 Reason.STALLED,
                 f"This is a minimum, but rounding keeps the gradient's norm at {norm:.3g}, above "
                 f"gtol = {given.gradient:g}. Raise `gtol`, or leave it out.",
+                has_advice=True,
             )
         self.move_to(better)
 
