@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from osculate.arrays.space import TINY, Array
+from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.outcome import Outcome
+from osculate.solvers.squares.site import RUNAWAY
 
 TIE = 1e-7  # Of the cost. Runs that end on one minimum differ by less.
 PLATEAU_TIE = 1e-3  # A doubtful end that gains less on a plateau is further out on the same one.
@@ -31,6 +33,14 @@ def is_better(new: Outcome, old: Outcome) -> bool:
     if ties(new, old):
         return is_success and old.reason != Reason.CONVERGED
     return ceiling(new) < ceiling(old)
+
+
+def is_on_plateau(new: Outcome, old: Outcome, parameters: Parameters) -> bool:
+    """Say whether `old` is a plateau, and `new` has run off to much the same cost."""
+    if old.reason != Reason.PLATEAU or not new.cost > (1 - PLATEAU_TIE) * old.cost:
+        return False
+    sizes = np.where(parameters.start == 0, 1.0, abs(parameters.start))
+    return bool((abs(new.x) > RUNAWAY * sizes).any())
 
 
 def better(old: Outcome, new: Outcome) -> Outcome:

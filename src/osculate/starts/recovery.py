@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from osculate.arrays.space import EPSILON, Array
+from osculate.derivatives.differences import SCHEMES
 from osculate.problems.draws import Guesser, near
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
@@ -17,7 +18,7 @@ from osculate.solvers.squares.ranges import require_range
 from osculate.solvers.squares.rank import undetermined
 from osculate.solvers.squares.run import linearized, run
 from osculate.solvers.squares.trials import Trials
-from osculate.starts.ranking import better, is_better
+from osculate.starts.ranking import better, is_better, is_on_plateau
 from osculate.starts.search import promising_starts
 from osculate.tape.function import DISAGREES, NOT_SMOOTH, inward_step, nearby
 
@@ -147,6 +148,8 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     effort = RECOVERY_EFFORT // (1 if is_compilable(problem) else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
+        if outcome.derivatives in SCHEMES and is_on_plateau(outcome, best, problem.parameters):
+            outcome.is_definite = False  # Out there, rounding can make up columns of full rank.
         if best.reason != Reason.CONVERGED or outcome.is_definite or is_better(outcome, best):
             outcome = run_certified(problem, parameters, options, outcome)
         is_sound = outcome.reason == Reason.CONVERGED and outcome.is_definite

@@ -53,6 +53,11 @@ class Continuation:
         back = space.dot(weights, (site.start - site.point.x) / site.lengths)
         return back / space.dot(weights, course)
 
+    @cached_property
+    def holds_runaway(self) -> bool:
+        """Whether a held variable is far beyond its start. Terms that cancel may then be huge."""
+        return bool((self.site.grown & self.doubt.held).any())
+
     def rise(self, t: float) -> float:
         """Return the floor less the point's value; infinity where the function ends."""
         if t not in self.floors:
@@ -101,6 +106,8 @@ class Continuation:
             (second - first) / site.scales,
             (site.start - (first + second) / 2) / site.scales,
         )
+        if self.holds_runaway:  # Beside its return, the moves of ordinary variables are nothing.
+            back = back * site.grown
         return t * self.start > 0 and site.space.dot(move / site.space.largest(move), back) < 0
 
     def _is_gradual(self, t: float, stride: float) -> bool:
@@ -170,6 +177,8 @@ class Continuation:
         """A rise that proves to be noise raises the tolerance for the looks that follow."""
         rise = self.rise(t)
         error = max(UNSETTLED_SHARE * self.site.fall, UNSETTLED_NOISES * self.site.noise)
+        if self.holds_runaway:
+            error = max(error, FAINT_CHANGE * abs(self.site.point.value))
         is_unresolved = not self.floors[t].is_settled and rise <= error
         if not is_unresolved and self.matters(rise / max(1.0, t * t), t):
             return False

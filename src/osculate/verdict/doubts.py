@@ -21,6 +21,9 @@ def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
     growths = ((abs(site.point.x) - abs(site.start)) / site.scales).clip(0, None)
     growths /= growths.max() or 1.0
     merits = (growths + TIE_BREAK * moves) * moves * (moves >= LEADING)
+    # Where a·k stays constant, k grows as much as a by its effect, yet only a has run off.
+    if (runaways := merits * site.grown).any():
+        merits = runaways
     return Doubt(direction, merits == merits.max(), **kind)
 
 

@@ -20,6 +20,8 @@ from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, LARGE_GAIN, Continuation
 from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
 
+Line = Callable[[float], float]  # The rise at each place on a straight line.
+
 # Distances are in spans.
 CLOSE = (3e-2, 1e-3)  # Where the way down from a saddle or a shelf is looked for.
 FAR = 1.5  # Far enough to double any variable that leads.
@@ -38,6 +40,8 @@ DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lo
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
 EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
+ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
+STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually do.
 
@@ -56,11 +60,32 @@ class Profile(Continuation):
         least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
         least = max(least, BOWL_RISE * self.site.noise)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
-        if not (doubt.is_weak or is_flat):
+        if not (doubt.is_weak or is_flat or self._is_rounded_zero()):
             return None
+        if self._has_faded_to_zero():
+            return self._plateau(0.0)
         noise = self._coarse_noise()
         self.tolerance = max(self.tolerance, noise)
         return self._look_far() or (self._require_bowl(noise) if noise else None)
+
+    def _is_rounded_zero(self) -> bool:
+        """Say whether the value is exactly zero, though the slope says that it still falls."""
+        site, gradient = self.site, self.site.point.gradient
+        if not site.point.value == 0 < site.fall or gradient is None:
+            return False
+        return bool(site.space.dot(gradient, self.course))
+
+    def _has_faded_to_zero(self) -> bool:
+        """Say whether the line from the start comes down a tail to zero, and stays there.
+
+        Where the zeros fill a cone, floors wander about in it, and may never meet the tail.
+        """
+        site = self.site
+        is_possible = self._is_rounded_zero() or not site.has_exact_slopes
+        if not (site.point.value == 0 < site.fall and is_possible):
+            return False
+        straight = self._line(site.point.x - site.start)
+        return straight(NEAR) == 0 and self._has_tail(-1.0, 0.0, straight, only_rounded=True)
 
     def _coarse_noise(self) -> float:
         """Return the noise along the valley if it could hide a long slope there, and else zero.
@@ -73,6 +98,8 @@ class Profile(Continuation):
         if self.doubt.is_idle:  # Noise can hide an effect, but an unused variable changes nothing.
             return site.noise if site.noise > least and self._line(self.course)(NEAR) else 0.0
         noise = DEVIATIONS * roughness(self._line(ROUGH_STRETCH * self.course), 0.0)
+        if self.holds_runaway:
+            self.tolerance = max(self.tolerance, noise)
         return noise if noise > least else 0.0
 
     def _require_bowl(self, noise: float) -> Finding | None:
@@ -134,7 +161,7 @@ class Profile(Continuation):
         is_least = straight(onward) >= 0 and straight(behind) >= 0
         return is_least and not self._has_tail(behind, 0.0, straight)
 
-    def _line(self, way: Vector) -> Callable[[float], float]:
+    def _line(self, way: Vector) -> Line:
         """Return the rise along a straight line. A value costs far less than a floor."""
         point, visit = self.site.point, self.site.visit
         return cache(lambda t: visit(point.x + t * way).value - point.value)
@@ -208,7 +235,7 @@ class Profile(Continuation):
         """Go back along level ground that the run has drifted along. Its minima may turn to
         saddles there, as where two terms have merged and their amplitudes cancel.
         """
-        if not (self.site.grown & self.doubt.held).any():
+        if not self.holds_runaway:
             return None
         floor, most = self.floors.get(self.start), FAINT_CHANGE * self._height()
         if floor is None or not self.rise(self.start) < min(MARGIN * self.tolerance, most):
@@ -299,7 +326,7 @@ class Profile(Continuation):
         return self.start if is_there else math.copysign(NEAR, -t)
 
     def _has_tail(
-        self, high: float, low: float, line: Callable[[float], float] | None = None
+        self, high: float, low: float, line: Line | None = None, only_rounded: bool = False
     ) -> bool:
         """Say whether the ground rises clearly from `low` to `high`, but from no hinge's edge.
 
@@ -307,11 +334,11 @@ class Profile(Continuation):
         along the floors, or else along the rises that `line` gives.
         """
         tolerance, base = max(MARGIN * self.tolerance, self.rounding(low)), self.rise(low)
-        rise_at = line or self.rise
+        rise_at, is_zero = line or self.rise, self.floors[low].point.value == 0
         height = min(rise_at(high) - base, self.site.fall - base)
         if not height > CLEAR_RISE * tolerance:
             return False
-        slight = tolerance * (height / tolerance) ** (1 / 3)
+        slight = 0.0 if only_rounded else tolerance * (height / tolerance) ** (1 / 3)
         risen, level, first_rise = CLOSEST_EDGE, 1.0, height  # Shares of the way from `high`.
         for _ in range(MOST_BISECTIONS):
             if level <= (1 + EDGE_WIDTH) * risen:
@@ -328,8 +355,18 @@ class Profile(Continuation):
                 level = middle
             else:
                 risen, first_rise = middle, rise
+        if is_zero and first_rise < ROUNDED_RISE * height:
+            return self._is_stair(high + risen * (low - high), risen * (low - high), line)
         is_jump = EDGE_RISE * height < first_rise < math.inf
-        return is_jump and not self.doubt.is_idle and self._has_run_off()
+        return is_jump and not (only_rounded or self.doubt.is_idle) and self._has_run_off()
+
+    def _is_stair(self, t: float, width: float, line: Line | None) -> bool:
+        """Say whether the first rise, at t, is a step of rounding: the value is constant beside it.
+
+        So ends a tail that rounds to zero, as log(1 + e⁻ᵗ) does. A hinge's side always slopes.
+        """
+        line = line or self._line((self.floors[t].point.x - self.site.point.x) / t)
+        return any(line(t + side * STAIR_WIDTH * width) == line(t) for side in (1, -1))
 
     def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:

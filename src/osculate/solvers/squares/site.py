@@ -245,7 +245,9 @@ class FactoredSite(Site):
 
     def floor(self, x: Array, held: Array, level: float) -> Floor:
         evaluations = DENSE_FLOOR if self.outcome.is_dense else SPARSE_FLOOR
-        return self.trials.floor(self.parameters.clip(x), held, evaluations)
+        # Forward differences would not notice the rounding that a huge variable magnifies.
+        is_noisy = bool((self.grown & held).any())
+        return self.trials.floor(self.parameters.clip(x), held, evaluations, is_noisy)
 
     def noise_near(self, point: Point) -> float:
         place = point.x, abs(point.x), self.parameters.clip

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -70,13 +71,16 @@ class Trials:
         there = self._linearized(x)
         return x * math.nan if there is None else there.column_norms
 
-    def floor(self, x: Array, held: Array, evaluations: int) -> Floor:
-        """Minimize from x with some variables held."""
+    def floor(self, x: Array, held: Array, evaluations: int, is_noisy: bool) -> Floor:
+        """Minimize from x with some variables held. Central differences measure any noise first."""
+        problem = self.problem
+        if is_noisy and problem.scheme == "2-point":
+            problem = replace(problem, scheme="3-point")
         parameters = self.parameters.starting_at(x).holding(held, x[held])
         if not parameters.movable.any():
             return Floor(Point(x, self.cost(x), None), True)
         with suppress(*OUTSIDE_DOMAIN):
-            end = run(self.problem, parameters, self.options.auxiliary(evaluations))
+            end = run(problem, parameters, self.options.auxiliary(evaluations))
             is_settled = end.reason in (Reason.CONVERGED, Reason.STALLED)
             return Floor(Point(end.x, end.cost, None), is_settled)
         return Floor(Point(x, math.inf, None), False)

@@ -1,0 +1,100 @@
+"""Rounding inside a function must not turn a tail into a bowl or a hinge."""
+
+import numpy as np
+import pytest
+
+import osculate
+from osculate import Reason
+
+T = np.linspace(0, 10, 40)
+NOISE = 0.05 * np.random.default_rng(1).normal(size=(8, len(T)))
+STARTS = [[0, 0], [1, -0.1], [1, 0.01]]
+JACOBIANS = [{}, {"jac": "2-point"}]
+
+
+def rise(t, a, k):
+    return a * (1 - np.exp(-k * t))
+
+
+@pytest.mark.parametrize("options", JACOBIANS)
+@pytest.mark.parametrize("start", STARTS)
+def test_a_saturation_curve_is_found_from_beyond_its_straight_limit(start, options):
+    y = rise(T, 3, 0.4)
+    fitted = osculate.curve_fit(rise, T, y, start, **options)[0]
+    result = osculate.least_squares(lambda p: rise(T, *p) - y, start, **options)
+    assert result.success
+    np.testing.assert_allclose([fitted, result.x], [[3, 0.4]] * 2, rtol=1e-7)
+
+
+@pytest.mark.parametrize("start", STARTS[:2])
+def test_many_saturation_curves_are_found(start):
+    fits = osculate.fit_many(rise, T, rise(T, 3, 0.4) + NOISE, start)
+    assert fits.success.all()
+    np.testing.assert_allclose(fits.params["a"], 3, rtol=0.05)
+    np.testing.assert_allclose(fits.params["k"], 0.4, rtol=0.05)
+
+
+@pytest.mark.parametrize("options", JACOBIANS)
+@pytest.mark.parametrize("start", [[0, 0], [1, 0.01]])
+@pytest.mark.parametrize(
+    ("shape", "power"),
+    [(lambda u: 1 / (1 + np.exp(-u)) - 0.5, 2), (lambda u: 1 - np.cos(u / 10), 3)],
+    ids=["logistic", "cosine"],
+)
+def test_a_best_fit_at_infinity_is_no_success(shape, power, start, options):
+    """The data bend upward faster than the model can, for any finite a and k."""
+    y = 0.02 * T**power
+    result = osculate.least_squares(lambda p: p[0] * shape(p[1] * T) - y, start, **options)
+    assert not result.success
+
+
+@pytest.mark.parametrize("options", JACOBIANS)
+def test_a_true_minimum_far_from_the_start_is_a_success(options):
+    y = rise(T, 3e4, 1e-4)
+    result = osculate.least_squares(lambda p: rise(T, *p) - y, [1, 0.01], **options)
+    assert result.success
+    np.testing.assert_allclose(result.x, [3e4, 1e-4], rtol=1e-5)
+
+
+def separable(points, size):
+    """Return rows whose products with some weights are all positive."""
+    random = np.random.default_rng(points)
+    features = random.normal(size=(points, size))
+    return features * np.sign(features @ random.normal(size=size))[:, None]
+
+
+SHAPES = [(4, 2), (50, 3), (30, 10), (40, 30)]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_logistic_loss_that_rounds_to_zero_is_a_plateau(shape, is_given):
+    rows = separable(*shape)
+    with np.errstate(over="ignore"):
+        result = osculate.minimize(
+            lambda w: np.sum(np.log(1 + np.exp(-rows @ w))),
+            np.zeros(shape[1]),
+            jac=(lambda w: -(1 / (1 + np.exp(rows @ w))) @ rows) if is_given else None,
+        )
+    assert result.reason == Reason.PLATEAU
+
+
+@pytest.mark.parametrize("power", [2, 4])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_hinge_loss_of_zero_is_a_minimum(shape, power):
+    rows = separable(*shape)
+    result = osculate.minimize(
+        lambda w: np.sum(np.maximum(0, 1 - rows @ w) ** power), np.zeros(shape[1])
+    )
+    assert result.success
+    assert (rows @ result.x).min() > 1 - 1e-4
+
+
+@pytest.mark.parametrize("options", JACOBIANS)
+@pytest.mark.parametrize(
+    "bowl", [lambda d: np.log(1 + d**2), lambda d: 1 - np.cos(d), lambda d: np.log(1 + d**4)]
+)
+def test_a_bowl_whose_bottom_rounds_to_zero_is_a_minimum(bowl, options):
+    result = osculate.minimize(lambda x: np.sum(bowl(x - [1, 0.5])), [0.0, 0.0], **options)
+    assert result.success
+    np.testing.assert_allclose(result.x, [1, 0.5], atol=1e-3)
