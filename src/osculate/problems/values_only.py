@@ -22,6 +22,8 @@ SAME_NOISE = 4.0  # Steps that were fitted to one noise serve for this many time
 # Noise is taken to fall with the value, but in a sum of squares it falls only with its root. So it
 # is measured again once the value is this share of what it was.
 STALE_NOISE = 1e-10
+# A fall of so many deviations shows the function's range, which is at most so many falls.
+CLEAR_FALL, MOST_SIZE = 1e4, 1e2
 BLURRED = 1e-6  # Of the value: an error in a slope, over the variable's size, that may matter.
 OTHER_AXES = 0.1  # Once the value has changed by this share, so have the Hessian's axes.
 FAINT_STEP = 0.02  # Of its size. A variable that needs a longer step has hardly any effect.
@@ -102,7 +104,10 @@ class ValuesOnly(Objective):
         self.gradient_evaluations += 1
         if attempts > 1:
             self.calibrated_for = self.noise(value)
-        size, deviation = max(abs(value), self.first - value), self.noise(value) / DEVIATIONS
+        fall, deviation = self.first - value, self.noise(value) / DEVIATIONS
+        size = max(abs(value), fall)
+        if fall > CLEAR_FALL * deviation:  # Else the steps would grow with a mere offset.
+            size = min(size, MOST_SIZE * fall)
         if self.rotated is not None and self._has_room(x):
             return self.rotated.gradient(x, value, deviation, size, attempts)
         return self.differences.central(x, value, deviation, size, attempts)

@@ -58,3 +58,11 @@ def test_a_drift_that_is_spread_over_many_variables_is_a_plateau(seed):
     design = design @ np.linalg.qr(random.normal(size=(size, size)))[0]
     cost = lambda w: np.logaddexp(0, -signs * (design @ w)).sum()
     assert minimize(cost, np.zeros(size), method="lbfgs").reason == Reason.PLATEAU
+
+
+@pytest.mark.parametrize("offset", [1e8, 1e9, 1e10])
+def test_an_offset_does_not_lengthen_the_differences(offset):
+    valley = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+    result = minimize(lambda x: valley(x) + offset, [-1.2, 1.0], jac="2-point", maxfev=3000)
+    assert result.success
+    assert valley(result.x) < 1e-14 * offset
