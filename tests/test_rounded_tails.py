@@ -98,3 +98,9 @@ def test_a_bowl_whose_bottom_rounds_to_zero_is_a_minimum(bowl, options):
     result = osculate.minimize(lambda x: np.sum(bowl(x - [1, 0.5])), [0.0, 0.0], **options)
     assert result.success
     np.testing.assert_allclose(result.x, [1, 0.5], atol=1e-3)
+
+
+def test_a_tail_that_rounds_to_zero_among_many_variables():
+    design = np.random.default_rng(0).normal(size=(200, 400))
+    result = osculate.minimize(lambda w: np.log(1 + np.exp(-design @ w)).sum(), np.zeros(400))
+    assert result.reason == osculate.Reason.PLATEAU

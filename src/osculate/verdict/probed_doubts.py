@@ -25,6 +25,8 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         yield further_along(site, survey.obstructed)
         if survey.uncontracted is None:  # The run goes on in any case.
             return
+    if survey.trail.is_short and site.point.value == 0 < site.fall and site.point.gradient.any():
+        yield along(site, site.point.x - site.start, is_weak=False)  # A tail may round to zero.
     if survey.uncontracted is not None and not survey.stopping.is_large:
         yield along(site, survey.uncontracted, is_weak=False, dips=(1,))
     weak, downward = survey.weak, None
