@@ -107,7 +107,9 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
     probes, space, point, way = survey.probes, survey.space, survey.point, survey.softest
     if survey.is_near_zero or survey.trail.is_short:
         return
+    most = HELD_CURVATURE
     if 0 < probes.softness < math.inf:
+        most *= probes.seen_softness / probes.softness
         reach = space.largest(probes.flattest / probes.sizes)
         way = probes.flattest / (reach * math.sqrt(probes.softness))
     if way is None:
@@ -121,7 +123,7 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
     is_onward = space.dot(way / survey.spans**2, point.x - site.start) >= 0
     lead = SHELF_LEAD if is_onward else -SHELF_LEAD
     rise = site.visit(point.x + lead / reach * way).value - point.value
-    if not 1 / HELD_CURVATURE < 2 * rise * (reach / lead) ** 2 < HELD_CURVATURE:
+    if not 1 / HELD_CURVATURE < 2 * rise * (reach / lead) ** 2 < most:
         yield along(site, way, is_weak=False, lead=lead)
 
 

@@ -75,6 +75,7 @@ class Probes:
         self.effects: Vector = 0 * self.sizes if self.count <= MOST_PROBES else None
         self.flattest: Vector = None
         self.softness = math.inf  # The curvature along `flattest`.
+        self.seen_softness = math.inf  # The same by the probe alone, which may overrate it.
         self.expected = 0.0  # That along the next probe, as the preconditioner has it.
 
     def leverage(self, gradient: Vector) -> float:
@@ -201,11 +202,11 @@ class Probes:
         image = self.masked(image)
         if self.effects is not None:
             self.effects += whole * abs(image) * self.sizes
-            bend = whole * abs(whole * space.dot(image, direction))
+            bend = seen = whole * abs(whole * space.dot(image, direction))
             if clear > LONGEST_PROBE * whole:  # So long a probe climbs the side of a curved valley.
                 bend = min(bend, whole * (whole * self.expected))
             if bend < self.softness:
-                self.flattest, self.softness = direction, bend
+                self.flattest, self.softness, self.seen_softness = direction, bend, seen
         if abs(length) <= whole:  # A faint variable's differences go too far to show a curvature.
             self.stiffness = max(self.stiffness, whole * self.leverage(image))
         if length and trial.gradient is not None:
