@@ -483,3 +483,18 @@ def test_inflection_beside_a_flatter_minimum():
     same = LinearConstraint([1, -1, 0, 0], 0, 0)
     result = minimize(fun, [0.9, 0.9, 1, 1], bounds=(-1, 2), constraints=same)
     assert result.fun == pytest.approx(-1)
+
+
+def test_a_violation_that_the_linear_solve_leaves_does_not_prolong_the_run():
+    steps = 100_000
+
+    def balance(x):
+        level, rate = x[:steps], x[steps:] - x[:steps] ** 2
+        return np.append(np.diff(level) - 2.5 / steps * (rate[1:] + rate[:-1]), level[0] - 0.1)
+
+    cost = lambda x: (np.sum((x[:steps] - 1) ** 2) + 0.1 * np.sum(x[steps:] ** 2)) / steps
+    given = {"bounds": (0, 1.2), "constraints": {"type": "eq", "fun": balance}, "maxiter": 15}
+    result = minimize(cost, np.full(2 * steps, 0.5), **given)
+    assert result.success
+    assert result.nit < 15
+    assert abs(balance(result.x)).max() < 1e-12

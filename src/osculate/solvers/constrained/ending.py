@@ -24,12 +24,12 @@ from osculate.verdict.certificate import certify
 from osculate.verdict.site import Finding
 
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
-WANDERING_STEPS = (
-    4  # So many that do not lower the Lagrangian may follow the errors of differences.
-)
+# So many that do not lower the Lagrangian may follow the errors of differences.
+WANDERING_STEPS = 4
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the gradient's terms is left.
 MOST_STOPS = 11  # At one point. Fewer remedies than this leave the run where it is.
+MOST_CORRECTIONS = 20  # Steps to remove a slight violation. One or two usually do.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
 TOO_NOISY = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
 # A run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
@@ -52,6 +52,7 @@ class Ending:
         self.escapes = restart_moves(len(run.point.x))
         self.idle_limit, self.has_restarted = IDLE_STEPS, False
         self.has_drifted = self.has_checked_violation = False
+        self.corrections = 0
         self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
@@ -170,7 +171,14 @@ class Ending:
         if self.has_checked_violation or (excused := feasibility.excused()) is None:
             return False
         is_removable = feasibility.is_consistent and feasibility.violated() is None
-        if is_removable and run.take_step(1) is Status.MOVED:
+        if is_removable and feasibility.worst <= feasibility.linearized:
+            return False  # The rounding of the linear solve leaves as much.
+        self.corrections += 1
+        if (
+            is_removable
+            and self.corrections <= MOST_CORRECTIONS
+            and run.take_step(1) is Status.MOVED
+        ):
             return True
         self.has_checked_violation = True
         if is_violation_noise(run, excused):
