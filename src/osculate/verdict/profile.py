@@ -34,6 +34,7 @@ RETREAT = 4.0  # The cut in a stride that has overshot.
 
 NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
 ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
+FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
@@ -66,7 +67,15 @@ class Profile(Continuation):
             return self._plateau(0.0)
         noise = self._coarse_noise()
         self.tolerance = max(self.tolerance, noise)
-        return self._look_far() or (self._require_bowl(noise) if noise else None)
+        return self._look_far() or (self._require_bowl(noise) if noise else self._faint_fall())
+
+    def _faint_fall(self) -> Finding | None:
+        """Far from the start, a floor that is lower beyond the noise may lie on a winding tail."""
+        site, t = self.site, min(self.floors, key=self.rise)
+        is_lower = -self.rise(t) > max(FAINT_FALL * site.noise, self.tolerance / MARGIN)
+        if site.has_exact_slopes or not (is_lower and self._has_run_off()):
+            return None
+        return Finding(None, self.floors[t].point)
 
     def _is_rounded_zero(self) -> bool:
         """Say whether the value is exactly zero, though the slope says that it still falls."""
@@ -339,6 +348,11 @@ class Profile(Continuation):
         if not height > CLEAR_RISE * tolerance:
             return False
         slight = 0.0 if only_rounded else tolerance * (height / tolerance) ** (1 / 3)
+        # The strides may have met the tail already, where a bisection would lose the valley.
+        if not line and self.site.point.value and self._has_run_off():
+            met = (t for t, one in self.floors.items() if one.is_settled and t * high > 0)
+            if any(tolerance < self.rise(t) - base <= slight for t in met):
+                return True
         risen, level, first_rise = CLOSEST_EDGE, 1.0, height  # Shares of the way from `high`.
         for _ in range(MOST_BISECTIONS):
             if level <= (1 + EDGE_WIDTH) * risen:
