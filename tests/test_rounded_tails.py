@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import osculate
 from osculate import Reason
@@ -104,3 +105,42 @@ def test_a_tail_that_rounds_to_zero_among_many_variables():
     design = np.random.default_rng(0).normal(size=(200, 400))
     result = osculate.minimize(lambda w: np.log(1 + np.exp(-design @ w)).sum(), np.zeros(400))
     assert result.reason == osculate.Reason.PLATEAU
+
+
+def random_separable(seed):
+    random = np.random.default_rng(seed)
+    features = random.normal(size=(random.integers(4, 50), random.integers(1, 8)))
+    return features * np.sign(features @ random.normal(size=features.shape[1]))[:, None]
+
+
+@pytest.mark.parametrize("options", JACOBIANS)
+@pytest.mark.parametrize("seed", [0, 5, 9, 19, 20])
+def test_residuals_that_round_to_zero_are_no_exact_fit(seed, options):
+    rows = random_separable(seed)
+    start = np.zeros(rows.shape[1])
+    result = osculate.least_squares(lambda w: 1 - expit(rows @ w), start, **options)
+    assert result.reason == Reason.PLATEAU
+
+
+@pytest.mark.parametrize("seed", [3, 4, 12])
+def test_a_tail_whose_slope_rounds_to_zero_too(seed):
+    rows = random_separable(seed)
+    start, loss = np.zeros(rows.shape[1]), lambda w: np.sum(1 - np.tanh(rows @ w))
+    results = (
+        osculate.minimize(loss, start, jac=lambda w: (np.tanh(rows @ w) ** 2 - 1) @ rows),
+        osculate.minimize(loss, start, jac="2-point"),
+        osculate.minimize(lambda w: np.sum((1 - expit(rows @ w)) ** 2), start, jac="2-point"),
+    )
+    assert [result.reason for result in results] == [Reason.PLATEAU] * 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_start_far_along_a_level_valley_is_no_redundancy(seed):
+    """Out there, the rounding of 1 - exp(-kt) hides the slope."""
+    y, start = rise(T, 3, 0.4) + NOISE[seed], [3e8, 0.4 / 3e8]
+    residuals = lambda p: rise(T, *p) - y
+    fit = osculate.least_squares(residuals, start)
+    result = osculate.minimize(lambda p: np.sum(residuals(p) ** 2), start)
+    for one in (fit, result):
+        assert not one.success or one.x == pytest.approx([3, 0.4], rel=0.05)
+    assert fit.success or result.success

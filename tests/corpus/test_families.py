@@ -35,7 +35,7 @@ def test_the_verdict_is_right(family, door):
     ],
 )
 def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
-    assert len(wrong_verdicts(family, door, SEED, draws).get("false success", [])) <= draws // 30
+    assert "false success" not in wrong_verdicts(family, door, SEED, draws)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,12 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("meandering_raised_valley", "newton", 2, 34),  # A floor does not settle at first.
         ("peak_beyond_the_data", "least_squares, sparse", 1, 3),  # Both columns are faint.
         ("drift_since_an_epoch", "minimize", 1, 4),  # The noise is far greater close by.
+        ("meandering_raised_valley", "least_squares", 2, 19),  # The held variable turns back.
+        ("meandering_raised_valley", "least_squares", 14, 21),
+        ("straight_shelf", "minimize", 40, 15),  # The way down leads toward the start.
+        ("twin_decays_from_one_rate", "least_squares, sparse", 40, 6),  # The run stays symmetric.
+        ("drift_since_an_epoch", "least_squares, sparse", 40, 17),  # It looks like a gauge freedom.
+        ("drift_in_milliseconds_from_zero", "newton", 40, 11),  # x has outgrown the differences.
     ],
 )
 def test_a_rare_trap_is_noticed(family, door, seed, number):

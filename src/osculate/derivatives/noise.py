@@ -1,16 +1,28 @@
-"""Measure a function's noise from a table of differences (Moré and Wild 2011)."""
+"""The one model of noise: the change in a function's value that chance could explain.
+
+It is the largest of three parts, each of which a solver supplies as far as it knows it.
+
+| part           | size                                                                     |
+|----------------|--------------------------------------------------------------------------|
+| rounding       | a few roundings of the value, and of the terms Σ|∂f/∂x·x| that it sums   |
+| `cancellation` | in a sum of squares, the residuals' rounding times their norm            |
+| a measure      | a few deviations, from a table of differences (Moré and Wild 2011)       |
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from osculate.arrays.space import NUMPY, Space, Vector
+from osculate.arrays.space import EPSILON, NUMPY, Space, Vector
 
 Clip = Callable[[Vector], Vector]  # Returns the nearest point within the bounds.
 
+ROUNDINGS = 4.0  # The error of a sum, in roundings of its terms.
 DEVIATIONS = 4.0  # What chance can explain.
+NOISY = 1e3 * EPSILON  # Of the value. Rounding, even over many operations, stays below it.
+LEAST_STEP = 100.0  # In roundings of x. A shorter step is not the one that was meant.
 ROOM = 0.1  # Of the variables' sizes: more than any look at the noise or the slopes goes.
 SPACINGS = 10.0 ** np.arange(-11, -1.5, 1.5)
 STEEP = 1e-3  # A relative change that the shortest spacing should not cause.
@@ -22,6 +34,33 @@ ZOOM = 4  # Over so much shorter a spacing noise stays, and a smooth misfit fall
 OFFSETS = np.array([0.0, 1.0, 2.17, 2.93, 4.21, 5.08, 5.87])
 # Rows that are orthogonal to every cubic at those offsets: what they see is noise.
 ROUGHNESS = np.linalg.svd(np.vander(OFFSETS, 4))[0][:, 4:].T
+
+
+class Noise(NamedTuple):
+    """The last measure of a function's noise. Without one, there is only rounding."""
+
+    size: float = 0.0
+    value: float = 0.0  # The magnitude that it was measured at. It shrinks with a smaller one.
+    x: Vector = None  # The place.
+
+    def at(self, value: float, precision: float, terms: float = 0.0) -> float:
+        magnitude = abs(value)
+        rounding, measured = ROUNDINGS * precision * (magnitude + terms), self.size
+        if magnitude < self.value:
+            measured *= magnitude / self.value
+        return measured if measured > rounding else rounding
+
+
+def is_noisy(noise: float, value: float) -> bool:
+    return noise > NOISY * abs(value)
+
+
+def cancellation(precision: float, value: float, stiffness: float) -> float:
+    """Return the rounding of a sum of squares, whose residuals are differences of larger terms.
+
+    `stiffness` is the curvature over the variables' sizes, which is the square of those terms.
+    """
+    return precision * math.sqrt(abs(value) * stiffness)
 
 
 def inward_direction(

@@ -11,6 +11,7 @@ import numpy as np
 
 from osculate.arrays.space import Array
 from osculate.derivatives.differences import Differences, Mapper
+from osculate.derivatives.steps import LEAST_CENTRAL
 
 LONGEST = 1e-2  # The longest step, relative to the variables.
 CENTRED = 0.9  # Of that. A step that reached the limit would turn one-sided.
@@ -30,6 +31,9 @@ class RotatedDifferences:
 
     def gradient(self, x: Array, value: float, noise: float, size: float, attempts: int) -> Array:
         self.centre = x
+        # A shorter step would be lost in the rounding of x, and its slope would come out as zero.
+        least = LEAST_CENTRAL * abs(x / self.sizes) @ abs(self.axes)
+        np.maximum(self.along.steps, least, out=self.along.steps)
         slopes = self.along.central(self.origin, value, noise, size, attempts)
         np.minimum(self.along.steps, CENTRED * LONGEST, out=self.along.steps)
         return self.axes @ slopes / self.sizes

@@ -3,11 +3,10 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.derivatives.noise import DEVIATIONS, noise_around
+from osculate.derivatives.noise import DEVIATIONS, LEAST_STEP, Noise, cancellation, noise_around
 from osculate.problems.problem import Point, Problem
 
 SLOPE_LENGTHS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)  # Relative to x; from curvature's error to noise's.
-ROUNDINGS = 100  # Of x. A shorter step is not the one that was meant.
 SAME_SLOPE = 0.01  # A gradient may be off by this share...
 MARGIN = 10  # ...and by this many times the error of the values' slope.
 
@@ -18,20 +17,20 @@ def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
     return DEVIATIONS * noise_around(problem.value, *place, point.value, thorough, problem.space)
 
 
-def update_noise(problem: Problem, point: Point, first: float, thorough: bool = True) -> bool:
-    """Measure the noise around a new `point`, and say whether it was taken up.
+def measured_at(problem: Problem, point: Point, first: float, thorough: bool = True) -> Noise:
+    """Return the noise around a point, measuring it only once.
 
     Roughness beyond the values so far, of which `first` is the largest, is a steep wall. At a value
-    of zero it is the edge of a region of zeros.
+    of zero it is the edge of a region of zeros. The last measure then stands.
     """
-    if problem.noise_measured_at is point.x:
-        return False
-    problem.noise_measured_at, noise = point.x, noise_near(problem, point, thorough)
-    most = max(abs(first), abs(point.value)) if point.value else problem.measured_noise
+    known = problem.measured
+    if known.x is point.x:
+        return known
+    noise = noise_near(problem, point, thorough)
+    most = max(abs(first), abs(point.value)) if point.value else known.size
     if noise > DEVIATIONS * most and first < math.inf:
-        return False
-    problem.measured_noise, problem.measured_at = noise, abs(point.value)
-    return True
+        return known._replace(x=point.x)
+    return Noise(noise, abs(point.value), point.x)
 
 
 def slope_conflict(problem: Problem, point: Point, direction: Vector) -> tuple[float, float] | None:
@@ -47,11 +46,13 @@ def slope_conflict(problem: Problem, point: Point, direction: Vector) -> tuple[f
     room = math.inf if problem.box is None else problem.box.room(x, direction)
     claimed, previous = space.dot(point.gradient, direction), math.nan
     for length in SLOPE_LENGTHS:
-        if 2 * length >= room or length < ROUNDINGS * problem.precision:
+        if 2 * length >= room or length < LEAST_STEP * problem.precision:
             continue
         near, far = (problem.value(x + t * direction) - point.value for t in (length, 2 * length))
         seen = (4 * near - far) / (2 * length)
-        doubt = abs(seen - previous) + MARGIN * noise / length
+        # Up a steep wall, the values are far noisier than at its foot.
+        rounding = cancellation(problem.precision, far, abs(far - 2 * near) / length**2)
+        doubt = abs(seen - previous) + MARGIN * (noise + rounding) / length
         if abs(seen - claimed) > max(MARGIN * doubt, SAME_SLOPE * abs(claimed)) and doubt == doubt:
             return claimed, seen
         if abs(seen - claimed) <= SAME_SLOPE * abs(claimed):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Space, Vector
+from osculate.derivatives.noise import Noise
 from osculate.problems.bounds import Box
 from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
@@ -36,7 +37,7 @@ class Problem(Metric, ABC):
     derivatives = "given"  # Where the gradient comes from.
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
-    noise_measured_at: Vector = None
+    measured = Noise()
     revisions_left = MOST_REVISIONS
     algebra: Any = np  # The library whose threads should work on large matrices.
 
@@ -47,8 +48,6 @@ class Problem(Metric, ABC):
         self.failures = 0  # Evaluations that were not finite.
         self.best: Point | None = None
         self.lowest = math.inf
-        # The noise that was measured, and the size of the value where it was.
-        self.measured_noise, self.measured_at = 0.0, 1.0
 
     @abstractmethod
     def compute(self, x: Vector, ceiling: float) -> Point:
@@ -86,12 +85,8 @@ class Problem(Metric, ABC):
         self.reserved = calls
 
     def noise(self, value: float) -> float:
-        """Return the change in the value that rounding alone could explain."""
-        size = abs(value)
-        rounding, measured = 4.0 * self.precision * size, self.measured_noise
-        if measured and size < self.measured_at:
-            measured *= size / self.measured_at
-        return measured if measured > rounding else rounding
+        """Return the change in the value that chance could explain."""
+        return self.measured.at(value, self.precision)
 
     def inside(self, x: Vector) -> Vector:
         return x if self.box is None else self.box.clip(x)

@@ -79,6 +79,11 @@ class SquaresProblem:
     def drop_tape(self, cause: str) -> None:
         self.tape, self.untraced = None, cause
 
+    def measuring_noise(self) -> "SquaresProblem":
+        """Return the problem with central differences, if any, whose steps suit its noise."""
+        is_forward = self.scheme == "2-point" and self.tape is None and self.jacobian is None
+        return replace(self, scheme="3-point") if is_forward else self
+
     def on_tape(self) -> "SquaresProblem":
         """Return the problem with the tape in place of the model. It may raise `Untraceable`."""
         assert self.tape is not None

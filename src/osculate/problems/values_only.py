@@ -11,7 +11,7 @@ from osculate.derivatives.differences import Differences, GivenSteps
 from osculate.derivatives.noise import DEVIATIONS
 from osculate.derivatives.rotated import LONGEST, RotatedDifferences
 from osculate.derivatives.steps import steps_between
-from osculate.problems.diagnosis import update_noise
+from osculate.problems.diagnosis import measured_at
 from osculate.problems.objective import Objective
 from osculate.problems.problem import Point, is_near_zero
 
@@ -57,7 +57,7 @@ class ValuesOnly(Objective):
         else:
             if steps is not None:
                 self.differences.fix_steps(steps, x)
-            update_noise(self, start, math.inf, thorough=False)
+            self.measured = measured_at(self, start, math.inf, thorough=False)
             start.gradient = self._central(x, start.value, FIRST_FIT)
         return start
 
@@ -131,7 +131,7 @@ class ValuesOnly(Objective):
         """Turn to the Hessian's axes. A second turn, measured along those, makes them exact."""
         x, value = point.x, point.value
         self.rotated_at = value
-        update_noise(self, point, self.first)
+        self.measured = measured_at(self, point, self.first)
         # No axis may be held to shorter steps than the coordinates take.
         sizes = np.maximum(self.sizes(x), self.differences.steps / LONGEST)
         if self.rotated is not None and self.space.largest(np.log(sizes / self.rotated.sizes)) < 1:
@@ -153,8 +153,8 @@ class ValuesOnly(Objective):
     def refine(self, point: Point) -> Point | None:
         if self.exact_gradient:
             return None
-        if 0 < abs(point.value) < STALE_NOISE * self.measured_at:
-            update_noise(self, point, self.first, thorough=False)
+        if 0 < abs(point.value) < STALE_NOISE * self.measured.value:
+            self.measured = measured_at(self, point, self.first, thorough=False)
         fresh = (
             point.x is self.refined_at
             and self.noise(point.value) <= SAME_NOISE * self.calibrated_for

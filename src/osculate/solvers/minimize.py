@@ -4,35 +4,23 @@ import math
 from collections.abc import Callable
 
 from osculate.arrays.space import Vector
-from osculate.problems.problem import Point, is_near_zero
+from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason, interruption
 from osculate.solvers.polishing import shrink_gradient
 from osculate.steps.line_search import check_runaway, search
 from osculate.steps.model import Control, Model
 from osculate.verdict.certificate import certify
-from osculate.verdict.probed_doubts import DRIFT_REACH
-from osculate.verdict.probed_site import FADES, ProbedSite
+from osculate.verdict.probed_site import ProbedSite
 from osculate.verdict.site import Finding
-from osculate.verdict.stalls import audit
 from osculate.verdict.stopping import Stopping
 from osculate.verdict.tolerances import Tolerances, gradient_norm
 from osculate.verdict.trail import Trail
+from osculate.verdict.watch import MILESTONE, Watch
 
 # Steps in a row that may gain less than the noise before the point is examined.
 PATIENCE = 5
-# Iterations between those that are kept, and between looks for a runaway.
-MILESTONE, WATCH = 16, 32
-# A run drifts if, over so many milestones, it goes far for this share of its fall.
-DRIFT_MARKS, DRIFT_GAIN = 3, 1e-3
-STAGNANT = 0.5  # Near zero, a run that keeps this share of its value between milestones crawls.
 CLEAR_GAIN = 32.0  # In negligible decreases: progress that makes sharper slopes worth a new try.
 NOISE_MARGIN = 100.0  # The noise is only an estimate, but a rise of this many is not chance.
-STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient checked.
-# A value has faded below this share of the fall. The run is on a plateau if its variables then
-# still grow by this factor between looks.
-FADED, STILL_GROWING = 1e-60, 1.05
-# After this many iterations, growth by this factor as they double is a runaway beyond this size.
-LONG_RUN, CRAWLING_GROWTH, CRAWLING_RUNAWAY = 128, 1.5, 1e10
 LOST_START = 1e15  # Growth at which rounding swallows the start, and stops a runaway's steps.
 # A step that keeps this share of its slope without the variables that reach bounds is planned anew.
 KEPT_SLOPE = 0.9
@@ -50,7 +38,7 @@ class Run:
         self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
         self.iterations = self.idle = 0
         self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
-        self.examined_at = self.growth = self.recent_growth = math.inf
+        self.examined_at = math.inf
         self.move_to(start)
         self.restart()
 
@@ -114,6 +102,7 @@ class Run:
     def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
         self.trail = Trail(self.problem, self.point)
+        watch = Watch(self.model, self.stopping, self.trail)
         given, remember, verdict = self.given, self.trail.append, None
         note_value = self.stopping.values.append
         try:
@@ -134,7 +123,7 @@ class Run:
                     if observe is not None:
                         observe()
                     if self.iterations % MILESTONE == 0 and verdict is None:
-                        self._watch()
+                        self._look_back(watch)
                 if verdict is not None and not (given and given.needs_gradient):
                     return verdict
                 if given is not None and self.point.x is not old.x:
@@ -158,7 +147,12 @@ class Run:
         return self._follow(certify(site))
 
     def _follow(self, finding: Finding) -> Halt | None:
+        """Take up what the certificate found, and return a success or raise a failure."""
         old, new = self.point, finding.point
+        if finding.noise is not None:
+            self.problem.measured = finding.noise
+        if finding.most_fall is not None:
+            self.stopping.limit_fall(new.value, finding.most_fall)
         if new is not old:
             new = self.problem.evaluate(new.x) if new.gradient is None else new
             if not finding.restart:
@@ -216,52 +210,11 @@ class Run:
         changed = self.free is not None and (held is None or bool((held != self.free).any()))
         return self.iterations == 0 or (changed and self.iterations < MOST_OPENINGS)
 
-    def _watch(self) -> None:
-        """Look for signs of a run that would never end; for the dear ones, ever more rarely."""
-        marks, value = self.trail.milestones, self.point.value
-        is_stagnant = (
-            marks and self.stopping.is_singular(value) and 0 < STAGNANT * marks[-1].value < value
-        )
-        if is_stagnant and self.given is None and not self.trail.is_short:
-            self._follow_drift(marks[-1])
-            self.idle = PATIENCE + 1  # The method would only crawl on, so examine the point.
-        self.trail.mark(self.point)
-        if self.iterations % WATCH:
-            return
-        growth = check_runaway(self.problem, self.point)
-        faded = abs(self.point.value) < FADED * (self.stopping.first - self.point.value)
-        if faded and growth > STILL_GROWING * self.recent_growth:
-            raise Halt(Reason.PLATEAU, FADES)
-        self.recent_growth = growth if faded else math.inf
-        struggles, value = self.problem.evaluations > STRUGGLING * self.iterations, self.point.value
-        usual_gain = (self.stopping.values[-WATCH] - value) / WATCH
-        if struggles and self.given is None and usual_gain < self.stopping.negligible(value):
-            self.idle = PATIENCE + 1  # Steps gain more than the noise, yet nothing that matters.
-        if self.iterations.bit_count() > 1:
-            return
-        if len(marks) > DRIFT_MARKS and self._has_drifted(marks[-DRIFT_MARKS]):
-            self._follow_drift(marks[-DRIFT_MARKS])
-        if (
-            struggles
-            and not is_near_zero(value, self.stopping.first)
-            and (finding := audit(self.problem, self.point))
-        ):
+    def _look_back(self, watch: Watch) -> None:
+        if finding := watch.look(self.point, self.free, self.iterations):
             self._follow(finding)
-        if self.iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.
-            limit = max(CRAWLING_RUNAWAY, CRAWLING_GROWTH * self.growth)
-            check_runaway(self.problem, self.point, limit)
-            self.growth = growth
-
-    def _has_drifted(self, old: Point) -> bool:
-        stopping, point = self.stopping, self.point
-        move = point.x - old.x if self.free is None else (point.x - old.x) * self.free
-        is_far = stopping.reach(point, move) > DRIFT_REACH
-        return is_far and old.value - point.value < DRIFT_GAIN * (stopping.first - point.value)
-
-    def _follow_drift(self, old: Point) -> None:
-        site = ProbedSite(self.model, self.stopping, self.trail, self.point, self.free)
-        if finding := site.follow_drift(old):
-            self._follow(finding)
+        if watch.is_crawling:
+            self.idle = PATIENCE + 1
 
     def _test_given(self, old: Point | None) -> None:
         given, problem = self.given, self.problem

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from osculate.arrays.space import TINY, Array
+from osculate.derivatives.differences import SCHEMES
 from osculate.problems.parameters import Parameters
+from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.site import RUNAWAY
@@ -36,11 +38,17 @@ def is_better(new: Outcome, old: Outcome) -> bool:
 
 
 def is_on_plateau(new: Outcome, old: Outcome, parameters: Parameters) -> bool:
-    """Say whether `old` is a plateau, and `new` has run off to much the same cost."""
-    if old.reason != Reason.PLATEAU or not new.cost > (1 - PLATEAU_TIE) * old.cost:
+    """Say whether `new` may have ended on the plateau of `old`, whatever rank its Jacobian has.
+
+    Both may have faded to zero. Or it has run off, and differences there make up columns.
+    """
+    if old.reason != Reason.PLATEAU:
         return False
+    if max(old.cost, new.cost) <= NEAR_ZERO * old.first_cost:
+        return True
     sizes = np.where(parameters.start == 0, 1.0, abs(parameters.start))
-    return bool((abs(new.x) > RUNAWAY * sizes).any())
+    is_level = new.derivatives in SCHEMES and new.cost > (1 - PLATEAU_TIE) * old.cost
+    return is_level and bool((abs(new.x) > RUNAWAY * sizes).any())
 
 
 def better(old: Outcome, new: Outcome) -> Outcome:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from osculate.arrays.space import EPSILON, Array
-from osculate.derivatives.differences import SCHEMES
 from osculate.problems.draws import Guesser, near
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
@@ -148,8 +147,8 @@ def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Gues
     effort = RECOVERY_EFFORT // (1 if is_compilable(problem) else BLACK_BOX_THRIFT)
     for start in promising_starts(problem, options, guess, effort):
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
-        if outcome.derivatives in SCHEMES and is_on_plateau(outcome, best, problem.parameters):
-            outcome.is_definite = False  # Out there, rounding can make up columns of full rank.
+        if is_on_plateau(outcome, best, problem.parameters):
+            outcome.is_definite = False
         if best.reason != Reason.CONVERGED or outcome.is_definite or is_better(outcome, best):
             outcome = run_certified(problem, parameters, options, outcome)
         is_sound = outcome.reason == Reason.CONVERGED and outcome.is_definite

@@ -58,8 +58,8 @@ class SteppedRun(Run):
         """Return the certificate's verdict, or None if it found a way to go on."""
         # A weight on a large input is small in earnest, and so must the probes of it be.
         self.problem.set_lengths(self.problem.lengths, self.point.x)
-        value, model = self.point.value, self.model
-        self.stopping.first = min(self.stopping.first, value + MOST_FALL * abs(value))
+        self.stopping.limit_fall(self.point.value, MOST_FALL)
+        model = self.model
         if isinstance(model, Conjugate):  # The probes need a model that learns from them.
             self.model = LimitedBfgs(self.problem, PROBE_PAIRS, rescale=False)
             self.restart()

@@ -47,10 +47,13 @@ class Continuation:
     @cached_property
     def start(self) -> float:
         """The place at which the held variables are nearest to where the run began."""
+        return self.place_of(self.site.start)
+
+    def place_of(self, x: Vector) -> float:
         site, space = self.site, self.site.space
         course = self.course * self.doubt.held / site.lengths
         weights = course / space.largest(course)
-        back = space.dot(weights, (site.start - site.point.x) / site.lengths)
+        back = space.dot(weights, (x - site.point.x) / site.lengths)
         return back / space.dot(weights, course)
 
     @cached_property

@@ -2,13 +2,16 @@
 
 import math
 
+import numpy as np
+
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import cancellation
 from osculate.linalg.krylov import Operator
-from osculate.problems.diagnosis import noise_near, update_noise
+from osculate.problems.diagnosis import measured_at, noise_near
 from osculate.problems.problem import Point
 from osculate.verdict import stalls
 from osculate.verdict.known_curvature import Curvature, from_hessian
-from osculate.verdict.probes import MOST_PROBES, NewtonStep, cancellation, contradicts_slopes
+from osculate.verdict.probes import MOST_PROBES, NewtonStep, contradicts_slopes
 from osculate.verdict.site import MARGIN, SWAMPED, Finding
 from osculate.verdict.stopping import STEP_TOLERANCE
 from osculate.verdict.survey import Survey
@@ -25,6 +28,9 @@ EXPLAINED, EXPLAINED_AMONG_MANY = 0.99, 0.5
 SOFT = 1e-3  # Of the greatest effect: a variable that the stiff ones' rounding may drown.
 MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
 RANDOM_SHARE = 0.2  # Of a long run's steps: a hard problem hides a saddle better.
+EASY_RUN = 100  # Steps. If no more were needed, a few probes find any clear way down.
+# Two moves are alike if their gap is this share of the last. By chance, that share of them are.
+TWIN_GAP, MANY_TWINS = 1e-2, 0.2
 PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
 SECANT_ERROR = 0.3  # The share by which the last step's curvature may differ from the Hessian's.
 # The accuracy of a known curvature, as a power of the precision: by exact slopes, by differences.
@@ -36,8 +42,8 @@ LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend i
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
 NEEDLESS_STEP = 1e-7  # Relative to x: a last step that is not worth its call.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
-MORE_NOISE = 2.0  # A measured noise this many times the assumed one calls for a new look.
-NOISY = 1e-8  # Relative to the value: far more than the rounding of float64.
+OTHER_NOISE = 2.0  # A measure this far from the assumed noise calls for a new look.
+BLURRING = 1e-8  # Of the value: noise that leaves differences with few digits.
 EDGE_SLOPE = 1e-5  # Relative to the fall. The edge of level ground fakes this much.
 
 
@@ -144,6 +150,9 @@ class NewtonTest:
             is_quiet = survey.noise < self.stopping.negligible(survey.point.value)
             if is_quiet and not (survey.is_near_zero or self.stopping.is_large):
                 most = max(most, RANDOM_SHARE * len(self.stopping.values))
+            is_long = RANDOM_SHARE * (len(self.stopping.values) - EASY_RUN) > most
+            if is_long and self._has_twins():
+                most = RANDOM_SHARE * len(self.stopping.values)
             most = max(most, min(self._count_balanced(), MOST_PROBES))
             probes.explore(self.model.precondition, int(most))
         survey.take_effects()
@@ -157,6 +166,13 @@ class NewtonTest:
         point = self.probes.point
         is_balanced = (point.gradient == 0) & (point.x == self.stopping.start)
         return int(self.probes.masked(is_balanced).sum())
+
+    def _has_twins(self) -> bool:
+        """Say whether many variables have moved alike. No step has tried to move those apart."""
+        travels = self.survey.space.to_host(abs(self.probes.point.x - self.stopping.start))
+        gaps = np.diff(np.sort(travels[travels > 0]))
+        is_twin = gaps[1:] <= TWIN_GAP * gaps[:-1]
+        return bool(is_twin.sum() > MANY_TWINS * len(is_twin))
 
     def _solve(self, precondition: Operator) -> NewtonStep:
         survey, probes = self.survey, self.probes
@@ -191,7 +207,7 @@ class NewtonTest:
     def _is_blocked(self, newton: NewtonStep) -> bool:
         """Say whether a solve left a slope that matters, and that noise cannot explain."""
         probes, value = self.probes, self.survey.point.value
-        rounding = cancellation(self.problem, value, probes.stiffness)
+        rounding = cancellation(self.problem.precision, value, probes.stiffness)
         if rounding > SWAMPED * max(abs(value), self.survey.fall):
             return True
         if self.stopping.is_vanishing(value, newton.decrease):
@@ -239,17 +255,15 @@ class NewtonTest:
             landed = survey.visit(x)
             if landed.value <= point.value + survey.noise and survey.is_usable(landed):
                 return Finding(None, landed)
-        assumed = survey.noise
-        if (
-            update_noise(problem, point, self.stopping.first)
-            and survey.noise > MORE_NOISE * assumed
-        ):
-            return Finding(None, point)
+        measured, assumed = measured_at(problem, point, self.stopping.first), survey.noise
+        noise = measured.at(point.value, problem.precision)
+        if noise > OTHER_NOISE * assumed or OTHER_NOISE * noise < problem.noise(point.value):
+            return Finding(None, point, noise=measured)
         is_zero = abs(point.value) <= problem.precision * survey.fall
         is_blocked = self._is_blocked(newton) and not is_zero
         is_slight = is_zero or newton.decrease <= WITHIN_NOISE * survey.tolerance
         # Under real noise, differences cannot tell a smaller slope from none. A kink is no noise.
-        if not problem.exact_gradient and problem.noise(point.value) > NOISY * abs(point.value):
+        if not problem.exact_gradient and noise > BLURRING * abs(point.value):
             is_slight |= probes.whole <= self._hidden_leverage()
         is_excused = not is_blocked and (is_slight or self._is_negligible(newton))
         if problem.exact_gradient and (probes.is_suspect or not is_excused):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import is_noisy
 from osculate.verdict.doubts import LEADING, along, idle_variables
-from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
+from osculate.verdict.site import NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
-SHELF_LEAD = 0.03  # In spans: how far beyond it to look.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
 CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
@@ -25,8 +25,6 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         yield further_along(site, survey.obstructed)
         if survey.uncontracted is None:  # The run goes on in any case.
             return
-    if survey.trail.is_short and site.point.value == 0 < site.fall and site.point.gradient.any():
-        yield along(site, site.point.x - site.start, is_weak=False)  # A tail may round to zero.
     if survey.uncontracted is not None and not survey.stopping.is_large:
         yield along(site, survey.uncontracted, is_weak=False, dips=(1,))
     weak, downward = survey.weak, None
@@ -87,7 +85,10 @@ def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
         survey.take_effects()
     effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
     survey.idle = survey.probes.masked(effects <= weak)
-    return idle_variables(site, effects, survey.idle)
+    # A noisy function, such as an adaptive integrator, may hang on a far too large variable.
+    problem, value = survey.problem, survey.point.value
+    is_unseen = not (problem.exact_gradient or is_noisy(problem.noise(value), value))
+    return (one._replace(is_unseen=is_unseen) for one in idle_variables(site, effects, survey.idle))
 
 
 def further_along(site: Site, move: Vector) -> Doubt:
@@ -122,8 +123,13 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
         return
     is_onward = space.dot(way / survey.spans**2, point.x - site.start) >= 0
     lead = SHELF_LEAD if is_onward else -SHELF_LEAD
-    rise = site.visit(point.x + lead / reach * way).value - point.value
-    if not 1 / HELD_CURVATURE < 2 * rise * (reach / lead) ** 2 < most:
+
+    def curvature(t: float) -> float:
+        return 2 * (site.visit(point.x + t / reach * way).value - point.value) * (reach / t) ** 2
+
+    if (onward := curvature(lead)) >= most:  # The way down from an inflection may lie behind.
+        lead = -lead if curvature(-lead) < 1 / HELD_CURVATURE else lead
+    if not 1 / HELD_CURVATURE < onward < most:
         yield along(site, way, is_weak=False, lead=lead)
 
 

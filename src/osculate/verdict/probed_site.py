@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import Noise
 from osculate.problems.diagnosis import noise_near
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
@@ -38,6 +39,7 @@ class ProbedSite(Site):
         self.space, self.box, self.point = problem.space, problem.box, point
         self.start, self.lengths = trail.start.x, problem.lengths
         self.fall, self.run_calls = self.survey.fall, problem.evaluations
+        self.measured_noise = problem.measured.size
         self.floor_values: list[float] = []
 
     @property
@@ -55,6 +57,10 @@ class ProbedSite(Site):
     @property
     def has_exact_slopes(self) -> bool:
         return self.problem.exact_gradient and self.noise < self.tolerance
+
+    @property
+    def may_be_rounded(self) -> bool:
+        return not (self.problem.exact_gradient and self.point.value and self.point.gradient.any())
 
     def test_newton_step(self) -> Finding | None:
         finding = NewtonTest(self.survey).run()
@@ -105,8 +111,7 @@ class ProbedSite(Site):
     @contextmanager
     def _far_away(self) -> Iterator[None]:
         """Out there the function may fail or overflow, and its noise is not that at the point."""
-        problem = self.problem
-        known = problem.measured_noise, problem.measured_at
+        known = self.problem.measured
         try:
             yield
         except OUTSIDE_DOMAIN:
@@ -115,7 +120,7 @@ class ProbedSite(Site):
             if halt.reason not in (Reason.UNBOUNDED, Reason.NOT_FINITE):
                 raise
         finally:
-            problem.measured_noise, problem.measured_at = known
+            self.problem.measured = known
 
     def conclude(self) -> Finding:
         survey, point, best = self.survey, self.point, self.problem.best
@@ -123,8 +128,10 @@ class ProbedSite(Site):
             again = self.visit(best.x)  # Noise may have made it look low.
             if again.value < point.value - self.tolerance and survey.is_usable(again):
                 return Finding(None, again)
-        if self._forget_high_start() or self._assume_cancellation():
-            return Finding(None, point)
+        if self._only_looks_like_zero():
+            return Finding(None, point, most_fall=NEW_FALL)
+        if noise := self._hidden_rounding():
+            return Finding(None, point, noise=noise)
         if self._fades_onward():
             return Finding(Reason.PLATEAU, point, FADES)
         is_flat = survey.probes.count and not (survey.probes.is_curved or survey.is_spanned)
@@ -136,31 +143,29 @@ class ProbedSite(Site):
         message = f"Found a local minimum: the decrease left is about {survey.decrease:.1e}."
         return Finding(Reason.CONVERGED, point, message)
 
-    def _forget_high_start(self) -> bool:
-        """A value may only look like zero beside the start's. In a valley, judge it by itself."""
-        stopping, value = self.survey.stopping, self.point.value
+    def _only_looks_like_zero(self) -> bool:
+        """A value may be tiny only beside the start's. In a valley, it is judged by itself."""
+        value = self.point.value
         if not (self.survey.is_near_zero and self.fall > 0):
             return False
         # An unused variable changes no digit, and makes no valley.
         depth = next((abs(one - value) for one in self.floor_values if one != value), math.inf)
-        if not abs(value) > max(CLEAR_VALUE * self.noise, ZERO_SHARE * depth):
-            return False
-        stopping.first = value + NEW_FALL * abs(value)
-        return True
+        return abs(value) > max(CLEAR_VALUE * self.noise, ZERO_SHARE * depth)
 
-    def _assume_cancellation(self) -> bool:
+    def _hidden_rounding(self) -> Noise | None:
         """At a start where the value is zero, as that of cos x - 1 is, short differences may miss
-        whole terms. Look again with the rounding of the values a span away.
+        whole terms. Return the rounding of the values a span away, if that is more.
         """
         problem, point = self.problem, self.point
         if problem.exact_gradient or point.value or self.fall:
-            return False
-        step = NEAR * self.survey.probes.masked(self.space.random(len(self.start), 1) * self.spans)
-        noise = CANCELLED_ROUNDINGS * problem.precision * abs(self.visit(point.x + step).value)
-        if not problem.measured_noise < noise < math.inf:
-            return False
-        problem.measured_noise, problem.measured_at = noise, 0.0
-        return True
+            return None
+        there = self.visit(point.x + self._random_stride).value
+        noise = CANCELLED_ROUNDINGS * problem.precision * abs(there)
+        return Noise(noise, x=point.x) if problem.measured.size < noise < math.inf else None
+
+    @cached_property
+    def _random_stride(self) -> Vector:
+        return NEAR * self.survey.probes.masked(self.space.random(len(self.start), 1) * self.spans)
 
     def _fades_onward(self) -> bool:
         """Among many variables no profile is taken of a slow approach to zero, but one value is."""
@@ -189,6 +194,5 @@ class ProbedSite(Site):
         return 0
 
     def _rises_around(self) -> bool:
-        step = NEAR * self.survey.probes.masked(self.space.random(len(self.start), 1) * self.spans)
-        sides = (self.visit(self.point.x + way).value for way in (step, -step))
+        sides = (self.visit(self.point.x + side * self._random_stride).value for side in (1, -1))
         return all(value > self.point.value + self.tolerance for value in sides)

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import cancellation
 from osculate.linalg.krylov import ConjugateSolver, Operator
 from osculate.problems.problem import Point, Problem
 
@@ -35,11 +36,6 @@ class NewtonStep(NamedTuple):
     leverage: float  # The least that was left during the solve.
 
 
-def cancellation(problem: Problem, value: float, stiffness: float) -> float:
-    """Return the rounding of a sum of squares, whose residuals are differences of larger terms."""
-    return problem.precision * math.sqrt(abs(value) * stiffness)
-
-
 def contradicts_slopes(problem: Problem, old: Point, new: Point, stiffness: float) -> bool:
     """Check the rise in value against the trapezoid rule on the two slopes, if they are exact."""
     if not problem.exact_gradient:
@@ -47,7 +43,7 @@ def contradicts_slopes(problem: Problem, old: Point, new: Point, stiffness: floa
     step, dot = new.x - old.x, problem.space.dot
     start, end = dot(old.gradient, step), dot(new.gradient, step)
     excess = new.value - old.value - 0.5 * (start + end)
-    noise = problem.noise(old.value) + cancellation(problem, old.value, stiffness)
+    noise = problem.noise(old.value) + cancellation(problem.precision, old.value, stiffness)
     return abs(excess) > SLOPE_ERROR * abs(end - start) + VALUE_ERROR * noise
 
 

@@ -10,7 +10,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from osculate.arrays.space import Vector
@@ -19,11 +19,19 @@ from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, LARGE_GAIN, Continuation
 from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
+from osculate.verdict.tails import (
+    CLOSEST_EDGE,
+    EDGE_WIDTH,
+    MOST_BISECTIONS,
+    between,
+    is_rounded_tail,
+)
 
 Line = Callable[[float], float]  # The rise at each place on a straight line.
 
 # Distances are in spans.
 CLOSE = (3e-2, 1e-3)  # Where the way down from a saddle or a shelf is looked for.
+WIDE = 0.75  # A parabola rises six times as much as it does at `NEAR`.
 FAR = 1.5  # Far enough to double any variable that leads.
 LONG_TAIL = 6.0  # A faint gain that is spread over more is no approach to a hinge.
 FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
@@ -34,17 +42,13 @@ RETREAT = 4.0  # The cut in a stride that has overshot.
 
 NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
 ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
+CANCELLED = 1e-10  # Of the value. More noise than this may come of terms that cancel.
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
-EDGE_WIDTH = 0.03  # A rise that starts within this share of the way is an edge, not a tail.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
-ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
-STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
-CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
-MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually do.
 
 
 class Profile(Continuation):
@@ -61,40 +65,54 @@ class Profile(Continuation):
         least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
         least = max(least, BOWL_RISE * self.site.noise)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
-        if not (doubt.is_weak or is_flat or self._is_rounded_zero()):
+        if not (doubt.is_weak or is_flat):
             return None
-        if self._has_faded_to_zero():
-            return self._plateau(0.0)
         noise = self._coarse_noise()
         self.tolerance = max(self.tolerance, noise)
-        return self._look_far() or (self._require_bowl(noise) if noise else self._faint_fall())
+        finding = self._look_far()
+        if finding and finding.reason is None:
+            return finding
+        if (lower := next(filter(self.is_lower, self._far_places()), None)) is not None:
+            return self._march(lower)
+        return finding or (self._require_bowl(noise) if noise else self._look_again())
 
-    def _faint_fall(self) -> Finding | None:
-        """Far from the start, a floor that is lower beyond the noise may lie on a winding tail."""
-        site, t = self.site, min(self.floors, key=self.rise)
-        is_lower = -self.rise(t) > max(FAINT_FALL * site.noise, self.tolerance / MARGIN)
-        if site.has_exact_slopes or not (is_lower and self._has_run_off()):
+    def _far_places(self) -> Iterator[float]:
+        """Yield places where a fall that is too faint to count nearby would have become clear."""
+        lowest, value = min(self.floors, key=self.rise), abs(self.site.point.value)
+        is_sloped = any(self.rise(t) > 0 for t in self.floors)
+        if -self.rise(lowest) > self.rounding(lowest) / (OVERSTATED if is_sloped else 1.0):
+            yield from self._strides(lowest, lambda near, far: far < MARGIN * near)
+        pair = [t for t in (NEAR, -NEAR) if t in self.floors and self.is_level(t)]
+        if self.doubt.is_unseen:
+            for t in pair:
+                yield from self._strides(t, lambda _, far: far <= self.rounding(0.0))
+        if len(pair) < 2:
+            return
+        yield from self._by_slopes(*pair)
+        # Huge terms that cancel make noise. Where they are smaller, less of it hides the slope.
+        noise = max([self.site.measured_noise, *self.noises.values()])
+        if not self.doubt.is_idle and CANCELLED * value < noise < value:
+            origin = self.place_of(0 * self.site.start)
+            yield from (origin * (1 - 1 / LONG_STRIDE), origin * (1 - LONG_STRIDE))
+
+    def _strides(self, t: float, goes_on: Callable[[float, float], bool]) -> Iterator[float]:
+        """Lengthen a look for as long as the rises at its old and its new end call for that."""
+        while abs(t) < FARTHEST and goes_on(self.rise(t), self.rise(LONG_STRIDE * t)):
+            yield (t := LONG_STRIDE * t)
+
+    def _look_again(self) -> Finding | None:
+        """A tail that winds can pass for a faint bowl, where it turns back in the held variable."""
+        site, doubt = self.site, self.doubt
+        if site.has_exact_slopes or not self._has_run_off():
             return None
-        return Finding(None, self.floors[t].point)
-
-    def _is_rounded_zero(self) -> bool:
-        """Say whether the value is exactly zero, though the slope says that it still falls."""
-        site, gradient = self.site, self.site.point.gradient
-        if not site.point.value == 0 < site.fall or gradient is None:
-            return False
-        return bool(site.space.dot(gradient, self.course))
-
-    def _has_faded_to_zero(self) -> bool:
-        """Say whether the line from the start comes down a tail to zero, and stays there.
-
-        Where the zeros fill a cone, floors wander about in it, and may never meet the tail.
-        """
-        site = self.site
-        is_possible = self._is_rounded_zero() or not site.has_exact_slopes
-        if not (site.point.value == 0 < site.fall and is_possible):
-            return False
-        straight = self._line(site.point.x - site.start)
-        return straight(NEAR) == 0 and self._has_tail(-1.0, 0.0, straight, only_rounded=True)
+        lowest = min(self.floors, key=self.rise)
+        if -self.rise(lowest) > max(FAINT_FALL * site.noise, self.tolerance / MARGIN):
+            return Finding(None, self.floors[lowest].point)
+        others = abs(self.course / site.scales) * ~doubt.held
+        if doubt.is_idle or doubt.is_redundant or doubt.is_repeated or not others.any():
+            return None
+        again = doubt._replace(held=others == others.max(), dips=(), lead=0.0, is_repeated=True)
+        return Profile(site, again).judge()
 
     def _coarse_noise(self) -> float:
         """Return the noise along the valley if it could hide a long slope there, and else zero.
@@ -118,13 +136,22 @@ class Profile(Continuation):
         """
         value, wall = abs(self.site.point.value), self._line(self.course * self.doubt.held)(NEAR)
         growth = math.sqrt(wall / value) if 0 < wall < math.inf else 1.0
-        if all(self.rise(t) > max(BOWL_RISE, growth) * noise for t in (-NEAR, NEAR)):
+        least = max(BOWL_RISE, growth)
+        if all(self._rises_clearly(side, least, noise) for side in (-1, 1)):
             return None
         message = (
             f"Noise of {noise:.1e}, at a value of {self.site.point.value:.3g}, hides whether a "
             "valley goes on down."
         )
         return Finding(Reason.STALLED, self.site.point, message)
+
+    def _rises_clearly(self, side: int, noises: float, noise: float) -> bool:
+        """Where the rise has begun, look further too, where the noise may be greater."""
+        if (rise := self.rise(side * NEAR)) > noises * noise:
+            return True
+        if not (rise > MARGIN * noise and self.rise(t := side * WIDE) > noises * noise):
+            return False
+        return self.rise(t) > MARGIN * self.site.noise_near(self.floors[t].point)
 
     def _height(self) -> float:
         """Return a scale of the values that neither an offset nor a high start inflates."""
@@ -155,14 +182,12 @@ class Profile(Continuation):
             return self._march(lower)
         if not (self.is_level(ahead) or self.is_level(back)):
             return self._look_between(ahead, back)
-        if lower := self._down_faint_slope(ahead, back) or self._down_unseen_slope(ahead, back):
-            return self._march(lower)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             return self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
     def _is_exact_zero(self, onward: float) -> bool:
-        """Say whether a value of exactly zero is neither a tail's underflow nor a way to less.
+        """Say whether a value of exactly zero is neither the end of a tail nor a way to less.
 
         A run lands on it only at a root or beyond a hinge, and straight looks can tell those.
         """
@@ -201,26 +226,12 @@ class Profile(Continuation):
             return False
         return straight(behind) < math.inf and not self._has_tail(behind, t, straight)
 
-    def _down_faint_slope(self, ahead: float, back: float) -> float | None:
-        """A straight slope gains little over spans that are far too short. Return a lower place."""
-        t = min((ahead, back), key=self.rise)
-        bend, gain = abs(self.rise(ahead) + self.rise(back)), -self.rise(t)
-        is_straight = gain > max(MARGIN * bend, self.rounding(t) / OVERSTATED)
-        return self._stride_down(t) if is_straight else None
-
-    def _stride_down(self, t: float) -> float | None:
-        """Lengthen the look for as long as the faint gain grows with it."""
-        while abs(t) < FARTHEST and self.rise(LONG_STRIDE * t) < MARGIN * self.rise(t):
-            if self.is_lower(t := LONG_STRIDE * t):
-                return t
-        return None
-
-    def _down_unseen_slope(self, *pair: float) -> float | None:
-        """Slopes show a fall that the values cannot. If it is regular, go to where they can."""
+    def _by_slopes(self, *pair: float) -> list[float]:
+        """Slopes show a fall that the values cannot. If it is regular, say where they could."""
         site, way = self.site, self.course * self.doubt.held
         gradients = [self.floors[t].point.gradient for t in pair]
         if pair[0] == pair[1] or any(one is None for one in gradients):
-            return None
+            return []
         first, second = (site.space.dot(one, way) for one in gradients)
         gains = CLEAR_RISE * self.tolerance, MARGIN * LARGE_GAIN * abs(site.point.value)
         curvature = (first - second) / (pair[0] - pair[1])
@@ -229,9 +240,8 @@ class Profile(Continuation):
         elif curvature < 0 and abs(first + second) < STRAIGHT * abs(first):  # A ridge.
             places = [math.sqrt(-2 * gain / curvature) for gain in gains]
         else:
-            return None
-        far = (t for t in places if max(map(abs, pair)) < abs(t) < FARTHEST)
-        return next(filter(self.is_lower, far), None)
+            return []
+        return [t for t in places if max(map(abs, pair)) < abs(t) < FARTHEST]
 
     def _is_level_to_start(self, ahead: float, back: float) -> bool:
         """Then nothing has led the run along this valley, and it need not be followed further."""
@@ -264,9 +274,6 @@ class Profile(Continuation):
             if not (self.is_level(ahead) or self._is_lopsided(ahead)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
-                is_ridge = self.doubt.is_idle and -self.rise(ahead) > self.rounding(ahead)
-                if is_ridge and (lower := self._stride_down(ahead)):
-                    return self._march(lower)
                 return self._look_behind(side, back)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
 
@@ -311,7 +318,8 @@ class Profile(Continuation):
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
                 is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self._height()
-                if is_far and (further := self._down_unseen_slope(last, t)):
+                beyond = self._by_slopes(last, t) if is_far else []
+                if further := next(filter(self.is_lower, beyond), None):
                     last, t = t, further
                     continue
                 if is_far and (is_faint or self._has_tail(self._behind(t), t)):
@@ -334,9 +342,7 @@ class Profile(Continuation):
         is_there = self.start * t < 0 and abs(self.start) > NEAR
         return self.start if is_there else math.copysign(NEAR, -t)
 
-    def _has_tail(
-        self, high: float, low: float, line: Line | None = None, only_rounded: bool = False
-    ) -> bool:
+    def _has_tail(self, high: float, low: float, line: Line | None = None) -> bool:
         """Say whether the ground rises clearly from `low` to `high`, but from no hinge's edge.
 
         A tail spreads a slight rise over a wide stretch, and a search soon meets one. It runs
@@ -347,7 +353,7 @@ class Profile(Continuation):
         height = min(rise_at(high) - base, self.site.fall - base)
         if not height > CLEAR_RISE * tolerance:
             return False
-        slight = 0.0 if only_rounded else tolerance * (height / tolerance) ** (1 / 3)
+        slight = tolerance * (height / tolerance) ** (1 / 3)
         # The strides may have met the tail already, where a bisection would lose the valley.
         if not line and self.site.point.value and self._has_run_off():
             met = (t for t, one in self.floors.items() if one.is_settled and t * high > 0)
@@ -357,8 +363,7 @@ class Profile(Continuation):
         for _ in range(MOST_BISECTIONS):
             if level <= (1 + EDGE_WIDTH) * risen:
                 break
-            # Halve the interval of the logarithms, once it has a lower end.
-            middle = max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
+            middle = between(risen, level)
             rise = rise_at(t := high + middle * (low - high)) - base
             if tolerance < rise <= slight and (line or self.floors[t].is_settled):
                 return True
@@ -369,18 +374,10 @@ class Profile(Continuation):
                 level = middle
             else:
                 risen, first_rise = middle, rise
-        if is_zero and first_rise < ROUNDED_RISE * height:
-            return self._is_stair(high + risen * (low - high), risen * (low - high), line)
+        if is_zero and is_rounded_tail(self.site, -high * self.course):
+            return True
         is_jump = EDGE_RISE * height < first_rise < math.inf
-        return is_jump and not (only_rounded or self.doubt.is_idle) and self._has_run_off()
-
-    def _is_stair(self, t: float, width: float, line: Line | None) -> bool:
-        """Say whether the first rise, at t, is a step of rounding: the value is constant beside it.
-
-        So ends a tail that rounds to zero, as log(1 + e⁻ᵗ) does. A hinge's side always slopes.
-        """
-        line = line or self._line((self.floors[t].point.x - self.site.point.x) / t)
-        return any(line(t + side * STAIR_WIDTH * width) == line(t) for side in (1, -1))
+        return is_jump and not self.doubt.is_idle and self._has_run_off()
 
     def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from osculate.arrays.space import Space, Vector
 from osculate.compiled.kernels import jitable
+from osculate.derivatives.noise import Noise
 from osculate.problems.bounds import Box
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
@@ -22,6 +23,7 @@ COARSE, COARSE_FALL = 1e-5, 1e-7
 OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
+SHELF_LEAD = 0.03  # In spans: how far beyond an inflection to look.
 # In lengths: a variable that has left the region of its start, and one that is far beyond it.
 RUN_OFF, GROWN = 3.0, 100.0
 LEAST_SCALE = 1e-2  # Of a span. Beside less, the error of a direction would pass for a move.
@@ -49,6 +51,8 @@ class Finding(NamedTuple):
     is_obstructed: bool = False
     passed: Point | None = None  # The last floor on the way there. Its valley stays in doubt.
     lengths: Vector = None  # Better typical sizes of the variables, for a restart.
+    noise: Noise | None = None  # A better measure than the run has.
+    most_fall: float | None = None  # In values: the fall that should count, after a high start.
 
 
 class Doubt(NamedTuple):
@@ -61,7 +65,9 @@ class Doubt(NamedTuple):
     dips: tuple[int, ...] = ()
     lead: float = 0.0  # A distance, in spans, at which a curved valley is expected to be lower.
     is_idle: bool = False  # Whether each held variable has no effect by itself.
+    is_unseen: bool = False  # Whether they may yet have one, too slight for differences to show.
     is_redundant: bool = False  # Whether the model lacks this direction wherever it stands.
+    is_repeated: bool = False  # Whether it was profiled before, with another variable held.
 
 
 class Floor(NamedTuple):
@@ -80,6 +86,7 @@ class Site(ABC):
     start: Vector  # Where the run began.
     lengths: Vector  # The variables' typical sizes there.
     fall: float  # The decrease since then.
+    measured_noise = 0.0  # The part of `noise` that is no guess.
 
     @property
     @abstractmethod
@@ -116,6 +123,11 @@ class Site(ABC):
     @abstractmethod
     def has_exact_slopes(self) -> bool:
         """Whether the derivatives would show any decrease that matters."""
+
+    @property
+    def may_be_rounded(self) -> bool:
+        """Whether rounding may have levelled a slope here, without the derivatives showing it."""
+        return True
 
     @abstractmethod
     def test_newton_step(self) -> Finding | None:

@@ -3,12 +3,11 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.derivatives.noise import inward_direction
+from osculate.derivatives.noise import LEAST_STEP, inward_direction
 from osculate.problems.diagnosis import slope_conflict
 from osculate.problems.problem import Point, Problem
 from osculate.problems.reasons import Reason
 from osculate.verdict.site import Finding
-from osculate.verdict.stopping import ROUNDINGS
 
 SAME_SLOPE = 1e-3  # Slopes on the two sides that agree to this show that there is no kink.
 
@@ -48,7 +47,7 @@ def landing(problem: Problem, x: Vector, gradient: Vector) -> Vector | None:
     """Put variables on a bound that only rounding keeps them from: it would cut every step."""
     if problem.box is None:
         return None
-    step = -ROUNDINGS * problem.precision * problem.spans(x) * problem.space.xp.sign(gradient)
+    step = -LEAST_STEP * problem.precision * problem.spans(x) * problem.space.xp.sign(gradient)
     unblocked = problem.box.move(x, 1.0, step)[1]
     return None if unblocked is step else x + (step - unblocked)
 

@@ -3,6 +3,7 @@
 import math
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import LEAST_STEP
 from osculate.problems.problem import Point, Problem, is_near_zero
 
 # The decrease that may be left, relative to the value or to the fall so far if that is less.
@@ -22,7 +23,6 @@ SLOW_STEPS, SLOW_FALL = 5, 1e4  # Toward a regular one, so many steps cut the va
 # Among more than a few, some that are heading for zero would look so by chance.
 SETTLING, OWN_TOLERANCE, FEW_VARIABLES = 0.1, 1e-3, 4
 BELOW_NOISE = 0.4  # A power of the precision. Slopes show gains this far below the values' noise.
-ROUNDINGS = 100  # A step of fewer roundings of x is no step.
 
 
 class Stopping:
@@ -35,6 +35,10 @@ class Stopping:
         self.start = start.x
         self.share = COARSE_TOLERANCE * problem.thrift if self.is_large else VALUE_TOLERANCE
         self.values: list[float] = []  # Of the iterates so far.
+
+    def limit_fall(self, value: float, most: float) -> None:
+        """Count the fall only up to this many values: beside a high start, any looks like zero."""
+        self.first = min(self.first, value + most * abs(value))
 
     def negligible(self, value: float) -> float:
         """Return a decrease that is lost beside the value, and beside the fall so far."""
@@ -109,7 +113,7 @@ class Stopping:
 
     def is_pinned(self, point: Point, step: Vector) -> bool:
         """Say whether `step` is lost in the rounding of x."""
-        return self.reach(point, step) <= ROUNDINGS * self.problem.precision
+        return self.reach(point, step) <= LEAST_STEP * self.problem.precision
 
     def reach(self, point: Point, step: Vector) -> float:
         return self.problem.space.largest(step / self.problem.sizes(point.x))

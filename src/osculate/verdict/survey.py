@@ -3,10 +3,11 @@
 import math
 
 from osculate.arrays.space import Vector
+from osculate.derivatives.noise import cancellation
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.problem import NEAR_ZERO, Point, is_near_zero
 from osculate.steps.model import Model
-from osculate.verdict.probes import Probes, cancellation
+from osculate.verdict.probes import Probes
 from osculate.verdict.site import COARSE, weak_curvature
 from osculate.verdict.stopping import VALUE_TOLERANCE, Stopping
 from osculate.verdict.trail import Trail
@@ -49,7 +50,7 @@ class Survey:
     @property
     def noise(self) -> float:
         problem, value = self.problem, self.point.value
-        rounding = cancellation(problem, value, self.probes.stiffness)
+        rounding = cancellation(problem.precision, value, self.probes.stiffness)
         return max(problem.noise(value), rounding, self._rise_for(2 * problem.precision))
 
     @property

@@ -5,7 +5,7 @@ import math
 from osculate.arrays.space import Vector
 from osculate.linalg.krylov import Operator
 from osculate.problems.bounds import is_free
-from osculate.problems.diagnosis import update_noise
+from osculate.problems.diagnosis import measured_at
 from osculate.problems.problem import Point, Problem
 from osculate.steps.line_search import MAX_NEWTON_STEP, search
 from osculate.steps.model import Model
@@ -81,7 +81,7 @@ def _recalibrated(problem: Problem, point: Point) -> Point:
     """Difference steps that suited the valley's floor may be far too short on its side."""
     if problem.exact_gradient:
         return point
-    update_noise(problem, point, math.inf, thorough=False)
+    problem.measured = measured_at(problem, point, math.inf, thorough=False)
     return problem.refine(point) or point
 
 

@@ -10,7 +10,7 @@ from osculate.problems.sources import Given
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp
 from osculate.solvers.constrained.start import beside
-from osculate.solvers.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
+from osculate.verdict.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
 
 def lagrangian_noise(run: Sqp, x: Array) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from osculate.arrays.space import NUMPY, dot
+from osculate.derivatives.noise import Noise
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import (
@@ -15,13 +16,13 @@ from osculate.solvers.constrained.checks import (
 )
 from osculate.solvers.constrained.feasibility import LEAST_SHARE
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.site import ConstrainedSite
+from osculate.solvers.constrained.site import ON_CONSTRAINTS, ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
 from osculate.solvers.constrained.subproblem import Step
-from osculate.solvers.zeros import restart_moves
 from osculate.verdict.certificate import certify
 from osculate.verdict.site import Finding
+from osculate.verdict.zeros import restart_moves
 
 IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a plateau.
 # So many that do not lower the Lagrangian may follow the errors of differences.
@@ -53,7 +54,6 @@ class Ending:
         self.idle_limit, self.has_restarted = IDLE_STEPS, False
         self.has_drifted = self.has_checked_violation = False
         self.corrections = 0
-        self.has_measured = False  # Whether the noise was.
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
 
@@ -109,9 +109,8 @@ class Ending:
             return self._restart() if run.feasibility.may_improve else self._escape()
         if self._tighten():
             return None
-        if progress.gain > LOST_IN_NOISE * progress.tolerance and not self.has_measured:
-            self.has_measured = True
-            progress.measured_noise = max(lagrangian_noise(run, run.point.x), progress.noise)
+        if progress.gain > LOST_IN_NOISE * progress.tolerance and not progress.measured.size:
+            progress.measured = Noise(max(lagrangian_noise(run, run.point.x), progress.noise))
             return None
         tolerance = max(progress.tolerance, NEAR_ZERO * progress.fall)
         is_lost = progress.gain <= LOST_IN_NOISE * tolerance
@@ -121,15 +120,17 @@ class Ending:
 
     def _when_idle(self) -> Halt | None:
         progress = self.run.progress
-        self.idle_limit, progress.idle_steps = 2 * self.idle_limit, 0
-        if not self.run.feasibility.holds(True):
+        progress.idle_steps = 0
+        holds = self.run.feasibility.holds(True)
+        if not (holds or self.run.feasibility.worst <= ON_CONSTRAINTS):
             return None
+        self.idle_limit *= 2
         is_done = progress.gain <= progress.tolerance and progress.residual <= NEARLY_STATIONARY
-        return self._judge(is_done)
+        return self._judge(holds and is_done)
 
     def _judge(self, is_settled: bool) -> Halt | None:
         run, progress = self.run, self.run.progress
-        if self._tighten():
+        if is_settled and self._tighten():
             return None
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
@@ -198,7 +199,7 @@ class Ending:
         if not self.has_restarted:
             self.has_restarted, run.curvature.pairs = True, []
             # The noise that was measured is the Lagrangian's, with multipliers that may be vast.
-            self.has_measured, run.progress.measured_noise = False, 0.0
+            run.progress.measured = Noise()
             run.jump_to(run.point, forget=True)
             return None
         if run.search.met_nan:

@@ -7,10 +7,10 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
 from osculate.compiled.kernels import kernel
+from osculate.derivatives.noise import ROUNDINGS
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step
 
-TERM_ROUNDINGS = 4.0  # The error of a constraint, in roundings of its terms Σ|∂c/∂x·x|.
 # Of a constraint's constant. The data of redundant constraints may agree to no more digits.
 CONSTANT_SHARE = 1e-12
 # Of its terms. Such a violation will do if Newton's method is seen to remove it. If it has ceased
@@ -79,7 +79,7 @@ class Feasibility:
         self.point, self.linearized = point, step.violation
         scaled = point.violations / rows
         self.worst, self.total = NUMPY.largest(scaled), NUMPY.total(scaled)
-        self.slight = max(SLIGHT, TERM_ROUNDINGS * self.program.precision)
+        self.slight = max(SLIGHT, ROUNDINGS * self.program.precision)
         self.sums: Array | None = None
 
     def leave_point(self, move: Array) -> None:
@@ -107,7 +107,7 @@ class Feasibility:
             self.sums = np.zeros((len(point.violations), 4))
             _sum_terms(self.sums, point.jacobian[:3], (point.x, self.lengths, self.last_move))
         vectors = point.violations, self.program.limits.targets, self.first_terms
-        shares = TERM_ROUNDINGS * self.program.precision, self.slight, least_share
+        shares = ROUNDINGS * self.program.precision, self.slight, least_share
         marks, flags = np.empty(len(self.sums), bool), (self.is_consistent, self.is_strict)
         return marks if _mark(marks, self.sums, vectors, shares, flags) else None
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, TINY, Array, dot
 from osculate.compiled.kernels import kernel
+from osculate.derivatives.noise import Noise
 from osculate.problems.bounds import is_free
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.problem import NEAR_ZERO
@@ -13,9 +14,8 @@ from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.feasibility import Feasibility
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step, Subproblem
-from osculate.solvers.zeros import NEARLY_UNDERFLOWED
+from osculate.verdict.zeros import NEARLY_UNDERFLOWED
 
-ROUNDINGS = 4.0  # The noise of a sum, in roundings of its terms.
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
 HEADING_FOR_ZERO = 1e-3  # A step then gains at least this share of it.
 SLOPE_ERRORS = 10.0  # A slope within this many of its errors is none.
@@ -23,7 +23,7 @@ FALL_SHARE = 1e-3  # Where all slopes vanish, this share of the value's range st
 MOST_CANCELLATION = 10.0  # The terms count as at most this many times the objective's slope.
 SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of its terms that may be left of the Lagrangian's gradient.
-CONTRACTED = 0.9  # A step that keeps more of itself has ceased to shrink.
+CONTRACTED = 0.7  # A step that keeps more of itself shrinks more slowly than toward x⁴ = 0.
 NEARBY = 0.05  # In lengths. Over shorter steps the Lagrangian's values are comparable.
 RUNAWAY = 1e20  # In lengths.
 
@@ -70,10 +70,11 @@ class Progress:
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
         self.program, self.lengths, self.start = program, lengths, start
         self.highest = self.lowest = start.value
-        self.measured_noise, self.last_size = 0.0, math.inf
+        self.measured, self.last_size = Noise(), math.inf
         self.feasibility = Feasibility(program, start, lengths)
         self.idle_steps = 0  # The last few that gained next to nothing, yet did not shrink.
         self.lowest_lagrangian, self.steps_since_lowest = math.inf, 0  # Among short steps.
+        self.arrival, self.short_steps = start.x, 0  # Where the last long step ended.
 
     @property
     def fall(self) -> float:
@@ -89,8 +90,7 @@ class Progress:
         vectors = point.x, step.direction, lengths, self.lengths
         terms, slope, largest_terms, self.move = _sizes(sums, subproblem.bounds, vectors)
         self.lagrangian_gradient = sums[0]
-        rounding = ROUNDINGS * self.program.precision * (size + terms)
-        self.noise = max(rounding, self.measured_noise, TINY)
+        self.noise = max(self.measured.at(size, self.program.precision, terms), TINY)
         self.tolerance = max(self.noise, LEFT_TO_GAIN * min(size, self.fall))
         # The decrease of the Lagrangian, and what the slack of the binding inequalities is worth.
         slack = dot(multipliers, abs(point.constraints) - point.violations)
@@ -117,6 +117,9 @@ class Progress:
         self.steps_since_lowest += 1
         if size > NEARBY or lagrangian < self.lowest_lagrangian:
             self.lowest_lagrangian, self.steps_since_lowest = lagrangian, 0
+        self.short_steps += 1
+        if size > NEARBY:
+            self.arrival, self.short_steps = point.x, 0
         self.feasibility.leave_point(point.x - (self.point.x if size < math.inf else point.x))
         is_under_way = self.feasibility.worst and SMALL_STEP < size < math.inf
         if is_under_way and NUMPY.largest(1 / self.rows) * NEARLY_UNDERFLOWED > 1:

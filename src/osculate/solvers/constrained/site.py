@@ -17,7 +17,15 @@ from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
 from osculate.verdict.doubts import along
-from osculate.verdict.site import OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site, weak_curvature
+from osculate.verdict.site import (
+    OUTSIDE_DOMAIN,
+    SHELF_LEAD,
+    Doubt,
+    Finding,
+    Floor,
+    Site,
+    weak_curvature,
+)
 
 MOST_FLOOR_STEPS, MOST_PROJECTIONS = 30, 8  # Newton's method needs few, if it converges at all.
 CLEAR = 0.1  # A floor is known well enough once the rest of its fall is this share of its height.
@@ -26,6 +34,7 @@ ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so smal
 # variables. A profile then follows it down only to the second share of itself.
 FADED, FADING_TOLERANCE = 1e-10, 1e-3
 LINEAR_RATE, PARALLEL = 0.3, 0.9  # Of the last step, and a cosine. x³ gives 1/2 and 1.
+SLOW_APPROACH = 15  # Short steps. Toward a regular minimum, fewer do.
 LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
 
 
@@ -104,7 +113,10 @@ class ConstrainedSite(Site):
 
         The slowest such direction fills the step, and the next is what the last step lacks of it.
         """
-        run = self.run
+        run, crept = self.run, self.point.x - self.run.progress.arrival
+        # The last steps on differences follow their errors, so the whole approach must tell.
+        if not self.has_exact_slopes and run.progress.short_steps > SLOW_APPROACH and crept.any():
+            yield along(self, crept, is_weak=False, lead=SHELF_LEAD)
         if run.previous is None or not run.was_whole:
             return
         last, step = (run.point.x - run.previous.x) / self.spans, run.step.direction / self.spans

@@ -50,7 +50,7 @@ class Sqp:
         other = Sqp(self.program, start, bounds, self.curvature.copy())
         other.multipliers, other.subproblem.states = self.step.multipliers, self.subproblem.states
         other.progress.highest = max(self.progress.highest, start.value)
-        other.progress.measured_noise = self.progress.measured_noise
+        other.progress.measured = self.progress.measured
         return other
 
     def is_settled(self) -> bool:

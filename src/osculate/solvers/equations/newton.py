@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
+from osculate.derivatives.noise import ROUNDINGS
 from osculate.problems.lengths import typical_lengths
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import Differenced, Given, Source
-from osculate.solvers.equations.candidate import ROUNDINGS, Candidate
 from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel, MatrixFree
-from osculate.solvers.zeros import NEARLY_UNDERFLOWED, TEST_STEPS, mispredicted, restart_moves
+from osculate.verdict.roots import Candidate
+from osculate.verdict.zeros import NEARLY_UNDERFLOWED, TEST_STEPS, mispredicted, restart_moves
 
 FIRST_RADIUS = 100.0  # In lengths for each variable, as in MINPACK.
 ACCEPTED, POOR, GOOD = 1e-4, 0.1, 0.5  # Gain ratios: the merit's decrease over the expected one.

@@ -76,7 +76,8 @@ def _resumed(
             before.reason = Reason.BUDGET
             return before
         options = options.limited(left)
-    outcome = run(problem, parameters, options)
+    # The gain may have been noise, which forward differences would not notice.
+    outcome = run(problem.measuring_noise(), parameters, options)
     outcome.add_work(before)
     outcome.first_cost = before.first_cost
     return outcome

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.derivatives.differences import SCHEMES
+from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason, interruption
 from osculate.solvers.squares.vectors import CUTOFF
 
@@ -78,9 +80,10 @@ class Outcome:
     @property
     def is_plain(self) -> bool:
         """Whether it converged by the caller's own test, or where curvature is the proof."""
-        return self.reason is CONVERGED and (
-            self.passed > 0 or (self.is_definite and not self.has_unmoved)
-        )
+        # On a tail that has faded, a difference may reach back to where the residuals are large.
+        is_blind = self.cost <= NEAR_ZERO * self.first_cost and self.derivatives in SCHEMES
+        is_proved = self.is_definite and not (self.has_unmoved or is_blind)
+        return self.reason is CONVERGED and (self.passed > 0 or is_proved)
 
     @property
     def is_exact(self) -> bool:

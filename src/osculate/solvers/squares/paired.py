@@ -6,6 +6,7 @@ from typing import Any
 
 from osculate.arrays.space import EPSILON, TINY, Array, combine, dot
 from osculate.linalg.subproblems import dogleg_weights
+from osculate.problems.problem import NEAR_ZERO
 from osculate.solvers.squares.descent import CONVERGED, DOGLEG, RUNNING, SLOW, Descent, Settings
 from osculate.solvers.squares.outcome import (
     COST,
@@ -265,7 +266,9 @@ class PairedDescent(Descent):
             has_unmoved(self.vectors),
         )
         v, unseen = self.vectors, max(self.noise(), self.tolerance * self.cost)
-        least = weak_curvature(unseen, self.first_cost)
+        least, zero = weak_curvature(unseen, self.first_cost), NEAR_ZERO * self.first_cost
+        if self.cost <= zero:  # On a tail, the guess of the rounding fades with the residuals.
+            least = max(least, zero)
         inverse, first_norm = out[HEADER + v.shape[1] :], math.sqrt(2 * self.first_cost)
         is_clear = out[FULL_RANK] > 0 and not is_swamped(unseen, self.cost, self.first_cost)
         out[GENERIC] = is_generic(v)

@@ -9,6 +9,7 @@ import numpy as np
 from osculate.arrays.space import EPSILON, NUMPY, Array, dot
 from osculate.derivatives.coloured import SparseJacobian
 from osculate.derivatives.jacobians import DifferencedJacobian
+from osculate.derivatives.noise import NOISY
 from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.squares import SquaresProblem
@@ -41,12 +42,12 @@ Ending = tuple[int, str]  # A verdict, and a message if its cause is known.
 # The margins on the noise, made for float64, would swallow half of float32's digits. So a coarse
 # precision counts as this much finer, and its Jacobian's error as this many roundings.
 COARSE_ALLOWANCE, COARSE_CUTOFF = 32, 4
-NOISY = 1e3 * EPSILON  # Rounding, even over many operations, stays below this relative noise.
 MOST_SHARPENINGS = 4  # Each measures the noise anew, which costs several Jacobians.
 # Sharper differences have shown nothing new if no column's norm changed by this share, and the
 # noise did not grow by this factor.
 SAME_COLUMNS, SAME_NOISE = 0.5, 2
 INVERSE_ITERATIONS = 2  # Each costs a solve, and shrinks the stiff part by the condition number.
+ASYMMETRY = 1e-6  # Of the travel. Those solves magnify it by far more, if J lacks a direction.
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
@@ -259,11 +260,12 @@ def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
 def _flattest_part(descent: PairedDescent) -> tuple[Array, float] | None:
     """Return the flattest direction v of the run's travel, by inverse iteration, and ‖Jv‖/‖Dv‖.
 
-    D holds the columns' norms. With no travel, a random direction stands in.
+    D holds the columns' norms. A slight random part reveals a direction that symmetry hid.
     """
     v, solver = descent.vectors, descent.solver
     travel = v[X] - v[START]
-    v[WORK] = travel if travel.any() else NUMPY.random(len(travel), 9)
+    peak, random = NUMPY.largest(travel * v[NORMS]), NUMPY.random(len(travel), 9)
+    v[WORK] = travel + (ASYMMETRY * peak or 1.0) * random / np.where(v[NORMS] > 0, v[NORMS], np.inf)
     for _ in range(INVERSE_ITERATIONS):
         if not 0 < (peak := abs(v[WORK] * v[NORMS]).max()) < math.inf:
             return None

@@ -197,9 +197,18 @@ class FactoredSite(Site):
             # In a valley that winds, the direction at its end may be far from that of the run.
             projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach
             travel = max(projected, NUMPY.largest(moves * doubt.held / self.spans))
-            yield doubt._replace(
-                is_weak=travel > LEAST_TRAVEL and not self.trials.starts_singular()
-            )
+            is_weak = travel > LEAST_TRAVEL and not self._is_gauge(direction * (travel / reach))
+            yield doubt._replace(is_weak=is_weak)
+
+    def _is_gauge(self, move: Array) -> bool:
+        """Among many variables a profile costs as much as the run, so two values stand in for it.
+
+        A gauge freedom is there from the start, and is level both ways or bends away both ways.
+        """
+        if len(move) <= FEW_VARIABLES or not self.trials.starts_singular():
+            return False
+        low, high = sorted(self._rise(side * move) for side in (1, -1))
+        return not high > CLEAR_GAIN * max(low, self.tolerance)
 
     def _doubts_by_factor(self) -> Iterator[Doubt]:
         yield from idle_variables(self, self._effects, self._idle)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -73,9 +72,7 @@ class Trials:
 
     def floor(self, x: Array, held: Array, evaluations: int, is_noisy: bool) -> Floor:
         """Minimize from x with some variables held. Central differences measure any noise first."""
-        problem = self.problem
-        if is_noisy and problem.scheme == "2-point":
-            problem = replace(problem, scheme="3-point")
+        problem = self.problem.measuring_noise() if is_noisy else self.problem
         parameters = self.parameters.starting_at(x).holding(held, x[held])
         if not parameters.movable.any():
             return Floor(Point(x, self.cost(x), None), True)

@@ -7,22 +7,29 @@ Jacobian or a large offset in x gives too. So each equation must also be seen to
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array
-from osculate.derivatives.noise import DEVIATIONS, measure_noise
+from osculate.derivatives.noise import DEVIATIONS, ROUNDINGS, measure_noise
 from osculate.problems.sources import Source
-from osculate.solvers.equations.models import LinearModel
-from osculate.solvers.zeros import GROWTH, crosses_zero, moves_around
+from osculate.verdict.zeros import GROWTH, crosses_zero, moves_around
 
-ROUNDINGS = 4.0  # The error of a sum, in roundings of its terms.
+
+class Linearization(Protocol):
+    rows: Array  # The unit of each equation.
+
+    def terms(self, x: Array) -> Array:
+        """Return the size of what each equation sums: Σ|Jᵢⱼxⱼ|."""
+
+    def merit(self, values: Array) -> float:
+        """Return the norm of the equations, each in its unit."""
 
 
 class Candidate(NamedTuple):
     source: Source
-    model: LinearModel  # Of this point, or of one a negligible step away.
+    model: Linearization  # Of this point, or of one a negligible step away.
     x: Array
     values: Array
     lengths: Array
