@@ -29,6 +29,8 @@ LEAST_CHORD = 0.1  # In spans. A shorter stride may show only a bend, not where 
 LEAST_SHARE = 0.03  # Of a stride. A variable that moves less cannot carry the valley round a turn.
 TURN_RISE = 1e-2  # Of the first rise. Another way of holding changes a true one by less.
 ADVANCE = 0.5  # Of a stride. A floor that slides further back has only returned into a bowl.
+# A power law is fitted at these multiples of the held variable. A steeper one is no such law.
+POWER_SHARES, MOST_POWER = (1.3, 0.7), 4.0
 
 
 class Continuation:
@@ -141,14 +143,29 @@ class Continuation:
             slope = (x - self.floors[others[0]].point.x) / (first - others[0])
         return x + (t - first) * slope
 
-    def _floor_at(self, t: float) -> Floor:
+    def scaled_by(self, factor: float) -> float:
+        """Find the floor where the held variable is so many times as large, and return its place.
+
+        So far away no line predicts it, but a power law does where a product stays constant.
+        """
+        site, xp = self.site, self.site.space.xp
+        origin = self.place_of(0 * site.start)
+        if (t := origin * (1 - factor)) not in self.floors:
+            ahead, behind = (self.predict(origin * (1 - share)) for share in POWER_SHARES)
+            powers = xp.log(ahead / behind) / math.log(POWER_SHARES[0] / POWER_SHARES[1])
+            x = xp.where(abs(powers) <= MOST_POWER, site.point.x * factor**powers, self.predict(t))
+            self.floors[t] = self._floor_at(t, x)
+        return t
+
+    def _floor_at(self, t: float, guess: Vector = None) -> Floor:
         """Beyond a bound, only a lower point on it counts."""
         site, x, held = self.site, self.site.point.x, self.doubt.held
         room = math.inf if site.box is None else site.box.room(x, t * self.course * held)
         if room * abs(t) >= LEAST_ROOM or room >= 1:
             values = (floor.point.value for floor in self.floors.values())
             lowest = min(value for value in values if value < math.inf)
-            floor = site.floor(self.predict(t * min(room, 1.0)), held, lowest)
+            guess = self.predict(t * min(room, 1.0)) if guess is None or room < 1 else guess
+            floor = site.floor(guess, held, lowest)
             if room >= 1 or floor.point.value < site.point.value - MARGIN * self.tolerance:
                 return floor
         return Floor(Point(x, math.inf, None), True)

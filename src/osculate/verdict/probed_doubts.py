@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from osculate.arrays.space import Vector
 from osculate.derivatives.noise import is_noisy
 from osculate.verdict.doubts import LEADING, along, idle_variables
-from osculate.verdict.site import NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
+from osculate.verdict.site import CANCELLED_NOISE, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
@@ -26,7 +26,9 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         if survey.uncontracted is None:  # The run goes on in any case.
             return
     if survey.uncontracted is not None and not survey.stopping.is_large:
-        yield along(site, survey.uncontracted, is_weak=False, dips=(1,))
+        # Under noise, the probes may have seen only the curvature of a pit in a level valley.
+        is_pit = site.measured_noise > CANCELLED_NOISE * abs(site.point.value) > 0
+        yield along(site, survey.uncontracted, is_weak=is_pit, dips=(1,))
     weak, downward = survey.weak, None
     if not survey.is_spanned:
         downward = survey.model.negative_curvature(survey.point, survey.free)

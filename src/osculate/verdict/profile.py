@@ -18,7 +18,7 @@ from osculate.derivatives.noise import DEVIATIONS, roughness
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, LARGE_GAIN, Continuation
-from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
+from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, Finding
 from osculate.verdict.tails import (
     CLOSEST_EDGE,
     EDGE_WIDTH,
@@ -42,7 +42,6 @@ RETREAT = 4.0  # The cut in a stride that has overshot.
 
 NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
 ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
-CANCELLED = 1e-10  # Of the value. More noise than this may come of terms that cancel.
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
@@ -78,7 +77,7 @@ class Profile(Continuation):
 
     def _far_places(self) -> Iterator[float]:
         """Yield places where a fall that is too faint to count nearby would have become clear."""
-        lowest, value = min(self.floors, key=self.rise), abs(self.site.point.value)
+        lowest = min(self.floors, key=self.rise)
         is_sloped = any(self.rise(t) > 0 for t in self.floors)
         if -self.rise(lowest) > self.rounding(lowest) / (OVERSTATED if is_sloped else 1.0):
             yield from self._strides(lowest, lambda near, far: far < MARGIN * near)
@@ -86,14 +85,25 @@ class Profile(Continuation):
         if self.doubt.is_unseen:
             for t in pair:
                 yield from self._strides(t, lambda _, far: far <= self.rounding(0.0))
-        if len(pair) < 2:
+        if len(pair) == 2:
+            yield from self._by_slopes(*pair)
+        yield from self._quieter_places()
+
+    def _quieter_places(self) -> Iterator[float]:
+        """Huge terms that cancel make noise, which can hide a slope. So scale the held variable
+        down, and then up, for as long as that lessens the noise.
+        """
+        site, value = self.site, abs(self.site.point.value)
+        first = max([site.measured_noise, *self.noises.values()])
+        if self.doubt.is_idle or not CANCELLED_NOISE * value < first < value:
             return
-        yield from self._by_slopes(*pair)
-        # Huge terms that cancel make noise. Where they are smaller, less of it hides the slope.
-        noise = max([self.site.measured_noise, *self.noises.values()])
-        if not self.doubt.is_idle and CANCELLED * value < noise < value:
-            origin = self.place_of(0 * self.site.start)
-            yield from (origin * (1 - 1 / LONG_STRIDE), origin * (1 - LONG_STRIDE))
+        for factor in (1 / LONG_STRIDE, LONG_STRIDE):
+            scale, noise, last = factor, first, math.inf
+            while CANCELLED_NOISE * value < noise < last / MARGIN:
+                yield (t := self.scaled_by(scale))
+                if not self.rise(t) < CLEAR_RISE * first:
+                    break
+                scale, noise, last = scale * factor, site.noise_near(self.floors[t].point), noise
 
     def _strides(self, t: float, goes_on: Callable[[float, float], bool]) -> Iterator[float]:
         """Lengthen a look for as long as the rises at its old and its new end call for that."""

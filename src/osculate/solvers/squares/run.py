@@ -237,7 +237,7 @@ def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
     vectors, size, solver = descent.vectors, descent.vectors.shape[1], descent.solver
     flattest, is_dense = None, isinstance(solver, DenseQR)
     try:
-        if verdict in (CONVERGED, STALLED, BUDGET) and not (is_dense or descent.passed):
+        if verdict in (CONVERGED, STALLED, BUDGET) and not (is_dense or descent.passed or message):
             flattest = _flattest_part(descent)
         if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
             descent.source.prepare_errors(descent)
