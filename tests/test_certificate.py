@@ -190,18 +190,20 @@ def test_a_breakpoint_that_rests_on_a_data_point_is_a_minimum():
     assert on_a_point
 
 
-@pytest.mark.parametrize("door", ["differences", "ones", "jacobian", "gradient"])
+@pytest.mark.parametrize("door", ["differences", "ones", "jacobian", "gradient", "values"])
 def test_noise_that_hides_a_valley_is_no_proof_of_a_minimum(door):
     """A cubic in calendar years, in float32. Only a fit near the true minimum may succeed."""
     years, centred = np.arange(1990, 2021, dtype=np.float32), np.linspace(-1, 1, 31)
     design = np.vander(years.astype(float), 4)
-    for seed in (*range(24, 30), 47, 91):
+    for seed in (*range(24, 30), 47, 52, 83, 91, 97, 108, 110):
         random = np.random.default_rng(seed)
         y = np.polyval(5 * random.normal(size=4), centred) + random.normal(0, 0.3, 31)
         misses = lambda p, y=y: np.polyval(np.float32(p), years) - y
         if door == "gradient":
             both = lambda p, misses=misses: (0.5 * misses(p) @ misses(p), misses(p) @ design)
             result = minimize(both, np.zeros(4), jac=True)
+        elif door == "values":
+            result = minimize(lambda p, misses=misses: 0.5 * misses(p) @ misses(p), np.zeros(4))
         else:
             jac = (lambda p: design) if door == "jacobian" else None
             result = least_squares(misses, np.full(4, float(door == "ones")), jac)

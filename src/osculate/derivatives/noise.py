@@ -106,7 +106,9 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     def over(other: float) -> float:
         return _deviation(along, centre, along(other), other)
 
-    if thorough and np.linalg.norm(second - centre) > STEEP * size:
+    # A jump after shorter spacings changed nothing is a stair of single precision.
+    is_stair = SPACINGS[0] < spacing < SINGLE and size > 0
+    if thorough and np.linalg.norm(second - centre) > STEEP * size and not is_stair:
         return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
     if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
         return narrow  # It was curvature.

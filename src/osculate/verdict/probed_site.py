@@ -7,14 +7,14 @@ from functools import cached_property
 
 from osculate.arrays.space import Vector
 from osculate.derivatives.noise import Noise
-from osculate.problems.diagnosis import noise_near
+from osculate.problems.diagnosis import measured_at, noise_near
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.model import Model
 from osculate.verdict.newton_test import UNEXPECTED, NewtonTest
 from osculate.verdict.probed_doubts import further_along, surveyed_doubts
 from osculate.verdict.profile import Profile
-from osculate.verdict.site import NEAR, OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site
+from osculate.verdict.site import MARGIN, NEAR, OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import Stopping
 from osculate.verdict.survey import Survey
 from osculate.verdict.trail import Trail
@@ -153,15 +153,19 @@ class ProbedSite(Site):
         return abs(value) > max(CLEAR_VALUE * self.noise, ZERO_SHARE * depth)
 
     def _hidden_rounding(self) -> Noise | None:
-        """At a start where the value is zero, as that of cos x - 1 is, short differences may miss
-        whole terms. Return the rounding of the values a span away, if that is more.
-        """
+        """Return the noise, if differences were fitted to far less, and so may be blind."""
         problem, point = self.problem, self.point
-        if problem.exact_gradient or point.value or self.fall:
+        if problem.exact_gradient:
             return None
+        if point.value or self.fall:  # Blind differences leave doubts, and so floors.
+            if not self.floor_values or self.survey.is_near_zero:
+                return None
+            noise = measured_at(problem, point, self.survey.stopping.first)
+            return noise if noise.size > MARGIN * self.tolerance else None
+        # At a start where the value is zero, as that of cos x - 1 is, they may miss whole terms.
         there = self.visit(point.x + self._random_stride).value
-        noise = CANCELLED_ROUNDINGS * problem.precision * abs(there)
-        return Noise(noise, x=point.x) if problem.measured.size < noise < math.inf else None
+        size = CANCELLED_ROUNDINGS * problem.precision * abs(there)
+        return Noise(size, x=point.x) if problem.measured.size < size < math.inf else None
 
     @cached_property
     def _random_stride(self) -> Vector:

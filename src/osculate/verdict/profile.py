@@ -44,6 +44,8 @@ NEARER = 30.0  # A level floor is a better answer if it is this many times neare
 ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
+# Under coarse noise, walls this many times as steep as a bowl can hide a second valley within it.
+NARROW = 1e5
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
@@ -148,7 +150,9 @@ class Profile(Continuation):
         growth = math.sqrt(wall / value) if 0 < wall < math.inf else 1.0
         least = max(BOWL_RISE, growth)
         if all(self._rises_clearly(side, least, noise) for side in (-1, 1)):
-            return None
+            is_narrow = wall > NARROW * max(self.rise(-NEAR), self.rise(NEAR))
+            if not (is_narrow and len(self.course) > 2):
+                return None
         message = (
             f"Noise of {noise:.1e}, at a value of {self.site.point.value:.3g}, hides whether a "
             "valley goes on down."
