@@ -195,7 +195,7 @@ def test_noise_that_hides_a_valley_is_no_proof_of_a_minimum(door):
     """A cubic in calendar years, in float32. Only a fit near the true minimum may succeed."""
     years, centred = np.arange(1990, 2021, dtype=np.float32), np.linspace(-1, 1, 31)
     design = np.vander(years.astype(float), 4)
-    for seed in (*range(24, 30), 47, 52, 83, 91, 97, 108, 110):
+    for seed in (*range(24, 30), 47, 52, 83, 91, 97, 108, 110, 153, 162, 348):
         random = np.random.default_rng(seed)
         y = np.polyval(5 * random.normal(size=4), centred) + random.normal(0, 0.3, 31)
         misses = lambda p, y=y: np.polyval(np.float32(p), years) - y

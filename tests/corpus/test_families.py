@@ -51,6 +51,7 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("twin_decays_from_one_rate", "least_squares, sparse", 40, 6),  # The run stays symmetric.
         ("drift_since_an_epoch", "least_squares, sparse", 40, 17),  # It looks like a gauge freedom.
         ("drift_in_milliseconds_from_zero", "newton", 40, 11),  # x has outgrown the differences.
+        ("drift_in_milliseconds_from_zero", "least_squares, sparse", 42, 29),  # It hardly moves.
     ],
 )
 def test_a_rare_trap_is_noticed(family, door, seed, number):

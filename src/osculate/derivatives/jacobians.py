@@ -127,7 +127,7 @@ class DifferencedJacobian:
 
     def _calibrate(self, x: Array, residuals: Array) -> Array:
         """Measure the noise, and fit the steps to it."""
-        sizes = np.where(x == 0, self.differences.steps * BEST_RATIO, abs(x))
+        sizes = np.where(x == 0, self.differences.steps * self.differences.ratio, abs(x))
         samples: deque[Array] = deque(maxlen=len(OFFSETS) - 1)  # The last table of differences.
 
         def sample(point: Array) -> Array:

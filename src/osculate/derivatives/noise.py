@@ -106,9 +106,10 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     def over(other: float) -> float:
         return _deviation(along, centre, along(other), other)
 
-    # A jump after shorter spacings changed nothing is a stair of single precision.
-    is_stair = SPACINGS[0] < spacing < SINGLE and size > 0
-    if thorough and np.linalg.norm(second - centre) > STEEP * size and not is_stair:
+    # A jump after shorter spacings changed nothing is a stair of single precision, in one term.
+    if SPACINGS[0] < spacing < SINGLE and size > 0 and is_noisy(noise, float(size)):
+        return max(noise, over(SINGLE))
+    if thorough and np.linalg.norm(second - centre) > STEEP * size:
         return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
     if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
         return narrow  # It was curvature.

@@ -139,6 +139,7 @@ class Profile(Continuation):
         noise = DEVIATIONS * roughness(self._line(ROUGH_STRETCH * self.course), 0.0)
         if self.holds_runaway:
             self.tolerance = max(self.tolerance, noise)
+        noise = max(noise, min(site.measured_noise, site.noise))  # That stretch may be one stair.
         return noise if noise > least else 0.0
 
     def _require_bowl(self, noise: float) -> Finding | None:

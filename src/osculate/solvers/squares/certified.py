@@ -8,7 +8,7 @@ from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.claims import is_contradicted
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
-from osculate.solvers.squares.run import run
+from osculate.solvers.squares.run import linearized, run
 from osculate.solvers.squares.site import FactoredSite
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.certificate import certify
@@ -29,7 +29,10 @@ def run_certified(
         is_over = outcome.reason in ENDED or has_crawled
         is_claimed = is_over and _is_claimed(problem, outcome)
         if is_claimed and is_contradicted(problem, parameters, outcome):
-            outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
+            # The run's Jacobian may be that from before its last step.
+            fresh = linearized(problem, parameters.starting_at(outcome.x), options)
+            if is_contradicted(problem, parameters, fresh):
+                outcome.reason, outcome.passed = Reason.BAD_GRADIENT, 0
     except KeyboardInterrupt:
         raise Interrupted(outcome) from None
     return _certified(problem, parameters, options, outcome)

@@ -186,7 +186,7 @@ class FactoredSite(Site):
         return self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()
 
     def _doubt_by_travel(self) -> Iterator[Doubt]:
-        """Yield the flattest direction; as weak if the run came along it, and it is no gauge."""
+        """Yield the flattest direction, if it is doubtful."""
         if self.outcome.flattest is None:
             return
         direction, singular = self.outcome.flattest
@@ -197,15 +197,15 @@ class FactoredSite(Site):
             # In a valley that winds, the direction at its end may be far from that of the run.
             projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach
             travel = max(projected, NUMPY.largest(moves * doubt.held / self.spans))
-            is_weak = travel > LEAST_TRAVEL and not self._is_gauge(direction * (travel / reach))
+            if len(moves) <= FEW_VARIABLES:
+                is_weak = travel > LEAST_TRAVEL or singular <= least_singular(self.outcome)
+            else:  # A profile costs as much as the run, so it needs more of a reason.
+                is_weak = travel > LEAST_TRAVEL and not self._is_gauge(direction * (travel / reach))
             yield doubt._replace(is_weak=is_weak)
 
     def _is_gauge(self, move: Array) -> bool:
-        """Among many variables a profile costs as much as the run, so two values stand in for it.
-
-        A gauge freedom is there from the start, and is level both ways or bends away both ways.
-        """
-        if len(move) <= FEW_VARIABLES or not self.trials.starts_singular():
+        """A gauge freedom is there from the start, and is level or bends away both ways."""
+        if not self.trials.starts_singular():
             return False
         low, high = sorted(self._rise(side * move) for side in (1, -1))
         return not high > CLEAR_GAIN * max(low, self.tolerance)
