@@ -135,7 +135,7 @@ class Newton(QuadraticModel):
         return self.matrix.multiply(vector)
 
     def length(self, step: Vector) -> float:
-        return math.sqrt(self.space.dot(step, self.metric * step))
+        return math.sqrt(self.space.weighted_dot(step, self.metric, step))
 
     def within(self, gradient: Vector, radius: float) -> Vector:
         if self.dogleg:

@@ -3,7 +3,7 @@
 The evidence is free. For a step s that changes the gradient by y, the *mismatch*
 (sᵀD⁻¹s)(yᵀDy) / (sᵀy)² is at least 1, and at most about a quarter of the condition number of
 √D H √D (Kantorovich's inequality). Steps cannot say how far off a scale is, since they avoid the
-very variables whose scale is too small. So random products with the Hessian find the rough scale,
+very variables whose scale is too small. So products with the Hessian find the rough scale,
 once, and later steps refine it.
 """
 
@@ -20,9 +20,11 @@ REVIEW_PERIOD = 32  # Steps. A review costs as much as several of them.
 # The fall in mismatch that counts as evidence. The smooth modes of a mesh or an image fake up to 5.
 MIN_GAIN = 6.0
 WINDOW = 10  # Steps that are judged together. Fewer would fake a gain by chance.
+FEW_VARIABLES = 24  # Then a product for each costs no more than the rounds of random ones may.
 MAX_GATHERED = 30  # One solve of CG may offer hundreds, and more add little.
 CHANCE_FACTOR = 1.3  # The part of a correction from steps that chance could explain.
 MAX_CORRECTION = 1e4  # Of one variable at once, since a tiny step or row may be an accident.
+MAX_EXACT_CORRECTION = 1e12  # Beyond it, a curvature is more likely zero but for rounding.
 # The power of a row's norm by which each round of equilibration divides. The norm goes as D for
 # a variable that stands alone, and as √D for one that is coupled.
 ROUND_POWERS = (1.0, 2.0) * 3
@@ -91,7 +93,8 @@ class Rescaling:
         if self.product is not None:
             product, self.product = partial(self.product, point), None
             del steps, changes, relative  # Memory peaks during the products.
-            return equilibrated(space, product, scale, free)
+            is_few = len(scale) <= FEW_VARIABLES
+            return (jacobi if is_few else equilibrated)(space, product, scale, free)
         if not current > MIN_GAIN * least:
             return scale
         del relative
@@ -99,6 +102,21 @@ class Rescaling:
         factors = xp.exp(0.5 * _centred_logarithms(space, steps))
         factors /= factors.clip(1 / CHANCE_FACTOR, CHANCE_FACTOR)
         return scale * factors.clip(1 / MAX_CORRECTION, MAX_CORRECTION)
+
+
+def jacobi(space: Space, product: Operator, scale: Vector, free: Vector | None) -> Vector:
+    """Return the inverse of the Hessian's own diagonal, at one product for each variable.
+
+    No diagonal is much better (van der Sluis 1969). It keeps the geometric mean of `scale`.
+    """
+    curvatures = space.zeros(len(scale))
+    for i in range(len(scale)):
+        if free is None or free[i]:
+            unit = space.zeros(len(scale))
+            unit[i] = scale[i] ** 0.5
+            curvatures[i] = abs(space.dot(product(unit), unit))
+    factors = space.xp.exp(-_centred_logarithms(space, curvatures))
+    return scale * factors.clip(1 / MAX_EXACT_CORRECTION, MAX_EXACT_CORRECTION)
 
 
 def equilibrated(space: Space, product: Operator, scale: Vector, free: Vector | None) -> Vector:

@@ -33,7 +33,7 @@ def exact_step(
     """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983)."""
     dot = NUMPY.dot
     # With A = 0, this shift would put the step on the boundary.
-    gradient_shift = math.sqrt(dot(gradient, gradient / metric)) / radius
+    gradient_shift = math.sqrt(NUMPY.squared_length(gradient, metric)) / radius
     low, high = max(0.0, -float((matrix.diagonal() / metric).min())), math.inf
     shift = 2 * low + gradient_shift if low else 0.0
     best = np.zeros(len(gradient))

@@ -69,8 +69,6 @@ class Objective(Problem):
                 return Point(x, value, None)
             gradient = self.jac(x.copy())
         self.gradient_evaluations += 1
-        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == self.flat:
-            return Point(x, value, gradient.copy())
         return Point(x, value, self.vector(gradient, "The gradient"))
 
     def number(self, value: Any) -> float:
@@ -86,6 +84,8 @@ class Objective(Problem):
         return math.nan if np.ma.is_masked(value) else float(array.item())
 
     def vector(self, value: Any, what: str) -> Array:
+        if type(value) is np.ndarray and value.dtype is FLOAT and value.shape == self.flat:
+            return value.copy()
         array = np.asarray(value)
         if array.size != self.flat[0] or array.dtype.kind not in "fiub":
             raise ValueError(

@@ -86,6 +86,8 @@ class Run:
         """
         point, free, box, dot = self.point, self.free, self.problem.box, self.problem.space.dot
         assert box is not None
+        if box.room(point.x, step) > self.model.active_margin:
+            return free, step, slope
         ahead, along = box.move(point.x, self.model.active_margin, step)
         if along is step:
             return free, step, slope

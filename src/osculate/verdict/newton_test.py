@@ -212,9 +212,11 @@ class NewtonTest:
             return True
         if self.stopping.is_vanishing(value, newton.decrease):
             return False
-        least = max(BLOCKED * self._negligible_leverage(), ROUGHLY_SOLVED * probes.whole)
-        hidden = MARGIN * self._hidden_leverage()
-        return newton.leverage > least and (newton.leverage > hidden or probes.is_at_kink)
+        return (
+            newton.leverage > ROUGHLY_SOLVED * probes.whole
+            and newton.leverage > BLOCKED * self._negligible_leverage()
+            and (newton.leverage > MARGIN * self._hidden_leverage() or probes.is_at_kink)
+        )
 
     def _is_sound(self, newton: NewtonStep) -> bool:
         return self._is_negligible(newton) and not self._is_blocked(newton)

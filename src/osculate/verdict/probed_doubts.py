@@ -166,10 +166,12 @@ def _flattest(
     curvatures cancel along it to within the `accuracy` of the derivatives.
     """
     space, found, least = survey.space, None, 1.0
+    most_cancelled = 0.0 if survey.effects is None else accuracy * space.total(survey.effects)
     for move, rise in moves:
         shares = move / survey.spans
-        limit = weak * min(space.largest(shares), 1.0) ** 2
-        if survey.effects is not None:
+        squared = min(space.largest(shares), 1.0) ** 2
+        limit = weak * squared
+        if 2 * rise < most_cancelled * squared:
             limit = max(limit, accuracy * space.dot(survey.effects, shares.clip(-1, 1) ** 2))
         if 2 * rise < least * limit:
             found, least = move, 2 * rise / limit
