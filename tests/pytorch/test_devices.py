@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from second_device import SecondDevice
 from small_problems import OPTIMIZERS, data, error, flat, network, step, train
 from torch import Tensor, nn
@@ -188,3 +189,16 @@ def test_tensors_on_a_device_serve_as_bounds_and_first_matrix_and_in_a_check():
         assert osculate.minimize(loss, start.flatten(), method="bfgs", options=options).nit == 1
         slope = lambda x: 2 * (x - image.flatten())
         assert "All 12" in str(osculate.check_derivatives(loss, start.flatten(), jac=slope))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_fit_takes_data_that_are_on_a_device(device):
+    with SecondDevice() if device == "meta" else nullcontext():
+        t = torch.linspace(0, 3, 50, dtype=torch.float64).to(device)
+        y, sigma = 2 * (-t / 0.7).exp(), 0 * t + 0.1
+        fit = osculate.curve_fit(lambda t, a, tau: a * (-t / tau).exp(), t, y, sigma=sigma)
+        assert fit.x == pytest.approx([2, 0.7])
+        assert fit.predict(t[:1]).value == pytest.approx([2])
+        axes = Figure().subplots()
+        fit.plot(axes)
+        assert axes.dataLim.intervalx == pytest.approx([0, 3])

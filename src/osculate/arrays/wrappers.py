@@ -28,7 +28,12 @@ def plain_array(value: Any, name: str) -> Array:
         value = _dimensionless(quantity, name)
     if is_masked_array(value):
         return np.asarray(value.astype(np.result_type(value.dtype, float)).filled(np.nan))
-    return np.asarray(value)
+    return np.asarray(on_host(value))
+
+
+def on_host(value: Any) -> Any:
+    """NumPy cannot read a torch tensor that is on a device."""
+    return value.cpu() if hasattr(type(value), "is_cuda") and not value.requires_grad else value
 
 
 def is_masked_array(value: Any) -> bool:

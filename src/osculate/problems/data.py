@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from osculate.arrays.space import EMPTY, FLOAT, Array
-from osculate.arrays.wrappers import has_units, plain_array
+from osculate.arrays.wrappers import has_units, on_host, plain_array
 from osculate.problems.inputs import real_array, require_finite
 from osculate.problems.warning import warn
 
@@ -20,8 +20,7 @@ def numeric(values: Any, name: str) -> Array:
     """Return float64, or complex if the values are, without a copy where that is possible."""
     if type(values) is np.ndarray and values.dtype is FLOAT:
         return values
-    if has_units(values):
-        values = plain_array(values, name)
+    values = plain_array(values, name) if has_units(values) else on_host(values)
     if np.iscomplexobj(values):
         return np.asarray(plain_array(values, name), complex)
     return real_array(values, name)
@@ -71,7 +70,7 @@ def standard_deviations(sigma: Any, ydata: Any) -> Array | None:
     if len(units) > 1:
         raise ValueError(f"`sigma` and `ydata` differ in units: {' and '.join(sorted(units))}.")
     sigma = aligned(sigma, axes_of(ydata))
-    if not has_units(sigma) and np.iscomplexobj(sigma) and np.iscomplexobj(ydata):
+    if not has_units(sigma) and np.iscomplexobj(on_host(sigma)) and np.iscomplexobj(on_host(ydata)):
         return numeric(sigma, "sigma")  # One for each part of the data.
     return real_array(sigma, "sigma")
 
@@ -148,7 +147,7 @@ def _parts(x: Any) -> Iterator[Any]:
 def _nan_in(x: Any) -> Array:
     if hasattr(x, "isna"):
         return np.asarray(x.isna())
-    return np.asarray(x != x if hasattr(x, "dtype") else False)
+    return np.asarray(on_host(x != x) if hasattr(x, "dtype") else False)
 
 
 def _points_come(x: Any, shape: tuple[int, ...]) -> str | None:

@@ -18,7 +18,7 @@ COVARIANCE_MATRICES = 6.0  # The n-by-n arrays that are held at once, to factor 
 def real_array(value: Any, name: str) -> Array:
     """Return a float64 copy, with the entries in row order."""
     try:
-        array = plain_array(_on_host(value), name)
+        array = plain_array(value, name)
         if array.dtype.kind in "mM":
             raise TypeError("divide times by a unit, as in (t - t[0]) / np.timedelta64(1, 's')")
         if array.dtype.kind in "cSU":
@@ -28,11 +28,6 @@ def real_array(value: Any, name: str) -> Array:
         raise
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of real numbers: {error}.") from None
-
-
-def _on_host(value: Any) -> Any:
-    """NumPy cannot read a torch tensor that is on a device."""
-    return value.cpu() if hasattr(value, "requires_grad") and not value.requires_grad else value
 
 
 def starting_point(x0: Any, name: str = "x0") -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.arrays.wrappers import has_units
+from osculate.arrays.wrappers import has_units, on_host
 from osculate.problems.squares import SquaresProblem
 from osculate.reports.axes import (
     ACCENT,
@@ -87,7 +87,8 @@ def _places(x: Any, shape: tuple[int, ...]) -> Array | None:
         return None
     if has_units(x):
         x = getattr(x, "magnitude", x)
-    places = np.asarray(x, "datetime64[ns]" if x.dtype.kind == "M" else None)
+    is_date = getattr(x.dtype, "kind", None) == "M"  # A tensor's dtype has no kind.
+    places = np.asarray(on_host(x), "datetime64[ns]" if is_date else None)
     return places if places.dtype.kind in "fM" else None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.arrays.wrappers import on_host
 from osculate.problems.draws import Guesser, near
 from osculate.problems.squares import SquaresProblem
 
@@ -39,15 +40,12 @@ def rows_of(problem: SquaresProblem) -> Array:
     """Return one row for each predictor. An x that is no set of numbers counts the points."""
     curve: Any = problem.residuals.model
     x, points = curve.x, problem.residuals.count
+    if isinstance(x, dict):
+        x = [on_host(predictor) for predictor in x.values()]
+    elif hasattr(type(x), "m_as"):  # Pint
+        x = x.magnitude
     try:
-        x = (
-            list(x.values())
-            if isinstance(x, dict)
-            else x.magnitude
-            if hasattr(type(x), "m_as")
-            else x
-        )
-        values = np.asarray(x, float)
+        values = np.asarray(on_host(x), float)
     except (TypeError, ValueError):
         values = np.empty(0)
     if not values.size or values.size % points or not np.isfinite(values.sum()):
