@@ -1,5 +1,7 @@
 """A second device for machines with one: tensors that claim to be on `meta`, yet hold numbers."""
 
+from unittest.mock import patch
+
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +28,16 @@ class Elsewhere(Tensor):
 
 class SecondDevice(TorchDispatchMode):
     """Computes on the CPU, and like CUDA refuses to mix devices except in a copy."""
+
+    def __enter__(self):
+        on_cpu = torch.Generator  # `meta` has no generator.
+        self.generators = patch("torch.Generator", lambda device=None: on_cpu())
+        self.generators.start()
+        return super().__enter__()
+
+    def __exit__(self, *failure):
+        self.generators.stop()
+        return super().__exit__(*failure)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import osculate
-from osculate.derivatives.torch_passes import noise_like
 from osculate.problems import tensors
 from osculate.torch import BFGS, LBFGS, ConjugateGradient, HessianFree, LevenbergMarquardt
 from osculate.torch.curvature import Curvature
@@ -97,21 +96,38 @@ def test_the_front_doors_answer_on_cuda(solve):
     torch.testing.assert_close(result.x, torch.full((1,), 2.0, device="cuda"), atol=1e-2, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("count", [20, 200])  # Fewer residuals than weights, and more.
+def test_levenberg_marquardt_factors_on_a_device_as_on_the_host(count, device, monkeypatch):
+    for name in ("is_autocast_enabled", "set_autocast_enabled"):  # `meta` has no autocast.
+        monkeypatch.setattr(torch, name, lambda *arguments: False)
+    errors = []
+    for place in ("cpu", device):
+        with SecondDevice() if place == "meta" else nullcontext():
+            model = network()
+            for layer in model:
+                move_parameters(layer, place)
+            x, y = (part.to(place) for part in data(count))
+            errors.append(train(LevenbergMarquardt(model.parameters()), model, x, y, 3))
+    assert errors[1] == pytest.approx(errors[0], rel=1e-4)
+
+
+def move_parameters(layer, device):
+    for name, parameter in list(layer.named_parameters()):
+        setattr(layer, name, nn.Parameter(parameter.detach().to(device)))
+
+
 def split_over(device, model):
     """Move all but a network's first layer, and return the function that crosses over to them."""
     for layer in model[1:]:
-        for name, parameter in list(layer.named_parameters()):
-            setattr(layer, name, nn.Parameter(parameter.detach().to(device)))
+        move_parameters(layer, device)
     return lambda x: model[1:](model[0](x).to(device))
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("count", [6, 60])
 @pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt, HessianFree])
-def test_a_model_on_two_devices_takes_the_steps_of_one(kind, count, device, monkeypatch):
-    if device == "meta":  # That device has no generator.
-        noise = lambda like, seed=0: noise_like(like.cpu(), seed).to(like.device)
-        monkeypatch.setattr("osculate.derivatives.torch_passes.noise_like", noise)
+def test_a_model_on_two_devices_takes_the_steps_of_one(kind, count, device):
     (x, y), found = data(count), []
     for second in ("cpu", device):
         torch.manual_seed(0)

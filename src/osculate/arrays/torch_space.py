@@ -70,6 +70,12 @@ class TorchSpace(Space):
     def to_host(self, vector: Vector) -> Array:
         return vector.cpu().numpy()
 
+    def random(self, size: int, seed: int) -> Vector:
+        """Drawn on the device: a copy from the host would take as long as many iterations."""
+        generator = torch.Generator(self.device).manual_seed(seed)
+        uniform = self.zeros(size).uniform_(-0.5, 0.5, generator=generator)
+        return uniform + torch.full_like(uniform, 0.5).copysign(uniform)
+
     def pairs(self, size: int, capacity: int) -> Pairs:
         return TorchPairs(self, size, capacity)
 

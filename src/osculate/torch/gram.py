@@ -12,12 +12,12 @@ from osculate.torch.decay import WeightDecay
 from osculate.torch.jacobian import BlockJacobian, Piece
 from osculate.torch.ranks import Ranks
 
-# Entries of the Jacobian that exist at one time.
-CHUNK = 2**19
+# Entries of the Jacobian that exist at one time: to fit a CPU's cache, or to keep a GPU busy.
+CHUNK, DEVICE_CHUNK = 2**19, 2**25
 # The fewest rows or columns in a chunk, below which a product runs at the speed of memory.
 FEWEST = 256
 # Rows of the Gram matrix in one product. torch has no `syrk`; panels skip most of one triangle.
-PANEL = 96
+PANEL, DEVICE_PANEL = 96, 1024
 MAX_PANELS = 8  # These skip 7/8 of that triangle, and more would make each product slower.
 MATRIX_COPIES = 3.0  # The matrix, its factor, and the last factor while the next is found.
 
@@ -35,6 +35,8 @@ class Gram(ABC):
     def __init__(self, blocks: list[BlockJacobian], ranks: Ranks, decay: WeightDecay) -> None:
         self.blocks, self.ranks, self.decay, self.layout = blocks, ranks, decay, blocks[0].layout
         self.heights = [block.samples * block.outputs for block in blocks]
+        self.on_host = self.layout.device.type == "cpu"
+        self.chunk, self.panel = (CHUNK, PANEL) if self.on_host else (DEVICE_CHUNK, DEVICE_PANEL)
 
     @abstractmethod
     def factor(self, shift: float) -> Tensor:
@@ -54,7 +56,7 @@ class Gram(ABC):
         return self.ranks.sum(torch.stack([block.pull_back(part) for block, part in parts]).sum(0))
 
     def _require_memory(self, size: int, copies: float) -> None:
-        if self.layout.device.type == "cpu":
+        if self.on_host:
             what = f"LevenbergMarquardt's matrix of order {size:,}"
             require_memory(copies * size * size, what, "Use smaller batches, or HessianFree.")
 
@@ -64,14 +66,18 @@ class Gram(ABC):
     def _add(self, chunk: Tensor) -> None:
         """Add chunkᵀ·chunk to the upper triangle, the only one that `factor` reads."""
         size = len(self.matrix)
-        height = max(PANEL, size // MAX_PANELS)
+        height = max(self.panel, size // MAX_PANELS)
         for start in range(0, size, height):
             rows = slice(start, start + height)
             self.matrix[rows, start:].addmm_(chunk[:, rows].T, chunk[:, start:])
 
     def _cholesky(self, diagonal: Tensor, added: Tensor | float) -> Tensor:
         torch.add(diagonal, added, out=self.matrix.diagonal())
-        self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
+        if self.on_host:
+            self.r_factor, failure = torch.linalg.cholesky_ex(self.matrix, upper=True)
+        else:  # cuSOLVER finds a lower factor in half the time.
+            lower, failure = torch.linalg.cholesky_ex(self.matrix.T)
+            self.r_factor = lower.T
         return failure
 
     def _solve(self, side: Tensor) -> Tensor:
@@ -96,7 +102,7 @@ class PrimalGram(Gram):
         for block in self.blocks:
             if not any(block.pieces):
                 continue
-            most = max(max(CHUNK // layout.size, FEWEST) // block.outputs, 1)
+            most = max(max(self.chunk // layout.size, FEWEST) // block.outputs, 1)
             count = math.ceil(block.samples / math.ceil(block.samples / most))
             for start in range(0, block.samples, count):
                 rows = min(count, block.samples - start) * block.outputs
@@ -147,7 +153,7 @@ class DualGram(Gram):
         self.column_squares = ranks.sum(torch.stack([b.column_squares() for b in blocks]).sum(0))
 
     def _column_chunks(self, places: list[int]) -> Iterator[Tensor]:
-        most = max(CHUNK // len(self.matrix), FEWEST)
+        most = max(self.chunk // len(self.matrix), FEWEST)
         for place in places:
             size, shape = self.layout.sizes[place], self.layout.shapes[place]
             pieces = [block.pieces[place] for block in self.blocks]
@@ -173,7 +179,7 @@ class DualGram(Gram):
             lefts.append(piece.left[0].flatten(1))
             rights.append(piece.right[0].repeat(1, piece.left.shape[2]))
         left, right = torch.cat(lefts, 1), torch.cat(rights, 1)
-        height = max(CHUNK // len(self.matrix), PANEL)
+        height = max(self.chunk // len(self.matrix), self.panel)
         for start in range(0, len(self.matrix), height):
             rows = slice(start, start + height)
             self.matrix[rows, start:].addcmul_(
