@@ -24,6 +24,7 @@ from osculate.api.options import (
 from osculate.curvature.bfgs import UPDATES, Bfgs
 from osculate.curvature.conjugate import FORMULAS, RESTART_SWEEPS, Conjugate
 from osculate.curvature.hessian_free import HessianFree
+from osculate.curvature.interpolated import InterpolatedConjugate
 from osculate.curvature.lbfgs import LimitedBfgs
 from osculate.curvature.newton import Newton
 from osculate.curvature.self_scaled import SelfScaled
@@ -95,7 +96,9 @@ def _lbfgs(problem: Problem, options: Options) -> Parts:
 def _cg(problem: Problem, options: Options) -> Parts:
     formula = options.get("formula", FORMULAS[0])
     period = options.get("restart", RESTART_SWEEPS * len(problem.lengths))
-    return _with_search(Conjugate(problem, formula, period, "x_scale" not in options), options)
+    interpolates = formula == FORMULAS[0] and "c2" not in options
+    kind = InterpolatedConjugate if interpolates else Conjugate
+    return _with_search(kind(problem, formula, period, "x_scale" not in options), options)
 
 
 def _gradient_descent(problem: Problem, options: Options) -> Parts:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from osculate.arrays.pairs import Pairs
+from osculate.compiled.intrinsics import from_bits, to_bits
 from osculate.compiled.kernels import allocating, kernel, vector_kernel
 
 # A flat array of any library. Arithmetic, comparisons, `abs` and `.any()` work on it directly.
@@ -68,6 +69,19 @@ def move(x: Vector, length: float, direction: Vector) -> Vector:
 
 
 @kernel
+def _blend(out: Array, a: float, first: Array, b: float, second: Array) -> None:
+    for i in range(out.size):
+        out[i] = a * first[i] + b * second[i]
+
+
+def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
+    """Return a * first + b * second as a new vector."""
+    out = np.empty(len(first))
+    _blend(out, a, first, b, second)
+    return out
+
+
+@kernel
 def add_squares(total: Array, vector: Array, factor: float) -> None:
     """Add (factor * vector)² to `total`, in place."""
     for i in range(total.size):
@@ -93,22 +107,20 @@ def _scatter(out: Array, seed: int) -> None:
 
 @kernel
 def _largest(vector: Array) -> float:
-    peak = 0.0
-    for entry in vector:
-        if entry != entry:
-            return np.nan
-        peak = max(peak, abs(entry))
-    return peak
+    # As integers, magnitudes keep their order with NaN above all, and their maximum vectorizes.
+    peak = 0
+    for i in range(vector.size):
+        peak = max(peak, to_bits(abs(vector[i])))
+    return from_bits(peak)
 
 
 @kernel
 def _reach(step: Array, x: Array, lengths: Array) -> float:
-    peak = 0.0
+    peak = 0
     for i in range(x.size):
-        size = abs(x[i]) + lengths[i]
-        if abs(step[i]) > peak * size:
-            peak = abs(step[i]) / size
-    return peak
+        share = abs(step[i]) / (abs(x[i]) + lengths[i])
+        peak = max(peak, to_bits(share if share > 0 else 0.0))
+    return from_bits(peak)
 
 
 @vector_kernel
@@ -169,6 +181,7 @@ class Space:
     largest = staticmethod(_largest)  # The largest magnitude, or NaN if there is one.
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
     move = staticmethod(move)
+    blend = staticmethod(blend)
     add_squares = staticmethod(add_squares)
     # These take the matrices of `diagonal_matrix`.
     multiply = staticmethod(multiply)

@@ -61,6 +61,10 @@ class TorchSpace(Space):
             return x + length * direction
         return torch.add(x, direction, alpha=length)
 
+    @staticmethod
+    def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
+        return TorchSpace.move(a * first, b, second)
+
     def zeros(self, size: int) -> Vector:
         return torch.zeros(size, dtype=self.dtype, device=self.device)
 

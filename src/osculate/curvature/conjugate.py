@@ -46,35 +46,37 @@ class Conjugate(Steepest):
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         dot = self.space.dot
-        uphill = scaled = self.scale * gradient
+        scaled = self.scale * gradient
         squared = dot(scaled, gradient)
-        weight = self._weight(gradient, scaled, squared) if self.age else 0.0
-        if weight:
-            bent = self.space.move(scaled, -weight, self.step)
-            bent = bent if free is None else bent * free
-            slope = dot(bent, gradient)
-            if slope > SUFFICIENT_DESCENT * squared:
-                uphill, squared = bent, slope
-            else:
-                weight = 0.0
-        self.age *= bool(weight)
-        # Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60).
-        length = self.factor
-        if self.curvature > 0 and squared > 0:
-            length = min(max(length, self.curvature / squared), MAX_LENGTHENING * length)
-        self.trial_length = length
-        return -length * uphill, -length * squared
+        along = dot(gradient, self.step) if self.age else 0.0
+        weight = self._weight(scaled, squared, along) if self.age else 0.0
+        slope = squared - weight * along
+        if not (weight and slope > SUFFICIENT_DESCENT * squared):
+            self.age = 0
+            self.trial_length = length = self.first_length(squared)
+            return -length * scaled, -length * squared
+        self.trial_length = length = self.first_length(slope)
+        step = self.space.blend(-length, scaled, length * weight, self.step)
+        return step if free is None else step * free, -length * slope
 
-    def _weight(self, gradient: Vector, scaled: Vector, squared: float) -> float:
-        """Return the multiple of the last step to add to the descent direction; zero restarts."""
-        dot = self.space.dot
-        with_change = dot(scaled, self.change)
+    def first_length(self, slope: float) -> float:
+        """Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60)."""
+        if not (self.curvature > 0 and slope > 0):
+            return self.factor
+        return min(max(self.factor, self.curvature / slope), MAX_LENGTHENING * self.factor)
+
+    def _weight(self, scaled: Vector, squared: float, along: float) -> float:
+        """Return the multiple of the last step to add to the descent direction; zero restarts.
+
+        `along` is the gradient's product with that step.
+        """
+        with_change = self.space.dot(scaled, self.change)
         is_hager_zhang = self.formula == "hager-zhang"
         allowed = self.hager_zhang_threshold if is_hager_zhang else self.restart_threshold
         if self.age >= self.period or abs(squared - with_change) > allowed * squared:
             return 0.0
         if is_hager_zhang:
-            return (with_change - dot(gradient, self.step) / self.factor) / self.curvature
+            return (with_change - along / self.factor) / self.curvature
         # Both classic formulas weigh the last direction, of which the step is a multiple.
         previous = self.space.weighted_dot(self.gradient, self.scale, self.gradient)
         top = squared if self.formula == "fletcher-reeves" else max(with_change, 0.0)

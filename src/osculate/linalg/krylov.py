@@ -68,14 +68,15 @@ class ConjugateSolver:
     def turn(self, restart: bool = False) -> None:
         """Choose the next direction: conjugate to the last, or on `restart` the steepest."""
         dot = self.space.dot
-        descent = -self.precondition(self.residual)
+        uphill = self.precondition(self.residual)
         # The squared length of the residual, in the preconditioner's norm.
-        self.remaining = -dot(descent, self.residual)
-        if not restart:
-            weight = -dot(descent, self.image) / self.curvature
-            descent = self.space.move(descent, weight, self.direction)
-        self.direction, self.image = descent, None
-        self.slope = -self.remaining
+        self.remaining = dot(uphill, self.residual)
+        if restart:
+            self.direction = -uphill
+        else:
+            weight = dot(uphill, self.image) / self.curvature
+            self.direction = self.space.blend(weight, self.direction, -1.0, uphill)
+        self.image, self.slope = None, -self.remaining
 
 
 class Exit(Enum):
