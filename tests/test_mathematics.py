@@ -7,11 +7,13 @@ from objectives import ROSENBROCK, bowl, definite, quadratic
 
 from osculate import minimize
 from osculate.arrays.pairs import Pairs
+from osculate.arrays.space import NUMPY
 from osculate.linalg.banded import BandedSymmetric, band_rows
 from osculate.linalg.krylov import solve_definite
 from osculate.linalg.subproblems import dogleg_step, exact_step
 from osculate.linalg.symmetric import DenseSymmetric
 from osculate.linalg.triangular import absorb
+from osculate.problems.bounds import Box, NumpyBox
 from osculate.problems.objective import Objective
 from osculate.steps.damping import DampingRule, next_damping
 from osculate.steps.line_search import search
@@ -37,6 +39,37 @@ def test_conjugate_gradients_solve_a_quadratic_in_n_steps(formula):
     run = lambda steps: minimize(case.fun, case.start, (), "cg", case.jac, maxiter=steps, **options)
     np.testing.assert_allclose(run(6).x, case.best, rtol=1e-7)
     assert not np.allclose(run(5).x, case.best, rtol=1e-3)
+
+
+def test_conjugate_gradients_take_about_one_call_for_each_variable_of_a_chain():
+    load, seen, steps = np.linspace(0, 1, 200), {}, []
+
+    def energy(x):
+        pull = -np.diff(x, 2, prepend=0, append=0)
+        seen[x.tobytes()] = value = x @ (pull / 2 - load)
+        return value, pull - load
+
+    note = lambda intermediate_result: steps.append(intermediate_result)
+    result = minimize(energy, 0 * load, jac=True, method="cg", callback=note)
+    stiffness = 2 * np.eye(200) - np.eye(200, k=1) - np.eye(200, k=-1)
+    np.testing.assert_allclose(result.x, np.linalg.solve(stiffness, load), rtol=1e-4)
+    assert result.nfev < 2 * len(load)  # Exact searches would take two for each.
+    assert all(step.fun == seen[step.x.tobytes()] for step in steps)  # None is interpolated.
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+@pytest.mark.parametrize("odd", [0.0, -0.0, -1e300, 5e-324, np.inf, -np.inf, np.nan, -np.nan])
+def test_extremes_by_bits_are_those_by_comparison(size, odd):
+    random = np.random.default_rng(size)
+    step, x = random.normal(size=size), random.uniform(-1, 1, size)
+    step[size // 2], x[0] = odd, 1.0
+    np.testing.assert_equal(NUMPY.largest(step), abs(step).max())
+    shares = abs(step) / (abs(x) + 1)
+    assert NUMPY.reach(step, x, np.ones(size)) == np.nanmax(shares, initial=0.0)
+    if np.isfinite(odd):
+        limits = NUMPY, np.full(size, -np.inf), np.ones(size)
+        with np.errstate(all="ignore"):
+            assert NumpyBox(*limits).room(x, step) == Box(*limits).room(x, step)
 
 
 @pytest.mark.parametrize("update", ["self-scaled", "textbook", "broyden", None])
@@ -83,7 +116,8 @@ def test_the_exact_subproblem_meets_its_optimality_conditions(seed, hard):
         gradient -= vectors[:, 0] * (vectors[:, 0] @ gradient)
     solver = DenseSymmetric()
     solver.load(matrix, None)
-    step = exact_step(solver, gradient, np.ones(6), radius, 1e-12)
+    factor = lambda shift: solver.factor(np.full(6, shift))
+    step = exact_step(solver, factor, gradient, np.ones(6), radius, 1e-12)
     shift = -step @ (matrix @ step + gradient) / (step @ step)
     np.testing.assert_allclose(matrix @ step + shift * step, -gradient, atol=1e-4)
     assert shift >= max(0, -values[0]) - 1e-6

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 META, CPU = torch.device("meta"), torch.device("cpu")
+MAY_MIX = (torch.ops.aten.copy_.default, torch.ops.aten.index.Tensor)
 
 
 class Elsewhere(Tensor):
@@ -21,13 +22,16 @@ class Elsewhere(Tensor):
         made.held = held
         return made
 
+    def tolist(self):
+        return self.held.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise RuntimeError("Use these tensors under `SecondDevice`.")
 
 
 class SecondDevice(TorchDispatchMode):
-    """Computes on the CPU, and like CUDA refuses to mix devices except in a copy."""
+    """Computes on the CPU, and like CUDA refuses to mix devices except to copy or index."""
 
     def __enter__(self):
         on_cpu = torch.Generator  # `meta` has no generator.
@@ -43,7 +47,7 @@ class SecondDevice(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         away = [isinstance(tensor, Elsewhere) for tensor in tensors]
-        if any(away) and not all(away) and func is not torch.ops.aten.copy_.default:
+        if any(away) and not all(away) and func not in MAY_MIX:
             raise RuntimeError(f"{func} expected all tensors to be on the same device.")
         stays_away = any(away) if kwargs.get("device") is None else kwargs["device"] == META
         if kwargs.get("device") == META:

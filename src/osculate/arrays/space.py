@@ -82,6 +82,34 @@ def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
 
 
 @kernel
+def _mask(out: Array, vector: Array, free: Array) -> None:
+    for i in range(out.size):
+        out[i] = vector[i] * free[i]
+
+
+def masked(vector: Vector, free: Vector | None) -> Vector:
+    """Return the vector with zeros where it is not `free`; itself if that is None."""
+    if free is None:
+        return vector
+    out = np.empty(len(vector))
+    _mask(out, vector, free)
+    return out
+
+
+@kernel
+def _add_weighted(out: Array, x: Array, weights: Array, vector: Array) -> None:
+    for i in range(out.size):
+        out[i] = x[i] + weights[i] * vector[i]
+
+
+def add_weighted(x: Vector, weights: Vector, vector: Vector) -> Vector:
+    """Return x + weights * vector as a new vector."""
+    out = np.empty(len(x))
+    _add_weighted(out, x, weights, vector)
+    return out
+
+
+@kernel
 def add_squares(total: Array, vector: Array, factor: float) -> None:
     """Add (factor * vector)² to `total`, in place."""
     for i in range(total.size):
@@ -182,6 +210,8 @@ class Space:
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
     move = staticmethod(move)
     blend = staticmethod(blend)
+    masked = staticmethod(masked)
+    add_weighted = staticmethod(add_weighted)
     add_squares = staticmethod(add_squares)
     # These take the matrices of `diagonal_matrix`.
     multiply = staticmethod(multiply)

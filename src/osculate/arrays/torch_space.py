@@ -65,6 +65,14 @@ class TorchSpace(Space):
     def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
         return TorchSpace.move(a * first, b, second)
 
+    @staticmethod
+    def masked(vector: Vector, free: Vector | None) -> Vector:
+        return vector if free is None else vector * free
+
+    @staticmethod
+    def add_weighted(x: Vector, weights: Vector, vector: Vector) -> Vector:
+        return torch.addcmul(x, weights, vector)
+
     def zeros(self, size: int) -> Vector:
         return torch.zeros(size, dtype=self.dtype, device=self.device)
 

@@ -71,7 +71,7 @@ class Bfgs(Model):
             self._decouple(~free if self.free is None else self.free & ~free)
         self.free = free
         step = self.space.multiply(self.matrix, gradient, -self.factor)
-        return step if free is None else step * free, self.space.dot(step, gradient)
+        return self.space.masked(step, free), self.space.dot(step, gradient)
 
     def _decouple(self, held: Vector) -> None:
         """Cut newly held variables off from the rest: H ← H - hhᵀ/hᵢ + hᵢeᵢeᵢᵀ, h = Heᵢ.

@@ -57,7 +57,7 @@ class Conjugate(Steepest):
             return -length * scaled, -length * squared
         self.trial_length = length = self.first_length(slope)
         step = self.space.blend(-length, scaled, length * weight, self.step)
-        return step if free is None else step * free, -length * slope
+        return self.space.masked(step, free), -length * slope
 
     def first_length(self, slope: float) -> float:
         """Expect the gain of the last step again, within reason (Nocedal and Wright, 3.60)."""
@@ -85,7 +85,7 @@ class Conjugate(Steepest):
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         self.step = new.x - old.x
         self.change = masked_gradient(old, new, free, self.problem) - old.gradient
-        self.gradient = old.gradient if free is None else old.gradient * free
+        self.gradient = self.space.masked(old.gradient, free)
         revised = self.revise_scale(new, free, self.step, self.change)
         self.curvature = self.measure(self.step, self.change)
         fall = -self.space.dot(self.gradient, self.step)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from osculate.arrays.space import Vector
+from osculate.arrays.space import TINY, Vector
 from osculate.curvature.rescaling import Rescaling
 from osculate.linalg.krylov import ConjugateSolver, Exit, Operator, distance_to_sphere, truncated_cg
 from osculate.problems.problem import Point, Problem
@@ -21,6 +21,7 @@ MIN_FORCING, MAX_FORCING = 1e-6, 1e-2
 UNSOLVED_SHARE, LOOSEST_FORCING = 0.1, 0.5
 MAX_LOOSE_STEPS = 100  # Steps after which loose solves are suspected of missing a narrow valley.
 SLOW = 10  # Products after which a better scale may save more than it costs.
+LONG_SOLVE = 15  # Products. The step of a shorter solve is not worth one more, as a first guess.
 MAX_SOLVES = 30  # For one step. Each at least doubles the damping, so they span a factor of 10⁹.
 
 
@@ -36,7 +37,7 @@ class HessianFree(QuadraticModel):
     ) -> None:
         super().__init__(problem)
         self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
-        self.steps = 0
+        self.steps = self.products = 0  # The second counts those of the last solve.
         automatic = preconditioner is None and metric is None
         patience = SLOW if automatic else math.inf
         self.rescaling = Rescaling(self.space, problem.hessian_product, patience)
@@ -59,7 +60,7 @@ class HessianFree(QuadraticModel):
 
     def multiply(self, vector: Vector) -> Vector:
         image = self.problem.hessian_product(self.point, vector)
-        return image if self.free is None else image * self.free
+        return self.space.masked(image, self.free)
 
     def curvature(self, step: Vector) -> float:
         return self.solved_curvature if step is self.solved else super().curvature(step)
@@ -71,7 +72,7 @@ class HessianFree(QuadraticModel):
         if self.preconditioner is None:
             return self.diagonal * vector
         image = self.preconditioner(self.point.x, vector)
-        return image if self.free is None else image * self.free
+        return self.space.masked(image, self.free)
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         dot, change = self.space.dot, masked_gradient(old, new, free, self.problem) - old.gradient
@@ -82,7 +83,7 @@ class HessianFree(QuadraticModel):
             self.factor = curvature / squared
         self.diagonal = self.factor * self.scale
         # Solve as closely as the gradient has just fallen (Eisenstat and Walker 1996).
-        gradient = old.gradient if free is None else old.gradient * free
+        gradient = self.space.masked(old.gradient, free)
         before = self.space.weighted_dot(gradient, self.scale, gradient)
         after = before + 2 * self.space.weighted_dot(gradient, self.scale, change) + squared
         self.forcing = (
@@ -105,18 +106,16 @@ class HessianFree(QuadraticModel):
         return solver.step
 
     def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
-        guess = self.previous
-        if guess is not None and self.free is not None:
-            guess = guess * self.free
+        guess = None if self.previous is None else self.space.masked(self.previous, self.free)
         for _ in range(MAX_SOLVES):
             product = self._damped_product(damping)
             solver = ConjugateSolver(self.space, gradient, product, self.precondition, guess)
             why = self._solve(solver, gradient, math.inf)
             if not (why is Exit.CURVATURE and -math.inf < solver.curvature <= 0):
                 break
-            curvature = solver.curvature / self.length(solver.direction) ** 2
+            curvature = solver.curvature / max(self.length(solver.direction) ** 2, TINY)
             damping = max(offset_curvature(damping, curvature), LEAST_SHIFT)
-        self.previous = solver.step
+        self.previous = solver.step if self.products >= min(LONG_SOLVE, self.limit) else None
         self.solved_curvature -= damping * self.length(solver.step) ** 2
         return solver.step, damping
 
@@ -127,7 +126,7 @@ class HessianFree(QuadraticModel):
             needless = UNSOLVED_SHARE * self.negligible(self.point.value) / most_gain
             forcing = max(forcing, min(needless, LOOSEST_FORCING))
         before = solver.decrease
-        why, _ = truncated_cg(
+        why, self.products = truncated_cg(
             solver,
             self.limit,
             forcing,
@@ -153,4 +152,4 @@ class HessianFree(QuadraticModel):
 
     def _damped_product(self, damping: float) -> Operator:
         weights = damping / self.scale
-        return lambda vector: self.multiply(vector) + weights * vector
+        return lambda vector: self.space.add_weighted(self.multiply(vector), weights, vector)

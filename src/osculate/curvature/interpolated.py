@@ -2,8 +2,8 @@
 
 Conjugacy needs the minimum along each line, which costs a search a second call. On a quadratic,
 that minimum and its gradient follow from the first call. So the next direction is chosen as if
-from there, and the next step makes up the distance (Dixon 1975). The run itself sees only points
-at which the function was called.
+from there, and the next step makes up the distance. The run itself sees only points at which
+the function was called.
 """
 
 import math
@@ -44,9 +44,8 @@ class InterpolatedConjugate(Conjugate):
         space, shortfall = self.space, self.shortfall
         if shortfall and shortfall.point is point:
             there = space.move(gradient, shortfall.share, shortfall.change)
-            onward = super().direction(point, there if free is None else there * free, None)[0]
-            step = space.move(onward, shortfall.share, shortfall.step)
-            step = step if free is None else step * free
+            onward = super().direction(point, space.masked(there, free), None)[0]
+            step = space.masked(space.move(onward, shortfall.share, shortfall.step), free)
             self.slope, self.wolfe_c2 = space.dot(step, gradient), WOLFE_C2
             if self.slope < 0:
                 return step, self.slope
@@ -80,9 +79,7 @@ class InterpolatedConjugate(Conjugate):
         noise = NOISE_SPREAD * self.problem.noise(old.value)
         return curvature > 0 and misfit <= TRAPEZOID_ERROR * CURVATURE_CHANGE * curvature + noise
 
-    def _shortfall_at(
-        self, point: Point, taken: float, last: Shortfall | None
-    ) -> Shortfall | None:
+    def _shortfall_at(self, point: Point, taken: float, last: Shortfall | None) -> Shortfall | None:
         """A search that took only a share of the step left the rest of the `last` shortfall."""
         space, slope = self.space, self.space.dot(point.gradient, self.step)
         left = (1 - taken) * last.share if last else 0.0

@@ -109,7 +109,7 @@ class Newton(QuadraticModel):
             reach = self.space.reach(step, point.x, self.problem.lengths)
             if reach > 2 * MAX_GUESSED_STEP:
                 step *= 2 * MAX_GUESSED_STEP / reach
-        return step if free is None else step * free, self.space.dot(step, gradient)
+        return self.space.masked(step, free), self.space.dot(step, gradient)
 
     def precondition(self, vector: Vector) -> Vector:
         if self.shift != self.shift:
@@ -145,9 +145,10 @@ class Newton(QuadraticModel):
                 gradient, -self.matrix.solve(gradient), curvature, self.metric, radius
             )
         else:
-            step = exact_step(self.matrix, gradient, self.metric, radius)
-            self.shift = math.nan
-        return step if self.free is None else step * self.free
+            step = exact_step(self.matrix, self.factor, gradient, self.metric, radius)
+            if self.shift:  # A shift that served the radius would spoil the preconditioner.
+                self.shift = math.nan
+        return self.space.masked(step, self.free)
 
     def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
         damping = self.make_definite(damping)

@@ -142,18 +142,18 @@ def _row_squares(
     """
 
     def squares(serial: int) -> Vector:
-        direction = space.xp.sqrt(scale if free is None else scale * free)
+        direction = space.xp.sqrt(space.masked(scale, free))
         direction *= space.random(len(scale), seed + serial)
         return product(direction) ** 2
 
     total, second = squares(0), squares(1)
-    disagreement = _centred_logarithms(space, total / (second if free is None else second * free))
+    disagreement = _centred_logarithms(space, total / space.masked(second, free))
     noise = space.dot(disagreement, disagreement) / NOISE_RATIO
     total += second
     del second, disagreement
     total += squares(2)
     total += squares(3)
-    return total * (scale if free is None else scale * free), noise
+    return total * space.masked(scale, free), noise
 
 
 def _centred_logarithms(space: Space, sizes: Vector) -> Vector:

@@ -1,6 +1,7 @@
 """Trust-region subproblems: minimize gᵀs + ½sᵀAs subject to sᵀ diag(metric) s ≤ radius²."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,9 +29,17 @@ def next_shift(shift: float, length: float, sensitivity: float, radius: float) -
 
 
 def exact_step(
-    matrix: Symmetric, gradient: Array, metric: Array, radius: float, tolerance: float = TOLERANCE
+    matrix: Symmetric,
+    factor: Callable[[float], bool],
+    gradient: Array,
+    metric: Array,
+    radius: float,
+    tolerance: float = TOLERANCE,
 ) -> Array:
-    """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983)."""
+    """Solve to a relative `tolerance`, the hard case included (Moré and Sorensen 1983).
+
+    `factor(λ)` factors the matrix plus λ times the metric, and says whether that is definite.
+    """
     dot = NUMPY.dot
     # With A = 0, this shift would put the step on the boundary.
     gradient_shift = math.sqrt(NUMPY.squared_length(gradient, metric)) / radius
@@ -39,7 +48,7 @@ def exact_step(
     best = np.zeros(len(gradient))
     for _ in range(MAX_FACTORS):
         guess = math.nan
-        if matrix.factor(shift * metric):
+        if factor(shift):
             step = -matrix.solve(gradient)
             weighted = metric * step
             squared = dot(step, weighted)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from osculate.arrays.space import Array, Space, Vector
+from osculate.compiled.intrinsics import from_bits, to_bits
 from osculate.compiled.kernels import jitable, kernel
 
 
@@ -71,12 +72,11 @@ def _bend(x: Array, along: Array, direction: Array, lower: Array, upper: Array) 
 
 @kernel
 def _room(x: Array, direction: Array, lower: Array, upper: Array) -> float:
-    room = np.inf
+    room = to_bits(np.inf)  # As integers, magnitudes keep their order, with NaN above infinity.
     for i in range(x.size):
-        gap = upper[i] - x[i] if direction[i] > 0 else x[i] - lower[i]
-        if gap < room * abs(direction[i]):
-            room = gap / abs(direction[i])
-    return room
+        above, below = upper[i] - x[i], x[i] - lower[i]
+        room = min(room, to_bits(abs((above if direction[i] > 0 else below) / direction[i])))
+    return from_bits(room)
 
 
 class NumpyBox(Box):

@@ -39,7 +39,7 @@ class KroneckerConjugate(Conjugate):
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
         step, slope = super().direction(point, gradient, free)
-        return step if free is None else step * free, slope
+        return self.space.masked(step, free), slope
 
     def revise_scale(self, end: Point, free: Vector | None, step: Vector, change: Vector) -> bool:
         """The factors change so little at a time that the directions need no restart."""

@@ -80,7 +80,7 @@ class ScaledLbfgs(LimitedBfgs):
         factor = max((FULL_STEP_PAIRS / count) ** 2, TARGET_STEP_FACTOR)
         last_step = pairs.newest_step().to(step.dtype)
         step, slope = _shortened(step, slope, factor, last_step, pairs.along_newest)
-        return step if free is None else step * free, slope
+        return self.space.masked(step, free), slope
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         pairs, informed = self.pairs, self.informed
@@ -126,10 +126,10 @@ class ShortenedBroyden(Bfgs):
         last_step = step if self.last_step is None else self.last_step
         slope, along = (torch.stack((step, last_step)) @ gradient).tolist()
         if self.last_step is None or not (p := self.step_factor) * slope < 0:
-            return step if free is None else step * free, slope
+            return self.space.masked(step, free), slope
         step, new_slope = _shortened(step, slope, p, self.last_step, along)
         self.curvature_ratio = (p * p * slope - (1 - p * p) * along * along) / new_slope
-        return step if free is None else step * free, new_slope
+        return self.space.masked(step, free), new_slope
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         step, change = new.x - old.x, masked_gradient(old, new, free, self.problem) - old.gradient

@@ -82,11 +82,11 @@ def _growth(site: Site, valley: Vector) -> Iterator[Doubt]:
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
-    if survey.probes.masked(survey.effects <= weak).any():
+    if survey.probes.if_free(survey.effects <= weak).any():
         survey.probes.measure_stiffness()  # The probes so far may have met only a valley.
         survey.take_effects()
     effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
-    survey.idle = survey.probes.masked(effects <= weak)
+    survey.idle = survey.probes.if_free(effects <= weak)
     # A noisy function, such as an adaptive integrator, may hang on a far too large variable.
     problem, value = survey.problem, survey.point.value
     is_unseen = not (problem.exact_gradient or is_noisy(problem.noise(value), value))

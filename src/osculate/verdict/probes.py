@@ -165,7 +165,10 @@ class Probes:
         return self.masked(slope)
 
     def masked(self, vector: Vector) -> Vector:
-        return vector if self.free is None else vector * self.free
+        return self.space.masked(vector, self.free)
+
+    def if_free(self, marks: Vector) -> Vector:
+        return marks if self.free is None else marks & self.free
 
     def _solver(self, gradient: Vector, precondition: Operator) -> ConjugateSolver:
         return ConjugateSolver(

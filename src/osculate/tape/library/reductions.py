@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from osculate.tape.library.matrices import on_host
 from osculate.tape.library.ufuncs import negated, smooth, truth
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recording.cells import scattered
@@ -22,6 +21,7 @@ from osculate.tape.recording.elementwise import (
     parts_for,
     select,
 )
+from osculate.tape.recording.hosted import on_host
 from osculate.tape.recording.recorder import Recorder
 from osculate.tape.recording.standin import StandIn, follows
 from osculate.tape.recording.traced import Mask, Traced, traced

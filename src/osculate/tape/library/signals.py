@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.tape.library.matrices import linear_map, solution
+from osculate.tape.library.matrices import solution
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recording.elementwise import frozen, tape_of
+from osculate.tape.recording.hosted import linear_map
 from osculate.tape.recording.standin import StandIn, follows
 from osculate.tape.recording.traced import Traced, as_traced, traced
 from osculate.tape.sweeps import operations as op
