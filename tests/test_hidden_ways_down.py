@@ -6,6 +6,7 @@ from scipy.sparse import csr_array
 
 import osculate
 from osculate import Reason
+from osculate.verdict import faint_slopes
 
 
 @pytest.mark.parametrize("unit", [1e8, 1e12, 1e18])
@@ -15,6 +16,23 @@ def test_a_variable_that_changes_no_digit_at_first(shape, unit):
     result = osculate.minimize(cost, [0.0, 0.0], jac="2-point")
     assert result.success
     np.testing.assert_allclose(abs(result.x), [unit, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("trouble", ["slows down", "raises"])
+def test_an_unused_variable_is_stepped_on_only_while_the_model_copes(trouble, monkeypatch):
+    sizes = []  # A call takes a microsecond for each unit of the variable, by this clock.
+    monkeypatch.setattr(faint_slopes, "perf_counter", lambda: 1e-6 * sum(sizes))
+
+    def cost(p):
+        sizes.append(abs(p[0]))
+        if trouble == "raises" and abs(p[0]) > 1e3:
+            raise RuntimeError("Too many steps.")
+        return np.cosh(p[1] - 1)
+
+    result = osculate.minimize(cost, [0.5, 0.5], jac="2-point")
+    assert result.success
+    assert result.x == pytest.approx([0.5, 1], rel=1e-5)
+    assert max(sizes) < 1e7
 
 
 @pytest.mark.parametrize("depth", [15, 25])

@@ -137,10 +137,9 @@ def test_a_tail_whose_slope_rounds_to_zero_too(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_start_far_along_a_level_valley_is_no_redundancy(seed):
     """Out there, the rounding of 1 - exp(-kt) hides the slope."""
-    y, start = rise(T, 3, 0.4) + NOISE[seed], [3e8, 0.4 / 3e8]
-    residuals = lambda p: rise(T, *p) - y
-    fit = osculate.least_squares(residuals, start)
-    result = osculate.minimize(lambda p: np.sum(residuals(p) ** 2), start)
+    residuals = lambda p: rise(T, *p) - rise(T, 3, 0.4) - NOISE[seed]
+    fit = osculate.least_squares(residuals, [1e8, 0.4 / 1e8])
+    result = osculate.minimize(lambda p: np.sum(residuals(p) ** 2), [2e7, 0.4 / 2e7])
     for one in (fit, result):
-        assert not one.success or one.x == pytest.approx([3, 0.4], rel=0.05)
-    assert fit.success or result.success
+        assert one.success
+        assert one.x == pytest.approx([3, 0.4], rel=0.05)

@@ -309,7 +309,7 @@ def check(function, x):
         hessian = differences(lambda y, tape=tape: tape.gradient(y, weights), x)
         assert_close(dense(tape.hessian(x, weights)), hessian, 1e-7)
         assert_close(tape.hessian_product(x, weights, vector), hessian @ vector, 1e-6)
-        assert tape.agrees(x)
+        assert tape.agrees_at(x)
     # What a function keeps of its stand-ins has the same values.
     kept = []
     TracedFunction(call._replace(function=lambda y: kept.append(function(y)) or y), x, False, 2)

@@ -17,9 +17,10 @@ from osculate.api.results import Result
 from osculate.api.wrapping import Door, Inner
 from osculate.derivatives.jax_programs import bare_program, evaluate, jacobian
 
-LARGEST_DENSE = 1000  # Unknowns. Beyond, the derivative is found iteratively.
+LARGEST_DENSE = 1000  # Unknowns. Beyond, even a batched matrix costs more than an iterative solve.
 GMRES_RESTART, GMRES_SWEEPS = 50, 10  # It may take so many products for each unknown.
 # Shares of the dtype's digits: those that an iterative solve aims for, and those it must reach.
+# The second is less than in torch, where further rounds can follow.
 SOUGHT_DIGITS, LEAST_DIGITS = 0.75, 0.4
 COUNTS = ("success", "status", "reason", "nit", "nfev")  # What comes back as JAX integers.
 UNTRACEABLE = ("callback", "history", "return_all", "stderr", "preconditioner")

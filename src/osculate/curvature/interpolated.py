@@ -21,13 +21,13 @@ FARTHEST = 10.0  # In steps. Extrapolating further magnifies the gradient's erro
 
 
 class Shortfall(NamedTuple):
-    """The way from a point to the minimum that exact searches would have reached."""
+    """Exact searches would have reached x + share·step, with the gradient g + share·change."""
 
     point: Point
-    share: float  # The way is this multiple of `step`, and changes the gradient so by `change`.
+    share: float
     step: Vector
     change: Vector
-    length: float  # That which an exact search would have found along the last direction.
+    length: float  # The multiple of the last direction that an exact search would have taken.
 
 
 class InterpolatedConjugate(Conjugate):

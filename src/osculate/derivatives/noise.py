@@ -7,6 +7,8 @@ It is the largest of three parts, each of which a solver supplies as far as it k
 | rounding       | a few roundings of the value, and of the terms Σ|∂f/∂x·x| that it sums   |
 | `cancellation` | in a sum of squares, the residuals' rounding times their norm            |
 | a measure      | a few deviations, from a table of differences (Moré and Wild 2011)       |
+
+Least squares takes the same measure of its residuals, and derives the cost's noise from theirs.
 """
 
 import math

@@ -116,7 +116,7 @@ def protected(x: Any) -> Any:
     return x
 
 
-def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None:
+def check_finite_data(values: Any, name: str) -> None:
     if type(values) is not np.ndarray:
         if not (is_labelled(values) and hasattr(values, "dtype")) or has_units(values):
             return
@@ -124,7 +124,7 @@ def check_finite_data(values: Any, name: str, advice: str = OMIT_ADVICE) -> None
     if values.dtype.kind not in "fc":
         return
     if not (values.ndim == 1 and values.dtype is FLOAT and values.dot(values) < np.inf):
-        require_finite(values, name, advice)
+        require_finite(values, name, OMIT_ADVICE)
 
 
 def check_nan_policy(policy: Any, x: Any, y: Any) -> None:

@@ -18,7 +18,7 @@ def noise_near(problem: Problem, point: Point, thorough: bool = True) -> float:
 
 
 def measured_at(problem: Problem, point: Point, first: float, thorough: bool = True) -> Noise:
-    """Return the noise around a point, measuring it only once.
+    """Return the noise around a point: the problem's own measure, if that was taken there.
 
     Roughness beyond the values so far, of which `first` is the largest, is a steep wall. At a value
     of zero it is the edge of a region of zeros. The last measure then stands.

@@ -150,13 +150,6 @@ class TracedFunction:
         """Return Σ weightsᵢ·∇²Fᵢ, in the same forms."""
         return self.on_branch(Branch.hessian, x, weights)
 
-    def agrees(self, x: Array) -> bool:
-        """Check the tape against two real calls: at x, and where every variable has moved.
-
-        A term that the tape lacks may vanish at one point, but not at both.
-        """
-        return self.agrees_at(nearby(x, self.inside)) and self.agrees_at(x)
-
     def is_smooth_at(self, x: Array) -> bool:
         """Say whether the Jacobian at a bound or a zero is the limit of those beside it."""
         step = inward_step(x, self.inside, x)

@@ -11,7 +11,7 @@ from osculate.compiled.intrinsics import cython_address
 from osculate.compiled.kernels import compile_for, kernel
 from osculate.tape.obstacles import Untraceable
 from osculate.tape.recording.recorder import MOST_NUMBERS, TOO_LARGE, TOO_LONG
-from osculate.tape.recording.values import convolution, on_host
+from osculate.tape.recording.values import convolution, run_hosted
 from osculate.tape.sweeps import graph, rules
 from osculate.tape.sweeps import operations as op
 from osculate.tape.sweeps import steps as st
@@ -186,7 +186,7 @@ class Program:
             if step[OP] == op.CONVOLVE:
                 result = convolution(a, b, step[P], step[SIZE], bool(step[R]))
             else:
-                result = on_host(self.hosts[step[P]], a, b, step[SIZE])
+                result = run_hosted(self.hosts[step[P]], a, b, step[SIZE])
         self._array(step[st.OUT], step[SIZE])[:] = result
 
     def _array(self, location: int, size: int) -> Array:

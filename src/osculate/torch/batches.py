@@ -56,7 +56,7 @@ def plan_step(run: SteppedRun, last: LastStep | None) -> Plan:
     if not torch.equal(point.x, end):  # The caller has moved the parameters.
         point = problem.evaluate(problem.inside(end))
     change = point.gradient - gradient
-    sides = [v if run.free is None else v * run.free for v in (change, point.gradient)]
+    sides = [problem.space.masked(v, run.free) for v in (change, point.gradient)]
     sums = sides[0].norm(), sides[1].norm(), change @ (end - start)
     noise, gradient_norm, lost = torch.stack(sums).tolist()
     if not noise > NEW_BATCH_SHARE * gradient_norm:

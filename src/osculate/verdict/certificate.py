@@ -21,6 +21,6 @@ def certify(site: Site) -> Finding:
         if finding := Profile(site, doubt).judge():
             return finding
         is_level |= doubt.is_weak
-    if is_level and site.may_be_rounded and is_rounded_tail(site, site.point.x - site.start):
+    if is_level and site.may_be_rounded and is_rounded_tail(site, site.start, site.point):
         return Finding(Reason.PLATEAU, site.point, ROUNDED)
     return failure or site.conclude()

@@ -6,11 +6,14 @@ shorter strides have shown the rise to begin gradually.
 """
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
-from osculate.verdict.site import MARGIN, Doubt, Floor, Site
+from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Doubt, Floor, Site
+
+Line = Callable[[float], float]  # The rise at each place on a straight line.
 
 FAINT_CHANGE = 1e-4  # Relative. Noise that nobody has measured can fake this much.
 LARGE_GAIN = 1e-3  # Relative to the value; its square is relative to the fall.
@@ -18,6 +21,8 @@ CLEAR_RISE = 300.0  # In tolerances. Less cannot be told from the side of a shal
 SAME_NOISE = 10.0  # A measure of the noise serves up to this many times as far out.
 # The error of a floor that did not settle: relative to the fall, and in noises.
 UNSETTLED_SHARE, UNSETTLED_NOISES = 1e-9, 100.0
+FARTHEST = 1e30  # In spans. A fall beyond it is left to the solver's test for a runaway.
+LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too short.
 LEAST_ROOM = 1e-3  # In spans. A bound that is closer ends the valley.
 
 # A stride is cut by these after a high floor. The first cut makes a quartic's rise faint at once.
@@ -69,6 +74,27 @@ class Continuation:
             self.floors[t] = self._floor_at(t)
         rise = self.floors[t].point.value - self.site.point.value
         return rise if rise == rise else math.inf
+
+    def line(self, way: Vector) -> Line:
+        """Return the rise along a straight line. A value costs far less than a floor."""
+        point, visit = self.site.point, self.site.visit
+        return cache(lambda t: visit(point.x + t * way).value - point.value)
+
+    def behind(self, t: float) -> float:
+        """Return a place on the other side from t: the start if that lies there."""
+        is_there = self.start * t < 0 and abs(self.start) > NEAR
+        return self.start if is_there else math.copysign(NEAR, -t)
+
+    def has_run_off(self) -> bool:
+        """A valley that turns back may be a ring of minima, but a run does not leave by one."""
+        return self.site.space.largest(self.travels(self.site.point)) > RUN_OFF
+
+    def travels(self, point: Point) -> Vector:
+        return abs(point.x - self.site.start) / self.site.lengths
+
+    def height(self) -> float:
+        """Return a scale of the values that neither an offset nor a high start inflates."""
+        return min(self.site.fall, abs(self.site.point.value))
 
     def follow(self, near: float, goal: float, stride: float = math.inf) -> float:
         """Go from level ground at `near` to `goal`, or to the first place that is not level."""

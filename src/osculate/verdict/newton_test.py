@@ -29,7 +29,8 @@ SOFT = 1e-3  # Of the greatest effect: a variable that the stiff ones' rounding 
 MOST_RANDOM_PROBES = 6  # A good preconditioner leaves few directions for them to find.
 RANDOM_SHARE = 0.2  # Of a long run's steps: a hard problem hides a saddle better.
 EASY_RUN = 100  # Steps. If no more were needed, a few probes find any clear way down.
-# Two moves are alike if their gap is this share of the last. By chance, that share of them are.
+# Two sorted moves are twins if their gap is the first share of the gap before. By chance 1% are;
+# more than the second share shows a symmetry.
 TWIN_GAP, MANY_TWINS = 1e-2, 0.2
 PROBES_AT_ZERO = 3  # A function that has fallen to zero exactly is seldom negative anywhere.
 SECANT_ERROR = 0.3  # The share by which the last step's curvature may differ from the Hessian's.

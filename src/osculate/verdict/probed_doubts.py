@@ -25,10 +25,13 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         yield further_along(site, survey.obstructed)
         if survey.uncontracted is None:  # The run goes on in any case.
             return
-    if survey.uncontracted is not None and not survey.stopping.is_large:
-        # Under noise, the probes may have seen only the curvature of a pit in a level valley.
-        is_pit = site.measured_noise > CANCELLED_NOISE * abs(site.point.value) > 0
-        yield along(site, survey.uncontracted, is_weak=is_pit, dips=(1,))
+    # Under noise, the probes may have seen only the curvature of a pit in a level valley.
+    is_pit = site.measured_noise > CANCELLED_NOISE * abs(site.point.value) > 0
+    suspect = survey.uncontracted
+    if suspect is None and is_pit and survey.may_be_blind:
+        suspect = survey.probes.flattest
+    if suspect is not None and not survey.stopping.is_large:
+        yield along(site, suspect, is_weak=is_pit, dips=(1,))
     weak, downward = survey.weak, None
     if not survey.is_spanned:
         downward = survey.model.negative_curvature(survey.point, survey.free)
@@ -89,8 +92,10 @@ def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
     survey.idle = survey.probes.if_free(effects <= weak)
     # A noisy function, such as an adaptive integrator, may hang on a far too large variable.
     problem, value = survey.problem, survey.point.value
-    is_unseen = not (problem.exact_gradient or is_noisy(problem.noise(value), value))
-    return (one._replace(is_unseen=is_unseen) for one in idle_variables(site, effects, survey.idle))
+    may_be_unseen = not (problem.exact_gradient or is_noisy(problem.noise(value), value))
+    is_unmoved = survey.point.x == site.start  # One that has moved has shown its scale.
+    for doubt in idle_variables(site, effects, survey.idle):
+        yield doubt._replace(is_unseen=may_be_unseen and bool((doubt.held & is_unmoved).any()))
 
 
 def further_along(site: Site, move: Vector) -> Doubt:

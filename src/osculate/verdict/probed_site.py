@@ -158,7 +158,7 @@ class ProbedSite(Site):
         if problem.exact_gradient:
             return None
         if point.value or self.fall:  # Blind differences leave doubts, and so floors.
-            if not self.floor_values or self.survey.is_near_zero:
+            if not (self.floor_values or self.survey.may_be_blind) or self.survey.is_near_zero:
                 return None
             noise = measured_at(problem, point, self.survey.stopping.first)
             return noise if noise.size > MARGIN * self.tolerance else None

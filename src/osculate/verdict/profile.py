@@ -10,46 +10,32 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import cache
 
-from osculate.arrays.space import Vector
-from osculate.derivatives.noise import DEVIATIONS, roughness
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
-from osculate.verdict.continuation import CLEAR_RISE, FAINT_CHANGE, LARGE_GAIN, Continuation
-from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, Finding
-from osculate.verdict.tails import (
-    CLOSEST_EDGE,
-    EDGE_WIDTH,
-    MOST_BISECTIONS,
-    between,
-    is_rounded_tail,
+from osculate.verdict.continuation import (
+    CLEAR_RISE,
+    FAINT_CHANGE,
+    FARTHEST,
+    LONG_STRIDE,
+    Continuation,
 )
-
-Line = Callable[[float], float]  # The rise at each place on a straight line.
+from osculate.verdict.faint_slopes import by_slopes, far_places
+from osculate.verdict.noisy_bowls import BOWL_RISE, coarse_noise, require_bowl
+from osculate.verdict.site import MARGIN, NEAR, Finding
+from osculate.verdict.tails import has_tail
 
 # Distances are in spans.
 CLOSE = (3e-2, 1e-3)  # Where the way down from a saddle or a shelf is looked for.
-WIDE = 0.75  # A parabola rises six times as much as it does at `NEAR`.
 FAR = 1.5  # Far enough to double any variable that leads.
 LONG_TAIL = 6.0  # A faint gain that is spread over more is no approach to a hinge.
-FARTHEST = 1e30  # A march that still falls here is left to the solver's test for a runaway.
-LONG_STRIDE = 30.0  # The growth of looks along variables whose spans may be too short.
-STRAIGHT = 0.01  # The share by which a straight slope may differ between the two sides.
 LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distance so far.
 RETREAT = 4.0  # The cut in a stride that has overshot.
 
 NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
-ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
-BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
-# Under coarse noise, walls this many times as steep as a bowl can hide a second valley within it.
-NARROW = 1e5
-OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
-EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
 
 
 class Profile(Continuation):
@@ -63,59 +49,24 @@ class Profile(Continuation):
         if doubt.lead and self.is_lower(doubt.lead):
             return self._march(doubt.lead)
         # A floor that hardly rises so far ahead shows that the curvature was overrated.
-        least = max(FAINT_CHANGE * CLOSE[0] * self._height(), MARGIN * self.tolerance)
+        least = max(FAINT_CHANGE * CLOSE[0] * self.height(), MARGIN * self.tolerance)
         least = max(least, BOWL_RISE * self.site.noise)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
         if not (doubt.is_weak or is_flat):
             return None
-        noise = self._coarse_noise()
+        noise = coarse_noise(self)
         self.tolerance = max(self.tolerance, noise)
         finding = self._look_far()
         if finding and finding.reason is None:
             return finding
-        if (lower := next(filter(self.is_lower, self._far_places()), None)) is not None:
+        if (lower := next(filter(self.is_lower, far_places(self)), None)) is not None:
             return self._march(lower)
-        return finding or (self._require_bowl(noise) if noise else self._look_again())
-
-    def _far_places(self) -> Iterator[float]:
-        """Yield places where a fall that is too faint to count nearby would have become clear."""
-        lowest = min(self.floors, key=self.rise)
-        is_sloped = any(self.rise(t) > 0 for t in self.floors)
-        if -self.rise(lowest) > self.rounding(lowest) / (OVERSTATED if is_sloped else 1.0):
-            yield from self._strides(lowest, lambda near, far: far < MARGIN * near)
-        pair = [t for t in (NEAR, -NEAR) if t in self.floors and self.is_level(t)]
-        if self.doubt.is_unseen:
-            for t in pair:
-                yield from self._strides(t, lambda _, far: far <= self.rounding(0.0))
-        if len(pair) == 2:
-            yield from self._by_slopes(*pair)
-        yield from self._quieter_places()
-
-    def _quieter_places(self) -> Iterator[float]:
-        """Huge terms that cancel make noise, which can hide a slope. So scale the held variable
-        down, and then up, for as long as that lessens the noise.
-        """
-        site, value = self.site, abs(self.site.point.value)
-        first = max([site.measured_noise, *self.noises.values()])
-        if self.doubt.is_idle or not CANCELLED_NOISE * value < first < value:
-            return
-        for factor in (1 / LONG_STRIDE, LONG_STRIDE):
-            scale, noise, last = factor, first, math.inf
-            while CANCELLED_NOISE * value < noise < last / MARGIN:
-                yield (t := self.scaled_by(scale))
-                if not self.rise(t) < CLEAR_RISE * first:
-                    break
-                scale, noise, last = scale * factor, site.noise_near(self.floors[t].point), noise
-
-    def _strides(self, t: float, goes_on: Callable[[float, float], bool]) -> Iterator[float]:
-        """Lengthen a look for as long as the rises at its old and its new end call for that."""
-        while abs(t) < FARTHEST and goes_on(self.rise(t), self.rise(LONG_STRIDE * t)):
-            yield (t := LONG_STRIDE * t)
+        return finding or (require_bowl(self, noise) if noise else self._look_again())
 
     def _look_again(self) -> Finding | None:
         """A tail that winds can pass for a faint bowl, where it turns back in the held variable."""
         site, doubt = self.site, self.doubt
-        if site.has_exact_slopes or not self._has_run_off():
+        if site.has_exact_slopes or not self.has_run_off():
             return None
         lowest = min(self.floors, key=self.rise)
         if -self.rise(lowest) > max(FAINT_FALL * site.noise, self.tolerance / MARGIN):
@@ -125,52 +76,6 @@ class Profile(Continuation):
             return None
         again = doubt._replace(held=others == others.max(), dips=(), lead=0.0, is_repeated=True)
         return Profile(site, again).judge()
-
-    def _coarse_noise(self) -> float:
-        """Return the noise along the valley if it could hide a long slope there, and else zero.
-
-        Across a valley the function is too steep for a step that shows all of its rounding.
-        """
-        site, least = self.site, self.site.coarse_noise
-        if site.has_exact_slopes or not least < abs(site.point.value):
-            return 0.0
-        if self.doubt.is_idle:  # Noise can hide an effect, but an unused variable changes nothing.
-            return site.noise if site.noise > least and self._line(self.course)(NEAR) else 0.0
-        noise = DEVIATIONS * roughness(self._line(ROUGH_STRETCH * self.course), 0.0)
-        if self.holds_runaway:
-            self.tolerance = max(self.tolerance, noise)
-        noise = max(noise, min(site.measured_noise, site.noise))  # That stretch may be one stair.
-        return noise if noise > least else 0.0
-
-    def _require_bowl(self, noise: float) -> Finding | None:
-        """Under coarse noise level ground proves nothing, and floors come out too high.
-
-        They are sought from the valley's side, where the noise is greater by the root of the value.
-        """
-        value, wall = abs(self.site.point.value), self._line(self.course * self.doubt.held)(NEAR)
-        growth = math.sqrt(wall / value) if 0 < wall < math.inf else 1.0
-        least = max(BOWL_RISE, growth)
-        if all(self._rises_clearly(side, least, noise) for side in (-1, 1)):
-            is_narrow = wall > NARROW * max(self.rise(-NEAR), self.rise(NEAR))
-            if not (is_narrow and len(self.course) > 2):
-                return None
-        message = (
-            f"Noise of {noise:.1e}, at a value of {self.site.point.value:.3g}, hides whether a "
-            "valley goes on down."
-        )
-        return Finding(Reason.STALLED, self.site.point, message)
-
-    def _rises_clearly(self, side: int, noises: float, noise: float) -> bool:
-        """Where the rise has begun, look further too, where the noise may be greater."""
-        if (rise := self.rise(side * NEAR)) > noises * noise:
-            return True
-        if not (rise > MARGIN * noise and self.rise(t := side * WIDE) > noises * noise):
-            return False
-        return self.rise(t) > MARGIN * self.site.noise_near(self.floors[t].point)
-
-    def _height(self) -> float:
-        """Return a scale of the values that neither an offset nor a high start inflates."""
-        return min(self.site.fall, abs(self.site.point.value))
 
     def _look_close(self) -> Point | None:
         site = self.site
@@ -206,14 +111,9 @@ class Profile(Continuation):
 
         A run lands on it only at a root or beyond a hinge, and straight looks can tell those.
         """
-        straight, behind = self._line(self.course), self._behind(onward)
+        straight, behind = self.line(self.course), self.behind(onward)
         is_least = straight(onward) >= 0 and straight(behind) >= 0
-        return is_least and not self._has_tail(behind, 0.0, straight)
-
-    def _line(self, way: Vector) -> Line:
-        """Return the rise along a straight line. A value costs far less than a floor."""
-        point, visit = self.site.point, self.site.visit
-        return cache(lambda t: visit(point.x + t * way).value - point.value)
+        return is_least and not has_tail(self, behind, 0.0, straight)
 
     def _look_between(self, first: float, second: float) -> Finding | None:
         """Noise may have hidden the slope, and then a parabola through the three points dips."""
@@ -234,35 +134,18 @@ class Profile(Continuation):
         site, least = self.site, MARGIN * self.tolerance
         if not (t and abs(self.rise(t)) <= least):
             return False
-        straight = self._line((self.floors[t].point.x - site.point.x) / t)
-        behind = self._behind(t)
+        straight = self.line((self.floors[t].point.x - site.point.x) / t)
+        behind = self.behind(t)
         clear = max(LOPSIDED * site.fall, CLEAR_RISE * least)
         if not (abs(straight(t / 2)) <= least and clear < straight(behind)):
             return False
-        return straight(behind) < math.inf and not self._has_tail(behind, t, straight)
-
-    def _by_slopes(self, *pair: float) -> list[float]:
-        """Slopes show a fall that the values cannot. If it is regular, say where they could."""
-        site, way = self.site, self.course * self.doubt.held
-        gradients = [self.floors[t].point.gradient for t in pair]
-        if pair[0] == pair[1] or any(one is None for one in gradients):
-            return []
-        first, second = (site.space.dot(one, way) for one in gradients)
-        gains = CLEAR_RISE * self.tolerance, MARGIN * LARGE_GAIN * abs(site.point.value)
-        curvature = (first - second) / (pair[0] - pair[1])
-        if abs(first - second) < STRAIGHT * abs(first):
-            places = [-gain / first for gain in gains]
-        elif curvature < 0 and abs(first + second) < STRAIGHT * abs(first):  # A ridge.
-            places = [math.sqrt(-2 * gain / curvature) for gain in gains]
-        else:
-            return []
-        return [t for t in places if max(map(abs, pair)) < abs(t) < FARTHEST]
+        return straight(behind) < math.inf and not has_tail(self, behind, t, straight)
 
     def _is_level_to_start(self, ahead: float, back: float) -> bool:
         """Then nothing has led the run along this valley, and it need not be followed further."""
         if self.doubt.is_idle:
             return False
-        places = (ahead, back) if self.has_passed_start else (ahead, back, self._behind(ahead))
+        places = (ahead, back) if self.has_passed_start else (ahead, back, self.behind(ahead))
         return all(abs(self.rise(t)) <= MARGIN * self.tolerance for t in places)
 
     def _return_toward_start(self) -> Finding | None:
@@ -271,11 +154,11 @@ class Profile(Continuation):
         """
         if not self.holds_runaway:
             return None
-        floor, most = self.floors.get(self.start), FAINT_CHANGE * self._height()
+        floor, most = self.floors.get(self.start), FAINT_CHANGE * self.height()
         if floor is None or not self.rise(self.start) < min(MARGIN * self.tolerance, most):
             return None
         # The product of the distances falls with each return, so that returns come to an end.
-        ratios = (1 + self._travels(self.site.point)) / (1 + self._travels(floor.point))
+        ratios = (1 + self.travels(self.site.point)) / (1 + self.travels(floor.point))
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
@@ -295,11 +178,11 @@ class Profile(Continuation):
     def _is_lopsided(self, t: float) -> bool:
         """Say whether the rise at t is too slight to be the other side of a bowl."""
         rise = self.rise(t) / LOPSIDED
-        return rise < LOPSIDED * self.site.fall and rise < self.rise(self._behind(t))
+        return rise < LOPSIDED * self.site.fall and rise < self.rise(self.behind(t))
 
     def _look_behind(self, side: float, back: float) -> Finding | None:
         """The way onward is level. How the ground rises behind tells a plateau from a minimum."""
-        behind, faint = self._behind(side), MARGIN * self.tolerance
+        behind, faint = self.behind(side), MARGIN * self.tolerance
         if self.is_level(back) and self.is_lower(back := self.follow(back, behind)):
             return self._march(back)
         if self.has_passed_start or (
@@ -307,7 +190,7 @@ class Profile(Continuation):
         ):
             return None
         if self.is_lost:
-            return self._plateau(0.0) if side * self.start < 0 and self._has_run_off() else None
+            return self._plateau(0.0) if side * self.start < 0 and self.has_run_off() else None
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
             is_sure = self.doubt.is_idle and self.floors[behind].is_settled
             if is_sure and self.matters(self.rise(behind), behind):
@@ -315,14 +198,7 @@ class Profile(Continuation):
             behind = -side * FAR
         if self.is_lower(behind):
             return self._march(behind)
-        return self._plateau(0.0) if self._has_tail(behind, 0.0) else None
-
-    def _has_run_off(self) -> bool:
-        """A valley that turns back may be a ring of minima, but a run does not leave by one."""
-        return self.site.space.largest(self._travels(self.site.point)) > RUN_OFF
-
-    def _travels(self, point: Point) -> Vector:
-        return abs(point.x - self.site.start) / self.site.lengths
+        return self._plateau(0.0) if has_tail(self, behind, 0.0) else None
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
@@ -332,12 +208,12 @@ class Profile(Continuation):
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self._height()
-                beyond = self._by_slopes(last, t) if is_far else []
+                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self.height()
+                beyond = by_slopes(self, last, t) if is_far else []
                 if further := next(filter(self.is_lower, beyond), None):
                     last, t = t, further
                     continue
-                if is_far and (is_faint or self._has_tail(self._behind(t), t)):
+                if is_far and (is_faint or has_tail(self, self.behind(t), t)):
                     return self._plateau(t)
                 if abs(t) > FAR or gain < 0:
                     break
@@ -351,48 +227,6 @@ class Profile(Continuation):
         return Finding(
             None, self.floors[t].point, restart=abs(t) > FAR, passed=self.floors[last].point
         )
-
-    def _behind(self, t: float) -> float:
-        """Return a place on the other side from t: the start if that lies there."""
-        is_there = self.start * t < 0 and abs(self.start) > NEAR
-        return self.start if is_there else math.copysign(NEAR, -t)
-
-    def _has_tail(self, high: float, low: float, line: Line | None = None) -> bool:
-        """Say whether the ground rises clearly from `low` to `high`, but from no hinge's edge.
-
-        A tail spreads a slight rise over a wide stretch, and a search soon meets one. It runs
-        along the floors, or else along the rises that `line` gives.
-        """
-        tolerance, base = max(MARGIN * self.tolerance, self.rounding(low)), self.rise(low)
-        rise_at, is_zero = line or self.rise, self.floors[low].point.value == 0
-        height = min(rise_at(high) - base, self.site.fall - base)
-        if not height > CLEAR_RISE * tolerance:
-            return False
-        slight = tolerance * (height / tolerance) ** (1 / 3)
-        # The strides may have met the tail already, where a bisection would lose the valley.
-        if not line and self.site.point.value and self._has_run_off():
-            met = (t for t, one in self.floors.items() if one.is_settled and t * high > 0)
-            if any(tolerance < self.rise(t) - base <= slight for t in met):
-                return True
-        risen, level, first_rise = CLOSEST_EDGE, 1.0, height  # Shares of the way from `high`.
-        for _ in range(MOST_BISECTIONS):
-            if level <= (1 + EDGE_WIDTH) * risen:
-                break
-            middle = between(risen, level)
-            rise = rise_at(t := high + middle * (low - high)) - base
-            if tolerance < rise <= slight and (line or self.floors[t].is_settled):
-                return True
-            if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
-                high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0
-                first_rise = height
-            elif rise <= tolerance:
-                level = middle
-            else:
-                risen, first_rise = middle, rise
-        if is_zero and is_rounded_tail(self.site, -high * self.course):
-            return True
-        is_jump = EDGE_RISE * height < first_rise < math.inf
-        return is_jump and not self.doubt.is_idle and self._has_run_off()
 
     def _plateau(self, t: float) -> Finding:
         if self.doubt.is_idle:

@@ -87,7 +87,7 @@ class Site(ABC):
     start: Vector  # Where the run began.
     lengths: Vector  # The variables' typical sizes there.
     fall: float  # The decrease since then.
-    measured_noise = 0.0  # The part of `noise` that is no guess.
+    measured_noise = 0.0  # As last measured, perhaps at a higher value, where it was greater.
 
     @property
     @abstractmethod

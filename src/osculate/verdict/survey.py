@@ -14,6 +14,7 @@ from osculate.verdict.trail import Trail
 
 VANISHING_SHARE = 0.03  # Of a value that is heading for zero: a change that does not matter.
 UNSEEN_STIFFNESS = 1e8  # The most by which the fall may stand in for the curvature that was seen.
+SLIGHT_FALL = 1e-2  # Of the value. A run that gains less may only have slid into a level valley.
 FEWEST_PROBES, CALLS_PER_PROBE = 3, 12  # A rationed look gets these, or one for so many calls.
 # The accuracy of a minimum's place, as a power of the precision: by exact slopes, by differences.
 PLACE_POWERS = (0.87, 0.55)
@@ -69,6 +70,11 @@ class Survey:
         tolerance = self.tolerance * VALUE_TOLERANCE / self.stopping.share
         is_sharp = problem.exact_gradient and problem.noise(value) <= COARSE * abs(value)
         return weak_curvature(tolerance, self.fall if is_sharp else math.inf)
+
+    @property
+    def may_be_blind(self) -> bool:
+        """Whether differences may have shown only the rounding around the start, all along."""
+        return not self.problem.exact_gradient and self.fall < SLIGHT_FALL * abs(self.point.value)
 
     @property
     def allowance(self) -> float:

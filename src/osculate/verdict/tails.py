@@ -1,16 +1,19 @@
-"""Tell a tail that rounding has levelled, as in 1 - tanh(t), from a hinge or a bowl.
+"""Tell a tail, whose minimum is far off, from a hinge or a bowl, by how the ground begins to rise.
 
-At the end of such a tail the value and its slope are exactly level, or are all noise. No step shows
-that the minimum is far off, but the way there does: it ends in stairs, one rounding high.
+At the end of a tail that rounding has levelled, as in 1 - tanh(t), the value and its slope are
+exactly level, or are all noise. But the way there ends in stairs, one rounding high.
 """
 
 import math
 from functools import cache
 
 from osculate.arrays.space import Vector
-from osculate.verdict.site import NEAR, Site
+from osculate.problems.problem import Point
+from osculate.verdict.continuation import CLEAR_RISE, Continuation, Line
+from osculate.verdict.site import MARGIN, NEAR, Site
 
 EDGE_WIDTH = 0.03  # Of the way to an edge: how closely it is located.
+EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually do.
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
@@ -19,17 +22,17 @@ STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hing
 ROUNDED = "The run ended on a plateau, where only rounding keeps the value from falling further."
 
 
-def between(risen: float, level: float) -> float:
+def _between(risen: float, level: float) -> float:
     """Bisect the logarithms of two shares of a way. Until one has risen, square the other."""
     return max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
 
 
-def is_rounded_tail(site: Site, way: Vector) -> bool:
-    """Say whether the straight `way` to the point came down a tail, which goes on level."""
-    x, value = site.point.x, site.point.value
+def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
+    """Say whether the straight way to `end` came down a tail, which goes on level."""
+    x, value, way = end.x, end.value, end.x - origin
     if not site.fall > 0 or (site.box is not None and not (site.box.clip(x + way) != x).any()):
         return False
-    # The point lies at 1 / (1 + NEAR) of the whole line.
+    # The end lies at 1 / (1 + NEAR) of the whole line.
     value_at = cache(lambda share: site.visit(x + ((1 + NEAR) * share - 1) * way).value)
     bottom = value_at(1.0)
     if not (bottom <= value and bottom < value_at(0.0)):
@@ -38,10 +41,49 @@ def is_rounded_tail(site: Site, way: Vector) -> bool:
     for _ in range(MOST_BISECTIONS):
         if level <= (1 + EDGE_WIDTH) * risen:
             break
-        middle = between(risen, level)
+        middle = _between(risen, level)
         risen, level = (middle, level) if value_at(middle) > bottom else (risen, middle)
     stair = value_at(risen)
     if not stair - bottom < ROUNDED_RISE * min(value_at(0.0) - bottom, site.fall):
         return False
     # A hinge's side always slopes.
     return any(value_at(risen * (1 + side * STAIR_WIDTH)) == stair for side in (1, -1))
+
+
+def has_tail(valley: Continuation, high: float, low: float, line: Line | None = None) -> bool:
+    """Say whether the ground rises clearly from `low` to `high`, but from no hinge's edge.
+
+    A tail spreads a slight rise over a wide stretch, and a search soon meets one. It runs
+    along the floors, or else along the rises that `line` gives.
+    """
+    tolerance, base = max(MARGIN * valley.tolerance, valley.rounding(low)), valley.rise(low)
+    rise_at, end = line or valley.rise, valley.floors[low].point
+    height = min(rise_at(high) - base, valley.site.fall - base)
+    if not height > CLEAR_RISE * tolerance:
+        return False
+    slight = tolerance * (height / tolerance) ** (1 / 3)
+    # The strides may have met the tail already, where a bisection would lose the valley.
+    if not line and valley.site.point.value and valley.has_run_off():
+        met = (t for t, one in valley.floors.items() if one.is_settled and t * high > 0)
+        if any(tolerance < valley.rise(t) - base <= slight for t in met):
+            return True
+    risen, level, first_rise = CLOSEST_EDGE, 1.0, height  # Shares of the way from `high`.
+    for _ in range(MOST_BISECTIONS):
+        if level <= (1 + EDGE_WIDTH) * risen:
+            break
+        middle = _between(risen, level)
+        rise = rise_at(t := high + middle * (low - high)) - base
+        if tolerance < rise <= slight and (line or valley.floors[t].is_settled):
+            return True
+        if 2 * height < rise < math.inf:  # Widths count from where the rise is still whole.
+            high, low, risen, level = t, high + level * (low - high), CLOSEST_EDGE, 1.0
+            first_rise = height
+        elif rise <= tolerance:
+            level = middle
+        else:
+            risen, first_rise = middle, rise
+    origin = valley.site.point.x + high * valley.course
+    if end.value == 0 and is_rounded_tail(valley.site, origin, end):
+        return True
+    is_jump = EDGE_RISE * height < first_rise < math.inf
+    return is_jump and not valley.doubt.is_idle and valley.has_run_off()

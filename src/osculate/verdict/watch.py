@@ -78,7 +78,7 @@ class Watch:
         return not stopping.is_replaced and usual_gain < stopping.negligible(value)
 
     def _has_drifted(self, old: Point, point: Point, free: Vector | None) -> bool:
-        move = point.x - old.x if free is None else (point.x - old.x) * free
+        move = self.model.space.masked(point.x - old.x, free)
         is_far = self.stopping.reach(point, move) > DRIFT_REACH
         return is_far and old.value - point.value < DRIFT_GAIN * (self.stopping.first - point.value)
 

@@ -25,7 +25,7 @@ from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.robust import robust_dispersion
 from osculate.solvers.squares.fits import is_compilable, run_fits
 from osculate.solvers.squares.options import Options, settings_for
-from osculate.solvers.squares.outcome import GUESSED_MARGIN, HEADER, Outcome, Outcomes, report_width
+from osculate.solvers.squares.outcome import GUESSED_MARGIN, Outcome, Outcomes, report_width
 from osculate.solvers.squares.tall import taped_values
 from osculate.starts.ranking import TIE
 from osculate.starts.recovery import agrees, beside
@@ -192,8 +192,7 @@ class Batch:
                 plain[edges] = ~self._fall_inward(chunk, ends, edges)
                 edges = edges[plain[edges]]
                 plain[edges] = ~self._are_on_flat_bounds(chunk, ends, edges, variances[edges])
-            inverses = ends.reports[plain, HEADER : HEADER + size * (1 + size)][:, size:]
-            covariances = (inverses * variances[plain]).reshape(-1, size, size)
+            covariances = ends.inverses[plain] * variances[plain, None]
             found = ends.reason[plain], 2 * ends.cost[plain], ends.x[plain]
             out[plain] = new_rows(*found, covariances, self.layout)
         return chunk, ends, plain
@@ -219,8 +218,7 @@ class Batch:
     ) -> Array:
         """Say which of these fits may need the errors of `flat_bounds`."""
         size, x, found = self.size, ends.x[rows], np.zeros(len(rows), bool)
-        factors = ends.reports[rows, HEADER + size * (1 + size) :].reshape(-1, size, size + 1)
-        norms = np.linalg.norm(factors[..., :-1], axis=1)
+        norms = np.linalg.norm(ends.r_factors[rows], axis=1)
         steps = trial_steps(x, chunk.parameters_of(rows), np.sqrt(variances), norms)
         for j in np.flatnonzero(steps.any(axis=0)):
             at = np.flatnonzero(steps[:, j])

@@ -58,9 +58,6 @@ class Options(NamedTuple):
     def limited(self, evaluation_limit: float) -> "Options":
         return self._replace(evaluation_limit=evaluation_limit)
 
-    def unwatched(self) -> "Options":
-        return self._replace(observer=None)
-
     def auxiliary(self, evaluation_limit: float | None = None) -> "Options":
         """Return those for a run of the library's own: the caller's method, and nothing else."""
         return self._replace(observer=None, tolerances=None, evaluation_limit=evaluation_limit)

@@ -110,8 +110,9 @@ class Outcomes:
             reports[:, k] > 0 for k in (PASSED, FULL_RANK, HAS_UNMOVED, DEFINITE, GENERIC)
         )
         self.x = reports[:, HEADER : HEADER + size]
-        # The diagonal of (JᵀJ)⁻¹.
-        self.variances = reports[:, HEADER + size : HEADER + size * (size + 1) : size + 1]
+        middle = HEADER + size * (size + 1)
+        self.inverses = reports[:, HEADER + size : middle].reshape(-1, size, size)  # (JᵀJ)⁻¹
+        self.r_factors = reports[:, middle:].reshape(-1, size, size + 1)[..., :-1]
 
     def __getitem__(self, k: int) -> Outcome:
         return Outcome(self.reports[k], self.size)

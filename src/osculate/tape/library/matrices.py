@@ -26,7 +26,7 @@ from osculate.tape.recording.elementwise import (
     tape_of,
     times,
 )
-from osculate.tape.recording.hosted import Shape, linear_map, on_host
+from osculate.tape.recording.hosted import Shape, hosted, linear_map
 from osculate.tape.recording.standin import StandIn, follows
 from osculate.tape.recording.traced import Traced, as_traced
 from osculate.tape.recording.values import HostFunction
@@ -108,9 +108,7 @@ def _general_inverse(a: Traced) -> Callable[[Any], Traced]:
     order = _square(a)
     if a.ndim > 2:
         return _inverse_of(partial(_stack_solve, a.shape), a)
-    return _inverse_of(
-        partial(_lu_solve, order), on_host(partial(_lu, order), (a.size + order,), a)
-    )
+    return _inverse_of(partial(_lu_solve, order), hosted(partial(_lu, order), (a.size + order,), a))
 
 
 def solution(a: Any, b: Any, inverse: Callable[[Any], Any], multiply: Any = np.matmul) -> Any:
@@ -222,8 +220,8 @@ def _lower_factor(a: Traced, upper: bool = False) -> Any:
         return _lower_factor(a.mT).mT
     if _square(a) <= SMALL_ORDER:
         return _small_factor(_entries(a))
-    factor = on_host(partial(_cholesky, a.shape), a.shape, a)
-    inverse = on_host(partial(_triangular_inverse, a.shape), a.shape, factor)
+    factor = hosted(partial(_cholesky, a.shape), a.shape, a)
+    inverse = hosted(partial(_triangular_inverse, a.shape), a.shape, factor)
     halving = np.tri(_square(a)) - 0.5 * np.eye(a.shape[-1])
     change = halving * (inverse @ _mirrored(a - frozen(a), True) @ inverse.mT)
     if a.tape.order > 1:
@@ -287,8 +285,8 @@ def _log_determinant(a: Traced) -> Any:
     if a.ndim > 2:
         signs, logarithms = zip(*map(_log_determinant, a), strict=True)
         return SignAndLogarithm(np.stack(signs), np.stack(logarithms))
-    factor = on_host(partial(_lu, order), (a.size + order,), a)
-    sign, logarithm = on_host(partial(_lu_determinant, order), (2,), factor)
+    factor = hosted(partial(_lu, order), (a.size + order,), a)
+    sign, logarithm = hosted(partial(_lu_determinant, order), (2,), factor)
     inverse = frozen(_inverse_of(partial(_lu_solve, order), factor)(np.eye(order)))
     change = np.sum(inverse.T * a)
     if a.tape.order > 1:
@@ -315,7 +313,7 @@ def _eigensystem(order: int, matrix: Array, _: Array) -> Array:
 def _eigenvalues(a: Traced) -> Any:
     """With E = VᵀδV, λᵢ changes by Eᵢᵢ + ΣEᵢⱼ²/(λᵢ - λⱼ) + ... Equal ones are left out of it."""
     order = _square(a)
-    both = on_host(partial(_eigensystem, order), (order + 1, order), a.reshape(order, order))
+    both = hosted(partial(_eigensystem, order), (order + 1, order), a.reshape(order, order))
     values, vectors = both[0], both[1:]
     image = _mirrored(a - frozen(a), True) @ vectors
     change = np.sum(vectors * image, 0)
@@ -340,7 +338,7 @@ def _least_squares(a: Any, b: Any, rcond: Any = None) -> Any:
     tape, (rows, columns) = tape_of(a, b), a.shape
     if rows < columns:
         raise Untraceable
-    inverse = on_host(partial(_pseudoinverse, a.shape), (columns, rows), as_traced(tape, a))
+    inverse = hosted(partial(_pseudoinverse, a.shape), (columns, rows), as_traced(tape, a))
     y, gram_inverse = frozen(inverse @ b), inverse @ inverse.T
     step = gram_inverse @ (a.T @ (b - a @ y))
     if tape.order > 1:

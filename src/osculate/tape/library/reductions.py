@@ -21,7 +21,7 @@ from osculate.tape.recording.elementwise import (
     parts_for,
     select,
 )
-from osculate.tape.recording.hosted import on_host
+from osculate.tape.recording.hosted import hosted
 from osculate.tape.recording.recorder import Recorder
 from osculate.tape.recording.standin import StandIn, follows
 from osculate.tape.recording.traced import Mask, Traced, traced
@@ -162,7 +162,7 @@ def _order(values: Any, length: Any) -> Any:
 
 def _places_in_order(x: Traced) -> Traced:
     x.tape.has_kinks = True
-    return on_host(_order, x.shape, x, x.shape[-1])
+    return hosted(_order, x.shape, x, x.shape[-1])
 
 
 @follows("numpy.sort")

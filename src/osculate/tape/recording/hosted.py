@@ -11,17 +11,17 @@ from osculate.tape.sweeps import operations as op
 Shape = tuple[int, ...]
 
 
-def on_host(function: HostFunction, shape: Shape, a: Any, b: Any = 0.0) -> Traced:
+def hosted(function: HostFunction, shape: Shape, a: Any, b: Any = 0.0) -> Traced:
     """Record a function of two flat arrays that Python computes. It has no derivative."""
-    return _hosted(op.HOST, [function], shape, a, b)
+    return _record(op.HOST, [function], shape, a, b)
 
 
 def linear_map(pair: list[HostFunction], shape: Shape, x: Any, given: Any = 0.0) -> Traced:
     """Record a function that is linear in x, and takes `given` as constant; and its transpose."""
-    return _hosted(op.LINEAR, pair, shape, x, given)
+    return _record(op.LINEAR, pair, shape, x, given)
 
 
-def _hosted(operation: int, functions: list[HostFunction], shape: Shape, *given: Any) -> Traced:
+def _record(operation: int, functions: list[HostFunction], shape: Shape, *given: Any) -> Traced:
     tape = tape_of(*given)
     tape.hosts += functions[:1] * (len(tape.hosts) % 2)  # A pair starts at an even number.
     details, rows = (len(tape.hosts), 0, 0), [as_traced(tape, one).whole() for one in given]

@@ -41,7 +41,7 @@ ELEMENTWISE: dict[int, Callable[[Array, Array, Array], Array]] = {
 }
 
 
-def on_host(function: HostFunction, a: Array, b: Array, size: int) -> Array:
+def run_hosted(function: HostFunction, a: Array, b: Array, size: int) -> Array:
     """A matrix that cannot be factored gives NaN, which a solver can step back from."""
     try:
         return np.ravel(function(a, b))
@@ -136,7 +136,7 @@ class Values:
             case op.ARGMAX:
                 return a.reshape(size, -1).argmax(1) + np.arange(0.0, len(a), len(a) // size)
             case _:
-                return on_host(self.hosts[p], a, b, size)
+                return run_hosted(self.hosts[p], a, b, size)
         return b
 
 
