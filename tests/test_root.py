@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator, splu
+from scipy.special import erf, expit
 
 from osculate import Reason, root
 from osculate.linalg import square
@@ -208,3 +209,46 @@ def test_sparse_factor_serves_later_jacobians(order, monkeypatch):
     result = root(lambda u: (flow(u) - flow(answer)).ravel()[rows], np.zeros((side, side)))
     assert result.x == pytest.approx(answer, abs=1e-11)
     assert len(factors) == 1 < result.njev
+
+
+@NAMED
+@pytest.mark.parametrize("start", [0.0, 1.0, 3.0])
+@pytest.mark.parametrize(
+    "rise", [np.tanh, expit, erf, lambda x: 1 - np.exp(-x), lambda c: c / (1 + c)]
+)
+def test_a_tail_that_rounds_to_zero_is_no_root(rise, start, jac):
+    assert not root(lambda x: rise(x) - 1, [start], jac=jac).success
+    near = root(lambda x: rise(x) - (1 - 1e-6), [start], jac=jac)
+    assert near.success
+    assert 1 - rise(near.x) == pytest.approx(1e-6)
+
+
+@pytest.mark.parametrize("is_reference", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_score_equations_have_no_root_if_a_group_has_only_successes(seed, is_reference):
+    random = np.random.default_rng(seed)
+    rows = np.c_[np.ones(100), random.normal(size=(100, 3))]
+    outcomes = random.random(100) < expit(rows @ random.normal(size=4))
+    group = np.isin(np.arange(100), np.flatnonzero(outcomes)[:4])
+    scores = lambda rows: lambda w: (expit(rows @ w) - outcomes) @ rows
+    assert root(scores(rows), np.zeros(4)).success
+    assert not root(scores(np.c_[rows, group != is_reference]), np.zeros(5)).success
+
+
+@NAMED
+@pytest.mark.parametrize("power", [1, 2, 3])
+def test_the_level_side_of_a_hinge_is_a_root(power, jac):
+    result = root(lambda x: np.maximum(4 - x, 0) ** power, [0.5], jac=jac)
+    assert result.success
+    assert result.x[0] > 3.999
+
+
+@pytest.mark.parametrize("start", [5.0, 40.0, 100.0])
+def test_single_precision_reaches_a_root_far_below_its_start(start):
+    def colebrook(x):
+        root_f = np.sqrt(np.array([float(x[0])], np.float32))
+        return 1 / root_f + 2 * np.log10(1e-4 / 3.7 + 2.51e-5 / root_f)
+
+    result = root(colebrook, [start])
+    assert result.success
+    assert result.x == pytest.approx([0.0185139], rel=1e-4)

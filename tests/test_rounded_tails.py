@@ -143,3 +143,15 @@ def test_a_start_far_along_a_level_valley_is_no_redundancy(seed):
     for one in (fit, result):
         assert one.success
         assert one.x == pytest.approx([3, 0.4], rel=0.05)
+
+
+@pytest.mark.parametrize("method", [None, "cg", "hessian-free"])
+@pytest.mark.parametrize("seed", [0, 1, 4, 12, 24])
+def test_a_tail_that_only_some_terms_keep(seed, method):
+    """Where the outcome is 1 the terms cancel to zero, and elsewhere they keep all their digits."""
+    random = np.random.default_rng(seed)
+    rows = np.c_[np.ones(100), random.normal(size=(100, 3))]
+    outcomes = rows @ random.normal(size=4) > 0
+    loss = lambda w: np.sum(np.logaddexp(0, rows @ w) - outcomes * (rows @ w))
+    for jac in (None, lambda w: (expit(rows @ w) - outcomes) @ rows):
+        assert not osculate.minimize(loss, np.zeros(4), jac=jac, method=method).success

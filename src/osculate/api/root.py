@@ -99,16 +99,19 @@ def root(
     limit = options.get("nit", options.get("maxiter"))
     limit = MOST_ITERATIONS if limit is None else limit
     halt, untraced, iterations, jacobians = None, None, 0, 0
+    earlier: Newton | None = None
     with np.errstate(all="ignore"):
         for may_trace in (True, False):
             sources = Sources([equations], variables, budget, may_trace)
             run = Newton(_source(sources, name), variables.x, _preconditioner(options))
+            if earlier:
+                run.follow(earlier)
             halt = _finish(run, sources, limit - iterations, observe)
             iterations, jacobians = iterations + run.iterations, jacobians + run.jacobians
             untraced = untraced or sources.untraced()
             if halt:
                 break
-            untraced = untraced or NOT_SMOOTH
+            untraced, earlier = untraced or NOT_SMOOTH, run
             variables.x = run.x if np.isfinite(run.values).all() else variables.x
     assert halt is not None
     result = Result(

@@ -3,7 +3,7 @@
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
 from osculate.verdict.profile import Profile
-from osculate.verdict.site import Finding, Site
+from osculate.verdict.site import MARGIN, Finding, Site
 from osculate.verdict.tails import ROUNDED, is_rounded_tail
 
 
@@ -16,11 +16,14 @@ def certify(site: Site) -> Finding:
     failure = site.test_newton_step()
     if failure is not None and not failure.is_obstructed:
         return failure
-    is_level = abs(site.point.value) <= NEAR_ZERO * site.fall
+    is_zero = abs(site.point.value) <= max(NEAR_ZERO * site.fall, MARGIN * site.tolerance)
+    is_doubted = is_weak = False
     for doubt in site.doubts():
         if finding := Profile(site, doubt).judge():
             return finding
-        is_level |= doubt.is_weak
-    if is_level and site.may_be_rounded and is_rounded_tail(site, site.start, site.point):
+        is_doubted, is_weak = True, is_weak or doubt.is_weak
+    # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
+    may_be_tail = (is_zero or is_weak) if site.may_be_rounded else (is_zero and is_doubted)
+    if may_be_tail and is_rounded_tail(site, site.start, site.point):
         return Finding(Reason.PLATEAU, site.point, ROUNDED)
     return failure or site.conclude()

@@ -31,7 +31,7 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
     if suspect is None and is_pit and survey.may_be_blind:
         suspect = survey.probes.flattest
     if suspect is not None and not survey.stopping.is_large:
-        yield along(site, suspect, is_weak=is_pit, dips=(1,))
+        yield along(site, suspect, is_weak=is_pit or _is_long(survey), dips=(1,))
     weak, downward = survey.weak, None
     if not survey.is_spanned:
         downward = survey.model.negative_curvature(survey.point, survey.free)
@@ -53,6 +53,13 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
                 yield from _growth(site, valley)
             return
     yield from _inflections(site, survey)
+
+
+def _is_long(survey: Survey) -> bool:
+    """Say whether Newton's step is negligible only because noise hides its gain, as on a tail."""
+    if survey.uncontracted is None or survey.is_near_zero:
+        return False
+    return survey.space.largest(survey.uncontracted / survey.spans) > LONG_STEP
 
 
 def _is_running_off(site: Site, step: Vector | None) -> bool:

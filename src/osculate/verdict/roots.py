@@ -6,7 +6,7 @@ Jacobian or a large offset in x gives too. So each equation must also be seen to
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +14,14 @@ import numpy as np
 from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.noise import DEVIATIONS, ROUNDINGS, measure_noise
 from osculate.problems.sources import Source
+from osculate.verdict.continuation import CLEAR_RISE
+from osculate.verdict.site import NEAR
+from osculate.verdict.tails import ends_in_stairs
 from osculate.verdict.zeros import GROWTH, crosses_zero, moves_around
+
+FLAT_REACH = 1e-4  # In lengths. An equation that has any slope changes over it, even in float32.
+LEVEL_ERRORS = 100.0  # A stride is level if F changes by less than so many errors of the Jacobian.
+LAST_STAIR = 1e-2  # Of an equation's first value. A higher one is a jump, and no rounding.
 
 
 class Linearization(Protocol):
@@ -48,6 +55,34 @@ class Candidate(NamedTuple):
         errors = abs(self.values) if noises is None else np.maximum(abs(self.values), noises)
         around = self._around(is_wide=noises is not None)
         return crosses_zero(self.values, errors, around, self.source.precision)
+
+    def has_faded(self, start: Array, first_values: Array) -> bool:
+        """Say whether some equation is zero only as tanh(x) - 1 is: flat, at the end of a tail."""
+        way, rounding = self.x - start, ROUNDINGS * self.source.precision * abs(first_values)
+        move = FLAT_REACH * self.lengths * NUMPY.random(len(way), 5)
+        flat = abs(self.source.values(self.x + move) - self.values) <= rounding
+        zeros = np.maximum(rounding, abs(self.values))
+
+        @cache
+        def along(t: float) -> float:
+            sizes = abs(self.source.values(self.x + t * way))
+            return NUMPY.largest(np.where(flat & ~(sizes <= zeros), sizes, 0.0))
+
+        if not flat.any() or along(NEAR):
+            return False
+        return ends_in_stairs(along, LAST_STAIR * along(-1.0))
+
+    def is_level_onward(self, start: Array, flattest: Array) -> bool:
+        """Say whether a direction that the Jacobian hardly sees is a tail that leads away.
+
+        Toward a multiple root F soon grows again, and along a redundancy it is level behind too.
+        """
+        shares = flattest / self.lengths
+        come = NUMPY.dot(shares, (self.x - start) / self.lengths) / NUMPY.dot(shares, shares)
+        stride = math.copysign(NEAR, come) / NUMPY.largest(shares)
+        level = LEVEL_ERRORS * self.source.error * self.model.terms(self.lengths)
+        ahead, behind = (abs(self.source.values(self.x + t * flattest)) for t in (stride, -come))
+        return bool((ahead <= level).all() and (behind > CLEAR_RISE * level).any())
 
     def is_noise(self) -> bool:
         """Say whether F is within its measured noise, and that noise is small beside its trend."""

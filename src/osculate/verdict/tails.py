@@ -11,12 +11,14 @@ from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
 from osculate.verdict.continuation import CLEAR_RISE, Continuation, Line
 from osculate.verdict.site import MARGIN, NEAR, Site
+from osculate.verdict.zeros import NEARLY_UNDERFLOWED
 
 EDGE_WIDTH = 0.03  # Of the way to an edge: how closely it is located.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually do.
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
+FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 
 ROUNDED = "The run ended on a plateau, where only rounding keeps the value from falling further."
@@ -29,13 +31,22 @@ def _between(risen: float, level: float) -> float:
 
 def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
     """Say whether the straight way to `end` came down a tail, which goes on level."""
-    x, value, way = end.x, end.value, end.x - origin
+    x, way = end.x, end.x - origin
     if not site.fall > 0 or (site.box is not None and not (site.box.clip(x + way) != x).any()):
         return False
-    # The end lies at 1 / (1 + NEAR) of the whole line.
-    value_at = cache(lambda share: site.visit(x + ((1 + NEAR) * share - 1) * way).value)
-    bottom = value_at(1.0)
-    if not (bottom <= value and bottom < value_at(0.0)):
+    along = cache(lambda t: site.visit(x + t * way).value)
+    if not along(NEAR) <= end.value:
+        return False
+    # Beyond a hinge the value would be zero, and beyond another valley it would rise.
+    if 0 < along(NEAR) < FADED * end.value and 0 <= along(2 * NEAR) < FADED * along(NEAR):
+        return True
+    return ends_in_stairs(along, ROUNDED_RISE * min(along(-1.0) - along(NEAR), site.fall))
+
+
+def ends_in_stairs(along: Line, highest: float) -> bool:
+    """Say whether the way from t = -1 meets the level of `NEAR` by a stair under `highest`."""
+    value_at = cache(lambda share: along((1 + NEAR) * share - 1))
+    if not (bottom := along(NEAR)) < along(-1.0):
         return False
     risen, level = CLOSEST_EDGE, 1.0
     for _ in range(MOST_BISECTIONS):
@@ -44,10 +55,12 @@ def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
         middle = _between(risen, level)
         risen, level = (middle, level) if value_at(middle) > bottom else (risen, middle)
     stair = value_at(risen)
-    if not stair - bottom < ROUNDED_RISE * min(value_at(0.0) - bottom, site.fall):
+    if not stair - bottom < highest:
         return False
+    if stair - bottom < NEARLY_UNDERFLOWED:
+        return True
     # A hinge's side always slopes.
-    return any(value_at(risen * (1 + side * STAIR_WIDTH)) == stair for side in (1, -1))
+    return any(value_at(risen * (1 + side * STAIR_WIDTH)) == stair for side in (1, -1, 0.1))
 
 
 def has_tail(valley: Continuation, high: float, low: float, line: Line | None = None) -> bool:

@@ -27,6 +27,10 @@ CONTRACTION = 0.6  # At any root, even a multiple one, Newton's step leaves less
 DECISIVE, CONCLUSIVE = 0.1, 1e-3
 NO_GAIN, IDLE_STEPS = 1e-4, 12  # A run is stuck after this many steps that gain a smaller share.
 RUNAWAY = 1e30  # In lengths.
+LONG_STEP = 1e-3  # In lengths. On an exponential tail, Newton's step is 0.03.
+SLIGHT_SLOPE = 1e-4  # Of the merit along a step. Less shows a nearly singular Jacobian.
+
+RUNS_OFF = "The equations near zero only as x runs off."
 
 
 class Newton:
@@ -36,7 +40,10 @@ class Newton:
     def __init__(self, source: Source, x: Array, preconditioner: Any = None) -> None:
         self.source, self.preconditioner = source, preconditioner
         self.x, self.values = x, source.values(x)
-        self.first_values = self.values
+        self.start, self.first_values = x, self.values
+        # Of the long steps, that along which F changed least; and that slope.
+        self.drift: Array | None = None
+        self.least_slope = SLIGHT_SLOPE
         self.was_decisive = False  # Whether the last step was whole, and tells the error before it.
         self.typical = typical_lengths(NUMPY, x, 1 / np.where(x == 0, math.inf, x))
         self.least_sizes = LEAST_SIZE * self.typical
@@ -45,6 +52,11 @@ class Newton:
         self.is_fresh = False  # Whether the Jacobian was computed here, and not updated by secants.
         self.restarts = restart_moves(len(x))
         self.ends: list[tuple[Array, Array]] = []  # x and F wherever the run was stuck.
+
+    def follow(self, earlier: "Newton") -> None:
+        """Take over from a run whose derivatives failed. The way that it came still counts."""
+        self.start, self.first_values = earlier.start, earlier.first_values
+        self.drift = earlier.drift
 
     def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None] | None) -> Halt:
         """`observe` gets each move, and whether it was decisive. It may end the run."""
@@ -55,7 +67,7 @@ class Newton:
                 return Halt(Reason.BUDGET, f"The limit of {limit} iterations is reached.")
             before, is_finite = self.x, self._linearize()
             if NUMPY.largest(self.x / self.typical) > RUNAWAY or (is_finite and self._underflows()):
-                return Halt(Reason.PLATEAU, "The equations near zero only as x runs off.")
+                return Halt(Reason.PLATEAU, RUNS_OFF)
             is_root = is_finite and self._take_short_step() and self._candidate().crosses_zero()
             if is_finite and self.x is before and not is_root and self.idle_steps < IDLE_STEPS:
                 self._take_step()
@@ -66,7 +78,17 @@ class Newton:
                 break
             if not has_moved and (halt := self._when_stuck(is_finite)):
                 return halt
-        return Halt(Reason.CONVERGED, "Found a root.")
+        return self._conclude("Found a root.")
+
+    def _conclude(self, message: str) -> Halt:
+        """F is zero here. That is no root if rounding has only cut off a tail."""
+        if self.iterations:
+            end = self._candidate()
+            if end.has_faded(self.start, self.first_values) or (
+                self.drift is not None and end.is_level_onward(self.start, self.drift)
+            ):
+                return Halt(Reason.PLATEAU, RUNS_OFF)
+        return Halt(Reason.CONVERGED, message)
 
     def _linearize(self) -> bool:
         self.lengths = np.maximum(abs(self.x), self.typical)
@@ -122,7 +144,7 @@ class Newton:
         while True:
             step, expected = model.step_within(self.radius)
             size = math.sqrt(dot(step, step))
-            if not (expected < old and size > self.source.precision):
+            if not (expected < old and (size > self.source.precision or self._is_resolved(step))):
                 return
             ahead = self.x + step * self.lengths
             values = self.source.values(ahead)
@@ -137,11 +159,18 @@ class Newton:
             if ratio > ACCEPTED:
                 break
         self.idle_steps = self.idle_steps + 1 if new > (1 - NO_GAIN) * old else 0
+        if size > LONG_STEP and old < self.least_slope * size:
+            self.drift, self.least_slope = ahead - self.x, old / size
         was_whole = step is model.newton
         self.was_decisive = was_whole and new <= DECISIVE * old
         self._update_jacobian(step, values, ratio > GOOD and was_whole)
         self.x, self.values = ahead, values
         self.iterations += 1
+
+    def _is_resolved(self, step: Array) -> bool:
+        """A step that rounding loses beside a distant start may still move a small x."""
+        precision = self.source.precision
+        return NUMPY.largest(step / (abs(self.x) / self.lengths + precision)) > precision
 
     def _update_jacobian(self, step: Array, values: Array, went_well: bool) -> None:
         """Dense differences cost n calls, so Broyden's update stands in while steps go well."""
@@ -159,7 +188,7 @@ class Newton:
             self.jacobian = None
             return None
         if is_finite and self._candidate().is_noise():
-            return Halt(Reason.CONVERGED, "Found a root, to within the noise of the equations.")
+            return self._conclude("Found a root, to within the noise of the equations.")
         if is_finite and isinstance(self.source, Given) and self._is_jacobian_wrong():
             return Halt(Reason.BAD_GRADIENT, "The Jacobian disagrees with the equations.")
         self.jacobian, self.radius = None, math.sqrt(len(self.x))
