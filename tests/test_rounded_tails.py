@@ -155,3 +155,24 @@ def test_a_tail_that_only_some_terms_keep(seed, method):
     loss = lambda w: np.sum(np.logaddexp(0, rows @ w) - outcomes * (rows @ w))
     for jac in (None, lambda w: (expit(rows @ w) - outcomes) @ rows):
         assert not osculate.minimize(loss, np.zeros(4), jac=jac, method=method).success
+
+
+@pytest.mark.parametrize("precision", [np.float64, np.float32])
+@pytest.mark.parametrize("seed", range(8))
+def test_data_that_bend_the_wrong_way_have_no_time_constant(seed, precision):
+    """Far out, 1 - exp(-t/tau) moves in stairs, whose differences look like a second column."""
+    t = np.linspace(0.1, 5, 30)
+    y = 2 * t + 0.05 * t**2 + np.random.default_rng(seed).normal(0, 0.1, 30)
+    model = lambda t, a, tau: a * (1 - np.exp(-(t / tau).astype(precision)))
+    with pytest.raises(osculate.FitError):
+        osculate.curve_fit(model, t, y, bounds=(0, np.inf))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_errors_are_right_with_single_precision_inside_a_model(seed):
+    model = lambda t, a, w, p, c: a * np.sin((w * t + p).astype(np.float32)) + c
+    fit = osculate.curve_fit(model, T, 2 * np.sin(3 * T + 0.5) + NOISE[seed], [1.8, 3.05, 0.4, 0])
+    a, angle = fit.x[0], fit.x[1] * T + fit.x[2]
+    columns = np.array([np.sin(angle), a * T * np.cos(angle), a * np.cos(angle), T**0])
+    variances = np.linalg.inv(columns @ columns.T).diagonal() * fit.reduced_chi_squared
+    assert fit.covariance.diagonal() == pytest.approx(variances, rel=0.02)

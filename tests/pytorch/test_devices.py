@@ -215,6 +215,7 @@ def test_a_fit_takes_data_that_are_on_a_device(device):
         fit = osculate.curve_fit(lambda t, a, tau: a * (-t / tau).exp(), t, y, sigma=sigma)
         assert fit.x == pytest.approx([2, 0.7])
         assert fit.predict(t[:1]).value == pytest.approx([2])
+        assert fit.predict([0.0]).value == pytest.approx([2])
         axes = Figure().subplots()
         fit.plot(axes)
         assert axes.dataLim.intervalx == pytest.approx([0, 3])

@@ -253,3 +253,13 @@ def test_a_solve_is_never_taken_for_a_constant(way):
     with torch.no_grad():
         assert not solve().x.requires_grad
     assert not osculate.minimize(lambda x: loss(x, 2), start.requires_grad_()).x.requires_grad
+
+
+def test_a_band_in_single_precision_is_that_in_double():
+    t = torch.linspace(500, 520, 60)
+    line = lambda t, size, centre, width: 10 + size * (-(((t - centre) / width) ** 2)).exp()
+    y = line(t, 3, 510, 2) + 0.05 * torch.randn(60, generator=torch.Generator().manual_seed(0))
+    single, double = (
+        osculate.curve_fit(line, x, y, [2.5, 510, 1.8]).predict(x).stderr for x in (t, t.double())
+    )
+    assert single == pytest.approx(double, abs=0.01 * double.max())

@@ -33,7 +33,11 @@ def plain_array(value: Any, name: str) -> Array:
 
 def on_host(value: Any) -> Any:
     """NumPy cannot read a torch tensor that is on a device."""
-    return value.cpu() if hasattr(type(value), "is_cuda") and not value.requires_grad else value
+    return value.cpu() if is_tensor(value) and not value.requires_grad else value
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "is_cuda")
 
 
 def is_masked_array(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.compiled.kernels import kernel
 from osculate.derivatives.differences import BEST_RATIO, Differences, GivenSteps, row_norms
-from osculate.derivatives.noise import OFFSETS, ROUGHNESS, noise_around
+from osculate.derivatives.noise import OFFSETS, ROUGHNESS, deviation_of, noise_around
 
 # A change of so many times a row's own noise is real, though few samples measured that noise.
 CLEAR_OF_NOISE = 1e4
@@ -24,6 +24,11 @@ LEAST_STEP = 0.1  # Of the first one, for a variable that passes through zero.
 STALE_SHARE, STALE_FACTOR = 0.02, 100.0
 MOST_CANCELLED = 1e3  # The most by which terms are taken to exceed the residuals that were seen.
 FIT_ATTEMPTS = 5  # At each variable's step. One can change it a thousandfold.
+# A second table of the noise reaches so many steps, but at most this share of x: a linear
+# variable's step may be long, and would scale the noise. A third table is so many times wider.
+TABLE_STEPS, LONGEST_TABLE, WIDER = 4.0, 1e-3, 16.0
+MISSED_NOISE = 30.0  # Two measures of one noise differ by less than this factor.
+MOST_MEASURES = 3  # Each lengthens the steps, which may then meet more stairs.
 LEAST_NOISE = 1e-150  # A row with less has all but underflowed, and a ratio to it may overflow.
 
 
@@ -127,7 +132,8 @@ class DifferencedJacobian:
 
     def _calibrate(self, x: Array, residuals: Array) -> Array:
         """Measure the noise, and fit the steps to it."""
-        sizes = np.where(x == 0, self.differences.steps * self.differences.ratio, abs(x))
+        differences = self.differences
+        sizes = np.where(x == 0, differences.steps * differences.ratio, abs(x))
         samples: deque[Array] = deque(maxlen=len(OFFSETS) - 1)  # The last table of differences.
 
         def sample(point: Array) -> Array:
@@ -135,17 +141,48 @@ class DifferencedJacobian:
             samples.append(values - residuals)
             return values
 
-        self.noise = noise_around(sample, x, sizes, self.differences.clip, residuals)
+        self.noise = noise_around(sample, x, sizes, differences.clip, residuals)
         self.row_noises = _row_noises(np.array(samples), residuals) if self.noise else None
+        slopes = self._fit_steps(x, residuals)
+        for _ in range(MOST_MEASURES):
+            if not self._finds_stairs(x, residuals):
+                break
+            slopes = self._fit_steps(x, residuals)
+        self.calibrated_for = differences.norms(slopes)
+        return slopes
+
+    def _fit_steps(self, x: Array, residuals: Array) -> Array:
         # Residuals that were large far from here say nothing of the rounding now.
         norm = max(math.sqrt(NUMPY.dot(residuals, residuals)), self.data_size)
         self.size = max(norm, min(self.noise / EPSILON, MOST_CANCELLED * self.largest)) or self.size
         self.precision = max(EPSILON, self.noise / self.size) if self.size else EPSILON
         noise = self.precision * self.size
         slopes = self.differences.central(x, residuals, noise, self.size, FIT_ATTEMPTS)
-        slopes = self._without_noise(slopes, 2 * self.differences.steps)
-        self.calibrated_for = self.differences.norms(slopes)
-        return slopes
+        return self._without_noise(slopes, 2 * self.differences.steps)
+
+    def _finds_stairs(self, x: Array, residuals: Array) -> bool:
+        """Measure the noise again over the steps' own reach, and take that if it is far greater.
+
+        Beside a smooth term, another may move in stairs that are wider than the first table.
+        """
+        differences = self.differences
+        longest = LONGEST_TABLE * np.where(x == 0, np.inf, abs(x))
+        reach = np.minimum(TABLE_STEPS * differences.steps, longest) * NUMPY.random(len(x), 3)
+
+        def table(reach: Array) -> Array:
+            first, last = differences.clip(x - reach), differences.clip(x + reach)
+            places = (first + share * (last - first) for share in OFFSETS / OFFSETS[-1])
+            values = np.array(list(differences.call_each(places)))
+            return values[1:] - values[0]
+
+        narrow = deviation_of(table(reach))
+        if not narrow > MISSED_NOISE * self.precision * self.size:
+            return False
+        # Over a wider table, the misfit of a kink or a bend grows in proportion or faster.
+        if not 0 < (wide := deviation_of(changes := table(WIDER * reach))) < WIDER / 2 * narrow:
+            return False
+        self.noise, self.row_noises = max(wide, narrow), _row_noises(changes, residuals)
+        return True
 
     def _without_noise(self, slopes: Array, widths: Array) -> Array:
         """Clear the columns that are nothing but noise: a step would follow them anywhere."""

@@ -131,6 +131,15 @@ def _deviation(along: Callable[[float], Any], centre: Any, second: Any, spacing:
     rough = np.multiply.outer(ROUGHNESS[:, 1], second - centre)
     for weights, offset in zip(ROUGHNESS.T[2:], OFFSETS[2:], strict=True):
         rough += np.multiply.outer(weights, along(spacing * offset) - centre)
+    return _root_mean_square(rough)
+
+
+def deviation_of(changes: Any) -> float:
+    """Return the deviation from a cubic of a table: the changes at `OFFSETS` after the first."""
+    return _root_mean_square(ROUGHNESS[:, 1:] @ changes)
+
+
+def _root_mean_square(rough: Any) -> float:
     peak = float(abs(rough).max())
     if not 0 < peak < math.inf:
         return 0.0

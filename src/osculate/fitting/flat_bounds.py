@@ -16,7 +16,6 @@ from osculate.problems.squares import SquaresProblem
 from osculate.sensitivity.covariance import Uncertainty
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import covariance_root
-from osculate.starts.search import exploring
 
 FLAT = 1e-2  # The slope is no guide if this share of the step that it calls for is already too far.
 # A step that is too far is cut by up to 2**-RANGE, and that exponent is found to a sixteenth.
@@ -66,7 +65,7 @@ def flat_errors(
     if not 0 < variance < math.inf:
         return errors
     steps = trial_steps(x, problem.parameters, math.sqrt(variance), outcome.column_norms)
-    explored, weights = exploring(problem), problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
+    explored, weights = problem.exploring(), problem.loss.weigh(outcome.residuals, FOR_ERRORS)[2]
 
     def is_within(at: Array, exponents: Array) -> Array:
         """No two groups share a residual, so they all step at once."""

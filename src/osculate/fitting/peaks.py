@@ -19,7 +19,7 @@ from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.run import run
 from osculate.starts.guesses import rows_of
 from osculate.starts.samples import Sample
-from osculate.starts.search import exploring, linear_parameters, with_linear_solved
+from osculate.starts.search import linear_parameters, with_linear_solved
 
 FEWEST_UNKNOWN = 4  # Two peaks' heights and widths. For fewer, the search is quick as it is.
 # So many widths are tried, from the spacing of the points up to this share of their range.
@@ -40,7 +40,7 @@ def start_peaks(problem: SquaresProblem, unknown: Array) -> None:
     peaks = _unplaced(problem, unknown)
     if np.count_nonzero((x.min() < given) & (given < x.max())) + len(peaks) < 2:
         return
-    explored, widths = exploring(problem), np.ptp(x) * np.geomspace(WIDEST, 1 / len(x), WIDTHS)
+    explored, widths = problem.exploring(), np.ptp(x) * np.geomspace(WIDEST, 1 / len(x), WIDTHS)
     places = [peak[0] for peak in peaks]
     start = problem.parameters.start.copy()
     start[places] = np.quantile(x, np.linspace(0, 1, len(places) + 2)[1:-1])

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from osculate.arrays.space import EMPTY, FLOAT, Array
-from osculate.arrays.wrappers import has_units, on_host, plain_array
+from osculate.arrays.wrappers import has_units, is_tensor, on_host, plain_array
 from osculate.problems.inputs import real_array, require_finite
 from osculate.problems.warning import warn
 
@@ -40,7 +40,7 @@ def predictors(xdata: Any) -> Any:
     """Return arrays for plain numbers. Any other object goes to the model as it is."""
     if type(xdata) is np.ndarray:
         return numeric(xdata, "xdata") if xdata.dtype.kind in "fiubc" else xdata
-    if has_units(xdata):
+    if has_units(xdata) or (type(xdata) is tuple and any(map(is_tensor, xdata))):
         return xdata
     if is_labelled(xdata):  # Integers would overflow, and float32 would cost the fit its digits.
         dtype = getattr(xdata, "dtype", FLOAT)

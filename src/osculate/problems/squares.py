@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from osculate.arrays.space import EMPTY, EPSILON, Array
+from osculate.problems.domain import Forgiving
 from osculate.problems.losses import PLAIN, Loss
 from osculate.problems.parameters import Parameters
 from osculate.tape.function import TracedFunction
@@ -83,6 +84,13 @@ class SquaresProblem:
         """Return the problem with central differences, if any, whose steps suit its noise."""
         is_forward = self.scheme == "2-point" and self.tape is None and self.jacobian is None
         return replace(self, scheme="3-point") if is_forward else self
+
+    def exploring(self) -> "SquaresProblem":
+        """Return the problem for the library's own guesses: with NaN where the model raises."""
+        whole, points = self.residuals, self.points
+        residuals = Residuals(Forgiving(whole.model, points), whole.target, whole.weight)
+        residuals.count = points
+        return replace(self, residuals=residuals)
 
     def on_tape(self) -> "SquaresProblem":
         """Return the problem with the tape in place of the model. It may raise `Untraceable`."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from osculate.arrays.space import Array
-from osculate.arrays.wrappers import plain_array
+from osculate.arrays.wrappers import is_tensor, plain_array
 from osculate.problems import data
 from osculate.problems.inputs import real_array
 from osculate.problems.squares import SquaresProblem
@@ -20,6 +21,8 @@ FIRST_STEP, SHORTER, MOST_STEPS = 1e-2, 10, 12
 LEAST_MOVE = 1e-10  # Relative to a parameter.
 # Ratios of a second difference to the first: one that is good enough, and one that says nothing.
 STRAIGHT, ROUGH = 1e-4, 0.1
+# Single precision rounds the parameters themselves, and no second difference shows that.
+SINGLE_STEP, SINGLE_STRAIGHT = 1.0, 0.03
 SIGMA_VARIES = (
     "The data's `sigma` varies, so a prediction band needs that of the new points: "
     "call predict(x, sigma=...)."
@@ -55,7 +58,7 @@ class Prediction:
 def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any) -> Prediction:
     curve: Any = problem.residuals.model
     reach, at_data = quantile(fit, level), x is None
-    x = curve.x if at_data else data.predictors(np.asarray(x) if np.isscalar(x) else x)
+    x = curve.x if at_data else _like(curve.x, x)
     kind = complex if curve.is_complex else float
 
     def model(parameters: Array) -> Array:
@@ -78,7 +81,8 @@ def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any)
     with np.errstate(all="ignore"):
         value, loss = model(fit.x), problem.loss
         centre = np.clip(value, loss.least_value, loss.most_value)
-        error = _standard_error(fit, problem.parameters.bounds, model, value)
+        is_single = "float32" in str(getattr(x, "dtype", ""))  # Only another library's stays so.
+        error = _standard_error(fit, problem.parameters.bounds, model, value, is_single)
         deviation = _new_sigma(problem, value, sigma, at_data)
         wide: tuple[Any, Any] | str
         if deviation is None:
@@ -92,6 +96,12 @@ def predict(fit: Any, problem: SquaresProblem, x: Any, level: float, sigma: Any)
         else:
             wide = band(*[reach * scatter(fit, level) * np.hypot(deviation, shift)] * 2)
         return Prediction(export(value), export(error), level, band(0.0, 0.0), wide)
+
+
+def _like(fitted: Any, x: Any) -> Any:
+    """Return new x as the model takes it. A model of tensors gets a tensor."""
+    x = data.predictors(np.asarray(x) if np.isscalar(x) else x)
+    return fitted.new_tensor(x) if is_tensor(fitted) and type(x) is np.ndarray else x
 
 
 def _effect_of_x(fit: Any, curve: Any, x: Any, at_data: bool) -> Any:
@@ -112,26 +122,30 @@ def _effect_of_x(fit: Any, curve: Any, x: Any, at_data: bool) -> Any:
     return np.sqrt(total)[..., None]
 
 
-def _standard_error(fit: Any, bounds: Array, model: Model, value: Array) -> Array:
+def _standard_error(fit: Any, bounds: Array, model: Model, value: Array, is_single: bool) -> Array:
     """Add up the model's slopes along the columns of the covariance's root (the delta method)."""
     error, factors, movable = np.zeros(value.shape), fit.factors, bounds[0] < bounds[1]
+    slope = partial(_slope, model, fit.x, value, bounds, is_single)
     # Each point belongs to one group, so all groups may move at once.
     for column in np.hstack([factors.shared, factors.local]).T:
-        error = np.hypot(error, _slope(model, fit.x, value, column * movable, bounds))
+        error = np.hypot(error, slope(column * movable))
     if (lost := factors.lost & movable).any():
         # The sizes are uneven, so that the effects of two parameters do not cancel.
         step = lost * np.where(fit.x == 0, 1.0, abs(fit.x)) * np.linspace(0.5, 1, len(lost))
-        error[_slope(model, fit.x, value, step, bounds) != 0] = np.inf
+        error[slope(step) != 0] = np.inf
     return error
 
 
-def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array) -> Array:
+def _slope(
+    model: Model, x: Array, value: Array, bounds: Array, is_single: bool, direction: Array
+) -> Array:
     """Return a central difference, with a step that neither curvature nor rounding spoils."""
     if not direction.any():
         return np.zeros(value.shape)
     longest = np.min((np.ptp(bounds, axis=0) / abs(2 * direction))[direction != 0])
     # The step must show in the digits of some parameter.
-    length = min(max(FIRST_STEP, LEAST_MOVE / np.nanmax(abs(direction / x))), longest)
+    first, straight = (SINGLE_STEP, SINGLE_STRAIGHT) if is_single else (FIRST_STEP, STRAIGHT)
+    length = min(max(first, LEAST_MOVE / np.nanmax(abs(direction / x))), longest)
     best, least = np.full(value.shape, np.nan), np.inf
     for _ in range(MOST_STEPS):
         # Beside a bound the pair moves inward, and keeps its direction.
@@ -145,7 +159,7 @@ def _slope(model: Model, x: Array, value: Array, direction: Array, bounds: Array
             break
         if roughness < least:
             best, least = (ahead - behind) / (2 * length), roughness
-        if least < STRAIGHT:
+        if least < straight:
             break
         length /= SHORTER
     return best

@@ -145,7 +145,8 @@ def _deserves_recovery(problem: SquaresProblem, options: Options, outcome: Outco
 def search(problem: SquaresProblem, options: Options, best: Outcome, guess: Guesser) -> Outcome:
     """Return the best of `best` and of runs from promising starts."""
     effort = RECOVERY_EFFORT // (1 if is_compilable(problem) else BLACK_BOX_THRIFT)
-    for start in promising_starts(problem, options, guess, effort):
+    starts, problem = promising_starts(problem, options, guess, effort), problem.exploring()
+    for start in starts:
         outcome = run(problem, parameters := problem.parameters.starting_at(start), options)
         if is_on_plateau(outcome, best, problem.parameters):
             outcome.is_definite = False

@@ -83,24 +83,6 @@ def subset(problem: SquaresProblem, kept: Array, model: Any = None) -> SquaresPr
     )
 
 
-def exploring(problem: SquaresProblem) -> SquaresProblem:
-    """Return the problem as a search runs it: with NaN where the function raises.
-
-    The caller's function was not written for wild guesses.
-    """
-    whole, points = problem.residuals, problem.points
-
-    def model(x: Array) -> Array:
-        try:
-            return whole.model(x)
-        except Exception:
-            return np.full(points, np.nan)
-
-    residuals = Residuals(model, whole.target, whole.weight)
-    residuals.count = points
-    return replace(problem, residuals=residuals)
-
-
 def with_linear_solved(
     problem: SquaresProblem, points: Array, linear: Array
 ) -> tuple[Array, Array]:
@@ -143,7 +125,7 @@ def promising_starts(
 ) -> Array:
     """Return a few starts, best first. `effort` is the number of guesses for each parameter."""
     random, given = np.random.default_rng(0), problem.parameters
-    problem = exploring(problem)
+    problem = problem.exploring()
     trials = np.vstack([given.start, within_bounds(guess(random, TRIALS), given, random)])
     linear = linear_parameters(problem, trials)
     count = effort * min(int(np.sum(~linear & given.movable)), MOST_DIMENSIONS)

@@ -21,7 +21,6 @@ from osculate.starts.samples import Sample
 from osculate.starts.search import (
     MOST_DIMENSIONS,
     MOST_POINTS,
-    exploring,
     linear_parameters,
     polished,
     with_linear_solved,
@@ -121,10 +120,10 @@ class Search:
 
     def run(self, sample: Sample, first: Outcome | None) -> tuple[Array, bool]:
         """Return the best parameters, and whether they converged. `first` is an earlier fit."""
-        problem = exploring(sample.problem)
+        problem = sample.problem.exploring()
         best = first or run(problem, self.parameters, self.options.auxiliary(FIRST_RUN))
         small = sample.thinned(MOST_POINTS, None, self.trials).problem
-        self.linear = linear_parameters(exploring(small), self.trials)
+        self.linear = linear_parameters(small.exploring(), self.trials)
         self.drawn = np.flatnonzero(self.unknown & ~self.linear & self.parameters.movable)
         pool, idle = [best], 0
         for _ in range(MOST_ROUNDS if 0 < len(self.drawn) <= MOST_RECOVERED else 1):
@@ -165,7 +164,7 @@ class Search:
             redrawn = self._guess(sample.rows, sample.y, left, count - count // 3)
             guesses[count // 3 :] = self._mutated(best.x, redrawn)
         small = sample.thinned(MOST_POINTS, left, self.trials).problem
-        return polished(exploring(small), self.options, guesses, self.linear)
+        return polished(small.exploring(), self.options, guesses, self.linear)
 
     def _mutated(self, parent: Array, guesses: Array) -> Array:
         """Replace a few neighbours, such as one peak's place and width; some by another's value."""

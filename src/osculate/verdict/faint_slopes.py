@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from time import perf_counter
 
-from osculate.problems.reasons import Halt
 from osculate.verdict.continuation import (
     CLEAR_RISE,
     FARTHEST,
@@ -38,18 +37,13 @@ def far_places(valley: Continuation) -> Iterator[float]:
 def _first_effects(valley: Continuation, t: float) -> Iterator[float]:
     """Variables that change no digit may be far too small, so step on until they change one.
 
-    Out there a model may fail in any way, or slow down without end, as an integrator does with a
+    Out there a model may fail, or slow down without end, as an integrator does with a
     huge rate. Either shows that the variables are not too small.
     """
     first_seconds = math.inf
     while abs(t := LONG_STRIDE * t) < FARTHEST:
         begun = perf_counter()
-        try:
-            if valley.rise(t) > valley.rounding(0.0):
-                return
-        except Halt:
-            raise
-        except Exception:
+        if valley.rise(t) > valley.rounding(0.0):
             return
         first_seconds = min(first_seconds, seconds := perf_counter() - begun)
         yield t

@@ -2,13 +2,14 @@
 
 import math
 
-from osculate.derivatives.noise import DEVIATIONS, roughness
+from osculate.derivatives.noise import DEVIATIONS, ZOOM, roughness
 from osculate.problems.reasons import Reason
 from osculate.verdict.continuation import Continuation
 from osculate.verdict.site import MARGIN, NEAR, Finding
 
 WIDE = 0.75  # In spans. A parabola rises six times as much there as it does at `NEAR`.
 ROUGH_STRETCH = 1e-4  # In spans: many roundings of float32, yet too short to show a bend.
+STAIR_STRETCH = 1e-2  # In spans. Wider stairs leave no slope to follow.
 BOWL_RISE = 30.0  # In noises. A floor that noise keeps from settling is too high by less.
 # Under coarse noise, walls this many times as steep as a bowl can hide a second valley within it.
 NARROW = 1e5
@@ -22,6 +23,8 @@ def coarse_noise(valley: Continuation) -> float:
     site, least = valley.site, valley.site.coarse_noise
     if site.has_exact_slopes or not least < abs(site.point.value):
         return 0.0
+    if valley.holds_runaway and (stairs := _wide_stairs(valley, max(least, site.noise))):
+        return stairs
     if valley.doubt.is_idle:  # Noise can hide an effect, but an unused variable changes nothing.
         return site.noise if site.noise > least and valley.line(valley.course)(NEAR) else 0.0
     noise = DEVIATIONS * roughness(valley.line(ROUGH_STRETCH * valley.course), 0.0)
@@ -29,6 +32,18 @@ def coarse_noise(valley: Continuation) -> float:
         valley.tolerance = max(valley.tolerance, noise)
     noise = max(noise, min(site.measured_noise, site.noise))  # That stretch may be one stair.
     return noise if noise > least else 0.0
+
+
+def _wide_stairs(valley: Continuation, least: float) -> float:
+    """A huge variable may act through a few stairs. Unlike a kink, they lie on both sides."""
+
+    def over(stretch: float) -> float:
+        return min(roughness(valley.line(side * stretch * valley.course), 0.0) for side in (1, -1))
+
+    if not DEVIATIONS * (rough := over(STAIR_STRETCH)) > least:
+        return 0.0
+    is_bend = not over(ZOOM * STAIR_STRETCH) < ZOOM**2 * rough
+    return 0.0 if is_bend else DEVIATIONS * rough
 
 
 def require_bowl(valley: Continuation, noise: float) -> Finding | None:

@@ -8,13 +8,14 @@ from functools import cached_property
 from osculate.arrays.space import Vector
 from osculate.derivatives.noise import Noise
 from osculate.problems.diagnosis import measured_at, noise_near
+from osculate.problems.domain import excuse
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.model import Model
 from osculate.verdict.newton_test import UNEXPECTED, NewtonTest
 from osculate.verdict.probed_doubts import further_along, surveyed_doubts
 from osculate.verdict.profile import Profile
-from osculate.verdict.site import MARGIN, NEAR, OUTSIDE_DOMAIN, Doubt, Finding, Floor, Site
+from osculate.verdict.site import MARGIN, NEAR, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import Stopping
 from osculate.verdict.survey import Survey
 from osculate.verdict.trail import Trail
@@ -114,11 +115,11 @@ class ProbedSite(Site):
         known = self.problem.measured
         try:
             yield
-        except OUTSIDE_DOMAIN:
-            pass
         except Halt as halt:
             if halt.reason not in (Reason.UNBOUNDED, Reason.NOT_FINITE):
                 raise
+        except Exception as error:
+            excuse(error, lambda: self.problem.value(self.point.x))
         finally:
             self.problem.measured = known
 

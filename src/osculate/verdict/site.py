@@ -21,7 +21,6 @@ SWAMPED_FIRST = 1e-6  # Of the first value. Less rounding may be all that an exa
 # terms cancel, that of float32 stays below the second share of the fall.
 COARSE, COARSE_FALL = 1e-5, 1e-7
 CANCELLED_NOISE = 1e-10  # Of the value. More noise than this may come of terms that cancel.
-OUTSIDE_DOMAIN = (ArithmeticError, ValueError)  # What a function raises far from where it is meant.
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
 SHELF_LEAD = 0.03  # In spans: how far beyond an inflection to look.

@@ -18,13 +18,12 @@ from osculate.problems.reasons import Reason
 from osculate.problems.squares import Residuals, SquaresProblem
 from osculate.sensitivity.surfaces import Local, Minimum, Spring, Surface
 from osculate.solvers.squares.run import linearized, run
-from osculate.starts.search import exploring
 
 
 class SquaresSurface(Surface):
     def __init__(self, fit: Any, problem: SquaresProblem, constraints: Constraints) -> None:
         self.fitted, self.parameters, self.constraints = problem, problem.parameters, constraints
-        self.problem = exploring(problem)
+        self.problem = problem.exploring()
         self.options, self.is_constrained = fit.options.auxiliary(), bool(fit.active)
         uncertainty, self.is_grouped = fit.uncertainty, bool(fit.groups)
         self.has_full_rank = uncertainty.cutoff == 0 and not (self.is_grouped or fit.active)

@@ -17,7 +17,6 @@ from osculate.problems.reasons import Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
-from osculate.starts.search import exploring
 
 # A group is doubtful if a step of one standard error misses its linear effect by this share.
 MOST_MISS = 1.0
@@ -73,7 +72,7 @@ def _doubtful(problem: SquaresProblem, outcome: Outcome) -> Array:
     curve, inverse = grouped_curve(problem), grouped_inverse(problem, outcome, None)[0]
     residuals, own = outcome.residuals, curve.layout.index[:, curve.is_local]
     scatter, misses = np.sqrt(np.mean(residuals**2)), np.zeros(len(own))
-    explored = exploring(problem)
+    explored = problem.exploring()
     for column in inverse.local.T if not outcome.is_exact else ():
         step = problem.parameters.clip(outcome.x + scatter * column) - outcome.x
         miss = explored.residuals(outcome.x + step) - residuals - outcome.jacobian @ step

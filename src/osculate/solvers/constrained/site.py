@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
 from osculate.problems.bounds import NumpyBox
+from osculate.problems.domain import excuse
 from osculate.problems.problem import NEAR_ZERO, Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise
@@ -18,7 +18,6 @@ from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
 from osculate.verdict.doubts import along
 from osculate.verdict.site import (
-    OUTSIDE_DOMAIN,
     SHELF_LEAD,
     Doubt,
     Finding,
@@ -136,7 +135,7 @@ class ConstrainedSite(Site):
 
     def visit(self, x: Array) -> Point:
         binding = self.tangents.binding
-        with suppress(*OUTSIDE_DOMAIN):
+        try:
             for left in range(MOST_PROJECTIONS, -1, -1):
                 if not (branch := self._branch(x, self.run.bounds)):
                     break
@@ -146,6 +145,8 @@ class ConstrainedSite(Site):
                     x = branch.projection(binding)
                 elif self._is_within(point.violations):
                     return _point(point, self.run.step.multipliers)
+        except Exception as error:
+            self._excuse(error)
         return Point(x, math.inf, None)
 
     def floor(self, x: Array, held: Array, level: float) -> Floor:
@@ -165,12 +166,15 @@ class ConstrainedSite(Site):
                     found = Floor(here, True)
                 if found.is_settled or branch.advance() is not Status.MOVED:
                     break
-        except OUTSIDE_DOMAIN:
-            pass
         except Halt as halt:
             if halt.reason is not Reason.UNBOUNDED:
                 raise
+        except Exception as error:
+            self._excuse(error)
         return found
+
+    def _excuse(self, error: Exception) -> None:
+        excuse(error, lambda: self._branch(self.point.x, self.run.bounds))
 
     def noise_near(self, point: Point) -> float:
         return lagrangian_noise(self.run, point.x)

@@ -9,7 +9,7 @@ from osculate.solvers.squares.claims import is_contradicted
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Interrupted, Outcome
 from osculate.solvers.squares.run import linearized, run
-from osculate.solvers.squares.site import FactoredSite
+from osculate.solvers.squares.site import FactoredSite, may_cancel
 from osculate.solvers.squares.trials import Trials
 from osculate.verdict.certificate import certify
 
@@ -22,6 +22,9 @@ def run_certified(
 ) -> Outcome:
     """Run from these parameters, unless `first` is that run already, and judge the end."""
     outcome = first or run(problem, parameters, options)
+    is_first_on_tape = outcome.derivatives == "tape" and parameters is problem.parameters
+    if outcome.is_definite and not is_first_on_tape and may_cancel(outcome, problem.parameters):
+        outcome.is_definite = False
     if outcome.is_plain and outcome.jacobian is None:
         return outcome
     try:
@@ -80,9 +83,10 @@ def _resumed(
             return before
         options = options.limited(left)
     # The gain may have been noise, which forward differences would not notice.
-    outcome = run(problem.measuring_noise(), parameters, options)
+    outcome = run(problem.exploring().measuring_noise(), parameters, options)
     outcome.add_work(before)
     outcome.first_cost = before.first_cost
+    outcome.is_definite &= not may_cancel(outcome, problem.parameters)
     return outcome
 
 

@@ -10,6 +10,7 @@ from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.derivatives.noise import DEVIATIONS, noise_around
 from osculate.problems.bounds import Box, is_free
+from osculate.problems.parameters import Parameters
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
@@ -18,6 +19,7 @@ from osculate.solvers.squares.trials import Trials, least_singular
 from osculate.verdict.doubts import along, idle_variables
 from osculate.verdict.site import (
     COARSE,
+    GROWN,
     MARGIN,
     SWAMPED,
     WEAK,
@@ -48,7 +50,21 @@ CLEAR_GAIN = 100.0  # In tolerances. Another run's end is no better for less.
 CORNER_STEP, CORNER_LOOKS = 1e-6, 20
 CORNER_ERRORS = 2.2  # Standard errors. A longer step that is refused points to a wall, not a kink.
 STRIDE = 0.5  # Of a span: how far an idle variable is moved by itself.
+COLLINEAR = 5.0  # The factor by which other columns inflate a variable's variance.
 SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the model is linear there.
+
+
+def may_cancel(outcome: Outcome, parameters: Parameters) -> bool:
+    """Say whether variables have run off together, in a way that changes the residuals little.
+
+    Their terms then cancel, and the rounding that is left can make up a Jacobian of full rank.
+    """
+    sizes = abs(parameters.start)
+    grown = (abs(outcome.x) > GROWN * (sizes + (sizes == 0))) & parameters.movable
+    if np.count_nonzero(grown) < 2 or not outcome.is_dense or not outcome.full_rank:
+        return False
+    inflations = outcome.inverse.diagonal() * outcome.column_norms**2
+    return int(np.count_nonzero(inflations[grown] > COLLINEAR)) > 1
 
 
 class FactoredSite(Site):
@@ -221,6 +237,7 @@ class FactoredSite(Site):
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
         weak = singular**2 <= np.maximum(weak_curvature(self.noise, self.first), errors)
+        weak[-1] |= not self.is_exact and may_cancel(outcome, self.trials.problem.parameters)
         if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():

@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.problems.domain import OUTSIDE_DOMAIN
 from osculate.problems.draws import elsewhere
 from osculate.problems.parameters import Parameters
 from osculate.problems.problem import Point
@@ -18,7 +19,7 @@ from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import covariance_root
 from osculate.solvers.squares.run import linearized, run
-from osculate.verdict.site import OUTSIDE_DOMAIN, Floor
+from osculate.verdict.site import Floor
 
 GAUGE = 1e-7  # A singular value that the normal equations cannot tell from zero.
 DAMPING_BLUR = 30.0  # In errors of the Jacobian. The damping that hides those blurs this much.
@@ -34,7 +35,7 @@ class Trials:
     """Like differences, these do not count as evaluations. A model that fails has no cost."""
 
     def __init__(self, problem: SquaresProblem, parameters: Parameters, options: Options) -> None:
-        self.problem, self.parameters, self.options = problem, parameters, options
+        self.problem, self.parameters, self.options = problem.exploring(), parameters, options
 
     @cached_property
     def given_cost(self) -> float:
