@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy.optimize import linprog, rosen, rosen_der
+from scipy.optimize import linprog, rosen, rosen_der, rosen_hess
 from scipy.special import expit
 
 from osculate import FitError, Reason, curve_fit, least_squares, minimize
@@ -162,7 +162,7 @@ def test_a_distant_start_does_not_make_a_valley_pass_for_a_singular_zero(distanc
     start = distance * np.random.default_rng(1).normal(size=size)
     result = minimize(rosen, start, jac=rosen_der)
     assert result.success
-    assert abs(rosen_der(result.x)).max() < 1e-2
+    assert abs(np.linalg.solve(rosen_hess(result.x), rosen_der(result.x))).max() < 1e-3
 
 
 @pytest.mark.parametrize("height", [2.0, 3.0, 4.0])

@@ -252,3 +252,14 @@ def test_single_precision_reaches_a_root_far_below_its_start(start):
     result = root(colebrook, [start])
     assert result.success
     assert result.x == pytest.approx([0.0185139], rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_complementarity_problem_may_have_both_sides_zero(seed):
+    random = np.random.default_rng(seed)
+    factor, signed = random.normal(size=(8, 8)), random.normal(size=8)
+    matrix, answer = factor @ factor.T + np.eye(8), np.maximum(signed, 0)
+    slack = np.where(answer > 0, 0, np.maximum(random.normal(size=8), 0))
+    result = root(lambda x: np.minimum(x, matrix @ (x - answer) + slack), np.ones(8))
+    assert result.success
+    assert result.x == pytest.approx(answer, abs=1e-7)

@@ -129,8 +129,9 @@ def _start(
     if "x_scale" in options:
         lengths = checked_scale(options["x_scale"], len(start.x))
         problem.set_lengths(space.from_host(lengths), None)
-    else:
+    elif problem.first_start is None:
         choose_lengths(problem, start)
+    problem.first_start = problem.first_start or Point(start.x, start.value, None)
     model, control = METHODS[method].build(problem, options)
     return Run(model, control, start, given_tolerances(options, scipy_method))
 

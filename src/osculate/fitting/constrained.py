@@ -22,6 +22,8 @@ from osculate.solvers.squares.certified import run_certified
 from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.run import linearized, run
+from osculate.solvers.squares.site import RUNAWAY
+from osculate.starts.ranking import PLATEAU_TIE
 
 if TYPE_CHECKING:
     from osculate.api.results import Result
@@ -159,7 +161,7 @@ def within_constraints(
     results = [solve_within(problem, given.starting_at(x), options, constraints) for x in starts]
     if not results:
         return free, Active([])
-    best = min(results, key=lambda result: (not result.success, result.cost))
+    best = _best_of(results[0], results[-1], given)
     outcome = linearized(problem, given.starting_at(best.x), options)
     outcome.x, outcome.cost, outcome.residuals = best.x, best.cost, problem.residuals(best.x.copy())
     outcome.reason, outcome.passed = best.reason, 0
@@ -170,6 +172,18 @@ def within_constraints(
     outcome.iterations += sum(result.nit for result in results)
     outcome.evaluations += sum(result.nfev for result in results)
     return outcome, constraints.active_in(best)
+
+
+def _best_of(other: "Result", own: "Result", given: Parameters) -> "Result":
+    """Choose between the run from the free fit and the one from the caller's own start."""
+    if other.success and not own.success:
+        sizes = abs(given.start) + (given.start == 0)
+        # A run that starts far out on a plateau cannot know it for one, so it must do better.
+        is_far_out = own.reason == Reason.PLATEAU and (abs(other.x) > RUNAWAY * sizes).any()
+        margin = -PLATEAU_TIE if is_far_out else PLATEAU_TIE
+        if other.cost > (1 + margin) * minimum_in(own, "cost").cost:
+            return own
+    return min(other, own, key=lambda result: (not result.success, result.cost))
 
 
 def _reordered(

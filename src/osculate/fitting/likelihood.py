@@ -23,7 +23,7 @@ from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Reason
 from osculate.sensitivity.covariance import Uncertainty
 from osculate.sensitivity.quality import LIKELIHOOD
-from osculate.sensitivity.surfaces import Spring
+from osculate.sensitivity.surfaces import Spring, energy_of
 
 SAME_COST = 1e-6  # A function that now gives a value further from the fit's has changed.
 VERDICT = ("success", "reason", "status", "message", "method", "derivatives", "untraced")
@@ -184,7 +184,7 @@ class Likelihood:
             return x
 
         def with_springs(z: Array) -> float:
-            return cost(z) + 0.5 * sum(spring(whole(z)) ** 2 for spring in springs)
+            return cost(z) + energy_of(springs, whole(z))
 
         limits = parameters.bounds.T[free]
         result = minimize(

@@ -53,7 +53,7 @@ def _solved_in_x(problem: SquaresProblem, options: Options, unknown: Array | Non
     if outcome.reason == Reason.CONVERGED:
         if not has_nearer_places:
             return outcome
-        problem.parameters = problem.parameters.starting_at(outcome.x.copy())
+        problem.restart_at(outcome.x.copy())
     again = _solved(problem, options, None, None)
     again.add_work(outcome)
     return again

@@ -1,6 +1,7 @@
 """The caller's function was not written for the distant points that the library chooses."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -25,9 +26,8 @@ def excuse(error: Exception, call_nearby: Callable[[], object]) -> None:
 class Forgiving:
     """A function that gives `count` NaNs in place of an excused error. Workers can pickle it."""
 
-    def __init__(self, function: Callable[[Array], Array], count: int) -> None:
-        self.function, self.count = function, count
-        self.last_good: Array | None = None
+    def __init__(self, function: Callable[[Array], Array], count: int, start: Array) -> None:
+        self.function, self.count, self.last_good = function, count, start
 
     def __call__(self, x: Array) -> Array:
         place = x.copy()  # The function may write to x.
@@ -40,5 +40,5 @@ class Forgiving:
         return values
 
     def _repeat(self) -> None:
-        if self.last_good is not None:
+        with suppress(*OUTSIDE_DOMAIN):  # A start that the library guessed may be outside too.
             self.function(self.last_good.copy())

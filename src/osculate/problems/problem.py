@@ -38,6 +38,7 @@ class Problem(Metric, ABC):
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = 0
     measured = Noise()
+    first_start: Point | None = None  # Outlasts a restart, since a tail shows only beside it.
     revisions_left = MOST_REVISIONS
     algebra: Any = np  # The library whose threads should work on large matrices.
 

@@ -71,11 +71,20 @@ class SquaresProblem:
     mapper: Callable[..., Any] = map
 
     untraced: str | None = None  # Why there is no tape, if one was tried.
+    first_start: Array | None = None  # If `parameters` now has another.
 
     def trace(self, call: Call, scalars: bool = True) -> None:
         """Record the model at the start. `scalars` gives each parameter a node of its own."""
         tape = TracedFunction(call, self.parameters.start, scalars, 1, self.parameters.clip)
         self.tape, self.untraced = None if tape.obstacle else tape, tape.obstacle
+
+    @property
+    def origin(self) -> Array:
+        """Where the fit began. A tail shows only beside that."""
+        return self.parameters.start if self.first_start is None else self.first_start
+
+    def restart_at(self, x: Array) -> None:
+        self.first_start, self.parameters = self.origin, self.parameters.starting_at(x)
 
     def drop_tape(self, cause: str) -> None:
         self.tape, self.untraced = None, cause
@@ -88,7 +97,8 @@ class SquaresProblem:
     def exploring(self) -> "SquaresProblem":
         """Return the problem for the library's own guesses: with NaN where the model raises."""
         whole, points = self.residuals, self.points
-        residuals = Residuals(Forgiving(whole.model, points), whole.target, whole.weight)
+        model = Forgiving(whole.model, points, self.parameters.start)
+        residuals = Residuals(model, whole.target, whole.weight)
         residuals.count = points
         return replace(self, residuals=residuals)
 

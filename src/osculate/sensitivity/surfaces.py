@@ -42,6 +42,11 @@ class Spring(NamedTuple):
         return self.weight * (self.coordinate.value(x) - self.target)
 
 
+def energy_of(springs: Sequence[Spring], x: Array) -> float:
+    forces = [spring(x) for spring in springs]
+    return 0.5 * sum(force * force for force in forces)  # A float's power raises on overflow.
+
+
 class Minimum(NamedTuple):
     cost: float
     x: Array
@@ -122,10 +127,10 @@ class Region(NamedTuple):
         found = self.surface.minimum(parameters, springs) if parameters.movable.any() else None
         if found is None or not found.cost < math.inf:
             cost = self.surface.cost(parameters.start)
-            cost += 0.5 * sum(spring(parameters.start) ** 2 for spring in springs)
+            cost += energy_of(springs, parameters.start)
             found = Minimum(cost if cost < math.inf else math.inf, parameters.start)
         # Closing a spring's gap would cost twice the energy that it holds.
-        energy = 0.5 * sum(spring(found.x) ** 2 for spring in springs)
+        energy = energy_of(springs, found.x)
         share = (found.cost + energy - self.floor) / self.rise
         sound = found.is_regular and not found.is_spent and found.noise < MOST_NOISE * self.rise
         reached = not energy > self.rise * (OUT_OF_REACH / STIFFNESS) ** 2

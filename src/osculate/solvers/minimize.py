@@ -35,7 +35,8 @@ class Run:
         self, model: Model, control: Control, start: Point, given: Tolerances | None = None
     ) -> None:
         self.model, self.control, self.problem = model, control, model.problem
-        self.given, self.stopping = given, Stopping(self.problem, start, given is not None)
+        self.given = given
+        self.stopping = Stopping(self.problem, self.problem.first_start or start, given is not None)
         self.iterations = self.idle = 0
         self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
         self.examined_at = math.inf
@@ -103,7 +104,7 @@ class Run:
 
     def finish(self, limit: float, observe: Callable[[], None] | None = None) -> Halt:
         """Iterate until there is a reason to stop, at most `limit` times, and return it."""
-        self.trail = Trail(self.problem, self.point)
+        self.trail = Trail(self.problem, self.problem.first_start or self.point)
         watch = Watch(self.model, self.stopping, self.trail)
         given, remember, verdict = self.given, self.trail.append, None
         note_value = self.stopping.values.append

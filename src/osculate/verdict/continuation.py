@@ -204,7 +204,8 @@ class Continuation:
         """A faint change counts only once the noise has been measured where it was seen."""
         if not change > max(MARGIN * self.tolerance, self.rounding(t)):
             return False
-        if change > FAINT_CHANGE * abs(self.site.point.value):
+        is_far_out = abs(t) > 1 and t * self.start < 0 and change < math.inf and self.has_run_off()
+        if change > FAINT_CHANGE * abs(self.site.point.value) and not is_far_out:
             return True
         near = (noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE)
         if (noise := max(near, default=None)) is None:

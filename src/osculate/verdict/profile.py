@@ -18,6 +18,7 @@ from osculate.verdict.continuation import (
     FAINT_CHANGE,
     FARTHEST,
     LONG_STRIDE,
+    SAME_NOISE,
     Continuation,
 )
 from osculate.verdict.faint_slopes import by_slopes, far_places
@@ -33,6 +34,7 @@ LEAST_GROWTH, MOST_GROWTH = 0.1, 2.0  # A march's stride, relative to the distan
 RETREAT = 4.0  # The cut in a stride that has overshot.
 
 NEARER = 30.0  # A level floor is a better answer if it is this many times nearer to the start.
+TAIL_REACHES = (1.0, 4.0, 16.0)  # Of the way back. Most of a direction may be a redundancy.
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
@@ -102,8 +104,11 @@ class Profile(Continuation):
             return self._march(lower)
         if not (self.is_level(ahead) or self.is_level(back)):
             return self._look_between(ahead, back)
+        if self._overflows(ahead) and not self.doubt.is_redundant:
+            return self._plateau(0.0)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
-            return self._return_toward_start()
+            is_tail = not self.doubt.is_redundant and self._hides_tail(ahead)
+            return self._plateau(0.0) if is_tail else self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
     def _is_exact_zero(self, onward: float) -> bool:
@@ -162,6 +167,22 @@ class Profile(Continuation):
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
+    def _overflows(self, t: float) -> bool:
+        """Say whether only NaN, and no bound or rise, has ended a run along level ground."""
+        is_undefined = self.rise(t) == math.inf and not self.floors[t].is_settled
+        return is_undefined and not self.doubt.is_idle and self.has_run_off()
+
+    def _hides_tail(self, t: float) -> bool:
+        """A redundancy lets each floor make up for the held variable. A straight line cannot."""
+        if not (t and self.has_run_off()):
+            return False
+        straight = self.line((self.floors[t].point.x - self.site.point.x) / t)
+        for behind in (reach * self.behind(t) for reach in TAIL_REACHES):
+            if LOPSIDED * self.site.fall < straight(behind):
+                is_level = straight(-behind) < LOPSIDED**2 * min(straight(behind), self.site.fall)
+                return is_level and has_tail(self, behind, t, straight)
+        return False
+
     def _look_on(self, ahead: float, back: float) -> Finding | None:
         """Go on over level ground. A bowl would rise within as far as the run has come."""
         side, longest = math.copysign(1.0, ahead), self.site.space.largest(self.course)
@@ -169,11 +190,18 @@ class Profile(Continuation):
         while True:
             if self.is_lower(ahead := self.follow(ahead, side * goal)):
                 return self._march(ahead)
-            if not (self.is_level(ahead) or self._is_lopsided(ahead)):
+            if not (self.is_level(ahead) or self._is_lopsided(ahead) or self._breaks_down(side)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
                 return self._look_behind(side, back)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
+
+    def _breaks_down(self, side: float) -> bool:
+        """Say whether the noise grows so fast onward that a rise far out may be lost digits."""
+        near = self.floors.get(side * NEAR)
+        if near is None or side * self.start >= 0 or not self.has_run_off():
+            return False
+        return self.site.noise_near(near.point) > SAME_NOISE * self.site.tolerance
 
     def _is_lopsided(self, t: float) -> bool:
         """Say whether the rise at t is too slight to be the other side of a bowl."""

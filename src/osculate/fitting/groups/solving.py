@@ -50,12 +50,13 @@ def solve_groups(
     if outcome.reason in RECOVERABLE and may_search and not failures:
         start = repaired(problem, options.auxiliary(), outcome.x, given.movable, jac)
         if not np.array_equal(start, outcome.x):
-            problem.parameters, first = given.starting_at(start), outcome
+            problem.restart_at(start)
+            first = outcome
             outcome = solved(problem, options, None)
             outcome.add_work(first)
     is_unchecked = curve.broadcasts and outcome.cost < math.inf
     if is_unchecked and not curve.check_broadcasting(outcome.x, every_group=True):
-        problem.parameters = given
+        problem.parameters, problem.first_start = given, None
         choose_group_derivatives(problem, jac)
         return solve_groups(problem, options, unknown, jac)
     return _polished(problem, options, outcome)
@@ -115,7 +116,8 @@ def _reviewed(
         # If no group is at fault, the run simply needs longer.
         is_last = not (failures or found.has_gained)
         limit = max(left if is_last else min(left, FIRST_RUN), 1)
-        problem.parameters, earlier = given.starting_at(found.x), outcome
+        problem.restart_at(found.x)
+        earlier = outcome
         outcome = solved(problem, options.limited(limit) if limit < math.inf else options, None)
         outcome.add_work(earlier)
         if is_last and outcome.reason == Reason.BUDGET:

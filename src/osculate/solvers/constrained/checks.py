@@ -13,9 +13,11 @@ from osculate.solvers.constrained.start import beside
 from osculate.verdict.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
 
-def lagrangian_noise(run: Sqp, x: Array) -> float:
+def lagrangian_noise(run: Sqp, x: Array, thorough: bool = False) -> float:
     """Measure the change in f + yᵀc that chance could explain."""
-    return _noise(run, x, lambda near: near.value + dot(run.step.multipliers, near.constraints))
+    return _noise(
+        run, x, lambda near: near.value + dot(run.step.multipliers, near.constraints), thorough
+    )
 
 
 def is_violation_noise(run: Sqp, marked: Array) -> bool:
@@ -31,9 +33,13 @@ def is_violation_noise(run: Sqp, marked: Array) -> bool:
     return is_small and crosses_zero(values, abs(values), around, program.precision)
 
 
-def _noise(run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array]) -> float:
+def _noise(
+    run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array], thorough: bool = False
+) -> float:
     sizes, clip = np.maximum(abs(x), run.progress.lengths), lambda x: np.clip(x, *run.bounds)
-    return DEVIATIONS * noise_around(lambda x: quantity(run.program.evaluate(x)), x, sizes, clip)
+    return DEVIATIONS * noise_around(
+        lambda x: quantity(run.program.evaluate(x)), x, sizes, clip, thorough=thorough
+    )
 
 
 def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:

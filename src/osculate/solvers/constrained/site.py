@@ -177,7 +177,7 @@ class ConstrainedSite(Site):
         excuse(error, lambda: self._branch(self.point.x, self.run.bounds))
 
     def noise_near(self, point: Point) -> float:
-        return lagrangian_noise(self.run, point.x)
+        return lagrangian_noise(self.run, point.x, thorough=True)
 
     def conclude(self) -> Finding:
         if not self.is_settled:

@@ -56,6 +56,7 @@ class Newton:
     def follow(self, earlier: "Newton") -> None:
         """Take over from a run whose derivatives failed. The way that it came still counts."""
         self.start, self.first_values = earlier.start, earlier.first_values
+        self.typical, self.least_sizes = earlier.typical, earlier.least_sizes
         self.drift = earlier.drift
 
     def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None] | None) -> Halt:

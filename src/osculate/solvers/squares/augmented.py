@@ -1,13 +1,14 @@
 """Steps from the augmented system, which keeps the singular values that JᵀJ would lose."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from osculate.arrays.space import EMPTY, EPSILON, Array, dot
-from osculate.linalg.augmented import factor_fits, norm
+from osculate.linalg.augmented import AugmentedSystem, factor_fits, norm
 from osculate.linalg.box import BoxProblem
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.squares.called import CalledSource
@@ -93,9 +94,9 @@ class AugmentedSolver(ProductSolver):
         if np.array_equal(shifts, self.prepared_for):
             v[STEP] = self.step
             return
-        scaled = scipy.sparse.csc_array(self.entries) @ scipy.sparse.diags_array(units)
         box = np.where(self.movable, (v[BOUNDS] - v[X]) * v[NORMS], 0.0)
-        problem, self.system = BoxProblem(scaled, shifts, self.singular, -self.local, box), None
+        problem = BoxProblem(self._scaled(), shifts, self.singular, -self.local, box)
+        self.system = None
         try:
             step = problem.solve(self.noise)
         except np.linalg.LinAlgError as error:
@@ -117,6 +118,21 @@ class AugmentedSolver(ProductSolver):
             return False
         self.singular = SINGULAR_MARGIN * norm(image) / norm(weakest)
         return True
+
+    def prepare_inverse(self) -> bool:
+        if self.system is None:  # The budget ran out as this solver took over.
+            return False
+        v, solved = self.vectors, self.system.free
+        free = solved | (self.movable & (v[LOWER] < v[X]) & (v[X] < v[UPPER]))
+        if (free != solved).any():
+            with suppress(np.linalg.LinAlgError):
+                self.system = AugmentedSystem(self._scaled(), self.prepared_for, ~free)
+                self.prepared_for = EMPTY
+        return True
+
+    def _scaled(self) -> Any:
+        units = scipy.sparse.diags_array(self.units(self.movable))
+        return scipy.sparse.csc_array(self.entries) @ units
 
     def apply_inverse(self, row: int) -> None:
         units = self.units(self.movable)

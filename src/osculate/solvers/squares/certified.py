@@ -23,7 +23,7 @@ def run_certified(
     """Run from these parameters, unless `first` is that run already, and judge the end."""
     outcome = first or run(problem, parameters, options)
     is_first_on_tape = outcome.derivatives == "tape" and parameters is problem.parameters
-    if outcome.is_definite and not is_first_on_tape and may_cancel(outcome, problem.parameters):
+    if outcome.is_definite and not is_first_on_tape and may_cancel(outcome, problem):
         outcome.is_definite = False
     if outcome.is_plain and outcome.jacobian is None:
         return outcome
@@ -86,7 +86,7 @@ def _resumed(
     outcome = run(problem.exploring().measuring_noise(), parameters, options)
     outcome.add_work(before)
     outcome.first_cost = before.first_cost
-    outcome.is_definite &= not may_cancel(outcome, problem.parameters)
+    outcome.is_definite &= not may_cancel(outcome, problem)
     return outcome
 
 

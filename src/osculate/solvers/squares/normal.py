@@ -62,6 +62,11 @@ class NormalEquations(ProductSolver):
         v[STEP] = held - self.inverse(gradient * movable) * movable
         return self.predict()
 
+    def prepare_inverse(self) -> bool:
+        if self.vectors[PINNED].any():
+            self.solve(self.shift, False)
+        return True
+
     def apply_inverse(self, row: int) -> None:
         self.vectors[row] = self.inverse(self.vectors[row] * self.movable) * self.movable
 

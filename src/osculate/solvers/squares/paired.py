@@ -149,6 +149,13 @@ class LinearSolver(ABC):
         length, slope = length_and_slope(self.vectors)
         return length, -slope - 0.5 * self.curvature(STEP)
 
+    def prepare_inverse(self) -> bool:
+        """Make `apply_inverse` act on the variables that the last step only sent toward a bound.
+
+        False means that there is no factor to apply.
+        """
+        return True
+
     def solve_correction(self, source: Any) -> None:
         """Set WORK to (JᵀJ + λD²)⁻¹(Jᵀr + λD²·STEP), for the residuals r last measured."""
         source.pull_back()

@@ -263,6 +263,8 @@ def _flattest_part(descent: PairedDescent) -> tuple[Array, float] | None:
     D holds the columns' norms. A slight random part reveals a direction that symmetry hid.
     """
     v, solver = descent.vectors, descent.solver
+    if not solver.prepare_inverse():
+        return None
     travel = v[X] - v[START]
     peak, random = NUMPY.largest(travel * v[NORMS]), NUMPY.random(len(travel), 9)
     v[WORK] = travel + (ASYMMETRY * peak or 1.0) * random / np.where(v[NORMS] > 0, v[NORMS], np.inf)

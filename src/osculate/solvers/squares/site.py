@@ -10,9 +10,9 @@ from osculate.arrays.space import EPSILON, NUMPY, Array
 from osculate.derivatives.differences import SCHEMES
 from osculate.derivatives.noise import DEVIATIONS, noise_around
 from osculate.problems.bounds import Box, is_free
-from osculate.problems.parameters import Parameters
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Reason
+from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials, least_singular
@@ -51,26 +51,39 @@ CORNER_STEP, CORNER_LOOKS = 1e-6, 20
 CORNER_ERRORS = 2.2  # Standard errors. A longer step that is refused points to a wall, not a kink.
 STRIDE = 0.5  # Of a span: how far an idle variable is moved by itself.
 COLLINEAR = 5.0  # The factor by which other columns inflate a variable's variance.
+LIKE_TERMS = 0.1  # A term that is a smaller share of another cannot make up for it.
 SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the model is linear there.
 
 
-def may_cancel(outcome: Outcome, parameters: Parameters) -> bool:
-    """Say whether variables have run off together, in a way that changes the residuals little.
+def cancelling(outcome: Outcome, problem: SquaresProblem) -> Array:
+    """Mark variables that have run off together, in a way that changes the residuals little.
 
     Their terms then cancel, and the rounding that is left can make up a Jacobian of full rank.
+    One may have shrunk instead, as k does where a·k stays constant.
     """
-    sizes = abs(parameters.start)
-    grown = (abs(outcome.x) > GROWN * (sizes + (sizes == 0))) & parameters.movable
-    if np.count_nonzero(grown) < 2 or not outcome.is_dense or not outcome.full_rank:
-        return False
-    inflations = outcome.inverse.diagonal() * outcome.column_norms**2
-    return int(np.count_nonzero(inflations[grown] > COLLINEAR)) > 1
+    first, last = abs(problem.origin), abs(outcome.x)
+    if not (grown := last > GROWN * (first + (first == 0))).any():
+        return grown
+    if outcome.is_dense and outcome.full_rank:
+        inflations = outcome.inverse.diagonal() * outcome.column_norms**2
+    elif outcome.flattest is not None:
+        inflations = (outcome.flattest[0] * outcome.column_norms / outcome.flattest[1]) ** 2
+    else:
+        inflations = 0 * last
+    collinear, terms = inflations > COLLINEAR, last * outcome.column_norms
+    least = LIKE_TERMS * terms.max(where=collinear & grown, initial=0.0)
+    marked = collinear & (grown | ((GROWN * last < first) & (terms > least) & (least > 0)))
+    return marked & (np.count_nonzero(marked) > 1)
+
+
+def may_cancel(outcome: Outcome, problem: SquaresProblem) -> bool:
+    return bool(cancelling(outcome, problem).any())
 
 
 class FactoredSite(Site):
     def __init__(self, trials: Trials, outcome: Outcome) -> None:
         self.trials, self.outcome = trials, outcome
-        self.start = sizes = trials.problem.parameters.start
+        self.start = sizes = trials.problem.origin
         parameters = self.parameters = trials.parameters
         self.space, self.box = NUMPY, Box(NUMPY, parameters.lower, parameters.upper)
         self.point = Point(outcome.x, outcome.cost, outcome.gradient)
@@ -83,9 +96,15 @@ class FactoredSite(Site):
 
     @cached_property
     def spans(self) -> Array:
-        spans = np.maximum(abs(self.point.x), self.lengths)
-        # Among very many variables, some are near zero by chance.
-        return spans if self.outcome.is_dense else np.maximum(spans, abs(self.point.x).mean())
+        sizes = abs(self.point.x)
+        spans = np.maximum(sizes, self.lengths)
+        if not self.outcome.is_dense and len(sizes) > FEW_VARIABLES:  # Some are near 0 by chance.
+            spans = np.maximum(spans, sizes.mean())
+        return np.where(self._cancelling, sizes, spans)
+
+    @cached_property
+    def _cancelling(self) -> Array:
+        return cancelling(self.outcome, self.trials.problem)
 
     @cached_property
     def scales(self) -> Array:
@@ -206,9 +225,12 @@ class FactoredSite(Site):
         if self.outcome.flattest is None:
             return
         direction, singular = self.outcome.flattest
+        if (direction * ~self._idle).any():  # A column of nearly zero would make its share vast.
+            direction = direction * ~self._idle
         reach = NUMPY.largest(direction / self.spans)
         weak = max(weak_curvature(self.noise, self.first), SPARSE_WEAK * self.tolerance)
-        if singular <= max(math.sqrt(weak) * reach, least_singular(self.outcome)):
+        is_flat = singular <= max(math.sqrt(weak) * reach, least_singular(self.outcome))
+        if is_flat or self._cancelling.any():
             doubt, moves = along(self, direction, dips=(1, -1)), self.point.x - self.start
             # In a valley that winds, the direction at its end may be far from that of the run.
             projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach
@@ -237,7 +259,7 @@ class FactoredSite(Site):
         # The columns' own errors could fake this much along each axis.
         errors = outcome.cutoff**2 * self._effects @ axes**2
         weak = singular**2 <= np.maximum(weak_curvature(self.noise, self.first), errors)
-        weak[-1] |= not self.is_exact and may_cancel(outcome, self.trials.problem.parameters)
+        weak[-1] |= not self.is_exact and self._cancelling.any()
         if self.is_exact and np.count_nonzero(~weak) == self.trials.problem.points:
             return  # Any small change in the data could be met as well: a regular root.
         if outcome.reason == Reason.STALLED and not weak.all():

@@ -16,6 +16,7 @@ from osculate.solvers.squares.vectors import BOUNDS, NORMS, X
 PROBE = 1e-4  # The relative length of a difference along one direction.
 LONG_STEP, OTHER_STEP = 0.03, 0.3 * 0.03  # The same, for the entries of a linear row.
 LINEARITY = 1e-10  # In such a row, slopes over two lengths agree better than short steps could.
+SHORT_ERROR = 0.1  # Of a row: more than short steps lose to rounding.
 
 
 def _sizes(solver: ProductSolver, x: Array) -> Array:
@@ -70,6 +71,8 @@ def difference_linear_rows(
     def by_row(entries: Array) -> Array:
         return np.bincount(jacobian.indices, abs(entries), jacobian.shape[0])
 
-    slopes = secants(LONG_STEP)
+    slopes, weights = secants(LONG_STEP), np.repeat(sizes, np.diff(jacobian.indptr))
     linear = by_row(slopes - secants(OTHER_STEP)) < LINEARITY * by_row(slopes)
+    # Long steps also agree where both pass over all that a small variable does.
+    linear &= by_row((slopes - jacobian.data) * weights) < SHORT_ERROR * by_row(slopes * weights)
     jacobian.data = np.where(linear[jacobian.indices], slopes, jacobian.data)

@@ -40,13 +40,13 @@ class Trials:
     @cached_property
     def given_cost(self) -> float:
         """The cost at the caller's start, if this run had another; else zero."""
-        given = self.problem.parameters.start
+        given = self.problem.origin
         cost = 0.0 if given is self.parameters.start else self.cost(given)
         return cost if cost < math.inf else 0.0
 
     @cached_property
     def _at_start(self) -> Outcome | None:
-        return self._linearized(self.problem.parameters.start)
+        return self._linearized(self.problem.origin)
 
     @property
     def first_norms(self) -> Array | float:
