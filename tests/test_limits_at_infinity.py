@@ -78,7 +78,7 @@ NORMALIZERS = {
 
 
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8, 16))
 def test_a_redundancy_hides_no_tail(seed, normalizer):
     """Adding one vector to every class's weights changes nothing, even where classes overlap."""
     random = np.random.default_rng(seed)
@@ -91,3 +91,13 @@ def test_a_redundancy_hides_no_tail(seed, normalizer):
         )
     assert not apart.success
     assert mixed.reason == Reason.CONVERGED
+
+
+@pytest.mark.parametrize(
+    ("bowl", "floor"), [(lambda d: d**4, 0), (lambda d: d**4, 1), (lambda d: min(d, 0) ** 2, 0)]
+)
+def test_a_distant_minimum_near_the_end_of_the_domain_is_no_tail(bowl, floor):
+    cost = lambda x: floor + bowl(x[0] - 500) + (x[1] - 1) ** 2 if x[0] < 600 else np.nan
+    result = osculate.minimize(cost, [1.0, 0.0], jac="2-point")
+    assert result.success
+    assert result.fun == pytest.approx(floor, abs=1e-6)

@@ -40,6 +40,7 @@ class Run:
         self.iterations = self.idle = 0
         self.repeats = 0  # Examinations in a row at one value. Sharper slopes have not helped.
         self.examined_at = math.inf
+        self.level_reach = 0.0  # Of an opening step that met no upward curvature to set a scale.
         self.move_to(start)
         self.restart()
 
@@ -202,13 +203,18 @@ class Run:
         They go on while they change which bounds hold (Moré and Toraldo 1991).
         """
         point, held, direction = self.point, self.free, -self.model.scale * self.gradient
-        slope = self.problem.space.dot(direction, self.gradient)
-        if not -math.inf < slope < 0:
+        dot, reach = self.problem.space.dot, self.stopping.reach
+        if self.level_reach and (own := reach(point, direction)) > 0:
+            direction *= max(self.level_reach / own, 1.0)
+        if not -math.inf < (slope := dot(direction, self.gradient)) < 0:
             return False
         trial = search(self.problem, point, direction, slope, OPENING_C2)[0]
         if trial is None or not trial.value < point.value:
             return False
         self.model.update(point, trial, held, 0.0)
+        step = trial.x - point.x
+        is_convex = dot(step, trial.gradient - point.gradient) > 0
+        self.level_reach = 0.0 if is_convex else reach(trial, step)
         self.move_to(trial)
         changed = self.free is not None and (held is None or bool((held != self.free).any()))
         return self.iterations == 0 or (changed and self.iterations < MOST_OPENINGS)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Array
+from osculate.arrays.wrappers import is_tensor
 from osculate.problems.curve import Curve
 from osculate.problems.data import is_labelled
 from osculate.problems.squares import SquaresProblem
@@ -57,7 +58,8 @@ class Sample:
         nudge[self.order[:-1]] = NUDGE * np.diff(x[self.order])
         with suppress(Exception):  # The model may be defined at the data's own points only.
             values = curve(outcome.x.copy()).copy()
-            near = np.asarray(curve.at(curve.x + nudge, outcome.x)) - values
+            moved = curve.x + (curve.x.new_tensor(nudge) if is_tensor(curve.x) else nudge)
+            near = np.asarray(curve.at(moved, outcome.x)) - values
             far = np.diff(values[self.order])
             return bool(near @ near / NUDGE**2 > STEEPER * (far @ far))
         return False

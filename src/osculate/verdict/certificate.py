@@ -4,7 +4,7 @@ from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
 from osculate.verdict.profile import Profile
 from osculate.verdict.site import MARGIN, Finding, Site
-from osculate.verdict.tails import ROUNDED, is_rounded_tail
+from osculate.verdict.tails import OVERFLOWED, ROUNDED, fades_into_overflow, is_rounded_tail
 
 
 def certify(site: Site) -> Finding:
@@ -23,7 +23,10 @@ def certify(site: Site) -> Finding:
             return finding
         is_doubted, is_weak = True, is_weak or doubt.is_weak
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
-    may_be_tail = (is_zero or is_weak) if site.may_be_rounded else (is_zero and is_doubted)
+    has_faded = is_zero and is_doubted and site.has_gone_outward
+    may_be_tail = (is_zero or is_weak) if site.may_be_rounded else has_faded
     if may_be_tail and is_rounded_tail(site, site.start, site.point):
         return Finding(Reason.PLATEAU, site.point, ROUNDED)
+    if (is_weak or has_faded) and fades_into_overflow(site):
+        return Finding(Reason.PLATEAU, site.point, OVERFLOWED)
     return failure or site.conclude()

@@ -104,8 +104,6 @@ class Profile(Continuation):
             return self._march(lower)
         if not (self.is_level(ahead) or self.is_level(back)):
             return self._look_between(ahead, back)
-        if self._overflows(ahead) and not self.doubt.is_redundant:
-            return self._plateau(0.0)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             is_tail = not self.doubt.is_redundant and self._hides_tail(ahead)
             return self._plateau(0.0) if is_tail else self._return_toward_start()
@@ -167,16 +165,15 @@ class Profile(Continuation):
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
-    def _overflows(self, t: float) -> bool:
-        """Say whether only NaN, and no bound or rise, has ended a run along level ground."""
-        is_undefined = self.rise(t) == math.inf and not self.floors[t].is_settled
-        return is_undefined and not self.doubt.is_idle and self.has_run_off()
-
     def _hides_tail(self, t: float) -> bool:
         """A redundancy lets each floor make up for the held variable. A straight line cannot."""
         if not (t and self.has_run_off()):
             return False
-        straight = self.line((self.floors[t].point.x - self.site.point.x) / t)
+        x, box = self.site.point.x, self.site.box
+        way = self.floors[t].point.x - x
+        if box is not None and box.room(x, way) < math.inf:
+            return False
+        straight = self.line(way / t)
         for behind in (reach * self.behind(t) for reach in TAIL_REACHES):
             if LOPSIDED * self.site.fall < straight(behind):
                 is_level = straight(-behind) < LOPSIDED**2 * min(straight(behind), self.site.fall)

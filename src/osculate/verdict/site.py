@@ -105,6 +105,11 @@ class Site(ABC):
         return abs(self.point.x) > GROWN * firsts
 
     @property
+    def has_gone_outward(self) -> bool:
+        """Whether some variable has grown by more than its length, as one does along a tail."""
+        return bool((abs(self.point.x) - abs(self.start) > self.lengths).any())
+
+    @property
     @abstractmethod
     def noise(self) -> float:
         """The change in value that chance could explain."""

@@ -20,7 +20,9 @@ MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually d
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
 FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
+SHORTER_LOOKS = (0.1, 0.02, 0.003)  # Of the way, where the function ends within `NEAR` of it.
 
+OVERFLOWED = "The run ended on a plateau, where the value fades until the function overflows."
 ROUNDED = "The run ended on a plateau, where only rounding keeps the value from falling further."
 
 
@@ -41,6 +43,24 @@ def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
     if 0 < along(NEAR) < FADED * end.value and 0 <= along(2 * NEAR) < FADED * along(NEAR):
         return True
     return ends_in_stairs(along, ROUNDED_RISE * min(along(-1.0) - along(NEAR), site.fall))
+
+
+def fades_into_overflow(site: Site) -> bool:
+    """Say whether the run came far down a tail, of which only overflow hides the rest."""
+    x, value = site.point.x, site.point.value
+    if not (site.grown.any() and value >= 0):
+        return False
+    along = cache(lambda t: site.visit(x + t * (x - site.start)).value)
+    if math.isfinite(along(NEAR)):
+        return False
+    onward = next(filter(math.isfinite, map(along, SHORTER_LOOKS)), value)
+    level = (1 + FADED) * value + MARGIN * site.tolerance
+    if onward > level:
+        return False
+    if value == 0:
+        return ends_in_stairs(lambda t: along(min(t, 0.0)), ROUNDED_RISE * site.fall)
+    # A power that vanishes at the end of its domain would be far higher just behind.
+    return along(-SHORTER_LOOKS[-1]) <= level < FADED * along(-NEAR)
 
 
 def ends_in_stairs(along: Line, highest: float) -> bool:

@@ -74,6 +74,8 @@ def find_floor(
                 return Floor(lower or point, newton.decrease <= enough)
             by_model, lower = False, _recalibrated(problem, lower or point)
         point = lower or point
+        if problem.exact_gradient and abs(point.value - level) <= noise:
+            return Floor(point, True)
     return Floor(point, False)
 
 
