@@ -98,6 +98,6 @@ def test_a_redundancy_hides_no_tail(seed, normalizer):
 )
 def test_a_distant_minimum_near_the_end_of_the_domain_is_no_tail(bowl, floor):
     cost = lambda x: floor + bowl(x[0] - 500) + (x[1] - 1) ** 2 if x[0] < 600 else np.nan
-    result = osculate.minimize(cost, [1.0, 0.0], jac="2-point")
+    result = osculate.minimize(cost, [1.0, 0.0])
     assert result.success
     assert result.fun == pytest.approx(floor, abs=1e-6)

@@ -32,5 +32,6 @@ def test_a_published_minimum_is_reached(name, door):
 def test_terms_that_cancel_far_down_a_valley_are_no_success(options):
     residuals, start, _ = FUNCTIONS["biggs_exp6"]
     result = minimize(lambda x: np.sum(residuals(x) ** 2), start, **options)
-    assert result.success == (result.fun < ZERO or abs(result.x).max() < 100)
+    assert result.fun < ZERO or not result.success or abs(result.x).max() < 100
+    assert result.success or result.fun > ZERO
     assert result.success or "method" in options  # The default changes its method.

@@ -205,7 +205,8 @@ class Continuation:
         if not change > max(MARGIN * self.tolerance, self.rounding(t)):
             return False
         is_far_out = abs(t) > 1 and t * self.start < 0 and change < math.inf and self.has_run_off()
-        if change > FAINT_CHANGE * abs(self.site.point.value) and not is_far_out:
+        may_be_lost = is_far_out and not self.site.has_exact_slopes  # Digits, where terms cancel.
+        if change > FAINT_CHANGE * abs(self.site.point.value) and not may_be_lost:
             return True
         near = (noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE)
         if (noise := max(near, default=None)) is None:

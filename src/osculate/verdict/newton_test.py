@@ -41,7 +41,7 @@ CONTRACTED = 0.1  # The share of a slope, or of a promise, that Newton's step ma
 SINGULAR_CUT = 0.05  # Toward a singular zero it leaves more of the value; else digits are cheap.
 LEAST_GAIN_RATIO = 0.1  # A step that gains less of its promise has met a bend in the valley.
 UNEXPECTED = 100.0  # In tolerances: a gain that shows that the point was not yet the minimum.
-NEEDLESS_STEP = 5e-7  # Relative to x: a last step that is not worth its call.
+NEEDLESS_STEP = 1e-7  # Relative to x: a last step that is not worth its call.
 WITHIN_NOISE = 30.0  # In tolerances: a promise that a search may fail to see.
 OTHER_NOISE = 2.0  # A measure this far from the assumed noise calls for a new look.
 BLURRING = 1e-8  # Of the value: noise that leaves differences with few digits.
@@ -123,9 +123,9 @@ class NewtonTest:
         if restart := self._explore() or self._descend_beside_stiff(newton):
             return restart
         if self._is_sound(newton) and not (probes.is_suspect or probes.is_undefined):
-            # Among many variables the probes' step is rough, and its digits are not promised.
-            is_needless = self.stopping.is_large and not survey.is_near_zero
-            return None if is_needless else self._take_last(newton.step)
+            # Among many variables and without a Hessian, the step is too rough to add digits.
+            is_rough = self.stopping.is_large and not problem.hessian_evaluations
+            return None if is_rough and not survey.is_near_zero else self._take_last(newton.step)
         return self._explain(newton, problem.failures > failures)
 
     def _descend_beside_stiff(self, newton: NewtonStep) -> Finding | None:

@@ -80,12 +80,14 @@ class Profile(Continuation):
         return Profile(site, again).judge()
 
     def _look_close(self) -> Point | None:
-        site = self.site
+        site, sides = self.site, list(self.doubt.dips)
         for distance in CLOSE:
-            for side in self.doubt.dips:
+            for side in sides.copy():
                 trial = site.visit(site.point.x + side * distance * self.course)
                 if trial.value < site.point.value - MARGIN * site.tolerance:
                     return trial
+                if abs(trial.value - site.point.value) <= site.noise:
+                    sides.remove(side)  # No rise would cancel a nearer dip so exactly.
         return None
 
     def _look_far(self) -> Finding | None:
@@ -140,9 +142,9 @@ class Profile(Continuation):
         straight = self.line((self.floors[t].point.x - site.point.x) / t)
         behind = self.behind(t)
         clear = max(LOPSIDED * site.fall, CLEAR_RISE * least)
-        if not (abs(straight(t / 2)) <= least and clear < straight(behind)):
+        if not (clear < straight(behind) < math.inf and abs(straight(t / 2)) <= least):
             return False
-        return straight(behind) < math.inf and not has_tail(self, behind, t, straight)
+        return not has_tail(self, behind, t, straight)
 
     def _is_level_to_start(self, ahead: float, back: float) -> bool:
         """Then nothing has led the run along this valley, and it need not be followed further."""

@@ -106,8 +106,9 @@ class Site(ABC):
 
     @property
     def has_gone_outward(self) -> bool:
-        """Whether some variable has grown by more than its length, as one does along a tail."""
-        return bool((abs(self.point.x) - abs(self.start) > self.lengths).any())
+        """Whether some variable has moved outward by more than its length, as along a tail."""
+        x = self.point.x
+        return bool(((x - self.start) * x > self.lengths * abs(x)).any())
 
     @property
     @abstractmethod
