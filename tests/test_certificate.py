@@ -320,3 +320,12 @@ def test_a_runaway_that_rounding_stops_is_unbounded():
         return gap**10 + x[0] - x[1], 10 * gap**9 + np.array([1.0, -1.0])
 
     assert minimize(both, [3.0, 2.0], jac=True).reason == Reason.UNBOUNDED
+
+
+@pytest.mark.parametrize("size", [8, 10, 12])
+def test_a_long_crawl_toward_zero_ends_at_the_minimum(size):
+    """Each variable must follow the square of the one before, so the valley bends sharply."""
+    cost = lambda x: (x[0] - 1) ** 2 + 100 * np.sum((x[1:] - x[:-1] ** 2) ** 2)
+    result = minimize(cost, -np.ones(size), method="bfgs")
+    assert result.success
+    assert result.fun < 1e-9

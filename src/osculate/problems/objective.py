@@ -33,7 +33,7 @@ class Objective(Problem):
 
     derivatives = "given"
     untraced: str | None = None  # Why there is no tape, if one was tried.
-    gradient_evaluations = hessian_evaluations = 0
+    gradient_evaluations = 0
 
     def __init__(
         self, fun: Any, jac: Any, hess: Any, hessp: Any, shape: tuple[int, ...], box: Box | None

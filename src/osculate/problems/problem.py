@@ -36,7 +36,7 @@ class Problem(Metric, ABC):
     exact_gradient = True
     derivatives = "given"  # Where the gradient comes from.
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
-    reserved = 0
+    reserved = hessian_evaluations = 0
     measured = Noise()
     first_start: Point | None = None  # Outlasts a restart, since a tail shows only beside it.
     revisions_left = MOST_REVISIONS

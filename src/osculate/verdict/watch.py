@@ -19,6 +19,7 @@ MILESTONE, STRETCH = 16, 32
 # A run drifts if, over so many milestones, it goes far for this share of its fall.
 DRIFT_MARKS, DRIFT_GAIN = 3, 1e-3
 STAGNANT = 0.5  # Near zero, a run that keeps this share of its value between milestones crawls.
+PAYING = 0.1  # A profile has paid if it leaves less of the value. A stretch that does not is slow.
 STRUGGLING = 4  # Calls for each step. A run that takes more has its gradient checked.
 # A value has faded below this share of the fall. The run is on a plateau if its variables then
 # still grow by this factor between looks.
@@ -29,6 +30,7 @@ LONG_RUN, CRAWLING_GROWTH, CRAWLING_RUNAWAY = 128, 1.5, 1e10
 
 class Watch:
     is_crawling = False  # Whether the last look found that the point should go to the certificate.
+    has_paid = False  # Whether the last profile has paid. The next then need not wait its turn.
     # The variables' growth at the last look, if the value had faded; and half the run ago.
     faded_growth = earlier_growth = math.inf
 
@@ -50,7 +52,8 @@ class Watch:
         struggles = self.problem.evaluations > STRUGGLING * iterations
         self.is_crawling |= struggles and self._gains_nothing(point.value)
         if iterations.bit_count() > 1:
-            return None
+            is_slow = self.has_paid and 0 < PAYING * marks[-DRIFT_MARKS].value < point.value
+            return self._profile_since(marks[-DRIFT_MARKS], point, free) if is_slow else None
         if iterations >= LONG_RUN:  # Rounding can slow a runaway to a crawl.
             limit = max(CRAWLING_RUNAWAY, CRAWLING_GROWTH * self.earlier_growth)
             self.earlier_growth = check_runaway(self.problem, point, limit)
@@ -83,4 +86,8 @@ class Watch:
         return is_far and old.value - point.value < DRIFT_GAIN * (self.stopping.first - point.value)
 
     def _profile_since(self, old: Point, point: Point, free: Vector | None) -> Finding | None:
-        return ProbedSite(self.model, self.stopping, self.trail, point, free).follow_drift(old)
+        finding = ProbedSite(self.model, self.stopping, self.trail, point, free).follow_drift(old)
+        left = finding.point.value if finding else point.value
+        has_marks = len(self.trail.milestones) >= DRIFT_MARKS
+        self.has_paid = has_marks and 0 < left < PAYING * point.value
+        return finding
