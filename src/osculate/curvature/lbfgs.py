@@ -8,8 +8,6 @@ from osculate.curvature.rescaling import REVIEW_PERIOD, Rescaling
 from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
 
-EARLY_REVIEW = 16  # Steps. Where the pairs can span every direction, so many show the scales.
-
 
 class LimitedBfgs(Model):
     """Remembers the last `history` steps. With `rescale`, it revises the variables' units."""
@@ -39,6 +37,8 @@ class LimitedBfgs(Model):
         if not self.informed:
             step = -self.scale * gradient
             return step, self.space.dot(step, gradient)
+        if free is None:
+            return self.pairs.descend(self.scale, gradient)
         step, slope = self.pairs.descend(self.scale, gradient)
         return self.space.masked(step, free), slope
 
@@ -56,8 +56,7 @@ class LimitedBfgs(Model):
         gradient = new.gradient if free is None else masked_gradient(old, new, free, self.problem)
         if pairs.append(self.scale, old.x, new.x, old.gradient, gradient):
             self.informed = True
-            is_early = pairs.stored == EARLY_REVIEW and len(self.scale) <= pairs.capacity
-            if self.rescale and (is_early or pairs.stored % REVIEW_PERIOD == 0):
+            if self.rescale and pairs.stored % REVIEW_PERIOD == 0:
                 self._rescale(new, free)
 
     def _rescale(self, point: Point, free: Vector | None) -> None:
