@@ -53,6 +53,9 @@ class Noise(NamedTuple):
         return measured if measured > rounding else rounding
 
 
+UNMEASURED = Noise()
+
+
 def is_noisy(noise: float, value: float) -> bool:
     return noise > NOISY * abs(value)
 

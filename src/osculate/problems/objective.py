@@ -69,6 +69,8 @@ class Objective(Problem):
                 return Point(x, value, None)
             gradient = self.jac(x.copy())
         self.gradient_evaluations += 1
+        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == self.flat:
+            return Point(x, value, gradient.copy())  # Spare the call: this is the hot path.
         return Point(x, value, self.vector(gradient, "The gradient"))
 
     def number(self, value: Any) -> float:

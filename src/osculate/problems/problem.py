@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from osculate.arrays.space import Space, Vector
-from osculate.derivatives.noise import Noise
+from osculate.derivatives.noise import ROUNDINGS, UNMEASURED
 from osculate.problems.bounds import Box
 from osculate.problems.metric import Metric
 from osculate.problems.reasons import Halt, Reason
@@ -37,7 +37,7 @@ class Problem(Metric, ABC):
     derivatives = "given"  # Where the gradient comes from.
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = hessian_evaluations = 0
-    measured = Noise()
+    measured = UNMEASURED
     first_start: Point | None = None  # Outlasts a restart, since a tail shows only beside it.
     revisions_left = MOST_REVISIONS
     algebra: Any = np  # The library whose threads should work on large matrices.
@@ -87,6 +87,8 @@ class Problem(Metric, ABC):
 
     def noise(self, value: float) -> float:
         """Return the change in the value that chance could explain."""
+        if self.measured is UNMEASURED:  # The usual case, twice in each step.
+            return ROUNDINGS * self.precision * abs(value)
         return self.measured.at(value, self.precision)
 
     def inside(self, x: Vector) -> Vector:
