@@ -9,10 +9,10 @@ from osculate import curve_fit
 pytestmark = pytest.mark.parametrize("name", REGRESSIONS)
 
 
-def assert_certified_squares(squares, data):
+def assert_certified_squares(squares, data, accuracy=1e-8):
     # Parameters of 11 digits fix the fitted values no better, which matters for Lanczos1.
     floor = np.sum((1e-10 * data.y) ** 2)
-    assert squares == pytest.approx(data.squares, rel=1e-8, abs=floor)
+    assert squares == pytest.approx(data.squares, rel=accuracy, abs=floor)
 
 
 def test_the_models_and_data_give_the_certified_sum_of_squares(name):
@@ -30,7 +30,8 @@ def test_certified_values_and_errors(name, start, jac, value_digits, error_digit
     data = REGRESSIONS[name]
     fit = curve_fit(data.model, data.x, data.y, data.starts[start], jac=jac)
     assert (fit.derivatives == "tape") == (jac is None)
-    assert_certified_squares(fit.chi_squared, data)
+    # Where residuals are tiny, rounding in the differences decides the eighth digit.
+    assert_certified_squares(fit.chi_squared, data, 1e-7 if jac else 1e-8)
     is_swapped = name == "MGH17" and fit.x[3] > fit.x[4]  # Its two exponentials are exchangeable.
     order = [0, 2, 1, 4, 3] if is_swapped else slice(None)
     np.testing.assert_allclose(fit.x[order], data.values, rtol=10.0**-value_digits)

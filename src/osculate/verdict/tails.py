@@ -8,7 +8,7 @@ import math
 from functools import cache
 
 from osculate.arrays.space import Vector
-from osculate.problems.problem import Point
+from osculate.problems.problem import NEAR_ZERO, Point
 from osculate.verdict.continuation import CLEAR_RISE, Continuation, Line
 from osculate.verdict.site import MARGIN, NEAR, Site
 from osculate.verdict.zeros import NEARLY_UNDERFLOWED
@@ -21,6 +21,10 @@ ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
 FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 SHORTER_LOOKS = (0.1, 0.02, 0.003)  # Of the way, where the function ends within `NEAR` of it.
+# An exponential is sampled at these shares of the longest part of the way where it is not yet zero.
+DECAY_PLACES, DECAY_PARTS = (0.3, 0.55, 0.8), (1.0, 0.5, 0.25)
+# Each stride leaves less than the first share, and cuts less than so many times the last's digits.
+DECAY, STEADY = 0.01, 1.3
 
 OVERFLOWED = "The run ended on a plateau, where the value fades until the function overflows."
 ROUNDED = "The run ended on a plateau, where only rounding keeps the value from falling further."
@@ -37,6 +41,9 @@ def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
     if not site.fall > 0 or (site.box is not None and not (site.box.clip(x + way) != x).any()):
         return False
     along = cache(lambda t: site.visit(x + t * way).value)
+    is_level = along(NEAR) <= end.value + NEAR_ZERO * site.fall
+    if is_level and site.grown.any() and _decays(along):  # Far out, noise may hide the stairs.
+        return True
     if not along(NEAR) <= end.value:
         return False
     # Beyond a hinge the value would be zero, and beyond another valley it would rise.
@@ -45,16 +52,30 @@ def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
     return ends_in_stairs(along, ROUNDED_RISE * min(along(-1.0) - along(NEAR), site.fall))
 
 
+def _decays(along: Line) -> bool:
+    """Say whether equal strides from t = -1 cut the value by like factors, as no power does."""
+    for part in DECAY_PARTS:
+        first, second, third = (part * share - 1 for share in DECAY_PLACES)
+        if (last := along(third)) > 0:
+            middle = along(second)
+            if not (last < DECAY * middle and middle < DECAY * along(first) < math.inf):
+                return False
+            return math.log(middle / last) < STEADY * math.log(along(first) / middle)
+    return False
+
+
 def fades_into_overflow(site: Site) -> bool:
     """Say whether the run came far down a tail, of which only overflow hides the rest."""
     x, value = site.point.x, site.point.value
-    if not (site.grown.any() and value >= 0):
+    if not (site.grown.any() and value >= -NEAR_ZERO * site.fall):
         return False
     along = cache(lambda t: site.visit(x + t * (x - site.start)).value)
     if math.isfinite(along(NEAR)):
         return False
     onward = next(filter(math.isfinite, map(along, SHORTER_LOOKS)), value)
     level = (1 + FADED) * value + MARGIN * site.tolerance
+    if onward <= level + NEAR_ZERO * site.fall and _decays(along):
+        return True
     if onward > level:
         return False
     if value == 0:
