@@ -14,6 +14,7 @@ from osculate.verdict.tolerances import Tolerances
 
 Options = dict[str, Any]
 Check = Callable[[Any, str], Any]  # (value, name) -> the value to use. It raises if that is bad.
+REAL = (float, int, numbers.Real)  # The last covers the others, but is slow to test.
 
 
 def number(need: str, is_allowed: Callable[[Any], bool], whole: bool = False) -> Check:
@@ -21,8 +22,7 @@ def number(need: str, is_allowed: Callable[[Any], bool], whole: bool = False) ->
 
     def check(value: Any, name: str) -> float:
         value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-        is_real = isinstance(value, float | int | numbers.Real)
-        if not (is_real and is_allowed(value)):
+        if not (isinstance(value, REAL) and is_allowed(value)):
             raise ValueError(f"`{name}` must be a number {need}, not {value!r}.")
         return int(value) if whole and value < math.inf else float(value)
 

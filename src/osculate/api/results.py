@@ -16,11 +16,12 @@ TRUST_CONSTR_GTOL = 1e-8  # Its status 1 says that the optimality is below this.
 
 def minimize_status(result: "Result", is_trust_constr: bool) -> int:
     """Return the reason's number, or under trust-constr's name that method's own."""
+    reason = result["reason"]
     if not is_trust_constr:
-        return 99 if result.reason == Reason.STOPPED else int(result.reason)
+        return 99 if reason == Reason.STOPPED else int(reason)
     if result.success:
         return 1 if result.optimality < TRUST_CONSTR_GTOL else 2
-    return TRUST_CONSTR_STATUS.get(result.reason, -int(result.reason))
+    return TRUST_CONSTR_STATUS.get(reason, -int(reason))
 
 
 class Result(OptimizeResult):

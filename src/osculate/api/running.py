@@ -68,12 +68,11 @@ def solve(
         finally:
             if observer:
                 observer.close()
-    point = run.point if run else problem.best or Point(x, math.nan, None)
-    # A success holds for the point that was judged, and for no other.
-    is_lower = problem.lowest < point.value - problem.noise(point.value)
-    if problem.best and is_lower and halt.reason != Reason.CONVERGED:
-        point = problem.best
-    with np.errstate(all="ignore"):
+        point = run.point if run else problem.best or Point(x, math.nan, None)
+        # A success holds for the point that was judged, and for no other.
+        is_lower = problem.lowest < point.value - problem.noise(point.value)
+        if problem.best and is_lower and halt.reason != Reason.CONVERGED:
+            point = problem.best
         point = problem.confirmed(point, halt.reason)
     result = _state(problem, point, run.iterations if run else 0)
     result.update(
@@ -213,7 +212,7 @@ def _add_extras(
     result: Result, run: Run, observer: Observer | None, options: dict[str, Any]
 ) -> None:
     is_on_host = run.problem.space is NUMPY  # As SciPy's operators are.
-    if isinstance(run.model, Bfgs) or (isinstance(run.model, LimitedBfgs) and is_on_host):
+    if (isinstance(run.model, LimitedBfgs) and is_on_host) or isinstance(run.model, Bfgs):
         result["hess_inv"] = _inverse_of(run.model)
     elif isinstance(run.model, Newton) and result.success and run.model.point is not None:
         result["hess"] = run.model.hessian.copy()  # From the last iteration, a tiny step before x.

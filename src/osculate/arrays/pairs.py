@@ -12,6 +12,7 @@ as it is, makes diag(R) the identity and keeps the rows within the range of floa
 from typing import Any
 
 import numpy as np
+from numpy import empty  # Looking it up in the module would take a fifth as long as the call.
 from numpy.typing import NDArray
 
 from osculate.compiled.kernels import kernel, vector_kernel
@@ -179,12 +180,13 @@ class Pairs:
             self.descend(scale, gradient)
         slot = self.stored % self.capacity
         self.fresh = _append(self.rows, slot, scale, old_x, x, old_gradient, gradient)
-        self.stored += self.fresh
+        if self.fresh:
+            self.stored += 1
         return self.fresh
 
     def descend(self, scale: Any, vector: Any) -> tuple[Any, float]:
         """Return -H @ vector and its product with `vector`. At least one pair must be stored."""
-        out = np.empty(len(vector))
+        out = empty(len(vector))
         slope = _descend(
             out, self.rows, self.tables, self.products, self.stored, self.fresh, scale, vector
         )

@@ -6,6 +6,7 @@ In a kernel this module stands in for `NUMPY`, so a function of a space can be c
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import empty  # Looking it up in the module would take a fifth as long as the call.
 from numpy.typing import NDArray
 
 from osculate.arrays.pairs import Pairs
@@ -63,7 +64,7 @@ def _move(out: Array, x: Array, length: float, direction: Array) -> None:
 @allocating
 def move(x: Vector, length: float, direction: Vector) -> Vector:
     """Return x + length * direction as a new vector."""
-    out = np.empty(len(x))
+    out = empty(len(x))
     _move(out, x, length, direction)
     return out
 
@@ -76,7 +77,7 @@ def _blend(out: Array, a: float, first: Array, b: float, second: Array) -> None:
 
 def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
     """Return a * first + b * second as a new vector."""
-    out = np.empty(len(first))
+    out = empty(len(first))
     _blend(out, a, first, b, second)
     return out
 
@@ -91,8 +92,22 @@ def masked(vector: Vector, free: Vector | None) -> Vector:
     """Return the vector with zeros where it is not `free`; itself if that is None."""
     if free is None:
         return vector
-    out = np.empty(len(vector))
+    out = empty(len(vector))
     _mask(out, vector, free)
+    return out
+
+
+@kernel
+def _choose(out: Array, marks: Array, marked: Array, others: Array) -> None:
+    for i in range(out.size):
+        first, second = marked[i], others[i]
+        out[i] = first if marks[i] else second
+
+
+def choose(marks: Vector, marked: Vector, others: Vector) -> Vector:
+    """Return the entries of `marked` where `marks` holds, and else those of `others`."""
+    out = empty(len(marked))
+    _choose(out, marks, marked, others)
     return out
 
 
@@ -104,7 +119,7 @@ def _add_weighted(out: Array, x: Array, weights: Array, vector: Array) -> None:
 
 def add_weighted(x: Vector, weights: Vector, vector: Vector) -> Vector:
     """Return x + weights * vector as a new vector."""
-    out = np.empty(len(x))
+    out = empty(len(x))
     _add_weighted(out, x, weights, vector)
     return out
 
@@ -165,7 +180,7 @@ def _multiply(out: Array, upper: Array, vector: Array, factor: float) -> None:
 @allocating
 def multiply(matrix: Any, vector: Vector, factor: float) -> Vector:
     """Return factor * matrix @ vector."""
-    out = np.empty(len(vector))
+    out = empty(len(vector))
     _multiply(out, matrix, vector, factor)
     return out
 
@@ -211,6 +226,7 @@ class Space:
     move = staticmethod(move)
     blend = staticmethod(blend)
     masked = staticmethod(masked)
+    choose = staticmethod(choose)
     add_weighted = staticmethod(add_weighted)
     add_squares = staticmethod(add_squares)
     # These take the matrices of `diagonal_matrix`.
@@ -220,6 +236,10 @@ class Space:
 
     def zeros(self, size: int) -> Vector:
         return np.zeros(size)
+
+    def count(self, vector: Vector) -> int:
+        """Count the entries that are not zero. On short vectors, `any` takes far longer."""
+        return int(np.count_nonzero(vector))
 
     def from_host(self, array: Array) -> Vector:
         return array

@@ -70,11 +70,18 @@ class TorchSpace(Space):
         return vector if free is None else vector * free
 
     @staticmethod
+    def choose(marks: Vector, marked: Vector, others: Vector) -> Vector:
+        return torch.where(marks, marked, others)
+
+    @staticmethod
     def add_weighted(x: Vector, weights: Vector, vector: Vector) -> Vector:
         return torch.addcmul(x, weights, vector)
 
     def zeros(self, size: int) -> Vector:
         return torch.zeros(size, dtype=self.dtype, device=self.device)
+
+    def count(self, vector: Vector) -> int:
+        return int(vector.count_nonzero())
 
     def from_host(self, array: Any) -> Vector:
         return torch.as_tensor(array, dtype=self.dtype, device=self.device)

@@ -49,7 +49,7 @@ def kernel(function: Function, **options: Any) -> Function:
     if JIT_DISABLED:
         return cast(Function, _interpreted(function))
     options = {"fastmath": False} | options  # Or it would be that of the first caller.
-    dispatcher = cast(Any, numba.njit)(nogil=True, **OPTIONS | options)(function)
+    dispatcher = cast(Any, numba.njit)(**OPTIONS | options)(function)
     dispatcher.__class__, dispatcher.own_options = _Kernel, options
     dispatcher._cache = cache.DiskCache(function, options)
     dispatcher.compile = interruptible_compiler()(dispatcher.compile)

@@ -17,6 +17,8 @@ from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
 
+from osculate.compiled.gil import GatedLowering
+
 # Kernels have no array expressions, inlined overloads, inner functions or comprehensions.
 UNUSED_PASSES = (
     typed_passes.NopythonRewrites,
@@ -120,7 +122,11 @@ class KernelCompiler(Compiler):
 
     def define_pipelines(self) -> Any:
         (passes,) = super().define_pipelines()
-        passes.passes = [one for one in passes.passes if one[0] not in UNUSED_PASSES]
+        passes.passes = [
+            (GatedLowering if kind is typed_passes.NativeLowering else kind, description)
+            for kind, description in passes.passes
+            if kind not in UNUSED_PASSES
+        ]
         passes.add_pass_after(_ReplaceBuiltins, untyped_passes.InlineInlinables)
         passes.finalize()
         return [passes]

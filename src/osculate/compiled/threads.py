@@ -1,4 +1,4 @@
-"""Run kernels on every core. They release the interpreter's lock, so plain threads do."""
+"""Run kernels on every core. Large ones release the interpreter's lock, so plain threads do."""
 
 import math
 import os

@@ -37,10 +37,8 @@ class LimitedBfgs(Model):
         if not self.informed:
             step = -self.scale * gradient
             return step, self.space.dot(step, gradient)
-        if free is None:
-            return self.pairs.descend(self.scale, gradient)
         step, slope = self.pairs.descend(self.scale, gradient)
-        return self.space.masked(step, free), slope
+        return step if free is None else self.space.masked(step, free), slope
 
     def copy(self) -> Self:
         twin = copy.copy(self)

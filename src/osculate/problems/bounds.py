@@ -60,11 +60,14 @@ def _reduce(out: Array, free: Array, x: Array, gradient: Array, lower: Array, up
 
 
 @kernel
-def _bend(x: Array, along: Array, direction: Array, lower: Array, upper: Array) -> int:
+def _project(
+    out: Array, along: Array, x: Array, length: float, direction: Array, lower: Array, upper: Array
+) -> int:
     bent = 0
     for i in range(x.size):
-        outside = (x[i] < lower[i]) | (x[i] > upper[i])
-        x[i] = min(max(x[i], lower[i]), upper[i])
+        straight = x[i] + length * direction[i]
+        outside = (straight < lower[i]) | (straight > upper[i])
+        out[i] = min(max(straight, lower[i]), upper[i])
         along[i] = 0.0 if outside else direction[i]
         bent += outside
     return bent
@@ -94,5 +97,6 @@ class NumpyBox(Box):
         return (out, free) if held else (gradient, None)
 
     def move(self, x: Vector, length: float, direction: Vector) -> tuple[Vector, Vector]:
-        x, along = self.space.move(x, length, direction), np.empty(len(x))
-        return x, along if _bend(x, along, direction, self.lower, self.upper) else direction
+        out, along = np.empty(len(x)), np.empty(len(x))
+        is_bent = _project(out, along, x, length, direction, self.lower, self.upper)
+        return out, along if is_bent else direction

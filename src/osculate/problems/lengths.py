@@ -22,7 +22,9 @@ def choose_lengths(problem: Problem, start: Point) -> None:
     """
     space, x = problem.space, start.x
     problem.set_lengths(lengths := typical_lengths(space, x, start.gradient), x)
-    if not (doubtful := (lengths > DOUBTFUL_RATIO * lengths.min()) & (x == 0)).any():
+    if space.count(x) == len(x):
+        return
+    if not space.count(doubtful := (lengths > DOUBTFUL_RATIO * lengths.min()) & (x == 0)):
         return
     best = problem.best, problem.lowest
     changes = _slope_changes(problem, start, doubtful)
@@ -47,11 +49,12 @@ def typical_lengths(space: Space, x: Vector, gradient: Vector) -> Vector:
     A variable in small units has a large value and a slight slope, while one that is large by
     accident has an ordinary slope. So lengths differ only as far as both signs agree.
     """
-    xp, size, steepness = space.xp, abs(x), abs(gradient)
+    xp, size = space.xp, abs(x)
     common, all_sized = geometric_mean(space, size)
     by_size = size / common
     if all_sized and space.largest(xp.log(by_size)) <= math.log(CHANCE_RATIO):
-        return xp.full_like(size, common)  # The rest would find the same, more slowly.
+        return space.zeros(len(x)) + common  # The rest would find the same, more slowly.
+    steepness = abs(gradient)
     # A zero says nothing, and leaves the word to the other sign.
     by_slope = geometric_mean(space, steepness)[0] / steepness
     by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))

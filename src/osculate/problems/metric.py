@@ -47,7 +47,7 @@ class Metric:
         """Return the diagonal inverse Hessian whose first step moves some variable by its span."""
         lengths = self.lengths
         peak = self.space.largest(lengths * gradient * (lengths / self.spans(x)))
-        return lengths * (lengths / peak) if 0 < peak < math.inf else lengths * lengths
+        return lengths * (lengths / peak) if 0.0 < peak < math.inf else lengths * lengths
 
 
 def curvature_weights(diagonal: Array, last: Array | None, first_inverse: Array) -> Array:
@@ -66,5 +66,5 @@ def geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
     if math.isfinite(total):
         return math.exp(total / count), True
     nonzero = magnitudes > 0
-    total = float(space.xp.log(space.xp.where(nonzero, magnitudes, 1.0)).sum())
-    return math.exp(total / max(int(nonzero.sum()), 1)), False
+    total = space.total(space.xp.log(space.xp.where(nonzero, magnitudes, 1.0)))
+    return math.exp(total / max(space.count(nonzero), 1)), False

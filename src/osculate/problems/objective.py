@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from scipy.sparse import csc_array, issparse
 
 from osculate.arrays.space import EMPTY, FLOAT, NUMPY, Array, Vector
@@ -69,8 +70,6 @@ class Objective(Problem):
                 return Point(x, value, None)
             gradient = self.jac(x.copy())
         self.gradient_evaluations += 1
-        if type(gradient) is np.ndarray and gradient.dtype is FLOAT and gradient.shape == self.flat:
-            return Point(x, value, gradient.copy())  # Spare the call: this is the hot path.
         return Point(x, value, self.vector(gradient, "The gradient"))
 
     def number(self, value: Any) -> float:
@@ -86,7 +85,7 @@ class Objective(Problem):
         return math.nan if np.ma.is_masked(value) else float(array.item())
 
     def vector(self, value: Any, what: str) -> Array:
-        if type(value) is np.ndarray and value.dtype is FLOAT and value.shape == self.flat:
+        if type(value) is ndarray and value.dtype is FLOAT and value.shape == self.flat:
             return value.copy()
         array = np.asarray(value)
         if array.size != self.flat[0] or array.dtype.kind not in "fiub":

@@ -37,14 +37,13 @@ class Problem(Metric, ABC):
     derivatives = "given"  # Where the gradient comes from.
     thrift = 1.0  # Scales what a large run may leave of its fall, to save the caller's calls.
     reserved = hessian_evaluations = 0
-    measured = UNMEASURED
     first_start: Point | None = None  # Outlasts a restart, since a tail shows only beside it.
     revisions_left = MOST_REVISIONS
     algebra: Any = np  # The library whose threads should work on large matrices.
 
     def __init__(self, space: Space, box: Box | None) -> None:
         self.space, self.box = space, box
-        self.precision = space.epsilon
+        self.precision, self.measured = space.epsilon, UNMEASURED
         self.evaluations, self.evaluation_limit = 0, math.inf
         self.failures = 0  # Evaluations that were not finite.
         self.best: Point | None = None

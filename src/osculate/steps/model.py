@@ -97,4 +97,4 @@ def masked_gradient(old: Point, new: Point, free: Vector | None, problem: Proble
     """
     if free is None:
         return new.gradient
-    return problem.space.xp.where(free, new.gradient, old.gradient)
+    return problem.space.choose(free, new.gradient, old.gradient)

@@ -92,7 +92,7 @@ def _growth(site: Site, valley: Vector) -> Iterator[Doubt]:
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
-    if survey.probes.if_free(survey.effects <= weak).any():
+    if site.space.count(survey.probes.if_free(survey.effects <= weak)):
         survey.probes.measure_stiffness()  # The probes so far may have met only a valley.
         survey.take_effects()
     effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
