@@ -14,7 +14,7 @@ from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
 from numba.core.typed_passes import NativeLowering
 
-MANY_ENTRIES = 10_000  # In all arrays together. A pass over fewer is shorter than a thread's waking.
+MANY_ENTRIES = 10_000  # In all arrays together. A thread takes longer to wake than a pass on them.
 
 
 def _array_sizes(

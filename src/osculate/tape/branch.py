@@ -1,6 +1,5 @@
 """The programs of one tape, each built when it is first needed."""
 
-import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -228,8 +227,10 @@ class Branch:
         return matrix
 
     def _filled(self, sparse: tuple[Program, Any], x: Array, weights: Array | None = None) -> Any:
-        program, matrix = sparse[0], copy.copy(sparse[1])
-        matrix.data = self.run(program, x, weights)[self.rest :]
+        program, pattern = sparse
+        matrix = object.__new__(type(pattern))  # `copy.copy` takes as long as a small sweep.
+        entries = self._weighed(self.run(program, x, weights)[self.rest :], weights)
+        vars(matrix).update(vars(pattern), data=entries)
         return matrix
 
     def jacobian(self, x: Array, by_columns: bool = False) -> Any:
@@ -250,7 +251,7 @@ class Branch:
             entries = self.run(program, x, weights)[self.rest :]
             return self._weighed(entries.reshape(self.size, -1), weights)
         if sparse := self.for_sparse_hessian:
-            return self._weighed(self._filled(sparse, x, weights), weights)
+            return self._filled(sparse, x, weights)
         rows = self._by_products(
             lambda unit: self.hessian_product(x, weights, unit), self.size, self.size
         )

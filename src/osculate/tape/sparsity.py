@@ -250,7 +250,7 @@ class Entries:
         sample = array[:: len(array) // 3 + 1].tolist()
         alike = self.known.setdefault((len(array), *sample), [])
         for other in alike:
-            if other is array or np.array_equal(other, array):
+            if other is array or not np.count_nonzero(other != array):
                 return other
         alike.append(array)
         return array

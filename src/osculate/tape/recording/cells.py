@@ -75,10 +75,11 @@ def scattered(tape: Recorder, chain: int, size: int, row: int, places: Array) ->
 
 def _assembled(tape: Recorder, flat: Array) -> int:
     """Return a row for cells that lie in several."""
-    starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
-    lengths = np.diff(starts, append=len(flat))
-    kept = flat[starts] != 0
-    starts, lengths = starts[kept], lengths[kept]
+    is_edge = np.ones(len(flat) + 1, bool)
+    is_edge[1:-1] = flat[1:] - flat[:-1] != 1
+    edges = is_edge.nonzero()[0]
+    kept = flat[edges[:-1]] != 0
+    starts, lengths = edges[:-1][kept], (edges[1:] - edges[:-1])[kept]
     sources = np.unique(flat[starts] >> ROW_SHIFT)
     if len(starts) <= RUNS_PER_SOURCE * len(sources):
         runs = zip(flat[starts].tolist(), lengths.tolist(), starts.tolist(), strict=True)
