@@ -14,7 +14,7 @@ from osculate.verdict.tolerances import Tolerances
 
 Options = dict[str, Any]
 Check = Callable[[Any, str], Any]  # (value, name) -> the value to use. It raises if that is bad.
-REAL = (float, int, numbers.Real)  # The last covers the others, but is slow to test.
+REAL: Any = float, int, numbers.Real  # The last covers the others, but is slow to test.
 
 
 def number(need: str, is_allowed: Callable[[Any], bool], whole: bool = False) -> Check:

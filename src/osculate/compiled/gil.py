@@ -18,7 +18,7 @@ MANY_ENTRIES = 10_000  # In all arrays together. A thread takes longer to wake t
 
 
 def _array_sizes(
-    context: Any, builder: Any, kinds: Iterable[Any], values: Iterable[Any]
+    context: Any, builder: Any, kinds: Any, values: Iterable[Any]
 ) -> Iterator[Any]:
     for kind, value in zip(kinds, values, strict=True):
         if isinstance(kind, types.Array):
