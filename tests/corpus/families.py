@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 import scipy.optimize
+import scipy.stats
+from scipy.special import digamma, gammaln, log_ndtr
 
 # A success may be above the least cost by this share of it, plus this share of the fall to it.
 SHARE_OF_COST, SHARE_OF_FALL = 1e-5, 1e-9
@@ -489,6 +491,71 @@ def noisy_model(random):
 def float32_model(random):
     in_float32 = lambda t, p: decay(np.float32(t), *np.float32(p)).astype(float)
     return blurred_decay(random, in_float32, 3 * np.finfo(np.float32).eps)
+
+
+@sound
+def float32_exponent(random):
+    """The amplitude acts smoothly, which can hide the stairs of the rate."""
+    partly = lambda t, p: p[0] * np.exp(np.float32(-p[1] * t)).astype(float)
+    return blurred_decay(random, partly, 3 * np.finfo(np.float32).eps)
+
+
+@sound
+def model_that_prints_its_output(random):
+    decimals = random.integers(5, 11)
+    return blurred_decay(random, lambda t, p: decay(t, *p).round(decimals), 0.3 * 10.0**-decimals)
+
+
+@trap
+def float32_saturation_of_convex_data(random):
+    """The straighter the curve the better, until the stairs of its exponential make pits."""
+    y = 2 * T + 0.05 * T**2 + random.normal(0, 0.05, 30)
+    smooth = lambda t, a, tau: a * (1 - np.exp(-t / tau))
+    rough = lambda t, a, tau: a * (1 - np.exp(np.float32(-t / np.array(tau, float))))
+    start, bounds = random.uniform(1, 3, 2), (np.zeros(2), np.full(2, np.inf))
+    clean = Problem.from_model(smooth, T, y, start, None)
+    return replace(
+        Problem.from_model(rough, T, y, start, None, bounds=bounds), gradient=clean.gradient
+    )
+
+
+@trap
+def negative_binomial_of_narrow_counts(random):
+    """Their variance is below their mean, so the likelihood rises all the way to Poisson's."""
+    counts = random.binomial(10, random.uniform(0.4, 0.6), 200)
+
+    def cost(p):
+        mean, r = np.exp(p)
+        shares = r * np.log(r / (r + mean)) + counts * np.log(mean / (r + mean))
+        return -np.sum(gammaln(counts + r) - gammaln(r) + shares)
+
+    def gradient(p):
+        mean, r = np.exp(p)
+        excess = (counts - mean) / (r + mean)
+        by_r = digamma(counts + r) - digamma(r) + np.log(r / (r + mean)) - excess
+        return -r * np.array([excess.sum(), by_r.sum()])
+
+    return Problem(cost, gradient, random.normal(0, 0.5, 2), None)
+
+
+@trap
+def skew_normal_from_no_skew(random):
+    """The best normal distribution is a stationary point, past which the cost falls as a cube."""
+    sample = scipy.stats.skewnorm.rvs(random.choice([-2, 2]), size=300, random_state=random)
+
+    def cost(p):
+        z = (sample - p[0]) * np.exp(-p[1])
+        return np.sum(p[1] + z**2 / 2 - log_ndtr(p[2] * z))
+
+    def gradient(p):
+        z = (sample - p[0]) * np.exp(-p[1])
+        hazard = np.exp(-((p[2] * z) ** 2) / 2 - log_ndtr(p[2] * z)) / np.sqrt(2 * np.pi)
+        by_z = z - p[2] * hazard
+        return np.array([-by_z.sum() * np.exp(-p[1]), np.sum(1 - by_z * z), -hazard @ z])
+
+    side = np.sign(scipy.stats.skew(sample))
+    best = scipy.optimize.minimize(cost, [0, 0, 2 * side], jac=gradient, tol=1e-9)
+    return Problem(cost, gradient, np.append(random.normal(0, 0.5, 2), 0), best.fun)
 
 
 def gaussian_process_terms(y, log_length):

@@ -17,9 +17,7 @@ from numba.core.typed_passes import NativeLowering
 MANY_ENTRIES = 10_000  # In all arrays together. A thread takes longer to wake than a pass on them.
 
 
-def _array_sizes(
-    context: Any, builder: Any, kinds: Any, values: Iterable[Any]
-) -> Iterator[Any]:
+def _array_sizes(context: Any, builder: Any, kinds: Any, values: Iterable[Any]) -> Iterator[Any]:
     for kind, value in zip(kinds, values, strict=True):
         if isinstance(kind, types.Array):
             yield context.make_array(kind)(context, builder, value).nitems

@@ -103,7 +103,7 @@ class DifferencedJacobian:
             return self.matrix(differences.complex_step(x))
         if self.scheme == "2-point" and not differences.adaptive:
             return self.matrix(differences.forward(x, residuals))
-        if self.calibrated_for is not None:
+        if self.is_calibrated:
             slopes = self._use_calibration(x, residuals)
         else:
             slopes = self.guess_steps(x, residuals) if self.scheme == "2-point" else None
@@ -141,8 +141,11 @@ class DifferencedJacobian:
             samples.append(values - residuals)
             return values
 
-        self.noise = noise_around(sample, x, sizes, differences.clip, residuals)
+        known = self.noise
+        self.noise = noise_around(sample, x, sizes, differences.clip, residuals, thorough=True)
         self.row_noises = _row_noises(np.array(samples), residuals) if self.noise else None
+        if known > MISSED_NOISE * self.noise:  # Its stairs may only have widened.
+            self._finds_stairs(x, residuals)
         slopes = self._fit_steps(x, residuals)
         for _ in range(MOST_MEASURES):
             if not self._finds_stairs(x, residuals):
@@ -176,7 +179,7 @@ class DifferencedJacobian:
             return values[1:] - values[0]
 
         narrow = deviation_of(table(reach))
-        if not narrow > MISSED_NOISE * self.precision * self.size:
+        if not narrow > MISSED_NOISE * max(self.noise, EPSILON * self.size):
             return False
         # Over a wider table, the misfit of a kink or a bend grows in proportion or faster.
         if not 0 < (wide := deviation_of(changes := table(WIDER * reach))) < WIDER / 2 * narrow:
@@ -194,6 +197,11 @@ class DifferencedJacobian:
         ratios = widths * (abs(self.matrix(slopes)).T @ (1 / self.row_noises))
         is_noise &= ratios < CLEAR_OF_NOISE * len(self.row_noises)
         return np.where(differences.spread(is_noise, slopes), 0.0, slopes)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the steps were fitted to a measure of the noise."""
+        return self.calibrated_for is not None
 
     def sharpen(self) -> None:
         """Use central differences from now on, with steps fitted afresh."""

@@ -4,7 +4,7 @@ from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
 from osculate.verdict.profile import Profile
 from osculate.verdict.site import MARGIN, Finding, Site
-from osculate.verdict.tails import OVERFLOWED, ROUNDED, fades_into_overflow, is_rounded_tail
+from osculate.verdict.tails import OVERFLOWED, ROUNDED, Approach
 
 
 def certify(site: Site) -> Finding:
@@ -25,8 +25,11 @@ def certify(site: Site) -> Finding:
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
     has_faded = is_zero and is_doubted and site.has_gone_outward
     may_be_tail = (is_zero or is_weak) if site.may_be_rounded else has_faded
-    if may_be_tail and is_rounded_tail(site, site.start, site.point):
+    if not (may_be_tail or is_weak or has_faded):
+        return failure or site.conclude()
+    approach = Approach(site, site.start, site.point)
+    if may_be_tail and approach.is_rounded_tail():
         return Finding(Reason.PLATEAU, site.point, ROUNDED)
-    if (is_weak or has_faded) and fades_into_overflow(site):
+    if (is_weak or has_faded) and approach.fades_into_overflow():
         return Finding(Reason.PLATEAU, site.point, OVERFLOWED)
     return failure or site.conclude()

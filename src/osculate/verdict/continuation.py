@@ -11,7 +11,7 @@ from functools import cache, cached_property
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
-from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Doubt, Floor, Site
+from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, Doubt, Floor, Site
 
 Line = Callable[[float], float]  # The rise at each place on a straight line.
 
@@ -82,7 +82,7 @@ class Continuation:
 
     def behind(self, t: float) -> float:
         """Return a place on the other side from t: the start if that lies there."""
-        is_there = self.start * t < 0 and abs(self.start) > NEAR
+        is_there = self.start * math.copysign(1.0, t) < 0 and abs(self.start) > NEAR
         return self.start if is_there else math.copysign(NEAR, -t)
 
     def has_run_off(self) -> bool:
@@ -120,7 +120,7 @@ class Continuation:
             else:
                 return t
         self.is_lost = True
-        return near
+        return near or math.copysign(0.0, goal)  # Even a zero must tell its side.
 
     def _settle(self, t: float) -> None:
         """A faint rise would be believed, so give its floor a second run if it needs one."""
@@ -204,14 +204,26 @@ class Continuation:
         """A faint change counts only once the noise has been measured where it was seen."""
         if not change > max(MARGIN * self.tolerance, self.rounding(t)):
             return False
-        is_far_out = abs(t) > 1 and t * self.start < 0 and change < math.inf and self.has_run_off()
-        may_be_lost = is_far_out and not self.site.has_exact_slopes  # Digits, where terms cancel.
+        may_be_lost = change < math.inf and self._loses_digits(t)
         if change > FAINT_CHANGE * abs(self.site.point.value) and not may_be_lost:
             return True
-        near = (noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE)
-        if (noise := max(near, default=None)) is None:
-            noise = self.noises[t] = self.site.noise_near(self.floors[t].point)
-        return change > MARGIN * noise
+        near = [noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE]
+        if not near or (may_be_lost and change > MARGIN * max(near)):
+            near.append(self.noise_at(t))
+        return change > MARGIN * max(near)
+
+    def noise_at(self, t: float) -> float:
+        if t not in self.noises:
+            self.noises[t] = self.site.noise_near(self.floors[t].point)
+        return self.noises[t]
+
+    def _loses_digits(self, t: float) -> bool:
+        """Further out, terms that cancel lose more digits; at once, if some are lost already."""
+        site = self.site
+        if site.has_exact_slopes or not t * self.start < 0:
+            return False
+        has_lost_digits = site.measured_noise > CANCELLED_NOISE * abs(site.point.value)
+        return (abs(t) > 1 or has_lost_digits) and self.has_run_off()
 
     def is_lower(self, t: float) -> bool:
         """The rounding is only a bound, so a large gain within it is held against a measure."""
@@ -219,7 +231,7 @@ class Continuation:
         if self.matters(gain, t):
             return True
         is_large = gain > max(LARGE_GAIN * abs(site.point.value), LARGE_GAIN**2 * site.fall)
-        return is_large and gain > MARGIN**2 * site.noise_near(self.floors[t].point) > 0
+        return is_large and gain > MARGIN**2 * self.noise_at(t) > 0
 
     def is_level(self, t: float) -> bool:
         """A rise that proves to be noise raises the tolerance for the looks that follow."""
@@ -230,5 +242,6 @@ class Continuation:
         is_unresolved = not self.floors[t].is_settled and rise <= error
         if not is_unresolved and self.matters(rise / max(1.0, t * t), t):
             return False
-        self.tolerance = max(self.tolerance, rise / MARGIN)
+        if is_unresolved or not self._loses_digits(t):  # Such noise says nothing of the way back.
+            self.tolerance = max(self.tolerance, rise / MARGIN)
         return True

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from osculate.arrays.space import Vector
-from osculate.verdict.site import Doubt, Site
+from osculate.verdict.site import NEAR, Doubt, Site
 
 LEADING = 0.3  # Of the largest move of any variable.
 TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
 MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
+CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
+SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
 
 
 def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
@@ -25,6 +27,28 @@ def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
     if (runaways := merits * site.grown).any():
         merits = runaways
     return Doubt(direction, merits == merits.max(), **kind)
+
+
+def joint_growth(site: Site, known: Vector = None) -> Iterator[Doubt]:
+    """Yield the direction in which huge terms cancel as they grow, unless it is the `known` one.
+
+    Values tell it, since out there differences may show nothing but the stairs of rounding.
+    """
+    point, dot = site.point, site.space.dot
+    if site.space.count(site.grown) < (2 if known is None else 1):
+        return
+    growth = point.x * site.grown / site.spans
+    if known is not None:
+        other = known / site.spans
+        if not dot(growth, other) ** 2 < SAME_WAY * dot(growth, growth) * dot(other, other):
+            return
+    doubt = along(site, growth * site.spans)
+    together, alone = (
+        site.visit(point.x + NEAR * move).value - point.value
+        for move in (doubt.direction, doubt.direction * doubt.held)
+    )
+    if together < CANCELLED * alone:
+        yield doubt
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

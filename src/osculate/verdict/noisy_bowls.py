@@ -72,4 +72,4 @@ def _rises_clearly(valley: Continuation, side: int, noises: float, noise: float)
         return True
     if not (rise > MARGIN * noise and valley.rise(t := side * WIDE) > noises * noise):
         return False
-    return valley.rise(t) > MARGIN * valley.site.noise_near(valley.floors[t].point)
+    return valley.rise(t) > MARGIN * valley.noise_at(t)

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from osculate.arrays.space import Vector
 from osculate.derivatives.noise import is_noisy
-from osculate.verdict.doubts import LEADING, along, idle_variables
+from osculate.verdict.doubts import LEADING, along, idle_variables, joint_growth
 from osculate.verdict.site import CANCELLED_NOISE, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
-CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
-SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
 LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
 ONWARD = 1e-4  # Of the way so far. A step adds a hundred times less near a minimum, more on a tail.
 DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
@@ -50,8 +48,10 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
             if survey.idle is None or not _is_one_of(survey.idle, valley / survey.spans):
                 survey.probes.measure_stiffness()
                 yield along(site, valley)
-                yield from _growth(site, valley)
+                yield from joint_growth(site, valley)
             return
+    if not (survey.problem.exact_gradient or survey.trail.is_short):
+        yield from joint_growth(site)
     yield from _inflections(site, survey)
 
 
@@ -75,20 +75,6 @@ def _is_running_off(site: Site, step: Vector | None) -> bool:
     is_outward = (step * x > 0) & (abs(x) - abs(site.start) > RUN_OFF * site.lengths)
     reach = site.space.largest(step * is_outward / site.spans)
     return reach > max(LONG_STEP, LEADING * site.space.largest(step / site.spans))
-
-
-def _growth(site: Site, valley: Vector) -> Iterator[Doubt]:
-    """Beside one weak direction there may be another, in which huge terms cancel as they grow."""
-    point, dot = site.point, site.space.dot
-    growth, other = point.x * site.grown / site.spans, valley / site.spans
-    if dot(growth, other) ** 2 < SAME_WAY * dot(growth, growth) * dot(other, other):
-        doubt = along(site, growth * site.spans)
-        together, alone = (
-            site.visit(point.x + NEAR * move).value - point.value
-            for move in (doubt.direction, doubt.direction * doubt.held)
-        )
-        if together < CANCELLED * alone:
-            yield doubt
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:

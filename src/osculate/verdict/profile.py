@@ -19,6 +19,7 @@ from osculate.verdict.continuation import (
     FARTHEST,
     LONG_STRIDE,
     SAME_NOISE,
+    SHORTEST_STRIDE,
     Continuation,
 )
 from osculate.verdict.faint_slopes import by_slopes, far_places
@@ -38,6 +39,8 @@ TAIL_REACHES = (1.0, 4.0, 16.0)  # Of the way back. Most of a direction may be a
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
+
+IN_PIT = "The value jumps on both sides, as it does where rounding has taken all its digits."
 
 
 class Profile(Continuation):
@@ -105,6 +108,8 @@ class Profile(Continuation):
         if lower := next(filter(self.is_lower, (back, ahead)), None):
             return self._march(lower)
         if not (self.is_level(ahead) or self.is_level(back)):
+            if self._is_pit(ahead, back):
+                return Finding(Reason.STALLED, self.site.point, IN_PIT)
             return self._look_between(ahead, back)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             is_tail = not self.doubt.is_redundant and self._hides_tail(ahead)
@@ -119,6 +124,15 @@ class Profile(Continuation):
         straight, behind = self.line(self.course), self.behind(onward)
         is_least = straight(onward) >= 0 and straight(behind) >= 0
         return is_least and not has_tail(self, behind, 0.0, straight)
+
+    def _is_pit(self, *sides: float) -> bool:
+        """Say whether a run that came far has steep walls at hand, of which one is a jump."""
+        least = FAINT_CHANGE * self.site.fall
+        if not all(abs(t) <= SHORTEST_STRIDE and least < self.rise(t) < math.inf for t in sides):
+            return False
+        # Nearer in, a kink's rise falls in proportion, and a bowl's by more.
+        shares = (self.rise(t / RETREAT) / self.rise(t) for t in sides)
+        return self.has_run_off() and any(share > RETREAT**-0.5 for share in shares)
 
     def _look_between(self, first: float, second: float) -> Finding | None:
         """Noise may have hidden the slope, and then a parabola through the three points dips."""
@@ -197,10 +211,9 @@ class Profile(Continuation):
 
     def _breaks_down(self, side: float) -> bool:
         """Say whether the noise grows so fast onward that a rise far out may be lost digits."""
-        near = self.floors.get(side * NEAR)
-        if near is None or side * self.start >= 0 or not self.has_run_off():
+        if side * NEAR not in self.floors or side * self.start >= 0 or not self.has_run_off():
             return False
-        return self.site.noise_near(near.point) > SAME_NOISE * self.site.tolerance
+        return self.noise_at(side * NEAR) > SAME_NOISE * self.site.tolerance
 
     def _is_lopsided(self, t: float) -> bool:
         """Say whether the rise at t is too slight to be the other side of a bowl."""

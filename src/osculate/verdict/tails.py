@@ -35,53 +35,56 @@ def _between(risen: float, level: float) -> float:
     return max(math.sqrt(risen * level), level * level / 2 * (risen == CLOSEST_EDGE))
 
 
-def is_rounded_tail(site: Site, origin: Vector, end: Point) -> bool:
-    """Say whether the straight way to `end` came down a tail, which goes on level."""
-    x, way = end.x, end.x - origin
-    if not site.fall > 0 or (site.box is not None and not (site.box.clip(x + way) != x).any()):
-        return False
-    along = cache(lambda t: site.visit(x + t * way).value)
-    is_level = along(NEAR) <= end.value + NEAR_ZERO * site.fall
-    if is_level and site.grown.any() and _decays(along):  # Far out, noise may hide the stairs.
-        return True
-    if not along(NEAR) <= end.value:
-        return False
-    # Beyond a hinge the value would be zero, and beyond another valley it would rise.
-    if 0 < along(NEAR) < FADED * end.value and 0 <= along(2 * NEAR) < FADED * along(NEAR):
-        return True
-    return ends_in_stairs(along, ROUNDED_RISE * min(along(-1.0) - along(NEAR), site.fall))
+class Approach:
+    """The straight way from an origin, at t = -1, through an end point, at t = 0."""
 
+    def __init__(self, site: Site, origin: Vector, end: Point) -> None:
+        self.site, self.end, self.way = site, end, end.x - origin
+        self.along: Line = cache(lambda t: site.visit(end.x + t * self.way).value)
 
-def _decays(along: Line) -> bool:
-    """Say whether equal strides from t = -1 cut the value by like factors, as no power does."""
-    for part in DECAY_PARTS:
-        first, second, third = (part * share - 1 for share in DECAY_PLACES)
-        if (last := along(third)) > 0:
-            middle = along(second)
-            if not (last < DECAY * middle and middle < DECAY * along(first) < math.inf):
-                return False
-            return math.log(middle / last) < STEADY * math.log(along(first) / middle)
-    return False
+    def is_rounded_tail(self) -> bool:
+        """Say whether it came down a tail, which goes on level."""
+        site, along, x, value = self.site, self.along, self.end.x, self.end.value
+        is_blocked = site.box is not None and not (site.box.clip(x + self.way) != x).any()
+        if is_blocked or not site.fall > 0:
+            return False
+        is_level = along(NEAR) <= value + NEAR_ZERO * site.fall
+        if is_level and site.grown.any() and self._decays():  # Far out, noise may hide the stairs.
+            return True
+        if not along(NEAR) <= value:
+            return False
+        # Beyond a hinge the value would be zero, and beyond another valley it would rise.
+        if 0 < along(NEAR) < FADED * value and 0 <= along(2 * NEAR) < FADED * along(NEAR):
+            return True
+        return ends_in_stairs(along, ROUNDED_RISE * min(along(-1.0) - along(NEAR), site.fall))
 
+    def fades_into_overflow(self) -> bool:
+        """Say whether it came far down a tail, of which only overflow hides the rest."""
+        site, along, value = self.site, self.along, self.end.value
+        if not (site.grown.any() and value >= -NEAR_ZERO * site.fall) or math.isfinite(along(NEAR)):
+            return False
+        onward = next(filter(math.isfinite, map(along, SHORTER_LOOKS)), value)
+        level = (1 + FADED) * value + MARGIN * site.tolerance
+        if onward <= level + NEAR_ZERO * site.fall and self._decays():
+            return True
+        if onward > level:
+            return False
+        if value == 0:
+            return ends_in_stairs(lambda t: along(min(t, 0.0)), ROUNDED_RISE * site.fall)
+        # A power that vanishes at the end of its domain would be far higher just behind.
+        return along(-SHORTER_LOOKS[-1]) <= level < FADED * along(-NEAR)
 
-def fades_into_overflow(site: Site) -> bool:
-    """Say whether the run came far down a tail, of which only overflow hides the rest."""
-    x, value = site.point.x, site.point.value
-    if not (site.grown.any() and value >= -NEAR_ZERO * site.fall):
+    def _decays(self) -> bool:
+        """Say whether equal strides cut the value by like factors, as no power does."""
+        along = self.along
+        for part in DECAY_PARTS:
+            first, second, third = (part * share - 1 for share in DECAY_PLACES)
+            if (last := along(third)) > 0:
+                middle = along(second)
+                if not (last < DECAY * middle and middle < DECAY * along(first) < math.inf):
+                    return False
+                return math.log(middle / last) < STEADY * math.log(along(first) / middle)
         return False
-    along = cache(lambda t: site.visit(x + t * (x - site.start)).value)
-    if math.isfinite(along(NEAR)):
-        return False
-    onward = next(filter(math.isfinite, map(along, SHORTER_LOOKS)), value)
-    level = (1 + FADED) * value + MARGIN * site.tolerance
-    if onward <= level + NEAR_ZERO * site.fall and _decays(along):
-        return True
-    if onward > level:
-        return False
-    if value == 0:
-        return ends_in_stairs(lambda t: along(min(t, 0.0)), ROUNDED_RISE * site.fall)
-    # A power that vanishes at the end of its domain would be far higher just behind.
-    return along(-SHORTER_LOOKS[-1]) <= level < FADED * along(-NEAR)
 
 
 def ends_in_stairs(along: Line, highest: float) -> bool:
@@ -137,7 +140,7 @@ def has_tail(valley: Continuation, high: float, low: float, line: Line | None = 
         else:
             risen, first_rise = middle, rise
     origin = valley.site.point.x + high * valley.course
-    if end.value == 0 and is_rounded_tail(valley.site, origin, end):
+    if end.value == 0 and Approach(valley.site, origin, end).is_rounded_tail():
         return True
     is_jump = EDGE_RISE * height < first_rise < math.inf
     return is_jump and not valley.doubt.is_idle and valley.has_run_off()

@@ -51,7 +51,8 @@ class AugmentedSolver(ProductSolver):
     singular = LEAST_SINGULAR_VALUE  # No step follows a scaled singular value below this.
     noise: float  # In the cost.
     step: Array  # The last one solved for.
-    system: Any = None  # The `AugmentedSystem` that gave it.
+    system: Any = None  # The `AugmentedSystem` that gave it...
+    shifts: Array  # ...with this damping of each variable.
 
     def __init__(self, last: ProductSolver, source: CalledSource) -> None:
         super().__init__(last.vectors)
@@ -102,7 +103,7 @@ class AugmentedSolver(ProductSolver):
         except np.linalg.LinAlgError as error:
             raise Halt(Reason.STALLED, f"{ILL_CONDITIONED} {error}") from error
         self.step = step * units * np.where((step == box).any(axis=0), PAST_BOUND, 1.0)
-        self.system, self.prepared_for = problem.system, shifts
+        self.system, self.shifts, self.prepared_for = problem.system, shifts, shifts
         v[STEP] = self.step
 
     def _raise_singular(self) -> bool:
@@ -126,7 +127,7 @@ class AugmentedSolver(ProductSolver):
         free = solved | (self.movable & (v[LOWER] < v[X]) & (v[X] < v[UPPER]))
         if (free != solved).any():
             with suppress(np.linalg.LinAlgError):
-                self.system = AugmentedSystem(self._scaled(), self.prepared_for, ~free)
+                self.system = AugmentedSystem(self._scaled(), self.shifts, ~free)
                 self.prepared_for = EMPTY
         return True
 

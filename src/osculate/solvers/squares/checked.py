@@ -16,16 +16,16 @@ from osculate.solvers.squares.augmented import (
     AugmentedSolver,
     can_augment,
 )
-from osculate.solvers.squares.called import CalledSource
+from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.descent import RUNNING, SLOW, STALLED, Settings
 from osculate.solvers.squares.hidden import HiddenDescent
 from osculate.solvers.squares.normal import LEAST_SHIFT
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import GTOL
-from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.products import ProductSolver
 from osculate.solvers.squares.slopes import pattern_differences
-from osculate.solvers.squares.vectors import FREE, GRADIENT, STEP, X
+from osculate.solvers.squares.surprises import WaryDescent
+from osculate.solvers.squares.vectors import FREE, GRADIENT, NORMS, STEP, X
 
 UPHILL_STEPS = 3  # A watchdog allows this many. Each costs a factorization that may be lost.
 FIRST_CHECK = 4  # The iteration at which a run first checks its solver. Each next is twice as late.
@@ -36,8 +36,7 @@ LARGE_SHARE = 0.5  # Of the cost. A step that could gain this much was short onl
 NOISE_SHARE = 0.01  # Of the decrease that noise hides: what the Jacobian's error may add to that.
 
 
-class CheckedDescent(PairedDescent):
-    source: CalledSource
+class CheckedDescent(WaryDescent):
     solver: ProductSolver
     next_check, checked_cost = FIRST_CHECK, math.inf
     doubts_callers_tests = True
@@ -79,7 +78,15 @@ class CheckedDescent(PairedDescent):
         return self.solver.noise if isinstance(self.solver, AugmentedSolver) else super().noise()
 
     def needs_sharper_jacobian(self, error: float) -> bool:
-        return self.is_augmented and self.cost > self.rounding**2
+        """A column of zeros may show only that a step was too short for the function's stairs."""
+        source, is_blind = self.source, False
+        if isinstance(source, DifferencedSource) and self.guesses_steps:
+            is_blind = bool((source.differences.free & (self.vectors[NORMS] == 0)).any())
+        return (self.is_augmented or is_blind) and self.cost > self.rounding**2
+
+    def rate(self, predicted: float) -> float:
+        """The tolerance is too coarse to trust a first step, which may be one along a tail."""
+        return super().rate(predicted) if self.last_predicted < math.inf else 1.0
 
     def solve(self, damping: float) -> float:
         """Damp enough that the Jacobian's error cannot pass for a decrease worth having.

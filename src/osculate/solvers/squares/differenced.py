@@ -8,8 +8,8 @@ from osculate.compiled.kernels import kernel
 from osculate.derivatives.noise import ZOOM, roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
-from osculate.solvers.squares.descent import CLEAR_OF_NOISE, CONVERGED, RUNNING, SLOW, STALLED
-from osculate.solvers.squares.paired import PairedDescent
+from osculate.solvers.squares.descent import CONVERGED, RUNNING, SLOW, STALLED
+from osculate.solvers.squares.surprises import WaryDescent
 from osculate.solvers.squares.vectors import BOUNDS, NORMS, STEP, X
 
 # A Jacobian is extrapolated only while a step leaves less than this share of the cost, with more
@@ -22,7 +22,6 @@ CLOSE = 0.3  # Standard errors. A rough function counts as converged this near t
 LEAST_PROGRESS, SOME_TRIES, MANY_TRIES = 1e-3, 2, 3
 JAGGED_REACHES = (1e-5, 1e-2)  # The least and the most that a look for jumps spans, relative to x.
 JAGGED = 1e-3  # Jumps matter if they could change the cost by this share of what a step promises.
-SURPRISE = 4  # The last step changes the cost by at most this many times what was expected.
 BORNE_OUT = 0.5  # The share by which a step's gain may miss its prediction.
 # With differences, the last step should leave this relative error in x. That test applies from this
 # cutoff on, and while the decrease left is between these multiples of the tolerance.
@@ -58,13 +57,12 @@ def _condition(vectors: Array, r_factor: Array) -> float:
     return worst
 
 
-class DifferencedDescent(PairedDescent):
+class DifferencedDescent(WaryDescent):
     source: DifferencedSource
     solver: DenseQR
     mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
     is_rough = False  # Whether the function's jumps ended the run, close to a minimum.
     close_at = math.inf  # The cost where a Jacobian that proved right promised little.
-    extrapolated = False  # Whether the Jacobian is only extrapolated from the last point.
 
     def advance(self) -> int:
         verdict = self._review()
@@ -110,8 +108,11 @@ class DifferencedDescent(PairedDescent):
             if tries > SOME_TRIES and fall < LEAST_PROGRESS * variance:
                 left = self.solve(0.0)
                 if tries > MANY_TRIES or fall < left:
-                    was_close = self.close_at - self.cost < variance
-                    if not (was_close or left < 0.5 * CLOSE**2 * variance):
+                    is_close = (
+                        self.close_at - self.cost < variance or 2 * left < CLOSE**2 * variance
+                    )
+                    # Until the noise is measured, the Jacobian may be made of it.
+                    if self.guesses_steps or not is_close:
                         return STALLED
                     v = self.vectors
                     self.is_rough = is_jagged(self._cost_at, v[X], v[STEP], v[BOUNDS], left)
@@ -132,14 +133,7 @@ class DifferencedDescent(PairedDescent):
         slow = (
             self.iterations > 1 and not self.extrapolated and predicted > SLOW * self.last_predicted
         )
-        before, calls = self.cost, self.evaluations
-        verdict = super().conclude(self.accelerate(predicted) if slow else predicted, noise)
-        if self.evaluations == calls or self.source.differences.calibrated_for is not None:
-            return verdict
-        # Noise that nobody has measured makes long columns, and so steps that look negligible.
-        change = abs(self.source.loss.cost(self.source.measured) - before)
-        error = noise + self.solver.cutoff * math.sqrt(max(predicted, 0.0) * before)
-        return STALLED if change > SURPRISE * predicted + CLEAR_OF_NOISE * error else verdict
+        return super().conclude(self.accelerate(predicted) if slow else predicted, noise)
 
     def needs_sharper_jacobian(self, error: float) -> bool:
         condition = _condition(self.vectors, self.solver.r_factor)

@@ -16,7 +16,7 @@ from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.trials import Trials, least_singular
-from osculate.verdict.doubts import along, idle_variables
+from osculate.verdict.doubts import along, idle_variables, joint_growth
 from osculate.verdict.site import (
     COARSE,
     GROWN,
@@ -55,15 +55,19 @@ LIKE_TERMS = 0.1  # A term that is a smaller share of another cannot make up for
 SAME_COLUMN = 0.01  # The change in a column's norm over that stride, if the model is linear there.
 
 
+def _grown(outcome: Outcome, problem: SquaresProblem) -> Array:
+    return abs(outcome.x) > GROWN * (abs(problem.origin) + (problem.origin == 0))
+
+
 def cancelling(outcome: Outcome, problem: SquaresProblem) -> Array:
     """Mark variables that have run off together, in a way that changes the residuals little.
 
     Their terms then cancel, and the rounding that is left can make up a Jacobian of full rank.
     One may have shrunk instead, as k does where a·k stays constant.
     """
-    first, last = abs(problem.origin), abs(outcome.x)
-    if not (grown := last > GROWN * (first + (first == 0))).any():
+    if not np.count_nonzero(grown := _grown(outcome, problem)):
         return grown
+    first, last = abs(problem.origin), abs(outcome.x)
     if outcome.is_dense and outcome.full_rank:
         inflations = outcome.inverse.diagonal() * outcome.column_norms**2
     elif outcome.flattest is not None:
@@ -77,7 +81,11 @@ def cancelling(outcome: Outcome, problem: SquaresProblem) -> Array:
 
 
 def may_cancel(outcome: Outcome, problem: SquaresProblem) -> bool:
-    return bool(cancelling(outcome, problem).any())
+    """Differences that have met the stairs of such terms do not even show them as collinear."""
+    grown = np.count_nonzero(_grown(outcome, problem))
+    if grown > 1 and outcome.derivatives in SCHEMES:
+        return True
+    return bool(grown and cancelling(outcome, problem).any())
 
 
 class FactoredSite(Site):
@@ -120,7 +128,9 @@ class FactoredSite(Site):
         outcome = self.outcome
         noise = outcome.slack / MARGIN if outcome.is_exact else outcome.noise
         if noise > COARSE_BOUND * outcome.cost and not outcome.is_exact:
-            noise = min(noise, self.noise_near(self.point) or noise)
+            # Noise that the differences have met is real, though wide stairs may hide it here.
+            least = noise / math.sqrt(self.trials.problem.points) if outcome.is_noisy else 0.0
+            noise = min(noise, max(self.noise_near(self.point) or noise, least))
         return max(noise, EPSILON**2 * self.first)
 
     @property
@@ -218,7 +228,10 @@ class FactoredSite(Site):
         return self._if_lower(self.floor(nudged, np.zeros_like(unmoved), outcome.cost).point)
 
     def doubts(self) -> Iterator[Doubt]:
-        return self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()
+        yield from self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()
+        is_unseen = self.outcome.derivatives in SCHEMES and not self._cancelling.any()
+        if is_unseen and len(self.start) <= FEW_VARIABLES and not self.is_exact:
+            yield from joint_growth(self)
 
     def _doubt_by_travel(self) -> Iterator[Doubt]:
         """Yield the flattest direction, if it is doubtful."""
