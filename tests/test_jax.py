@@ -1,6 +1,7 @@
 """`minimize` and `least_squares` on JAX functions and pytrees."""
 
 import gc
+import sys
 import weakref
 from typing import NamedTuple
 
@@ -112,6 +113,25 @@ def test_a_change_to_what_the_function_reads_is_never_missed(loss):
         state["to"] = state["array"][:] = target
         result = osculate.minimize(loss, jnp.zeros(2), args=(state,))
         assert np.allclose(result.x, target, atol=1e-2)
+
+
+def test_a_change_is_not_missed_while_an_earlier_solve_is_still_held():
+    target, held = np.empty(2), []
+
+    def residuals(x):
+        return jax.jit(lambda x: x - target)(x)
+
+    def hold_the_solve(x):
+        held.append(sys._getframe(1))  # As a traceback does.
+
+    for value in (1.0, 4.0):
+        target[:] = value
+        loss = lambda x: jnp.sum(residuals(x) ** 2)
+        result = osculate.minimize(loss, jnp.zeros(2), callback=hold_the_solve)
+        assert np.allclose(result.x, value, atol=1e-2)
+        result = osculate.least_squares(residuals, jnp.zeros(2), callback=hold_the_solve)
+        assert np.allclose(result.x, value, atol=1e-2)
+    assert held
 
 
 @pytest.mark.parametrize(

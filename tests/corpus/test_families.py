@@ -52,6 +52,18 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("drift_since_an_epoch", "least_squares, sparse", 40, 17),  # It looks like a gauge freedom.
         ("drift_in_milliseconds_from_zero", "newton", 40, 11),  # x has outgrown the differences.
         ("drift_in_milliseconds_from_zero", "least_squares, sparse", 42, 29),  # It hardly moves.
+        ("meandering_raised_valley", "newton", 43, 18),  # The valley turns at the very point.
+        ("noisy_model", "least_squares, sparse", 42, 35),  # The last step surprises.
+        ("logistic_curve_through_a_step", "least_squares, sparse", 51, 2),  # It has just resumed.
+        ("float32_exponent", "least_squares", 1, 12),  # It crawls on a Jacobian made of stairs.
+        ("float32_saturation_of_convex_data", "least_squares", 1, 6),  # The stairs have widened.
+        ("float32_saturation_of_convex_data", "least_squares, sparse", 1, 2),  # A column is zero.
+        ("float32_saturation_of_convex_data", "least_squares, sparse", 1, 12),  # It sits on a jump.
+        ("float32_saturation_of_convex_data", "newton", 1, 25),
+        ("negative_binomial_of_narrow_counts", "minimize", 1, 18),  # The rise onward is noise.
+        ("negative_binomial_of_narrow_counts", "newton", 1, 17),  # So is a fall.
+        ("negative_binomial_of_narrow_counts", "newton, gradient", 1, 24),
+        ("negative_binomial_of_narrow_counts", "newton", 1, 21),  # No digit is left.
     ],
 )
 def test_a_rare_trap_is_noticed(family, door, seed, number):

@@ -146,6 +146,7 @@ def checked_jacobian(
     jac: Callable[[Array], Any], problem: SquaresProblem
 ) -> Callable[[Array], Any]:
     """Wrap the caller's Jacobian so that it gives a private array, CSC matrix or operator."""
+    residuals, is_private = problem.residuals, problem.automatic  # No cycle may hold the problem.
 
     def jacobian(x: Array) -> Any:
         matrix = jac(x)
@@ -154,11 +155,11 @@ def checked_jacobian(
             matrix.sum_duplicates()
         elif not hasattr(matrix, "matvec"):
             # An array library's own Jacobian is private already.
-            matrix = np.array(matrix, ndmin=2, order="F", copy=None if problem.automatic else True)
+            matrix = np.array(matrix, ndmin=2, order="F", copy=None if is_private else True)
             if matrix.dtype.kind == "c":
                 matrix = np.vstack([matrix.real, matrix.imag])
             matrix = matrix.astype(float, copy=False)
-        shape = (problem.residuals.count, len(x))
+        shape = (residuals.count, len(x))
         if matrix.shape != shape:
             raise ValueError(f"The Jacobian must have shape {shape}, not {matrix.shape}.")
         return matrix

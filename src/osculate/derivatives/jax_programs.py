@@ -154,7 +154,7 @@ def evaluate(jaxpr: Jaxpr, constants: list[Any], *vectors: Any) -> Any:
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*vectors)[0]
 
 
-def _compile(derivative: Function, jaxpr: Jaxpr) -> Function:
+def _compile(derivative: Function, jaxpr: Jaxpr) -> Any:
     def run(constants: list[Any], *vectors: Any) -> Any:
         return derivative(partial(evaluate, jaxpr, constants), *vectors)
 
@@ -190,5 +190,6 @@ def compiled(derivative: Function, function: Function, *vectors: Any) -> Functio
     try:
         run = _kept(derivative, Program(_structure(jaxpr), jaxpr))
     except TypeError:
-        run = _compile(derivative, jaxpr)
+        # Only the executable is kept: while a trace lives, JAX reuses its copies of NumPy arrays.
+        run = _compile(derivative, jaxpr).lower(constants, *vectors).compile()
     return partial(run, constants)

@@ -39,8 +39,8 @@ class Approach:
     """The straight way from an origin, at t = -1, through an end point, at t = 0."""
 
     def __init__(self, site: Site, origin: Vector, end: Point) -> None:
-        self.site, self.end, self.way = site, end, end.x - origin
-        self.along: Line = cache(lambda t: site.visit(end.x + t * self.way).value)
+        self.site, self.end, self.way = site, end, (way := end.x - origin)
+        self.along: Line = cache(lambda t: site.visit(end.x + t * way).value)
 
     def is_rounded_tail(self) -> bool:
         """Say whether it came down a tail, which goes on level."""
