@@ -17,6 +17,7 @@ STRAIGHT = 0.01  # The share by which a straight slope may differ between the tw
 OVERSTATED = 10.0  # The usual excess of a bound on the rounding over the rounding itself.
 # A look that takes this many times as long as the first, and this many seconds, is the last.
 SLOWER, SLOW_SECONDS = 10.0, 0.1
+MOST_SCALINGS = 11  # Each by `LONG_STRIDE`. Together they span the digits of float64.
 
 
 def far_places(valley: Continuation) -> Iterator[float]:
@@ -53,19 +54,17 @@ def _first_effects(valley: Continuation, t: float) -> Iterator[float]:
 
 def _quieter_places(valley: Continuation) -> Iterator[float]:
     """Huge terms that cancel make noise, which can hide a slope. So scale the held variable
-    down, and then up, for as long as that lessens the noise.
+    down, and then up, for as long as the noise stays less and the floor stays low.
     """
     site, value = valley.site, abs(valley.site.point.value)
     first = max([site.measured_noise, *valley.noises.values()])
     if valley.doubt.is_idle or not CANCELLED_NOISE * value < first < value:
         return
     for factor in (1 / LONG_STRIDE, LONG_STRIDE):
-        scale, noise, last = factor, first, math.inf
-        while CANCELLED_NOISE * value < noise < last / MARGIN:
-            yield (t := valley.scaled_by(scale))
-            if not valley.rise(t) < CLEAR_RISE * first:
+        for power in range(1, MOST_SCALINGS):
+            yield (t := valley.scaled_by(factor**power))
+            if not (valley.rise(t) < CLEAR_RISE * first and valley.noise_at(t) < first / MARGIN):
                 break
-            scale, noise, last = scale * factor, site.noise_near(valley.floors[t].point), noise
 
 
 def _growing_falls(valley: Continuation, t: float) -> Iterator[float]:

@@ -48,7 +48,7 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
             if survey.idle is None or not _is_one_of(survey.idle, valley / survey.spans):
                 survey.probes.measure_stiffness()
                 yield along(site, valley)
-                yield from joint_growth(site, valley)
+            yield from joint_growth(site, valley)
             return
     if not (survey.problem.exact_gradient or survey.trail.is_short):
         yield from joint_growth(site)

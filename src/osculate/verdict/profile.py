@@ -112,8 +112,7 @@ class Profile(Continuation):
                 return Finding(Reason.STALLED, self.site.point, IN_PIT)
             return self._look_between(ahead, back)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
-            is_tail = not self.doubt.is_redundant and self._hides_tail(ahead)
-            return self._plateau(0.0) if is_tail else self._return_toward_start()
+            return self._look_straight(ahead) or self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
     def _is_exact_zero(self, onward: float) -> bool:
@@ -181,32 +180,35 @@ class Profile(Continuation):
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
-    def _hides_tail(self, t: float) -> bool:
-        """A redundancy lets each floor make up for the held variable. A straight line cannot."""
-        if not (t and self.has_run_off()):
-            return False
+    def _look_straight(self, t: float) -> Finding | None:
+        """A redundancy lets each floor make up for the held variable, and so hides a tail behind
+        level ground. A straight line through the floor at t cannot.
+        """
+        if self.doubt.is_redundant or not (t and self.has_run_off()):
+            return None
         x, box = self.site.point.x, self.site.box
         way = self.floors[t].point.x - x
         if box is not None and box.room(x, way) < math.inf:
-            return False
+            return None
         straight = self.line(way / t)
         for behind in (reach * self.behind(t) for reach in TAIL_REACHES):
             if LOPSIDED * self.site.fall < straight(behind):
                 is_level = straight(-behind) < LOPSIDED**2 * min(straight(behind), self.site.fall)
-                return is_level and has_tail(self, behind, t, straight)
-        return False
+                is_tail = is_level and has_tail(self, behind, t, straight)
+                return self._plateau(0.0) if is_tail else None
+        return None
 
     def _look_on(self, ahead: float, back: float) -> Finding | None:
         """Go on over level ground. A bowl would rise within as far as the run has come."""
         side, longest = math.copysign(1.0, ahead), self.site.space.largest(self.course)
-        goal = max(FAR, abs(self.start))
+        goal, near = max(FAR, abs(self.start)), ahead
         while True:
             if self.is_lower(ahead := self.follow(ahead, side * goal)):
                 return self._march(ahead)
             if not (self.is_level(ahead) or self._is_lopsided(ahead) or self._breaks_down(side)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
-                return self._look_behind(side, back)
+                return self._look_behind(side, back) or self._look_straight(near)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
 
     def _breaks_down(self, side: float) -> bool:

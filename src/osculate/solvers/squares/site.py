@@ -98,6 +98,7 @@ class FactoredSite(Site):
         self.free = is_free(outcome.x, outcome.gradient, parameters.lower, parameters.upper)
         self.first = max(trials.given_cost, outcome.first_cost, outcome.cost)
         self.fall = self.first - outcome.cost
+        self.measured_noise = outcome.noise if outcome.is_noisy else 0.0
         # A start of zero says nothing of a variable's size, but its effect may show a small one.
         unit = np.fmin(math.sqrt(2 * self.first) / outcome.column_norms, 1.0)
         self.lengths = np.where(sizes == 0, np.where(unit > 0, unit, 1.0), abs(sizes))
