@@ -15,7 +15,7 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 import scipy.stats
-from scipy.special import digamma, gammaln, log_ndtr
+from scipy.special import digamma, expit, gammaln, log_ndtr, softmax
 
 # A success may be above the least cost by this share of it, plus this share of the fall to it.
 SHARE_OF_COST, SHARE_OF_FALL = 1e-5, 1e-9
@@ -206,6 +206,60 @@ def log_linear_group_below_zero(random):
     model = lambda x, a, b, c: np.exp(a + b * x[0] + c * x[1])
     y = np.where(x[0], model(x, 0, 1, 0.3) + random.normal(0, 0.1, 30), -random.uniform(0, 0.2, 30))
     return Problem.from_model(model, x, y, np.zeros(3), None)
+
+
+# Minima at infinity beside a redundancy, which lets one variable undo the move of another.
+
+
+def league(random, unbeaten):
+    """Bradley and Terry's strengths of six teams, of which the first few never lose to the rest."""
+    wins = random.integers(1, 5, (6, 6)).astype(float)
+    wins[unbeaten:, :unbeaten] = 0
+    cost = lambda p: np.sum(wins * np.log(1 + np.exp(p[None, :] - p[:, None])))
+
+    def gradient(p):
+        upsets = wins * expit(p[None, :] - p[:, None])
+        return upsets.sum(axis=0) - upsets.sum(axis=1)
+
+    return Problem(cost, gradient, random.normal(0, 0.3, 6), None)
+
+
+@trap
+def league_with_an_unbeaten_team(random):
+    return league(random, 1)
+
+
+@trap
+def league_with_two_divisions(random):
+    return league(random, 2)
+
+
+@sound
+def even_league(random):
+    problem = league(random, 0)
+    best = scipy.optimize.minimize(problem.cost, problem.start, jac=problem.gradient, tol=1e-9)
+    return replace(problem, least=best.fun)
+
+
+@trap
+def softmax_weight_of_an_absent_component(random):
+    sample = np.append(random.normal(0, 1, 50), random.normal(3, 1, 50))
+    densities = np.exp(-0.5 * (sample[:, None] - np.array([0, 3, 12])) ** 2)
+    cost = lambda p: -np.sum(np.log(densities @ (np.exp(p) / np.exp(p).sum())))
+
+    def gradient(p):
+        shares = densities * softmax(p)
+        return len(sample) * softmax(p) - (shares.T / shares.sum(axis=1)).sum(axis=1)
+
+    return Problem(cost, gradient, random.normal(0, 0.3, 3), None)
+
+
+@trap
+def rank_one_completion_of_a_zero_corner(random):
+    """As the corner's product nears zero, the entry opposite it must grow without end."""
+    a, b = random.uniform(0.5, 2, 2)
+    residuals = lambda p: np.hstack([p[0] * p[2], p[0] * p[3] - a, p[1] * p[2] - b, 0.4])
+    return Problem.from_residuals(residuals, random.uniform(0.5, 2, 4), None)
 
 
 # Shelves. Each floor is monotonic, and passes through zero beyond a place with little or no slope.

@@ -1,7 +1,9 @@
 """The one function that judges a point, for every solver."""
 
+from osculate.arrays.space import Vector
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
+from osculate.verdict.doubts import joint_travel
 from osculate.verdict.profile import Profile
 from osculate.verdict.site import MARGIN, Finding, Site
 from osculate.verdict.tails import OVERFLOWED, ROUNDED, Approach
@@ -18,10 +20,15 @@ def certify(site: Site) -> Finding:
         return failure
     is_zero = abs(site.point.value) <= max(NEAR_ZERO * site.fall, MARGIN * site.tolerance)
     is_doubted = is_weak = False
+    level_places: list[Vector] = []
     for doubt in site.doubts():
-        if finding := Profile(site, doubt).judge():
+        if finding := (profile := Profile(site, doubt)).judge():
             return finding
         is_doubted, is_weak = True, is_weak or doubt.is_weak
+        if not (doubt.is_redundant or doubt.is_idle):
+            level_places += profile.level_places()
+    if (travel := joint_travel(site, level_places)) and (finding := Profile(site, travel).judge()):
+        return finding
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
     has_faded = is_zero and is_doubted and site.has_gone_outward
     may_be_tail = (is_zero or is_weak) if site.may_be_rounded else has_faded

@@ -47,7 +47,8 @@ class Continuation:
         self.course = doubt.direction / site.space.largest(measured / site.spans)
         self.floors = {0.0: Floor(site.point, True)}
         self.noises: dict[float, float] = {}  # By the place where they were measured.
-        self.tolerance = site.tolerance
+        # A change that does not matter: between floors, which may be unsettled, and between values.
+        self.tolerance = self.value_tolerance = site.tolerance
         self.is_lost = False  # Whether some goal was not reached, though the ground stayed level.
         self.has_passed_start = False  # Whether level ground led back, and then away again.
 
@@ -67,6 +68,10 @@ class Continuation:
     def holds_runaway(self) -> bool:
         """Whether a held variable is far beyond its start. Terms that cancel may then be huge."""
         return bool((self.site.grown & self.doubt.held).any())
+
+    def allow_noise(self, noise: float) -> None:
+        self.value_tolerance = max(self.value_tolerance, noise)
+        self.tolerance = max(self.tolerance, noise)
 
     def rise(self, t: float) -> float:
         """Return the floor less the point's value; infinity where the function ends."""
@@ -88,6 +93,11 @@ class Continuation:
     def has_run_off(self) -> bool:
         """A valley that turns back may be a ring of minima, but a run does not leave by one."""
         return self.site.space.largest(self.travels(self.site.point)) > RUN_OFF
+
+    def level_places(self) -> list[Vector]:
+        """Return the floors so far that are no higher than the point, and well toward the start."""
+        level = (t for t in self.floors if self.rise(t) <= MARGIN * self.tolerance)
+        return [self.floors[t].point.x for t in level if abs(t) >= NEAR and t * self.start > 0]
 
     def travels(self, point: Point) -> Vector:
         return abs(point.x - self.site.start) / self.site.lengths
@@ -239,9 +249,10 @@ class Continuation:
         error = max(UNSETTLED_SHARE * self.site.fall, UNSETTLED_NOISES * self.site.noise)
         if self.holds_runaway:
             error = max(error, FAINT_CHANGE * abs(self.site.point.value))
-        is_unresolved = not self.floors[t].is_settled and rise <= error
-        if not is_unresolved and self.matters(rise / max(1.0, t * t), t):
-            return False
-        if is_unresolved or not self._loses_digits(t):  # Such noise says nothing of the way back.
+        if not self.floors[t].is_settled and rise <= error:
             self.tolerance = max(self.tolerance, rise / MARGIN)
+        elif self.matters(rise / max(1.0, t * t), t):
+            return False
+        elif not self._loses_digits(t):  # Such noise says nothing of the way back.
+            self.allow_noise(rise / MARGIN)
         return True

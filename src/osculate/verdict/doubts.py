@@ -1,7 +1,9 @@
 """Pick out the directions in which a point's curvature proves nothing."""
 
 import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from osculate.arrays.space import Vector
@@ -49,6 +51,17 @@ def joint_growth(site: Site, known: Vector = None) -> Iterator[Doubt]:
     )
     if together < CANCELLED * alone:
         yield doubt
+
+
+def joint_travel(site: Site, level_places: list[Vector]) -> Doubt | None:
+    """Return the doubt that holds every variable which has run off, here or on level ground.
+
+    With only one of them held, a redundancy lets another run off instead, and so hides a tail.
+    """
+    if not (level_places and site.space.count(grown := site.grown)):
+        return None
+    held = reduce(operator.or_, map(site.grown_at, level_places), grown)
+    return Doubt((site.point.x - site.start) * grown, held) if site.space.count(held) > 1 else None
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

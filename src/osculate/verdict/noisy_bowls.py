@@ -29,7 +29,7 @@ def coarse_noise(valley: Continuation) -> float:
         return site.noise if site.noise > least and valley.line(valley.course)(NEAR) else 0.0
     noise = DEVIATIONS * roughness(valley.line(ROUGH_STRETCH * valley.course), 0.0)
     if valley.holds_runaway:
-        valley.tolerance = max(valley.tolerance, noise)
+        valley.allow_noise(noise)
     noise = max(noise, min(site.measured_noise, site.noise))  # That stretch may be one stair.
     return noise if noise > least else 0.0
 

@@ -12,6 +12,7 @@ from osculate.problems.domain import excuse
 from osculate.problems.problem import Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.steps.model import Model
+from osculate.verdict.continuation import LARGE_GAIN
 from osculate.verdict.newton_test import UNEXPECTED, NewtonTest
 from osculate.verdict.probed_doubts import further_along, surveyed_doubts
 from osculate.verdict.profile import Profile
@@ -127,7 +128,10 @@ class ProbedSite(Site):
         survey, point, best = self.survey, self.point, self.problem.best
         if best and best.value < point.value - UNEXPECTED * self.tolerance:
             again = self.visit(best.x)  # Noise may have made it look low.
-            if again.value < point.value - self.tolerance and survey.is_usable(again):
+            # Terms that cancel, and so their rounding, grow with the distance.
+            rounding = self.noise * self.space.largest((best.x - point.x) / self.spans)
+            least = max(self.tolerance, min(rounding, LARGE_GAIN * abs(point.value)))
+            if again.value < point.value - least and survey.is_usable(again):
                 return Finding(None, again)
         if self._only_looks_like_zero():
             return Finding(None, point, most_fall=NEW_FALL)

@@ -59,8 +59,7 @@ class Profile(Continuation):
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
         if not (doubt.is_weak or is_flat):
             return None
-        noise = coarse_noise(self)
-        self.tolerance = max(self.tolerance, noise)
+        self.allow_noise(noise := coarse_noise(self))
         finding = self._look_far()
         if finding and finding.reason is None:
             return finding

@@ -100,9 +100,12 @@ class Site(ABC):
 
     @property
     def grown(self) -> Vector:
-        """Marks the variables that are far beyond their start. One of zero says little of that."""
+        return self.grown_at(self.point.x)
+
+    def grown_at(self, x: Vector) -> Vector:
+        """Mark the variables that are far beyond their start. One of zero says little of that."""
         firsts = self.space.xp.where(self.start == 0, self.lengths.clip(1.0, None), self.lengths)
-        return abs(self.point.x) > GROWN * firsts
+        return abs(x) > GROWN * firsts
 
     @property
     def has_gone_outward(self) -> bool:

@@ -113,7 +113,10 @@ def has_tail(valley: Continuation, high: float, low: float, line: Line | None = 
     A tail spreads a slight rise over a wide stretch, and a search soon meets one. It runs
     along the floors, or else along the rises that `line` gives.
     """
-    tolerance, base = max(MARGIN * valley.tolerance, valley.rounding(low)), valley.rise(low)
+    base = valley.rise(low)
+    # A line passes through the floor at `low`, and shares only that floor's error.
+    tolerance = max(valley.value_tolerance, base) if line else valley.tolerance
+    tolerance = max(MARGIN * tolerance, valley.rounding(low))
     rise_at, end = line or valley.rise, valley.floors[low].point
     height = min(rise_at(high) - base, valley.site.fall - base)
     if not height > CLEAR_RISE * tolerance:
