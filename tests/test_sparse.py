@@ -351,12 +351,14 @@ def test_a_well_conditioned_problem_keeps_to_the_normal_equations(
     assert (result.success, result.cost) == (True, pytest.approx(dense.cost))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_tiny_variable_beside_a_huge_one_keeps_its_slope(seed):
+def test_a_tiny_variable_beside_a_huge_one_keeps_its_slope():
     """A step of the huge one's size would pass over all that the tiny one does."""
-    t, random = np.linspace(0, 4e-6, 30), np.random.default_rng(seed)
+    t, random = np.linspace(0, 4e-6, 30), np.random.default_rng(0)
     model = lambda p: p[0] * t / (p[1] ** 2 + t)
     y = model([3e6, 1e-3]) + random.normal(0, 3e4, 30)
-    start, residuals = random.uniform([0.5e6, 2e-3], [1e6, 4e-3]), lambda p: model(p) - y
-    result = least_squares(residuals, start, jac="2-point", jac_sparsity=np.ones((30, 2)))
-    assert not result.success or abs(result.x) == pytest.approx([3e6, 1e-3], rel=0.1)
+    starts = random.uniform([0.5e6, 2e-3], [1e6, 4e-3], (12, 2))
+    options = {"jac": "2-point", "jac_sparsity": np.ones((30, 2))}
+    results = [least_squares(lambda p: model(p) - y, start, **options) for start in starts]
+    answers = [abs(result.x) for result in results if result.success]
+    assert len(answers) >= 9  # A few runs may lose their way, and say so.
+    assert all(answer == pytest.approx([3e6, 1e-3], rel=0.1) for answer in answers)

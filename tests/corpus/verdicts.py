@@ -73,6 +73,7 @@ SCALAR_DOORS = {
     "lbfgs, gradient": partial(by_minimize, method="lbfgs", gradient=True),
     "newton": partial(by_minimize, method="newton"),
     "newton, gradient": partial(by_minimize, method="newton", gradient=True),
+    "hessian-free, gradient": partial(by_minimize, method="hessian-free", gradient=True),
     "minimize, black box": partial(by_minimize, jac="2-point"),
     "lbfgs, black box": partial(by_minimize, method="lbfgs", jac="2-point"),
     "newton, black box": partial(by_minimize, method="newton", jac="2-point"),

@@ -50,7 +50,8 @@ class Solve:
             replace(c, jac=flat(c.jac), hess=flat(c.hess)) for c in self.constraints
         ]
         self.run: Sqp | None = None
-        self.earlier = Result(nit=0, njev=0, nhev=0)  # The work of a run on a tape that failed.
+        self.earlier = Result(nit=0, njev=0, nhev=0)  # The work of a run on a tape that failed...
+        self.origin: Iterate | None = None  # ...and its start. A tail shows only beside that.
 
     def finish(self, describe: Callable[["Solve"], Result]) -> Result:
         """`describe` gives the state in the front door's own terms."""
@@ -60,6 +61,9 @@ class Solve:
                 halt = self._attempt(not isinstance(self.objective.jac, str))
                 if halt is None:
                     untraced = self.sources.untraced() or NOT_SMOOTH
+                    if self.run is not None:
+                        progress = self.run.progress
+                        self.origin, self.lengths = progress.start, progress.lengths
                     self.earlier, self.run = self.counts(), None
                     halt = self._attempt(False)
                 assert halt is not None
@@ -122,6 +126,8 @@ class Solve:
             limit = BASE_ITERATIONS + ITERATIONS_PER_VARIABLE * len(start.x)
         try:
             self.run = begin(self.program, start, self.variables.bounds, self.lengths)
+            if self.origin is not None:
+                self.run.progress.count_from(self.origin)
             ending = Ending(self.run, self.rows.name)
             halt = ending.finish(limit - self.earlier.nit, self._observe)
         except Halt as early:

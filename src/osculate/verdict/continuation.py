@@ -38,6 +38,11 @@ ADVANCE = 0.5  # Of a stride. A floor that slides further back has only returned
 POWER_SHARES, MOST_POWER = (1.3, 0.7), 4.0
 
 
+def _is_within(t: float, measured_at: float) -> bool:
+    """Say whether a measure of the noise serves at t."""
+    return bool(measured_at) and 0 < t / measured_at <= SAME_NOISE
+
+
 class Continuation:
     """The floors at distances t from a point, in spans, along a doubtful direction."""
 
@@ -217,7 +222,7 @@ class Continuation:
         may_be_lost = change < math.inf and self._loses_digits(t)
         if change > FAINT_CHANGE * abs(self.site.point.value) and not may_be_lost:
             return True
-        near = [noise for place, noise in self.noises.items() if 0 < t / place <= SAME_NOISE]
+        near = [noise for place, noise in self.noises.items() if _is_within(t, place)]
         if not near or (may_be_lost and change > MARGIN * max(near)):
             near.append(self.noise_at(t))
         return change > MARGIN * max(near)
@@ -230,10 +235,12 @@ class Continuation:
     def _loses_digits(self, t: float) -> bool:
         """Further out, terms that cancel lose more digits; at once, if some are lost already."""
         site = self.site
-        if site.has_exact_slopes or not t * self.start < 0:
+        if not t * self.start < 0:
             return False
-        has_lost_digits = site.measured_noise > CANCELLED_NOISE * abs(site.point.value)
-        return (abs(t) > 1 or has_lost_digits) and self.has_run_off()
+        noise = max([site.measured_noise, *self.noises.values()])
+        has_lost_digits = noise > CANCELLED_NOISE * abs(site.point.value)
+        is_far = abs(t) > 1 and not site.has_exact_slopes
+        return (is_far or has_lost_digits) and self.has_run_off()
 
     def is_lower(self, t: float) -> bool:
         """The rounding is only a bound, so a large gain within it is held against a measure."""
@@ -253,6 +260,8 @@ class Continuation:
             self.tolerance = max(self.tolerance, rise / MARGIN)
         elif self.matters(rise / max(1.0, t * t), t):
             return False
-        elif not self._loses_digits(t):  # Such noise says nothing of the way back.
+        elif not self._loses_digits(t):
             self.allow_noise(rise / MARGIN)
+        elif t in self.noises:  # That noise says nothing of the way back, but calls for a measure.
+            self.allow_noise(self.noise_at(0.0))
         return True

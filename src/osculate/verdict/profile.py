@@ -106,12 +106,14 @@ class Profile(Continuation):
             ahead = self.follow(0.0, onward, abs(back))  # The long stride may have been lucky.
         if lower := next(filter(self.is_lower, (back, ahead)), None):
             return self._march(lower)
+        if self._overflows(ahead) and abs(back) >= NEAR and self.is_level(back):
+            return self._judge_open_end(math.copysign(1.0, ahead), back, back)
         if not (self.is_level(ahead) or self.is_level(back)):
             if self._is_pit(ahead, back):
                 return Finding(Reason.STALLED, self.site.point, IN_PIT)
             return self._look_between(ahead, back)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
-            return self._look_straight(ahead) or self._return_toward_start()
+            return self._look_straight(ahead, ahead) or self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
 
     def _is_exact_zero(self, onward: float) -> bool:
@@ -179,9 +181,9 @@ class Profile(Continuation):
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
-    def _look_straight(self, t: float) -> Finding | None:
+    def _look_straight(self, t: float, side: float) -> Finding | None:
         """A redundancy lets each floor make up for the held variable, and so hides a tail behind
-        level ground. A straight line through the floor at t cannot.
+        level ground. A straight line through the floor at t cannot. `side` is the way onward.
         """
         if self.doubt.is_redundant or not (t and self.has_run_off()):
             return None
@@ -190,9 +192,13 @@ class Profile(Continuation):
         if box is not None and box.room(x, way) < math.inf:
             return None
         straight = self.line(way / t)
-        for behind in (reach * self.behind(t) for reach in TAIL_REACHES):
+        for behind in (reach * self.behind(side) for reach in TAIL_REACHES):
             if LOPSIDED * self.site.fall < straight(behind):
-                is_level = straight(-behind) < LOPSIDED**2 * min(straight(behind), self.site.fall)
+                is_level = not (
+                    LOPSIDED**2 * min(straight(behind), self.site.fall)
+                    <= straight(-behind)
+                    < math.inf
+                )
                 is_tail = is_level and has_tail(self, behind, t, straight)
                 return self._plateau(0.0) if is_tail else None
         return None
@@ -204,11 +210,17 @@ class Profile(Continuation):
         while True:
             if self.is_lower(ahead := self.follow(ahead, side * goal)):
                 return self._march(ahead)
-            if not (self.is_level(ahead) or self._is_lopsided(ahead) or self._breaks_down(side)):
+            is_open = self.is_level(ahead) or self._overflows(ahead) or self._is_lopsided(ahead)
+            if not (is_open or self._breaks_down(side)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
-                return self._look_behind(side, back) or self._look_straight(near)
+                return self._judge_open_end(side, back, near)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
+
+    def _overflows(self, t: float) -> bool:
+        """Say whether the function, and no bound, ends at t, beyond a run that came far."""
+        has_ended = self.rise(t) == math.inf and not self.floors[t].is_settled
+        return has_ended and t * self.start < 0 and self.has_run_off()
 
     def _breaks_down(self, side: float) -> bool:
         """Say whether the noise grows so fast onward that a rise far out may be lost digits."""
@@ -221,8 +233,17 @@ class Profile(Continuation):
         rise = self.rise(t) / LOPSIDED
         return rise < LOPSIDED * self.site.fall and rise < self.rise(self.behind(t))
 
+    def _judge_open_end(self, side: float, back: float, level: float) -> Finding | None:
+        """Nothing rises onward. How the ground rises behind tells a plateau from a minimum."""
+        if finding := self._look_behind(side, back):
+            return finding
+        behind = self.behind(side)
+        is_settled = behind in self.floors and self.floors[behind].is_settled
+        has_edge = is_settled and self.rise(behind) > LOPSIDED * self.site.fall
+        return None if has_edge else self._look_straight(level, side)
+
     def _look_behind(self, side: float, back: float) -> Finding | None:
-        """The way onward is level. How the ground rises behind tells a plateau from a minimum."""
+        """Look for a tail along the floors."""
         behind, faint = self.behind(side), MARGIN * self.tolerance
         if self.is_level(back) and self.is_lower(back := self.follow(back, behind)):
             return self._march(back)

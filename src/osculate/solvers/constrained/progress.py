@@ -76,6 +76,10 @@ class Progress:
         self.lowest_lagrangian, self.steps_since_lowest = math.inf, 0  # Among short steps.
         self.arrival, self.short_steps = start.x, 0  # Where the last long step ended.
 
+    def count_from(self, origin: Iterate) -> None:
+        """Count the way of an earlier run, which this one takes over from."""
+        self.start, self.highest = origin, max(self.highest, origin.value)
+
     @property
     def fall(self) -> float:
         """The range of the values so far. From an infeasible start they may also rise."""

@@ -107,6 +107,8 @@ def _exchange(
 class Saddle:
     """The entries of z are the variables, the multipliers, and any that border H."""
 
+    radius = math.inf  # It narrows the box of the variables, where their own bounds are further.
+
     def __init__(
         self, matrix: Triplets, factor: IndefiniteFactor, offset: Array, box: Array, variables: int
     ) -> None:

@@ -16,8 +16,11 @@ from osculate.solvers.constrained.progress import SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
-from osculate.verdict.doubts import along
+from osculate.verdict.continuation import LARGE_GAIN
+from osculate.verdict.doubts import LEADING, along
 from osculate.verdict.site import (
+    NEAR,
+    RUN_OFF,
     SHELF_LEAD,
     Doubt,
     Finding,
@@ -35,6 +38,7 @@ FADED, FADING_TOLERANCE = 1e-10, 1e-3
 LINEAR_RATE, PARALLEL = 0.3, 0.9  # Of the last step, and a cosine. x³ gives 1/2 and 1.
 SLOW_APPROACH = 15  # Short steps. Toward a regular minimum, fewer do.
 LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
+TANGENT = 0.1  # Of a constraint's scale. A move that changes it by more is held by it.
 
 
 class ConstrainedSite(Site):
@@ -106,6 +110,23 @@ class ConstrainedSite(Site):
             dips = (1, -1) if curvature < -self.tolerance else ()
             is_weak = curvature > -self.tangents.weak or not run.program.has_hessian
             yield along(self, direction, dips=dips, is_weak=is_weak)
+        if self.is_settled:
+            yield from self._escapes()
+
+    def _escapes(self) -> Iterator[Doubt]:
+        """Far down a tail, rounding or a learnt Hessian can fake a curvature. So see by values
+        whether the variables that have run outward still matter.
+        """
+        x = self.point.x
+        growths = (abs(x) - abs(self.start)) / self.lengths * self.tangents.free[: len(x)]
+        if not (most := growths.max()) > RUN_OFF:
+            return
+        way, jacobian = x * (growths > LEADING * most), self.run.point.jacobian
+        if (abs(jacobian.dot(way)) > TANGENT * self.run.scales.rows)[self.tangents.binding].any():
+            return
+        faint = LARGE_GAIN * min(self.fall, abs(self.point.value))
+        if self.visit(x - NEAR * way).value - self.point.value < faint:
+            yield along(self, way)
 
     def _inflections(self) -> Iterator[Doubt]:
         """Where the curvature is about to vanish, Newton's steps shrink only linearly.

@@ -27,6 +27,7 @@ from osculate.solvers.constrained.secants import Hessian
 LEAST_SHIFT = 1e-10  # A smaller δ is lost in the factor's own regularization.
 KEPT_MARGIN = 1e-13  # In lengths: how far inside a kept constraint a step aims, against rounding.
 AIM_ROUNDINGS = 10  # A step may miss its aim by so many roundings of a length.
+NO_PULL = 1e-13  # Of the largest terms of any slope: a slope that is only their rounding.
 # Shares of a shift that are tried once the active set is known, each for a few rounds.
 LESSER_SHIFTS, RETRIES = (0.0, SHIFT_GROWTH**-4, SHIFT_GROWTH**-2), 3
 
@@ -162,6 +163,7 @@ class Subproblem:
         saddle = Saddle(matrix, self.factor, table[0], table[1:], size)
         last = min(self.last_shift / scales.value, self.last_share)
         saddle.least_shift = max(last / SHIFT_GROWTH**2, LEAST_SHIFT)
+        saddle.radius = radius
         return saddle
 
     def first_states(self, saddle: Saddle) -> Array:
@@ -200,7 +202,24 @@ class Subproblem:
                 solution = self._unshifted(saddle, solution, states, shift)
         if solution.shift > shift:
             self.last_shift, self.last_share = solution.shift * self.scales.value, solution.shift
-        return self.step_of(saddle, solution)
+        step = self.step_of(saddle, solution)
+        return step if step.size < saddle.radius else self._off_radius(saddle, step)
+
+    def _off_radius(self, saddle: Saddle, step: Step) -> Step:
+        """Release the variables that lie on the radius with no pull toward it.
+
+        Along a redundancy they would stay there, and so run off as the radius grows.
+        """
+        (z, states, shift), size = step.solution, self.variables
+        saddle.set_shift(shift)
+        saddle.find_residuals(z)
+        is_idle = abs(saddle.residuals[:size]) <= NO_PULL * saddle.terms[:size].max()
+        if not (released := is_idle & (abs(z[:size]) >= saddle.radius)).any():
+            return step
+        states = states.copy()
+        states[:size][released] = FREE
+        found = saddle.exchange(np.zeros(len(z)), states, True, RETRIES)
+        return step if found is None else self.step_of(saddle, found)
 
     def solve_near(self, saddle: Saddle, step: Step) -> Step | None:
         """Solve a program that differs little from a step's, unless its active set is far off."""

@@ -98,7 +98,8 @@ class FactoredSite(Site):
         self.free = is_free(outcome.x, outcome.gradient, parameters.lower, parameters.upper)
         self.first = max(trials.given_cost, outcome.first_cost, outcome.cost)
         self.fall = self.first - outcome.cost
-        self.measured_noise = outcome.noise if outcome.is_noisy else 0.0
+        if outcome.is_noisy:  # The loop's bound adds up the errors, which mostly cancel.
+            self.measured_noise = outcome.noise / math.sqrt(trials.problem.points)
         # A start of zero says nothing of a variable's size, but its effect may show a small one.
         unit = np.fmin(math.sqrt(2 * self.first) / outcome.column_norms, 1.0)
         self.lengths = np.where(sizes == 0, np.where(unit > 0, unit, 1.0), abs(sizes))
@@ -130,8 +131,7 @@ class FactoredSite(Site):
         noise = outcome.slack / MARGIN if outcome.is_exact else outcome.noise
         if noise > COARSE_BOUND * outcome.cost and not outcome.is_exact:
             # Noise that the differences have met is real, though wide stairs may hide it here.
-            least = noise / math.sqrt(self.trials.problem.points) if outcome.is_noisy else 0.0
-            noise = min(noise, max(self.noise_near(self.point) or noise, least))
+            noise = min(noise, max(self.noise_near(self.point) or noise, self.measured_noise))
         return max(noise, EPSILON**2 * self.first)
 
     @property
