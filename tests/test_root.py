@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator, splu
-from scipy.special import erf, expit
+from scipy.special import digamma, erf, expit
 
 from osculate import Reason, root
 from osculate.linalg import square
@@ -263,3 +263,44 @@ def test_a_complementarity_problem_may_have_both_sides_zero(seed):
     result = root(lambda x: np.minimum(x, matrix @ (x - answer) + slack), np.ones(8))
     assert result.success
     assert result.x == pytest.approx(answer, abs=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_score_of_separated_survival_times_has_no_root(seed):
+    """The treated all fail first, so Cox's partial likelihood rises with their effect for ever."""
+    random = np.random.default_rng(seed)
+    x = np.c_[np.arange(20) < 5, random.normal(size=20)]
+    at_risk = np.triu(np.ones((20, 20)))
+
+    def score(p):
+        hazards = at_risk * np.exp(x @ p)
+        return np.sum(x - hazards @ x / hazards.sum(axis=1, keepdims=True), axis=0)
+
+    assert not root(score, random.normal(0, 0.2, 2)).success
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_noise_that_running_off_has_made_excuses_nothing(seed):
+    """The score of a negative binomial, for counts that vary less than Poisson's."""
+    counts = np.random.default_rng(seed).binomial(10, 0.5, 200)
+
+    def score(p):
+        mean, r = np.exp(p)
+        excess = (counts - mean) / (r + mean)
+        by_r = digamma(counts + r) - digamma(r) + np.log(r / (r + mean)) - excess
+        return r * np.array([excess.sum(), by_r.sum()])
+
+    assert not root(score, [1.0, 1.0]).success
+
+
+@NAMED
+@pytest.mark.parametrize(("level", "noise"), [(1e-12, 0.0), (1e-30, 0.0), (1e-12, 1e-18)])
+def test_a_root_far_down_a_tail_is_one(jac, level, noise):
+    random = np.random.default_rng(0)
+    result = root(lambda x: np.exp(x) - level + noise * random.normal(), [0.0], jac=jac)
+    assert result.success
+    assert result.x == pytest.approx(np.log(level), abs=1e-4)
+
+
+def test_a_root_where_a_tail_meets_level_ground_is_one():
+    assert root(lambda x: np.maximum(np.exp(x) - 1, 0), [20.0]).success

@@ -13,7 +13,7 @@ from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import Differenced, Given, Source
 from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel, MatrixFree
-from osculate.verdict.roots import Candidate
+from osculate.verdict.roots import Candidate, Pace
 from osculate.verdict.zeros import NEARLY_UNDERFLOWED, TEST_STEPS, mispredicted, restart_moves
 
 FIRST_RADIUS = 100.0  # In lengths for each variable, as in MINPACK.
@@ -43,7 +43,7 @@ class Newton:
         self.start, self.first_values = x, self.values
         # Of the long steps, that along which F changed least; and that slope.
         self.drift: Array | None = None
-        self.least_slope = SLIGHT_SLOPE
+        self.least_slope, self.pace = SLIGHT_SLOPE, Pace()
         self.was_decisive = False  # Whether the last step was whole, and tells the error before it.
         self.typical = typical_lengths(NUMPY, x, 1 / np.where(x == 0, math.inf, x))
         self.least_sizes = LEAST_SIZE * self.typical
@@ -57,7 +57,7 @@ class Newton:
         """Take over from a run whose derivatives failed. The way that it came still counts."""
         self.start, self.first_values = earlier.start, earlier.first_values
         self.typical, self.least_sizes = earlier.typical, earlier.least_sizes
-        self.drift = earlier.drift
+        self.drift, self.pace = earlier.drift, earlier.pace
 
     def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None] | None) -> Halt:
         """`observe` gets each move, and whether it was decisive. It may end the run."""
@@ -81,15 +81,21 @@ class Newton:
                 return halt
         return self._conclude("Found a root.")
 
-    def _conclude(self, message: str) -> Halt:
-        """F is zero here. That is no root if rounding has only cut off a tail."""
-        if self.iterations:
-            end = self._candidate()
-            if end.has_faded(self.start, self.first_values) or (
-                self.drift is not None and end.is_level_onward(self.start, self.drift)
-            ):
-                return Halt(Reason.PLATEAU, RUNS_OFF)
+    def _conclude(self, message: str, noise: float = 0.0) -> Halt:
+        """F is zero here, to within this noise. That is no root if it has only cut off a tail."""
+        if self.iterations and self._is_on_tail(noise):
+            return Halt(Reason.PLATEAU, RUNS_OFF)
         return Halt(Reason.CONVERGED, message)
+
+    def _is_on_tail(self, noise: float) -> bool:
+        end, steady = self._candidate(), self.pace.steady
+        start = end._replace(x=self.start, values=self.first_values, lengths=self.typical)
+        return (
+            end.has_faded(start.x, start.values)
+            or (self.drift is not None and end.is_level_onward(start.x, self.drift))
+            or (steady is not None and end.stays_noise(steady, noise, start.values))
+            or end.has_lost_digits(start, noise)
+        )
 
     def _linearize(self) -> bool:
         self.lengths = np.maximum(abs(self.x), self.typical)
@@ -163,6 +169,8 @@ class Newton:
         if size > LONG_STEP and old < self.least_slope * size:
             self.drift, self.least_slope = ahead - self.x, old / size
         was_whole = step is model.newton
+        if size > LONG_STEP:
+            self.pace.add(ahead - self.x, self.lengths)
         self.was_decisive = was_whole and new <= DECISIVE * old
         self._update_jacobian(step, values, ratio > GOOD and was_whole)
         self.x, self.values = ahead, values
@@ -188,8 +196,8 @@ class Newton:
         if not self.is_fresh:
             self.jacobian = None
             return None
-        if is_finite and self._candidate().is_noise():
-            return self._conclude("Found a root, to within the noise of the equations.")
+        if is_finite and (noise := self._candidate().excusing_noise()) is not None:
+            return self._conclude("Found a root, to within the noise of the equations.", noise)
         if is_finite and isinstance(self.source, Given) and self._is_jacobian_wrong():
             return Halt(Reason.BAD_GRADIENT, "The Jacobian disagrees with the equations.")
         self.jacobian, self.radius = None, math.sqrt(len(self.x))
