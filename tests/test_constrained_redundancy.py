@@ -59,3 +59,22 @@ def test_a_row_of_no_counts_has_no_effect_size(seed):
     assert not osculate.minimize(
         cost_and_gradient, start, jac=True, constraints=ON_A_CIRCLE
     ).success
+
+
+@pytest.mark.parametrize("budget", [1e2, 1e4, 1e6])
+@pytest.mark.parametrize("start", [[1, 2, 1], [2, 5, 3]])
+def test_redundant_variables_that_a_constraint_takes_far_are_no_plateau(budget, start):
+    spent = {"type": "eq", "fun": lambda x: x.sum() - budget}
+    result = osculate.minimize(lambda x: -np.log((x[0] + x[1]) * x[2]), start, constraints=spent)
+    assert result.success
+    assert result.x[2] == pytest.approx(budget / 2)
+
+
+@pytest.mark.parametrize("radius", [1.0, 10.0, 1e4])
+def test_an_unused_variable_of_a_black_box_is_no_plateau(radius):
+    disc = {"type": "ineq", "fun": lambda x: radius**2 - x[0] ** 2 - x[1] ** 2}
+    result = osculate.minimize(
+        lambda x: x[0] + x[1], [0.1, 0.2, 1], jac="2-point", constraints=disc
+    )
+    assert result.success
+    assert result.fun == pytest.approx(-(2**0.5) * radius)

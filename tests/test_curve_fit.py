@@ -289,3 +289,14 @@ def test_a_poisson_background_that_ends_at_zero_keeps_an_honest_error():
         fit = curve_fit(form, t, counts[lowest], [30, 1, 1], loss="poisson")
         assert fit.stderr["c"] == pytest.approx(fits.stderr[lowest, 2], rel=0.01)
         assert 0.005 < fit.stderr["c"] < 0.03
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rounded_model_may_have_a_redundant_parameter(seed):
+    t = np.linspace(0, 10, 25)
+    y = 3 * np.exp(-0.4 * t) + np.random.default_rng(seed).normal(0, 0.06, 25)
+    model = lambda t, a, b, k: (a * b * np.exp(-k * t)).round(4)
+    a, b, k = curve_fit(model, t, y, [1, 1, 0.5]).x
+    smooth = curve_fit(lambda t, a, k: a * np.exp(-k * t), t, y, [1, 0.5])
+    assert [a * b, k] == pytest.approx(smooth.x, rel=3e-3)

@@ -302,5 +302,15 @@ def test_a_root_far_down_a_tail_is_one(jac, level, noise):
     assert result.x == pytest.approx(np.log(level), abs=1e-4)
 
 
-def test_a_root_where_a_tail_meets_level_ground_is_one():
-    assert root(lambda x: np.maximum(np.exp(x) - 1, 0), [20.0]).success
+@pytest.mark.parametrize("floor", [0.0, -0.5])
+@pytest.mark.parametrize("start", [20.0, 30.0])
+def test_a_root_at_or_before_level_ground_is_one(floor, start):
+    assert root(lambda x: np.maximum(np.exp(x) - 2, floor), [start]).success
+
+
+def test_noise_that_grows_with_the_terms_is_no_lost_digits():
+    random = np.random.default_rng(0)
+    noisy = lambda x: x**3 * (1 + 1e-3 * random.normal()) - 1e9
+    result = root(noisy, [1.0], jac=lambda x: np.diag(3 * x**2))
+    assert result.success
+    assert result.x == pytest.approx(1e3, rel=1e-2)

@@ -210,7 +210,7 @@ def _observe(
     norm = given["norm"]
     step = norm(move) if is_decisive else math.inf
     measures = {"xatol": step, "xtol": step / np.float64(norm(run.x)), "fatol": norm(run.values)}
-    measures["ftol"] = measures["fatol"] / np.float64(norm(run.first_values))
+    measures["ftol"] = measures["fatol"] / np.float64(norm(run.way.first_values))
     if all(measure <= given.get(name, math.inf) for name, measure in measures.items()):
         return Halt(Reason.CONVERGED, "The given tolerances are met.")
     return None

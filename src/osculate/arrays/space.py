@@ -237,8 +237,8 @@ class Space:
     def zeros(self, size: int) -> Vector:
         return np.zeros(size)
 
-    def count(self, vector: Vector) -> int:
-        """Count the entries that are not zero. On short vectors, `any` takes far longer."""
+    def count_nonzero(self, vector: Vector) -> int:
+        """On short vectors, `any` and `sum` take far longer."""
         return int(np.count_nonzero(vector))
 
     def from_host(self, array: Array) -> Vector:

@@ -80,7 +80,7 @@ class TorchSpace(Space):
     def zeros(self, size: int) -> Vector:
         return torch.zeros(size, dtype=self.dtype, device=self.device)
 
-    def count(self, vector: Vector) -> int:
+    def count_nonzero(self, vector: Vector) -> int:
         return int(vector.count_nonzero())
 
     def from_host(self, array: Any) -> Vector:

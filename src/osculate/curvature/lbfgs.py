@@ -38,7 +38,7 @@ class LimitedBfgs(Model):
             step = -self.scale * gradient
             return step, self.space.dot(step, gradient)
         step, slope = self.pairs.descend(self.scale, gradient)
-        return step if free is None else self.space.masked(step, free), slope
+        return (step if free is None else self.space.masked(step, free)), slope
 
     def copy(self) -> Self:
         twin = copy.copy(self)

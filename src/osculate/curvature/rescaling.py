@@ -161,7 +161,7 @@ def _centred_logarithms(space: Space, sizes: Vector) -> Vector:
     known = (sizes > 0) & (sizes < math.inf)
     sizes = space.xp.where(known, sizes, 1.0)
     logarithms = space.xp.log(sizes)
-    logarithms -= space.total(logarithms) / max(space.count(known), 1)
+    logarithms -= space.total(logarithms) / max(space.count_nonzero(known), 1)
     logarithms *= known
     return logarithms
 

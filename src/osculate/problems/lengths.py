@@ -22,9 +22,9 @@ def choose_lengths(problem: Problem, start: Point) -> None:
     """
     space, x = problem.space, start.x
     problem.set_lengths(lengths := typical_lengths(space, x, start.gradient), x)
-    if space.count(x) == len(x):
+    if space.count_nonzero(x) == len(x):
         return
-    if not space.count(doubtful := (lengths > DOUBTFUL_RATIO * lengths.min()) & (x == 0)):
+    if not space.count_nonzero(doubtful := (lengths > DOUBTFUL_RATIO * lengths.min()) & (x == 0)):
         return
     best = problem.best, problem.lowest
     changes = _slope_changes(problem, start, doubtful)

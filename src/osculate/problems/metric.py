@@ -67,4 +67,4 @@ def geometric_mean(space: Space, magnitudes: Vector) -> tuple[float, bool]:
         return math.exp(total / count), True
     nonzero = magnitudes > 0
     total = space.total(space.xp.log(space.xp.where(nonzero, magnitudes, 1.0)))
-    return math.exp(total / max(space.count(nonzero), 1)), False
+    return math.exp(total / max(space.count_nonzero(nonzero), 1)), False

@@ -61,7 +61,7 @@ def search(
             x = space.move(start.x, length, direction) if trial else start.x + direction
         else:
             x, along = box.move(start.x, length, direction)
-        if high is not None and trial >= USUAL_TRIALS and not space.count(x != start.x):
+        if high is not None and trial >= USUAL_TRIALS and not space.count_nonzero(x != start.x):
             break
         point = problem.evaluate(x, first + NOISE_SPREAD * noise)
         value = point.value
@@ -185,7 +185,11 @@ class LineSearch(Control):
         found, length = search(problem, point, step, slope, model.wolfe_c2)
         if found is not None:
             expected = -slope * length * length * share
-            if free is not None and 0.0 < length * share < 1.0 and problem.space.count(step[~free]):
+            if (
+                free is not None
+                and 0.0 < length * share < 1.0
+                and problem.space.count_nonzero(step[~free])
+            ):
                 # Variables were sent to bounds that they did not need: the steps are too long.
                 model.shrink(max(length * share, MAX_SHRINK))
                 expected = 0.0

@@ -32,8 +32,6 @@ def certify(site: Site) -> Finding:
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
     has_faded = is_zero and is_doubted and site.has_gone_outward
     may_be_tail = (is_zero or is_weak) if site.may_be_rounded else has_faded
-    if not (may_be_tail or is_weak or has_faded):
-        return failure or site.conclude()
     approach = Approach(site, site.start, site.point)
     if may_be_tail and approach.is_rounded_tail():
         return Finding(Reason.PLATEAU, site.point, ROUNDED)

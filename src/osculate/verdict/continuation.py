@@ -11,7 +11,7 @@ from functools import cache, cached_property
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
-from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, Doubt, Floor, Site
+from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, Doubt, Floor, Site
 
 Line = Callable[[float], float]  # The rise at each place on a straight line.
 
@@ -95,24 +95,16 @@ class Continuation:
         is_there = self.start * math.copysign(1.0, t) < 0 and abs(self.start) > NEAR
         return self.start if is_there else math.copysign(NEAR, -t)
 
-    def has_run_off(self) -> bool:
-        """A valley that turns back may be a ring of minima, but a run does not leave by one."""
-        return self.site.space.largest(self.travels(self.site.point)) > RUN_OFF
-
     def level_places(self) -> list[Vector]:
         """Return the floors so far that are no higher than the point, and well toward the start."""
         level = (t for t in self.floors if self.rise(t) <= MARGIN * self.tolerance)
         return [self.floors[t].point.x for t in level if abs(t) >= NEAR and t * self.start > 0]
 
-    def travels(self, point: Point) -> Vector:
-        return abs(point.x - self.site.start) / self.site.lengths
-
-    def height(self) -> float:
-        """Return a scale of the values that neither an offset nor a high start inflates."""
-        return min(self.site.fall, abs(self.site.point.value))
-
     def follow(self, near: float, goal: float, stride: float = math.inf) -> float:
-        """Go from level ground at `near` to `goal`, or to the first place that is not level."""
+        """Go from level ground at `near` to `goal`, or to the first place that is not level.
+
+        If no stride succeeds, it returns a zero with the sign of `goal`. Read it with `copysign`.
+        """
         if self.doubt.is_idle:  # Its variables are held whatever the others do, so it cannot wind.
             return goal
         was_cut = False
@@ -135,7 +127,7 @@ class Continuation:
             else:
                 return t
         self.is_lost = True
-        return near or math.copysign(0.0, goal)  # Even a zero must tell its side.
+        return near or math.copysign(0.0, goal)
 
     def _settle(self, t: float) -> None:
         """A faint rise would be believed, so give its floor a second run if it needs one."""
@@ -240,7 +232,7 @@ class Continuation:
         noise = max([site.measured_noise, *self.noises.values()])
         has_lost_digits = noise > CANCELLED_NOISE * abs(site.point.value)
         is_far = abs(t) > 1 and not site.has_exact_slopes
-        return (is_far or has_lost_digits) and self.has_run_off()
+        return (is_far or has_lost_digits) and self.site.has_run_off
 
     def is_lower(self, t: float) -> bool:
         """The rounding is only a bound, so a large gain within it is held against a measure."""
@@ -262,6 +254,6 @@ class Continuation:
             return False
         elif not self._loses_digits(t):
             self.allow_noise(rise / MARGIN)
-        elif t in self.noises:  # That noise says nothing of the way back, but calls for a measure.
+        elif t in self.noises:  # The noise out there overstates that behind, so take the point's.
             self.allow_noise(self.noise_at(0.0))
         return True

@@ -37,7 +37,7 @@ def joint_growth(site: Site, known: Vector = None) -> Iterator[Doubt]:
     Values tell it, since out there differences may show nothing but the stairs of rounding.
     """
     point, dot = site.point, site.space.dot
-    if site.space.count(site.grown) < (2 if known is None else 1):
+    if site.space.count_nonzero(site.grown) < (2 if known is None else 1):
         return
     growth = point.x * site.grown / site.spans
     if known is not None:
@@ -58,10 +58,14 @@ def joint_travel(site: Site, level_places: list[Vector]) -> Doubt | None:
 
     With only one of them held, a redundancy lets another run off instead, and so hides a tail.
     """
-    if not (level_places and site.space.count(grown := site.grown)):
+    if not (level_places and site.space.count_nonzero(grown := site.grown)):
         return None
     held = reduce(operator.or_, map(site.grown_at, level_places), grown)
-    return Doubt((site.point.x - site.start) * grown, held) if site.space.count(held) > 1 else None
+    return (
+        Doubt((site.point.x - site.start) * grown, held)
+        if site.space.count_nonzero(held) > 1
+        else None
+    )
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

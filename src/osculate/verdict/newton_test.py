@@ -168,7 +168,7 @@ class NewtonTest:
         """Count the variables that symmetry holds at their start. No step has explored those."""
         point = self.probes.point
         is_balanced = (point.gradient == 0) & (point.x == self.stopping.start)
-        return self.survey.space.count(self.probes.if_free(is_balanced))
+        return self.survey.space.count_nonzero(self.probes.if_free(is_balanced))
 
     def _has_twins(self) -> bool:
         """Say whether many variables have moved alike. No step has tried to move those apart."""

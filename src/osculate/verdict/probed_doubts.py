@@ -78,7 +78,7 @@ def _is_running_off(site: Site, step: Vector | None) -> bool:
 
 
 def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
-    if site.space.count(survey.probes.if_free(survey.effects <= weak)):
+    if site.space.count_nonzero(survey.probes.if_free(survey.effects <= weak)):
         survey.probes.measure_stiffness()  # The probes so far may have met only a valley.
         survey.take_effects()
     effects = survey.effects * (1 - 1.0 * survey.problem.faint_variables(survey.point.x))
@@ -116,7 +116,7 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
     if way is None:
         return
     # Toward an inflection, the curvature falls only as the cube root of the gain left.
-    reach, height = space.largest(way / survey.spans), min(survey.fall, abs(point.value))
+    reach, height = space.largest(way / survey.spans), site.height
     is_slight = SHELF * math.cbrt(survey.tolerance) * (math.cbrt(height) * reach) ** 2 > 1
     # The errors of differenced gradients pass for curvature between close iterates.
     if not (is_slight or (survey.is_spanned and not survey.problem.exact_gradient)):

@@ -61,7 +61,7 @@ class Probes:
         self.problem, self.space, self.point = problem, problem.space, point
         self.free, self.learn = free, learn
         self.gradient = self.masked(point.gradient)
-        self.count = len(point.x) if free is None else self.space.count(free)
+        self.count = len(point.x) if free is None else self.space.count_nonzero(free)
         self.sizes = problem.sizes(point.x)
         self.whole = self.leverage(self.gradient)
         self.downward: Vector = None  # A direction whose curvature is not positive.

@@ -39,8 +39,9 @@ TAIL_REACHES = (1.0, 4.0, 16.0)  # Of the way back. Most of a direction may be a
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
+JUMP_SHARE = 0.9  # Of a rise. If this much is left nearer in, it is a jump.
 
-IN_PIT = "The value jumps on both sides, as it does where rounding has taken all its digits."
+JUMPS = "The value jumps on both sides, as it does where rounding has taken all its digits."
 
 
 class Profile(Continuation):
@@ -54,7 +55,7 @@ class Profile(Continuation):
         if doubt.lead and self.is_lower(doubt.lead):
             return self._march(doubt.lead)
         # A floor that hardly rises so far ahead shows that the curvature was overrated.
-        least = max(FAINT_CHANGE * CLOSE[0] * self.height(), MARGIN * self.tolerance)
+        least = max(FAINT_CHANGE * CLOSE[0] * self.site.height, MARGIN * self.tolerance)
         least = max(least, BOWL_RISE * self.site.noise)
         is_flat = abs(doubt.lead) >= CLOSE[0] and self.rise(doubt.lead) <= least
         if not (doubt.is_weak or is_flat):
@@ -65,12 +66,13 @@ class Profile(Continuation):
             return finding
         if (lower := next(filter(self.is_lower, far_places(self)), None)) is not None:
             return self._march(lower)
-        return finding or (require_bowl(self, noise) if noise else self._look_again())
+        needs_bowl = noise and not doubt.is_redundant  # A redundancy explains level ground.
+        return finding or (require_bowl(self, noise) if needs_bowl else self._look_again())
 
     def _look_again(self) -> Finding | None:
         """A tail that winds can pass for a faint bowl, where it turns back in the held variable."""
         site, doubt = self.site, self.doubt
-        if site.has_exact_slopes or not self.has_run_off():
+        if site.has_exact_slopes or not self.site.has_run_off:
             return None
         lowest = min(self.floors, key=self.rise)
         if -self.rise(lowest) > max(FAINT_FALL * site.noise, self.tolerance / MARGIN):
@@ -106,11 +108,11 @@ class Profile(Continuation):
             ahead = self.follow(0.0, onward, abs(back))  # The long stride may have been lucky.
         if lower := next(filter(self.is_lower, (back, ahead)), None):
             return self._march(lower)
-        if self._overflows(ahead) and abs(back) >= NEAR and self.is_level(back):
+        if self._function_ends(ahead) and abs(back) >= NEAR and self.is_level(back):
             return self._judge_open_end(math.copysign(1.0, ahead), back, back)
         if not (self.is_level(ahead) or self.is_level(back)):
-            if self._is_pit(ahead, back):
-                return Finding(Reason.STALLED, self.site.point, IN_PIT)
+            if self._is_between_jumps(ahead, back):
+                return Finding(Reason.STALLED, self.site.point, JUMPS)
             return self._look_between(ahead, back)
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             return self._look_straight(ahead, ahead) or self._return_toward_start()
@@ -125,14 +127,14 @@ class Profile(Continuation):
         is_least = straight(onward) >= 0 and straight(behind) >= 0
         return is_least and not has_tail(self, behind, 0.0, straight)
 
-    def _is_pit(self, *sides: float) -> bool:
+    def _is_between_jumps(self, *sides: float) -> bool:
         """Say whether a run that came far has steep walls at hand, of which one is a jump."""
         least = FAINT_CHANGE * self.site.fall
         if not all(abs(t) <= SHORTEST_STRIDE and least < self.rise(t) < math.inf for t in sides):
             return False
-        # Nearer in, a kink's rise falls in proportion, and a bowl's by more.
+        # Nearer in, the rise of a bowl, a kink or a cusp is clearly less.
         shares = (self.rise(t / RETREAT) / self.rise(t) for t in sides)
-        return self.has_run_off() and any(share > RETREAT**-0.5 for share in shares)
+        return self.site.has_run_off and any(share > JUMP_SHARE for share in shares)
 
     def _look_between(self, first: float, second: float) -> Finding | None:
         """Noise may have hidden the slope, and then a parabola through the three points dips."""
@@ -173,11 +175,11 @@ class Profile(Continuation):
         """
         if not self.holds_runaway:
             return None
-        floor, most = self.floors.get(self.start), FAINT_CHANGE * self.height()
+        floor, most = self.floors.get(self.start), FAINT_CHANGE * self.site.height
         if floor is None or not self.rise(self.start) < min(MARGIN * self.tolerance, most):
             return None
         # The product of the distances falls with each return, so that returns come to an end.
-        ratios = (1 + self.travels(self.site.point)) / (1 + self.travels(floor.point))
+        ratios = (1 + self.site.travels(self.site.point)) / (1 + self.site.travels(floor.point))
         is_nearer = self.site.space.total(self.site.space.xp.log(ratios)) > math.log(NEARER)
         return Finding(None, floor.point, restart=True) if is_nearer else None
 
@@ -185,7 +187,7 @@ class Profile(Continuation):
         """A redundancy lets each floor make up for the held variable, and so hides a tail behind
         level ground. A straight line through the floor at t cannot. `side` is the way onward.
         """
-        if self.doubt.is_redundant or not (t and self.has_run_off()):
+        if self.doubt.is_redundant or not (t and self.site.has_run_off):
             return None
         x, box = self.site.point.x, self.site.box
         way = self.floors[t].point.x - x
@@ -194,12 +196,9 @@ class Profile(Continuation):
         straight = self.line(way / t)
         for behind in (reach * self.behind(side) for reach in TAIL_REACHES):
             if LOPSIDED * self.site.fall < straight(behind):
-                is_level = not (
-                    LOPSIDED**2 * min(straight(behind), self.site.fall)
-                    <= straight(-behind)
-                    < math.inf
-                )
-                is_tail = is_level and has_tail(self, behind, t, straight)
+                onward, least = straight(-behind), min(straight(behind), self.site.fall)
+                is_open = onward < LOPSIDED**2 * least or not math.isfinite(onward)
+                is_tail = is_open and has_tail(self, behind, t, straight)
                 return self._plateau(0.0) if is_tail else None
         return None
 
@@ -210,21 +209,21 @@ class Profile(Continuation):
         while True:
             if self.is_lower(ahead := self.follow(ahead, side * goal)):
                 return self._march(ahead)
-            is_open = self.is_level(ahead) or self._overflows(ahead) or self._is_lopsided(ahead)
+            is_open = self.is_level(ahead) or self._function_ends(ahead) or self._is_lopsided(ahead)
             if not (is_open or self._breaks_down(side)):
                 return None
             if not (self.doubt.is_idle and goal * longest < 1):
                 return self._judge_open_end(side, back, near)
             goal = min(goal * LONG_STRIDE, 2 / longest)  # An idle variable goes at least to 1.
 
-    def _overflows(self, t: float) -> bool:
+    def _function_ends(self, t: float) -> bool:
         """Say whether the function, and no bound, ends at t, beyond a run that came far."""
         has_ended = self.rise(t) == math.inf and not self.floors[t].is_settled
-        return has_ended and t * self.start < 0 and self.has_run_off()
+        return has_ended and t * self.start < 0 and self.site.has_run_off
 
     def _breaks_down(self, side: float) -> bool:
         """Say whether the noise grows so fast onward that a rise far out may be lost digits."""
-        if side * NEAR not in self.floors or side * self.start >= 0 or not self.has_run_off():
+        if side * NEAR not in self.floors or side * self.start >= 0 or not self.site.has_run_off:
             return False
         return self.noise_at(side * NEAR) > SAME_NOISE * self.site.tolerance
 
@@ -233,14 +232,14 @@ class Profile(Continuation):
         rise = self.rise(t) / LOPSIDED
         return rise < LOPSIDED * self.site.fall and rise < self.rise(self.behind(t))
 
-    def _judge_open_end(self, side: float, back: float, level: float) -> Finding | None:
+    def _judge_open_end(self, side: float, back: float, level_place: float) -> Finding | None:
         """Nothing rises onward. How the ground rises behind tells a plateau from a minimum."""
         if finding := self._look_behind(side, back):
             return finding
         behind = self.behind(side)
         is_settled = behind in self.floors and self.floors[behind].is_settled
         has_edge = is_settled and self.rise(behind) > LOPSIDED * self.site.fall
-        return None if has_edge else self._look_straight(level, side)
+        return None if has_edge else self._look_straight(level_place, side)
 
     def _look_behind(self, side: float, back: float) -> Finding | None:
         """Look for a tail along the floors."""
@@ -252,7 +251,8 @@ class Profile(Continuation):
         ):
             return None
         if self.is_lost:
-            return self._plateau(0.0) if side * self.start < 0 and self.has_run_off() else None
+            is_away = side * self.start < 0 and self.site.has_run_off
+            return self._plateau(0.0) if is_away and self._has_followed_valley() else None
         if abs(behind) < FAR and faint < self.rise(behind) < CLEAR_RISE * faint:
             is_sure = self.doubt.is_idle and self.floors[behind].is_settled
             if is_sure and self.matters(self.rise(behind), behind):
@@ -262,6 +262,11 @@ class Profile(Continuation):
             return self._march(behind)
         return self._plateau(0.0) if has_tail(self, behind, 0.0) else None
 
+    def _has_followed_valley(self) -> bool:
+        """If no stride met level ground, or several variables are held, the wrong ones may be."""
+        is_single = self.site.space.count_nonzero(self.doubt.held) == 1
+        return is_single and any(t and self.rise(t) <= MARGIN * self.tolerance for t in self.floors)
+
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""
         offset, growth, last = min(abs(t) / NEAR, 1.0), 1.0, 0.0
@@ -270,7 +275,7 @@ class Profile(Continuation):
             gain = self.rise(t) - self.rise(ahead)
             if not self.matters(abs(gain), ahead):
                 is_far = abs(t) > FAR and growth > LEAST_GROWTH and self.rise(ahead) < math.inf
-                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self.height()
+                is_faint = abs(t) > LONG_TAIL and -self.rise(t) < FAINT_CHANGE * self.site.height
                 beyond = by_slopes(self, last, t) if is_far else []
                 if further := next(filter(self.is_lower, beyond), None):
                     last, t = t, further

@@ -15,6 +15,7 @@ from osculate.arrays.space import NUMPY, Array
 from osculate.derivatives.noise import DEVIATIONS, ROUNDINGS, measure_noise
 from osculate.problems.sources import Source
 from osculate.verdict.continuation import CLEAR_RISE
+from osculate.verdict.doubts import LEADING
 from osculate.verdict.site import COARSE, NEAR, RUN_OFF
 from osculate.verdict.tails import ends_in_stairs
 from osculate.verdict.zeros import GROWTH, MANY_ROUNDINGS, crosses_zero, moves_around
@@ -23,7 +24,10 @@ FLAT_REACH = 1e-4  # In lengths. An equation that has any slope changes over it,
 LEVEL_ERRORS = 100.0  # A stride is level if F changes by less than so many errors of the Jacobian.
 LAST_STAIR = 1e-2  # Of an equation's first value. A higher one is a jump, and no rounding.
 BESIDE = 1e-3  # Of a step. A smooth value changes over it by about as much of itself.
-LOST_DIGITS = 1e6  # The noise of a model itself grows by less on the way to a root.
+SHORT_LOOK = 0.01  # Of a step. Beyond a root, F may turn flat soon.
+SLIGHT_SLOPE = 1e-4  # Of the merit along a step. Less shows a nearly singular Jacobian.
+# On a tail F stays below the first share of its first value, while its noise grows by the second.
+FADED, LOST_DIGITS = 1e-2, 1e6
 SAME_STEP, STEADY_REPEATS = 0.2, 3  # A step repeats within this share. Fewer repeats may be chance.
 NOISE_GROWTH = 100.0  # Over a step along a tail. Rounding grows, and F is a lucky sample of it.
 
@@ -38,17 +42,24 @@ class Linearization(Protocol):
         """Return the norm of the equations, each in its unit."""
 
 
-class Pace:
-    """Notes a step that repeats. Toward a root steps shrink, but along a tail they do not."""
+class Way:
+    """The way that a run has come, as far as it tells a tail from a root."""
 
-    steady: Array | None = None  # The last step that has repeated often enough.
-    first: Array | None = None  # Of the present series.
-    repeats = 0
+    drift: Array | None = None  # Of the long steps, that along which F changed least.
+    steady: Array | None = None  # The last step that has repeated. Toward a root, steps shrink.
 
-    def add(self, move: Array, lengths: Array) -> None:
-        change = math.inf if self.first is None else NUMPY.largest((move - self.first) / lengths)
+    def __init__(self, start: Array, first_values: Array, lengths: Array) -> None:
+        self.start, self.first_values, self.lengths = start, first_values, lengths
+        self.least_slope = SLIGHT_SLOPE
+        self.series_start, self.repeats = 0 * start, 0
+
+    def add(self, move: Array, lengths: Array, slope: float) -> None:
+        """Note a long step, and the merit's slope along it."""
+        if slope < self.least_slope:
+            self.drift, self.least_slope = move, slope
+        change = NUMPY.largest((move - self.series_start) / lengths)
         if change > SAME_STEP * NUMPY.largest(move / lengths):
-            self.first, self.repeats = move, 0
+            self.series_start, self.repeats = move, 0
             return
         self.repeats += 1
         if self.repeats >= STEADY_REPEATS:
@@ -77,7 +88,7 @@ class Candidate(NamedTuple):
         around = self._around(is_wide=noises is not None)
         return crosses_zero(self.values, errors, around, self.source.precision)
 
-    def has_faded(self, start: Array, first_values: Array) -> bool:
+    def _has_faded(self, start: Array, first_values: Array) -> bool:
         """Say whether some equation is zero only as tanh(x) - 1 is: flat, at the end of a tail."""
         way, rounding = self.x - start, ROUNDINGS * self.source.precision * abs(first_values)
         move = FLAT_REACH * self.lengths * NUMPY.random(len(way), 5)
@@ -93,7 +104,7 @@ class Candidate(NamedTuple):
             return False
         return ends_in_stairs(along, LAST_STAIR * along(-1.0))
 
-    def is_level_onward(self, start: Array, flattest: Array) -> bool:
+    def _is_level_onward(self, start: Array, flattest: Array) -> bool:
         """Say whether a direction that the Jacobian hardly sees is a tail that leads away.
 
         Toward a multiple root F soon grows again, and along a redundancy it is level behind too.
@@ -110,31 +121,52 @@ class Candidate(NamedTuple):
         merit, rows = self.model.merit(self.values), self.model.rows
         if all(GROWTH * self.model.merit(near) < merit for near in self._around(False)):
             return None  # A pole looks noisy on both sides.
-        noise = self._noise()
+        noise = self._noise_at(self.x, self.values, self.lengths)
         noises = noise * rows / math.sqrt(len(rows))
         return noise if merit <= DEVIATIONS * noise and self.crosses_zero(noises) else None
 
-    def _noise(self) -> float:
-        direction, rows = self.lengths * NUMPY.random(len(self.x), 2), self.model.rows
+    def _noise_at(self, x: Array, values: Array, lengths: Array) -> float:
+        direction, rows = lengths * NUMPY.random(len(x), 2), self.model.rows
 
         def along(side: int, t: float) -> Array:
-            return self.source.values(self.x + side * t * direction) / rows
+            return self.source.values(x + side * t * direction) / rows
 
         # A jump through zero looks noisy too, but only on one side.
-        return min(measure_noise(partial(along, side), self.values / rows) for side in (1, -1))
+        return min(measure_noise(partial(along, side), values / rows) for side in (1, -1))
 
-    def has_lost_digits(self, start: "Candidate", noise: float) -> bool:
-        """Say whether this noise is coarse only because x has run to where huge terms cancel."""
-        is_far = noise > COARSE and NUMPY.largest((self.x - start.x) / start.lengths) > RUN_OFF
-        return is_far and noise > LOST_DIGITS * start._noise()
+    def is_on_tail(self, way: Way, noise: float) -> bool:
+        """Say whether F is zero only because rounding, or this noise, has cut off a tail."""
+        return (
+            self._has_faded(way.start, way.first_values)
+            or (way.drift is not None and self._is_level_onward(way.start, way.drift))
+            or (way.steady is not None and self._stays_noise(way, noise))
+            or (noise > COARSE and self._has_lost_digits(way, noise))
+        )
 
-    def stays_noise(self, step: Array, noise: float, first_values: Array) -> bool:
-        """Say whether F is still only noise after one more such step. Past a root it would grow."""
-        onward, beside = (self.source.values(self.x + t * step) for t in (1.0, 1.0 + BESIDE))
+    def _has_lost_digits(self, way: Way, noise: float) -> bool:
+        """Say whether the noise is coarse only because x has run to where huge terms cancel."""
+        travel = self.x - way.start
+        if not (most := NUMPY.largest(travel / way.lengths)) > RUN_OFF:
+            return False
+        # Beside a root, F is large again well before the start, however its noise has grown.
+        leading = travel * (abs(travel) > LEADING * most * way.lengths)
+        behind = self.source.values(self.x - NEAR * leading)
+        if not (abs(behind) <= FADED * abs(way.first_values)).all():
+            return False
+        first = self._noise_at(way.start, way.first_values, way.lengths)
+        return noise > LOST_DIGITS * first
+
+    def _stays_noise(self, way: Way, noise: float) -> bool:
+        """Say whether F is still only noise after one more steady step. Past a root it grows."""
+        along = cache(lambda t: self.source.values(self.x + t * way.steady))
+
+        def is_smooth(t: float) -> Array:
+            change = abs(along(t * (1 + BESIDE)) - along(t))
+            return (change > 0) & (change < math.sqrt(BESIDE) * abs(along(t)))
+
         # A value as small as the first one's rounding is real only if it changes smoothly.
-        is_small = abs(onward) <= MANY_ROUNDINGS * self.source.precision * abs(first_values)
-        change = abs(beside - onward)
-        is_smooth = (change > 0) & (change < math.sqrt(BESIDE) * abs(onward))
-        real = self.model.merit(np.where(is_small & ~is_smooth, 0.0, onward))
-        # Exact zeros lie beyond a hinge, or else beyond stairs, which `has_faded` finds.
-        return bool(onward.any()) and real <= NOISE_GROWTH * max(noise, self.model.merit(self.values))
+        rounding = MANY_ROUNDINGS * self.source.precision * abs(way.first_values)
+        is_real = (abs(onward := along(1.0)) > rounding) | is_smooth(1.0) | is_smooth(SHORT_LOOK)
+        most = NOISE_GROWTH * max(noise, self.model.merit(self.values))
+        # Exact zeros lie beyond a hinge, or else beyond stairs, which `_has_faded` finds.
+        return bool(onward.any()) and self.model.merit(onward * is_real) <= most

@@ -108,6 +108,19 @@ class Site(ABC):
         return abs(x) > GROWN * firsts
 
     @property
+    def has_run_off(self) -> bool:
+        """Whether some variable has left the region of its start."""
+        return self.space.largest(self.travels(self.point)) > RUN_OFF
+
+    def travels(self, point: Point) -> Vector:
+        return abs(point.x - self.start) / self.lengths
+
+    @property
+    def height(self) -> float:
+        """A scale of the values that neither an offset nor a high start inflates."""
+        return min(self.fall, abs(self.point.value))
+
+    @property
     def has_gone_outward(self) -> bool:
         """Whether some variable has moved outward by more than its length, as along a tail."""
         x = self.point.x

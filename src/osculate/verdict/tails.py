@@ -123,7 +123,7 @@ def has_tail(valley: Continuation, high: float, low: float, line: Line | None = 
         return False
     slight = tolerance * (height / tolerance) ** (1 / 3)
     # The strides may have met the tail already, where a bisection would lose the valley.
-    if not line and valley.site.point.value and valley.has_run_off():
+    if not line and valley.site.point.value and valley.site.has_run_off:
         met = (t for t, one in valley.floors.items() if one.is_settled and t * high > 0)
         if any(tolerance < valley.rise(t) - base <= slight for t in met):
             return True
@@ -146,4 +146,4 @@ def has_tail(valley: Continuation, high: float, low: float, line: Line | None = 
     if end.value == 0 and Approach(valley.site, origin, end).is_rounded_tail():
         return True
     is_jump = EDGE_RISE * height < first_rise < math.inf
-    return is_jump and not valley.doubt.is_idle and valley.has_run_off()
+    return is_jump and not valley.doubt.is_idle and valley.site.has_run_off

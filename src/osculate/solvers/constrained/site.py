@@ -124,8 +124,7 @@ class ConstrainedSite(Site):
         way, jacobian = x * (growths > LEADING * most), self.run.point.jacobian
         if (abs(jacobian.dot(way)) > TANGENT * self.run.scales.rows)[self.tangents.binding].any():
             return
-        faint = LARGE_GAIN * min(self.fall, abs(self.point.value))
-        if self.visit(x - NEAR * way).value - self.point.value < faint:
+        if self.visit(x - NEAR * way).value - self.point.value < LARGE_GAIN * self.height:
             yield along(self, way)
 
     def _inflections(self) -> Iterator[Doubt]:

@@ -13,7 +13,7 @@ from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.sources import Differenced, Given, Source
 from osculate.solvers.equations.models import Dogleg, Krylov, LinearModel, MatrixFree
-from osculate.verdict.roots import Candidate, Pace
+from osculate.verdict.roots import Candidate, Way
 from osculate.verdict.zeros import NEARLY_UNDERFLOWED, TEST_STEPS, mispredicted, restart_moves
 
 FIRST_RADIUS = 100.0  # In lengths for each variable, as in MINPACK.
@@ -28,7 +28,6 @@ DECISIVE, CONCLUSIVE = 0.1, 1e-3
 NO_GAIN, IDLE_STEPS = 1e-4, 12  # A run is stuck after this many steps that gain a smaller share.
 RUNAWAY = 1e30  # In lengths.
 LONG_STEP = 1e-3  # In lengths. On an exponential tail, Newton's step is 0.03.
-SLIGHT_SLOPE = 1e-4  # Of the merit along a step. Less shows a nearly singular Jacobian.
 
 RUNS_OFF = "The equations near zero only as x runs off."
 
@@ -40,13 +39,9 @@ class Newton:
     def __init__(self, source: Source, x: Array, preconditioner: Any = None) -> None:
         self.source, self.preconditioner = source, preconditioner
         self.x, self.values = x, source.values(x)
-        self.start, self.first_values = x, self.values
-        # Of the long steps, that along which F changed least; and that slope.
-        self.drift: Array | None = None
-        self.least_slope, self.pace = SLIGHT_SLOPE, Pace()
         self.was_decisive = False  # Whether the last step was whole, and tells the error before it.
         self.typical = typical_lengths(NUMPY, x, 1 / np.where(x == 0, math.inf, x))
-        self.least_sizes = LEAST_SIZE * self.typical
+        self.least_sizes, self.way = LEAST_SIZE * self.typical, Way(x, self.values, self.typical)
         self.radius = FIRST_RADIUS * math.sqrt(len(x))
         self.iterations = self.jacobians = self.idle_steps = 0
         self.is_fresh = False  # Whether the Jacobian was computed here, and not updated by secants.
@@ -55,9 +50,7 @@ class Newton:
 
     def follow(self, earlier: "Newton") -> None:
         """Take over from a run whose derivatives failed. The way that it came still counts."""
-        self.start, self.first_values = earlier.start, earlier.first_values
-        self.typical, self.least_sizes = earlier.typical, earlier.least_sizes
-        self.drift, self.pace = earlier.drift, earlier.pace
+        self.typical, self.least_sizes, self.way = earlier.typical, earlier.least_sizes, earlier.way
 
     def finish(self, limit: float, observe: Callable[[Array, bool], Halt | None] | None) -> Halt:
         """`observe` gets each move, and whether it was decisive. It may end the run."""
@@ -83,19 +76,9 @@ class Newton:
 
     def _conclude(self, message: str, noise: float = 0.0) -> Halt:
         """F is zero here, to within this noise. That is no root if it has only cut off a tail."""
-        if self.iterations and self._is_on_tail(noise):
+        if self.iterations and self._candidate().is_on_tail(self.way, noise):
             return Halt(Reason.PLATEAU, RUNS_OFF)
         return Halt(Reason.CONVERGED, message)
-
-    def _is_on_tail(self, noise: float) -> bool:
-        end, steady = self._candidate(), self.pace.steady
-        start = end._replace(x=self.start, values=self.first_values, lengths=self.typical)
-        return (
-            end.has_faded(start.x, start.values)
-            or (self.drift is not None and end.is_level_onward(start.x, self.drift))
-            or (steady is not None and end.stays_noise(steady, noise, start.values))
-            or end.has_lost_digits(start, noise)
-        )
 
     def _linearize(self) -> bool:
         self.lengths = np.maximum(abs(self.x), self.typical)
@@ -166,11 +149,9 @@ class Newton:
             if ratio > ACCEPTED:
                 break
         self.idle_steps = self.idle_steps + 1 if new > (1 - NO_GAIN) * old else 0
-        if size > LONG_STEP and old < self.least_slope * size:
-            self.drift, self.least_slope = ahead - self.x, old / size
         was_whole = step is model.newton
         if size > LONG_STEP:
-            self.pace.add(ahead - self.x, self.lengths)
+            self.way.add(ahead - self.x, self.lengths, old / size)
         self.was_decisive = was_whole and new <= DECISIVE * old
         self._update_jacobian(step, values, ratio > GOOD and was_whole)
         self.x, self.values = ahead, values

@@ -19,12 +19,12 @@ from osculate.solvers.squares.augmented import (
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.descent import RUNNING, SLOW, STALLED, Settings
 from osculate.solvers.squares.hidden import HiddenDescent
+from osculate.solvers.squares.noise_checked import NoiseCheckedDescent
 from osculate.solvers.squares.normal import LEAST_SHIFT
 from osculate.solvers.squares.options import SPARSE_TOLERANCE
 from osculate.solvers.squares.outcome import GTOL
 from osculate.solvers.squares.products import ProductSolver
 from osculate.solvers.squares.slopes import pattern_differences
-from osculate.solvers.squares.surprises import WaryDescent
 from osculate.solvers.squares.vectors import FREE, GRADIENT, NORMS, STEP, X
 
 UPHILL_STEPS = 3  # A watchdog allows this many. Each costs a factorization that may be lost.
@@ -36,7 +36,7 @@ LARGE_SHARE = 0.5  # Of the cost. A step that could gain this much was short onl
 NOISE_SHARE = 0.01  # Of the decrease that noise hides: what the Jacobian's error may add to that.
 
 
-class CheckedDescent(WaryDescent):
+class CheckedDescent(NoiseCheckedDescent):
     solver: ProductSolver
     next_check, checked_cost = FIRST_CHECK, math.inf
     doubts_callers_tests = True
@@ -80,7 +80,7 @@ class CheckedDescent(WaryDescent):
     def needs_sharper_jacobian(self, error: float) -> bool:
         """A column of zeros may show only that a step was too short for the function's stairs."""
         source, is_blind = self.source, False
-        if isinstance(source, DifferencedSource) and self.guesses_steps:
+        if isinstance(source, DifferencedSource) and self.is_uncalibrated:
             is_blind = bool((source.differences.free & (self.vectors[NORMS] == 0)).any())
         return (self.is_augmented or is_blind) and self.cost > self.rounding**2
 

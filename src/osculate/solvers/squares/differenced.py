@@ -9,7 +9,7 @@ from osculate.derivatives.noise import ZOOM, roughness
 from osculate.solvers.squares.called import DifferencedSource
 from osculate.solvers.squares.dense import DenseQR
 from osculate.solvers.squares.descent import CONVERGED, RUNNING, SLOW, STALLED
-from osculate.solvers.squares.surprises import WaryDescent
+from osculate.solvers.squares.noise_checked import NoiseCheckedDescent
 from osculate.solvers.squares.vectors import BOUNDS, NORMS, STEP, X
 
 # A Jacobian is extrapolated only while a step leaves less than this share of the cost, with more
@@ -57,7 +57,7 @@ def _condition(vectors: Array, r_factor: Array) -> float:
     return worst
 
 
-class DifferencedDescent(WaryDescent):
+class DifferencedDescent(NoiseCheckedDescent):
     source: DifferencedSource
     solver: DenseQR
     mark = 0, 0, math.inf  # The iterations, evaluations and cost at the last review.
@@ -112,7 +112,7 @@ class DifferencedDescent(WaryDescent):
                         self.close_at - self.cost < variance or 2 * left < CLOSE**2 * variance
                     )
                     # Until the noise is measured, the Jacobian may be made of it.
-                    if self.guesses_steps or not is_close:
+                    if self.is_uncalibrated or not is_close:
                         return STALLED
                     v = self.vectors
                     self.is_rough = is_jagged(self._cost_at, v[X], v[STEP], v[BOUNDS], left)

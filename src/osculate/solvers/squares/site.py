@@ -230,8 +230,8 @@ class FactoredSite(Site):
 
     def doubts(self) -> Iterator[Doubt]:
         yield from self._doubts_by_factor() if self.outcome.is_dense else self._doubt_by_travel()
-        is_unseen = self.outcome.derivatives in SCHEMES and not self._cancelling.any()
-        if is_unseen and len(self.start) <= FEW_VARIABLES and not self.is_exact:
+        may_be_hidden = self.outcome.derivatives in SCHEMES and not self._cancelling.any()
+        if may_be_hidden and len(self.start) <= FEW_VARIABLES and not self.is_exact:
             yield from joint_growth(self)
 
     def _doubt_by_travel(self) -> Iterator[Doubt]:

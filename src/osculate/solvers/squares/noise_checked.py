@@ -15,7 +15,7 @@ SHORT_STEP = 1e-4  # Relative to x. Over a longer one, curvature may surprise as
 TINY_STEP = 1e-7  # A few of the differences' own steps. Over it, no loss at all is expected.
 
 
-class WaryDescent(PairedDescent):
+class NoiseCheckedDescent(PairedDescent):
     """It ends as STALLED after a surprise, so that its driver sharpens the differences."""
 
     source: CalledSource
@@ -23,7 +23,7 @@ class WaryDescent(PairedDescent):
     extrapolated = False  # Whether the Jacobian is only extrapolated from the last point.
 
     @property
-    def guesses_steps(self) -> bool:
+    def is_uncalibrated(self) -> bool:
         source = self.source
         return isinstance(source, DifferencedSource) and not source.differences.is_calibrated
 
@@ -37,7 +37,7 @@ class WaryDescent(PairedDescent):
         return STALLED if self.is_surprised and verdict == RUNNING else verdict
 
     def commit(self, cost: float, predicted: float, noise: float) -> bool:
-        if cost < math.inf and not self.extrapolated and self.guesses_steps:
+        if cost < math.inf and not self.extrapolated and self.is_uncalibrated:
             if self._surprises(self.cost, cost, predicted, noise):
                 self.is_surprised |= self.relative_step() < SHORT_STEP
             elif cost >= self.cost and predicted > CLEAR_OF_NOISE * noise:
@@ -47,7 +47,7 @@ class WaryDescent(PairedDescent):
     def conclude(self, predicted: float, noise: float) -> int:
         before, calls = self.cost, self.evaluations
         verdict = super().conclude(predicted, noise)
-        if self.evaluations == calls or not self.guesses_steps:
+        if self.evaluations == calls or not self.is_uncalibrated:
             return verdict
         after = self.source.loss.cost(self.source.measured)
         return STALLED if self._surprises(before, after, predicted, noise) else verdict
