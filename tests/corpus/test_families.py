@@ -64,6 +64,9 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("negative_binomial_of_narrow_counts", "newton", 1, 17),  # So is a fall.
         ("negative_binomial_of_narrow_counts", "newton, gradient", 1, 24),
         ("negative_binomial_of_narrow_counts", "newton", 1, 21),  # No digit is left.
+        ("negative_binomial_of_narrow_counts", "newton", 7, 30),  # It lies between jumps.
+        ("negative_binomial_of_narrow_counts", "newton", 7, 70),
+        ("negative_binomial_of_narrow_counts", "minimize", 7, 49),  # Rounding fakes a curvature.
     ],
 )
 def test_a_rare_trap_is_noticed(family, door, seed, number):

@@ -215,7 +215,9 @@ class Continuation:
         if change > FAINT_CHANGE * abs(self.site.point.value) and not may_be_lost:
             return True
         near = [noise for place, noise in self.noises.items() if _is_within(t, place)]
-        if not near or (may_be_lost and change > MARGIN * max(near)):
+        # Along a weak direction the noise may grow exponentially, so no nearer measure serves.
+        is_stale = may_be_lost and self.doubt.is_weak and change > MARGIN * max(near, default=0.0)
+        if is_stale or not near:
             near.append(self.noise_at(t))
         return change > MARGIN * max(near)
 
@@ -230,7 +232,7 @@ class Continuation:
         if not t * self.start < 0:
             return False
         noise = max([site.measured_noise, *self.noises.values()])
-        has_lost_digits = noise > CANCELLED_NOISE * abs(site.point.value)
+        has_lost_digits = self.doubt.is_weak and noise > CANCELLED_NOISE * abs(site.point.value)
         is_far = abs(t) > 1 and not site.has_exact_slopes
         return (is_far or has_lost_digits) and self.site.has_run_off
 

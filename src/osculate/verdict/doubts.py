@@ -7,13 +7,14 @@ from functools import reduce
 from typing import Any
 
 from osculate.arrays.space import Vector
-from osculate.verdict.site import NEAR, Doubt, Site
+from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
 
 LEADING = 0.3  # Of the largest move of any variable.
 TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
 MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
 CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
+FAINT_RISE = 1e-3  # Of the height. A stride from a regular minimum rises by more.
 
 
 def along(site: Site, direction: Vector, **kind: Any) -> Doubt:
@@ -51,6 +52,23 @@ def joint_growth(site: Site, known: Vector = None) -> Iterator[Doubt]:
     )
     if together < CANCELLED * alone:
         yield doubt
+
+
+def outward_way(site: Site, free: Vector | None) -> Vector | None:
+    """Return the part of x that has led the run far outward, if any has."""
+    x = site.point.x
+    growths = site.space.masked((abs(x) - abs(site.start)) / site.lengths, free)
+    most = float(growths.max())
+    return x * (growths > LEADING * most) if most > RUN_OFF else None
+
+
+def escape(site: Site, way: Vector) -> Iterator[Doubt]:
+    """Yield an outward way along which the value hardly depends on how far the run has come.
+
+    Far down a tail, rounding or a learnt Hessian can fake a curvature. A long stride cannot.
+    """
+    if site.visit(site.point.x - NEAR * way).value - site.point.value < FAINT_RISE * site.height:
+        yield along(site, way)
 
 
 def joint_travel(site: Site, level_places: list[Vector]) -> Doubt | None:

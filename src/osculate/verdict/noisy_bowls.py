@@ -30,7 +30,8 @@ def coarse_noise(valley: Continuation) -> float:
     noise = DEVIATIONS * roughness(valley.line(ROUGH_STRETCH * valley.course), 0.0)
     if valley.holds_runaway:
         valley.allow_noise(noise)
-    noise = max(noise, min(site.measured_noise, site.noise))  # That stretch may be one stair.
+    if not valley.doubt.is_redundant:  # Then that stretch may be level only as one stair is.
+        noise = max(noise, min(site.measured_noise, site.noise))
     return noise if noise > least else 0.0
 
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from osculate.arrays.space import Vector
 from osculate.derivatives.noise import is_noisy
-from osculate.verdict.doubts import LEADING, along, idle_variables, joint_growth
+from osculate.verdict.doubts import (
+    LEADING,
+    along,
+    escape,
+    idle_variables,
+    joint_growth,
+    outward_way,
+)
 from osculate.verdict.site import CANCELLED_NOISE, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
@@ -52,6 +59,10 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
             return
     if not (survey.problem.exact_gradient or survey.trail.is_short):
         yield from joint_growth(site)
+    # This look takes a call, so it needs a tape, or else noise to suspect.
+    is_due = (is_pit or survey.problem.derivatives == "tape") and not survey.trail.is_short
+    if is_due and (way := outward_way(site, survey.free)) is not None:
+        yield from escape(site, way)
     yield from _inflections(site, survey)
 
 

@@ -24,7 +24,7 @@ from osculate.verdict.continuation import (
 )
 from osculate.verdict.faint_slopes import by_slopes, far_places
 from osculate.verdict.noisy_bowls import BOWL_RISE, coarse_noise, require_bowl
-from osculate.verdict.site import MARGIN, NEAR, Finding
+from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Finding
 from osculate.verdict.tails import has_tail
 
 # Distances are in spans.
@@ -39,7 +39,7 @@ TAIL_REACHES = (1.0, 4.0, 16.0)  # Of the way back. Most of a direction may be a
 FAINT_FALL = 10.0  # In noises. Beside a true minimum, no floor is lower by so much.
 DEEPEST_DIP = 10.0  # Of the value. A parabola that dips further shows only a lopsided bowl.
 LOPSIDED = 1e-3  # A bowl rises onward by at least this share of its rise behind.
-JUMP_SHARE = 0.9  # Of a rise. If this much is left nearer in, it is a jump.
+JUMP_SHARE = 0.8  # Of a rise. If this much is left nearer in, it is a jump.
 
 JUMPS = "The value jumps on both sides, as it does where rounding has taken all its digits."
 
@@ -66,8 +66,7 @@ class Profile(Continuation):
             return finding
         if (lower := next(filter(self.is_lower, far_places(self)), None)) is not None:
             return self._march(lower)
-        needs_bowl = noise and not doubt.is_redundant  # A redundancy explains level ground.
-        return finding or (require_bowl(self, noise) if needs_bowl else self._look_again())
+        return finding or (require_bowl(self, noise) if noise else self._look_again())
 
     def _look_again(self) -> Finding | None:
         """A tail that winds can pass for a faint bowl, where it turns back in the held variable."""
@@ -128,13 +127,21 @@ class Profile(Continuation):
         return is_least and not has_tail(self, behind, 0.0, straight)
 
     def _is_between_jumps(self, *sides: float) -> bool:
-        """Say whether a run that came far has steep walls at hand, of which one is a jump."""
-        least = FAINT_CHANGE * self.site.fall
-        if not all(abs(t) <= SHORTEST_STRIDE and least < self.rise(t) < math.inf for t in sides):
+        """Say whether a run that came far has walls on both sides, of which one is a jump.
+
+        That shows within the shortest stride, or for idle variables within any.
+        """
+        site, is_idle = self.site, self.doubt.is_idle
+        if not all(FAINT_CHANGE * site.fall < self.rise(t) < math.inf for t in sides):
+            return False
+        is_near = is_idle or all(abs(t) <= SHORTEST_STRIDE for t in sides)
+        if not (
+            is_near and site.space.largest(site.travels(site.point) * self.doubt.held) > RUN_OFF
+        ):
             return False
         # Nearer in, the rise of a bowl, a kink or a cusp is clearly less.
-        shares = (self.rise(t / RETREAT) / self.rise(t) for t in sides)
-        return self.site.has_run_off and any(share > JUMP_SHARE for share in shares)
+        cut = RETREAT**2 if is_idle else RETREAT
+        return any(self.rise(t / cut) > JUMP_SHARE * self.rise(t) for t in sides)
 
     def _look_between(self, first: float, second: float) -> Finding | None:
         """Noise may have hidden the slope, and then a parabola through the three points dips."""

@@ -16,11 +16,8 @@ from osculate.solvers.constrained.progress import SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
-from osculate.verdict.continuation import LARGE_GAIN
-from osculate.verdict.doubts import LEADING, along
+from osculate.verdict.doubts import along, escape, outward_way
 from osculate.verdict.site import (
-    NEAR,
-    RUN_OFF,
     SHELF_LEAD,
     Doubt,
     Finding,
@@ -114,18 +111,11 @@ class ConstrainedSite(Site):
             yield from self._escapes()
 
     def _escapes(self) -> Iterator[Doubt]:
-        """Far down a tail, rounding or a learnt Hessian can fake a curvature. So see by values
-        whether the variables that have run outward still matter.
-        """
-        x = self.point.x
-        growths = (abs(x) - abs(self.start)) / self.lengths * self.tangents.free[: len(x)]
-        if not (most := growths.max()) > RUN_OFF:
-            return
-        way, jacobian = x * (growths > LEADING * most), self.run.point.jacobian
-        if (abs(jacobian.dot(way)) > TANGENT * self.run.scales.rows)[self.tangents.binding].any():
-            return
-        if self.visit(x - NEAR * way).value - self.point.value < LARGE_GAIN * self.height:
-            yield along(self, way)
+        """Only a way that the binding constraints leave open is worth a call."""
+        if (way := outward_way(self, self.tangents.free[: len(self.start)])) is not None:
+            is_held = abs(self.run.point.jacobian.dot(way)) > TANGENT * self.run.scales.rows
+            if not is_held[self.tangents.binding].any():
+                yield from escape(self, way)
 
     def _inflections(self) -> Iterator[Doubt]:
         """Where the curvature is about to vanish, Newton's steps shrink only linearly.
