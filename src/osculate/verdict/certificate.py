@@ -1,6 +1,5 @@
 """The one function that judges a point, for every solver."""
 
-from osculate.arrays.space import Vector
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
 from osculate.verdict.doubts import joint_travel
@@ -20,14 +19,15 @@ def certify(site: Site) -> Finding:
         return failure
     is_zero = abs(site.point.value) <= max(NEAR_ZERO * site.fall, MARGIN * site.tolerance)
     is_doubted = is_weak = False
-    level_places: list[Vector] = []
+    joint = None
     for doubt in site.doubts():
         if finding := (profile := Profile(site, doubt)).judge():
             return finding
         is_doubted, is_weak = True, is_weak or doubt.is_weak
         if not (doubt.is_redundant or doubt.is_idle):
-            level_places += profile.level_places()
-    if (travel := joint_travel(site, level_places)) and (finding := Profile(site, travel).judge()):
+            joint = joint_travel(site, doubt.held, profile.level_places()) or joint
+    # With too many variables held, its walls are arbitrary, and prove no noise.
+    if joint and (finding := Profile(site, joint).judge()) and finding.reason != Reason.STALLED:
         return finding
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
     has_faded = is_zero and is_doubted and site.has_gone_outward

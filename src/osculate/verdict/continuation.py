@@ -95,10 +95,14 @@ class Continuation:
         is_there = self.start * math.copysign(1.0, t) < 0 and abs(self.start) > NEAR
         return self.start if is_there else math.copysign(NEAR, -t)
 
-    def level_places(self) -> list[Vector]:
-        """Return the floors so far that are no higher than the point, and well toward the start."""
+    def level_places(self) -> list[Point]:
+        """Return the level floors so far that lie well on the way to the start."""
         level = (t for t in self.floors if self.rise(t) <= MARGIN * self.tolerance)
-        return [self.floors[t].point.x for t in level if abs(t) >= NEAR and t * self.start > 0]
+        return [
+            self.floors[t].point
+            for t in level
+            if abs(t) >= NEAR and 0 < t / (self.start or math.inf) <= 1
+        ]
 
     def follow(self, near: float, goal: float, stride: float = math.inf) -> float:
         """Go from level ground at `near` to `goal`, or to the first place that is not level.

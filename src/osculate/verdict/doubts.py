@@ -1,12 +1,12 @@
 """Pick out the directions in which a point's curvature proves nothing."""
 
 import math
-import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
 from osculate.arrays.space import Vector
+from osculate.problems.problem import Point
 from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
 
 LEADING = 0.3  # Of the largest move of any variable.
@@ -71,19 +71,21 @@ def escape(site: Site, way: Vector) -> Iterator[Doubt]:
         yield along(site, way)
 
 
-def joint_travel(site: Site, level_places: list[Vector]) -> Doubt | None:
-    """Return the doubt that holds every variable which has run off, here or on level ground.
+def joint_travel(site: Site, held: Vector, level_places: list[Point]) -> Doubt | None:
+    """Return a doubt that holds more variables than a profile that was level toward the start.
 
-    With only one of them held, a redundancy lets another run off instead, and so hides a tail.
+    A redundancy may have let another variable run off in place of the held one, and so hidden a
+    tail. If the floors name none, all that have run off are held.
     """
-    if not (level_places and site.space.count_nonzero(grown := site.grown)):
+    space, travel = site.space, site.point.x - site.start
+    if not level_places:
         return None
-    held = reduce(operator.or_, map(site.grown_at, level_places), grown)
-    return (
-        Doubt((site.point.x - site.start) * grown, held)
-        if site.space.count_nonzero(held) > 1
-        else None
-    )
+    here = 1 + site.travels(site.point)
+    growths = reduce(space.xp.maximum, ((1 + site.travels(one)) / here for one in level_places))
+    growths = growths * ~held
+    if space.largest(here * held) > RUN_OFF and (most := space.largest(growths)) > RUN_OFF:
+        return Doubt(travel * held, held | (growths == most))
+    return Doubt(travel * site.grown, site.grown) if space.count_nonzero(site.grown) > 1 else None
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

@@ -113,6 +113,9 @@ class Profile(Continuation):
             if self._is_between_jumps(ahead, back):
                 return Finding(Reason.STALLED, self.site.point, JUMPS)
             return self._look_between(ahead, back)
+        is_lopsided = self.doubt.is_redundant and not (self.is_level(ahead) and self.is_level(back))
+        if is_lopsided and ahead * back and (lower := self._look_between(ahead, back)):
+            return lower  # A true redundancy is level both ways.
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             return self._look_straight(ahead, ahead) or self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
@@ -270,9 +273,8 @@ class Profile(Continuation):
         return self._plateau(0.0) if has_tail(self, behind, 0.0) else None
 
     def _has_followed_valley(self) -> bool:
-        """If no stride met level ground, or several variables are held, the wrong ones may be."""
-        is_single = self.site.space.count_nonzero(self.doubt.held) == 1
-        return is_single and any(t and self.rise(t) <= MARGIN * self.tolerance for t in self.floors)
+        """If no stride met level ground, the wrong variables may have been held."""
+        return any(t and self.rise(t) <= MARGIN * self.tolerance for t in self.floors)
 
     def _march(self, t: float) -> Finding:
         """Go on while the profile falls. If it fades and never turns up, that is a plateau."""

@@ -100,12 +100,9 @@ class Site(ABC):
 
     @property
     def grown(self) -> Vector:
-        return self.grown_at(self.point.x)
-
-    def grown_at(self, x: Vector) -> Vector:
-        """Mark the variables that are far beyond their start. One of zero says little of that."""
+        """Marks the variables that are far beyond their start. One of zero says little of that."""
         firsts = self.space.xp.where(self.start == 0, self.lengths.clip(1.0, None), self.lengths)
-        return abs(x) > GROWN * firsts
+        return abs(self.point.x) > GROWN * firsts
 
     @property
     def has_run_off(self) -> bool:
