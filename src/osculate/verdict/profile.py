@@ -114,8 +114,8 @@ class Profile(Continuation):
                 return Finding(Reason.STALLED, self.site.point, JUMPS)
             return self._look_between(ahead, back)
         is_lopsided = self.doubt.is_redundant and not (self.is_level(ahead) and self.is_level(back))
-        if is_lopsided and ahead * back and (lower := self._look_between(ahead, back)):
-            return lower  # A true redundancy is level both ways.
+        if is_lopsided and ahead * back and (dip := self._look_between(ahead, back)):
+            return dip  # A true redundancy is level both ways.
         if self.doubt.is_redundant or self._is_level_to_start(ahead, back):
             return self._look_straight(ahead, ahead) or self._return_toward_start()
         return self._look_on(ahead, back) if self.is_level(ahead) else self._look_on(back, ahead)
