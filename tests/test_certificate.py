@@ -10,6 +10,7 @@ from scipy.special import expit
 from osculate import FitError, Reason, curve_fit, least_squares, minimize
 from osculate.curvature.bfgs import Bfgs
 from osculate.problems.values_only import ValuesOnly
+from osculate.verdict.continuation import Continuation
 from osculate.verdict.doubts import along
 from osculate.verdict.probed_site import ProbedSite
 from osculate.verdict.profile import Profile
@@ -329,3 +330,11 @@ def test_a_long_crawl_toward_zero_ends_at_the_minimum(size):
     result = minimize(cost, -np.ones(size), method="bfgs")
     assert result.success
     assert result.fun < 1e-9
+
+
+@pytest.mark.parametrize("side", [1.0, -1.0])
+def test_a_profile_that_gets_nowhere_still_knows_which_side_is_behind(side):
+    """Where a valley turns at the very point, the way onward ends at a zero, which has a sign."""
+    valley = object.__new__(Continuation)
+    valley.start = -2 * side
+    assert valley.behind(side * 0.0) == valley.start

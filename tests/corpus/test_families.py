@@ -61,7 +61,6 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("drift_since_an_epoch", "least_squares, sparse", 40, 17),  # It looks like a gauge freedom.
         ("drift_in_milliseconds_from_zero", "newton", 40, 11),  # x has outgrown the differences.
         ("drift_in_milliseconds_from_zero", "least_squares, sparse", 42, 29),  # It hardly moves.
-        ("meandering_raised_valley", "newton", 43, 18),  # The valley turns at the very point.
         ("noisy_model", "least_squares, sparse", 42, 35),  # The last step surprises.
         ("logistic_curve_through_a_step", "least_squares, sparse", 51, 2),  # It has just resumed.
         ("float32_exponent", "least_squares", 1, 12),  # It crawls on a Jacobian made of stairs.
