@@ -16,7 +16,8 @@ from osculate.linalg.krylov import Operator
 from osculate.problems.metric import geometric_mean
 from osculate.problems.problem import Point
 
-REVIEW_PERIOD = 32  # Steps. A review costs as much as several of them.
+# Steps between reviews, each of which costs as much as several. Early waits only double the run.
+REVIEW_PERIOD = 32
 # The fall in mismatch that counts as evidence. The smooth modes of a mesh or an image fake up to 5.
 MIN_GAIN = 6.0
 WINDOW = 10  # Steps that are judged together. Fewer would fake a gain by chance.
@@ -67,7 +68,7 @@ class Rescaling:
         """Review the scale by the gathered steps, if it is time; else return `scale` itself."""
         if self.seen < self.next_review or not self.gathered:
             return scale
-        self.next_review = self.seen + REVIEW_PERIOD
+        self.next_review = self.seen + min(self.seen, REVIEW_PERIOD)
         return self.reviewed(scale, point, free, self._take_sums)
 
     def _take_sums(self) -> tuple[Vector, Vector]:

@@ -3,11 +3,9 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.curvature.rescaling import Rescaling
+from osculate.curvature.rescaling import WINDOW, Rescaling
 from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
-
-SLOW = 16  # Steps after which a better scale may save more than it costs.
 
 
 class Steepest(Model):
@@ -17,7 +15,7 @@ class Steepest(Model):
 
     def __init__(self, problem: Problem, rescale: bool) -> None:
         super().__init__(problem)
-        patience = SLOW if rescale else math.inf
+        patience = WINDOW if rescale else math.inf
         self.rescaling = Rescaling(self.space, problem.differenced_product, patience)
 
     def reset(self, scale: Vector) -> None:
