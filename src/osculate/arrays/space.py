@@ -31,6 +31,16 @@ def dot(left: Array, right: Array) -> float:
 
 
 @vector_kernel
+def dots(left: Array, first: Array, second: Array) -> tuple[float, float]:
+    """Return the products of `left` with two vectors, in one pass."""
+    with_first = with_second = 0.0
+    for i in range(left.size):
+        with_first += left[i] * first[i]
+        with_second += left[i] * second[i]
+    return with_first, with_second
+
+
+@vector_kernel
 def squared_length(vector: Array, scale: Array) -> float:
     """Return Σ vector² / scale."""
     total = 0.0
@@ -79,6 +89,19 @@ def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
     """Return a * first + b * second as a new vector."""
     out = empty(len(first))
     _blend(out, a, first, b, second)
+    return out
+
+
+@kernel
+def _scale(out: Array, factor: float, weights: Array, vector: Array) -> None:
+    for i in range(out.size):
+        out[i] = factor * (weights[i] * vector[i])
+
+
+def scaled(factor: float, weights: Vector, vector: Vector) -> Vector:
+    """Return factor * weights * vector as a new vector."""
+    out = empty(len(vector))
+    _scale(out, factor, weights, vector)
     return out
 
 
@@ -218,6 +241,7 @@ class Space:
 
     # Compiled, because on short vectors a threaded BLAS spends longer waking up than working.
     dot = staticmethod(dot)
+    dots = staticmethod(dots)
     weighted_dot = staticmethod(weighted_dot)
     squared_length = staticmethod(squared_length)
     total = staticmethod(_total)
@@ -225,6 +249,7 @@ class Space:
     reach = staticmethod(_reach)  # The largest entry of a step, relative to |x| + lengths.
     move = staticmethod(move)
     blend = staticmethod(blend)
+    scaled = staticmethod(scaled)
     masked = staticmethod(masked)
     choose = staticmethod(choose)
     add_weighted = staticmethod(add_weighted)

@@ -31,6 +31,10 @@ class TorchSpace(Space):
         return float(torch.dot(left, right))
 
     @staticmethod
+    def dots(left: Vector, first: Vector, second: Vector) -> tuple[float, float]:
+        return float(torch.dot(left, first)), float(torch.dot(left, second))
+
+    @staticmethod
     def weighted_dot(left: Vector, weights: Vector, right: Vector) -> float:
         return float(torch.dot(left, weights * right))
 
@@ -64,6 +68,10 @@ class TorchSpace(Space):
     @staticmethod
     def blend(a: float, first: Vector, b: float, second: Vector) -> Vector:
         return TorchSpace.move(a * first, b, second)
+
+    @staticmethod
+    def scaled(factor: float, weights: Vector, vector: Vector) -> Vector:
+        return factor * (weights * vector)
 
     @staticmethod
     def masked(vector: Vector, free: Vector | None) -> Vector:

@@ -86,8 +86,10 @@ class Conjugate(Steepest):
         self.step = new.x - old.x
         self.change = masked_gradient(old, new, free, self.problem) - old.gradient
         self.gradient = self.space.masked(old.gradient, free)
-        revised = self.revise_scale(new, free, self.step, self.change)
-        self.curvature = self.measure(self.step, self.change)
+        self.curvature = self.space.dot(self.step, self.change)
+        self.rescaling.add(self.step, self.change, self.curvature)
+        revised = self.revise_scale(new, free)
+        self.fit_factor(self.change, self.curvature)
         fall = -self.space.dot(self.gradient, self.step)
         continues = expected > 0 and fall > 0 and self.curvature > 0 and not revised
         self.step_length = self.trial_length * expected / fall if continues else 1.0

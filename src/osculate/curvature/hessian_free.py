@@ -147,7 +147,7 @@ class HessianFree(QuadraticModel):
 
     def _learn_scale(self, solver: ConjugateSolver, steps: int) -> bool:
         """Take in a direction of CG, and say whether the solve should end for a better scale."""
-        self.rescaling.add(self.scale, solver.direction, solver.image)
+        self.rescaling.add(solver.direction, solver.image, solver.curvature)
         return steps + 1 >= SLOW and self.rescaling.is_due
 
     def _damped_product(self, damping: float) -> Operator:

@@ -60,15 +60,18 @@ class InterpolatedConjugate(Conjugate):
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         space, step = self.space, new.x - old.x
         change = masked_gradient(old, new, free, self.problem) - old.gradient
-        revised = self.revise_scale(new, free, step, change)
+        self.rescaling.add(step, change, curvature := space.dot(step, change))
+        revised = self.revise_scale(new, free)
         taken = math.sqrt(expected / -self.slope) if expected > 0 else 0.0  # Of the proposed step.
         slope = taken * self.slope
-        is_quadratic = taken > 0 and self._is_quadratic(old, new, slope, space.dot(step, change))
+        is_quadratic = taken > 0 and self._is_quadratic(old, new, slope, curvature)
         last, self.shortfall = self.shortfall if is_quadratic else None, None
         if last:
             step = space.move(step, -taken * last.share, last.step)
             change = space.move(change, -taken * last.share, last.change)
-        self.step, self.change, self.curvature = step, change, self.measure(step, change)
+            curvature = space.dot(step, change)
+        self.step, self.change, self.curvature = step, change, curvature
+        self.fit_factor(change, curvature)
         continues = taken > 0 and self.curvature > 0 and not revised
         self.age = self.age + 1 if continues else 0
         if continues and is_quadratic:

@@ -53,15 +53,15 @@ class Rescaling:
         """Whether `revised` would now consider taking products."""
         return self.seen >= self.next_review and self.product is not None
 
-    def add(self, scale: Vector, step: Vector, change: Vector) -> None:
-        """Gather a step and its change in gradient, for a model that keeps none itself."""
+    def add(self, step: Vector, change: Vector, curvature: float) -> None:
+        """Gather s, y and sᵀy, for a model that keeps no steps itself."""
         self.seen += 1
         wanted = self.seen > self.next_review - WINDOW and self.gathered < MAX_GATHERED
-        if wanted and (curvature := self.space.dot(step, change)) > 0:
+        if wanted and curvature > 0:
             if not self.gathered:
                 self.steps, self.changes = self.space.zeros(len(step)), self.space.zeros(len(step))
             self.space.add_squares(self.steps, step, curvature**-0.5)
-            self.space.add_squares(self.changes, scale * change, curvature**-0.5)
+            self.space.add_squares(self.changes, change, curvature**-0.5)
             self.gathered += 1
 
     def revised(self, scale: Vector, point: Point, free: Vector | None) -> Vector:
@@ -69,10 +69,10 @@ class Rescaling:
         if self.seen < self.next_review or not self.gathered:
             return scale
         self.next_review = self.seen + min(self.seen, REVIEW_PERIOD)
-        return self.reviewed(scale, point, free, self._take_sums)
+        return self.reviewed(scale, point, free, partial(self._take_sums, scale))
 
-    def _take_sums(self) -> tuple[Vector, Vector]:
-        sums = self.steps, self.changes
+    def _take_sums(self, scale: Vector) -> tuple[Vector, Vector]:
+        sums = self.steps, self.changes * scale * scale
         self.steps, self.changes, self.gathered = None, None, 0
         return sums
 

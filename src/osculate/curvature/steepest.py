@@ -23,30 +23,29 @@ class Steepest(Model):
         self.factor = 1.0
 
     def precondition(self, vector: Vector) -> Vector:
-        return self.factor * (self.scale * vector)
+        return self.space.scaled(self.factor, self.scale, vector)
 
     def direction(
         self, point: Point, gradient: Vector, free: Vector | None
     ) -> tuple[Vector, float]:
-        step = -self.precondition(gradient)
+        step = self.space.scaled(-self.factor, self.scale, gradient)
         return step, self.space.dot(step, gradient)
 
     def update(self, old: Point, new: Point, free: Vector | None, expected: float) -> None:
         change = masked_gradient(old, new, free, self.problem) - old.gradient
         step = new.x - old.x
-        self.revise_scale(new, free, step, change)
-        self.measure(step, change)
+        curvature = self.space.dot(step, change)
+        self.rescaling.add(step, change, curvature)
+        self.revise_scale(new, free)
+        self.fit_factor(change, curvature)
 
-    def revise_scale(self, end: Point, free: Vector | None, step: Vector, change: Vector) -> bool:
-        """Learn the variables' units from a step, and say whether the scale has changed."""
-        self.rescaling.add(self.scale, step, change)
+    def revise_scale(self, end: Point, free: Vector | None) -> bool:
+        """Learn the variables' units from the steps gathered, and say whether the scale changed."""
         old, self.scale = self.scale, self.rescaling.revised(self.scale, end, free)
         return self.scale is not old
 
-    def measure(self, step: Vector, change: Vector) -> float:
-        """Fit the factor to a step and its change in gradient, and return their product."""
-        curvature = self.space.dot(step, change)
+    def fit_factor(self, change: Vector, curvature: float) -> None:
+        """Fit the factor to a step's y and sᵀy."""
         squared = self.space.weighted_dot(change, self.scale, change)
         if curvature > 0 and squared > 0:
             self.factor, self.informed = curvature / squared, True
-        return curvature

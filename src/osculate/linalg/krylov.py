@@ -67,15 +67,13 @@ class ConjugateSolver:
 
     def turn(self, restart: bool = False) -> None:
         """Choose the next direction: conjugate to the last, or on `restart` the steepest."""
-        dot = self.space.dot
-        uphill = self.precondition(self.residual)
-        # The squared length of the residual, in the preconditioner's norm.
-        self.remaining = dot(uphill, self.residual)
+        space, uphill = self.space, self.precondition(self.residual)
+        # What remains is the squared length of the residual, in the preconditioner's norm.
         if restart:
-            self.direction = -uphill
+            self.remaining, self.direction = space.dot(uphill, self.residual), -uphill
         else:
-            weight = dot(uphill, self.image) / self.curvature
-            self.direction = self.space.blend(weight, self.direction, -1.0, uphill)
+            self.remaining, cross = space.dots(uphill, self.residual, self.image)
+            self.direction = space.blend(cross / self.curvature, self.direction, -1.0, uphill)
         self.image, self.slope = None, -self.remaining
 
 

@@ -3,11 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 from scipy.linalg import lapack
 
-from osculate.arrays.space import NUMPY, Vector
+from osculate.arrays.space import NUMPY, Array, Vector
+from osculate.compiled.kernels import kernel
+from osculate.derivatives.differences import row_norms
 from osculate.problems.problem import Point, Problem
 from osculate.verdict.known_curvature import Curvature, from_root
 
@@ -18,6 +21,38 @@ NEARBY = 0.1  # In spans. Steps from further away say little of the curvature he
 # Steps are independent if their cosines, in the Hessian's metric, have no eigenvalue below this, or
 # below this many times their asymmetry, which shows how far the function is from a quadratic.
 INDEPENDENT, ASYMMETRIES = 1e-5, 2.0
+
+
+@kernel
+def _take_pairs(pairs: Array, iterates: Array, spans: Array) -> int:
+    """Write steps s and changes in gradient y, scaled to sᵀy = 1, and return their number.
+
+    `iterates` holds x and the gradient, latest first. They count until one is not `NEARBY`.
+    """
+    for k in range(len(iterates) - 1):
+        curvature = 0.0
+        for i in range(len(spans)):
+            if abs(iterates[k + 1, 0, i] - iterates[0, 0, i]) > NEARBY * spans[i]:
+                return k
+            pairs[0, k, i] = iterates[k, 0, i] - iterates[k + 1, 0, i]
+            pairs[1, k, i] = iterates[k, 1, i] - iterates[k + 1, 1, i]
+            curvature += pairs[0, k, i] * pairs[1, k, i]
+        for i in range(len(spans)):
+            pairs[0, k, i] /= np.sqrt(curvature)
+            pairs[1, k, i] /= np.sqrt(curvature)
+    return len(iterates) - 1
+
+
+@kernel
+def _symmetrize(matrix: Array) -> float:
+    """Replace a matrix by its symmetric part, and return the largest change; or NaN."""
+    largest = total = 0.0
+    for j in range(len(matrix)):
+        for k in range(j + 1):
+            change = 0.5 * (matrix[k, j] - matrix[j, k])
+            matrix[j, k] = matrix[k, j] = matrix[j, k] + change
+            largest, total = max(largest, abs(change)), total + change
+    return largest if math.isfinite(total) else math.nan
 
 
 class Trail:
@@ -42,33 +77,25 @@ class Trail:
 
     def secants(self, point: Point, free: Vector | None) -> Curvature | None:
         """Return the curvature, if the last steps span every free direction and agree on it."""
-        count = len(point.x) if free is None else int(free.sum())
+        size = len(point.x)
+        count = size if free is None else self.problem.space.count_nonzero(free)
         if not 0 < count <= min(len(self.points), MOST_SPANNED) or self.is_short:
             return None
         if self.problem.space is not NUMPY:
             return None
         spans = self.problem.spans(point.x)
-        points = [*self.points, point][-2 * count - 2 :]
-        places = np.array([one.x for one in points])
-        distances = abs((places - point.x) / spans)
-        far = distances.max(axis=1) > NEARBY
-        if free is not None:
-            far |= distances[:, ~free].any(axis=1)
-        first = len(points) - np.argmax(far[::-1]) if far.any() else 0
-        if len(points) - first <= count:
+        latest = [point, *islice(reversed(self.points), 2 * count + 1)]
+        iterates = np.array([(one.x, one.gradient) for one in latest])
+        pairs = np.empty((2, len(latest) - 1, size))
+        if (nearby := _take_pairs(pairs, iterates, NUMPY.masked(spans, free))) < count:
             return None
-        gradients = np.array([one.gradient for one in points[first:]])
-        steps = places[first + 1 :] - places[first:-1]
-        changes = gradients[1:] - gradients[:-1]
-        products = steps @ changes.T
-        scale = products.diagonal() ** -0.5
-        cosines = products * scale * scale[:, None]
-        asymmetry = 0.5 * NUMPY.largest((cosines - cosines.T).ravel())
-        if not asymmetry < math.inf:
+        steps, changes = pairs[0, :nearby], pairs[1, :nearby]
+        cosines = steps @ changes.T
+        if not (asymmetry := _symmetrize(cosines)) < math.inf:
             return None
-        values, axes, _ = lapack.dsyev(0.5 * (cosines + cosines.T))
+        values, axes, _ = lapack.dsyev(cosines)
         if not values[-count] > max(INDEPENDENT, ASYMMETRIES * max(asymmetry, -values[0])):
             return None
-        weights = scale[:, None] * axes[:, -count:] / np.sqrt(values[-count:])
-        root, effects = steps.T @ weights, np.sum((changes.T @ weights) ** 2, axis=1) * spans**2
-        return from_root(root, effects, point.gradient, spans)
+        weights = axes[:, -count:] / np.sqrt(values[-count:])
+        row_norms(norms := np.empty(size), changes.T @ weights)
+        return from_root(steps.T @ weights, (norms * spans) ** 2, point.gradient, spans)
