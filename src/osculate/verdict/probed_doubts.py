@@ -50,7 +50,10 @@ def surveyed_doubts(site: Site, survey: Survey) -> Iterator[Doubt]:
         yield along(site, survey.step)
         return
     # The run's own moves come first: they follow a narrow valley better than any probe.
-    for valley in (_flattest_chord(survey, weak), _flattest_probe(survey, weak), downward):
+    chord = _flattest_chord(survey, weak)
+    if chord is None and (shelf := _slight_chord(site, survey)) is not None:
+        yield along(site, shelf, is_weak=False, lead=SHELF_LEAD)
+    for valley in (chord, _flattest_probe(survey, weak), downward):
         if valley is not None:
             if survey.idle is None or not _is_one_of(survey.idle, valley / survey.spans):
                 survey.probes.measure_stiffness()
@@ -114,6 +117,23 @@ def _is_one_of(variables: Vector, shares: Vector) -> bool:
     return int(leading.sum()) == 1 and bool((leading & variables).any())
 
 
+def _slight_curvature(site: Site) -> float:
+    """Toward an inflection, the curvature falls only as the cube root of the gain left."""
+    return SHELF * math.cbrt(site.tolerance) * math.cbrt(site.height) ** 2
+
+
+def _slight_chord(site: Site, survey: Survey) -> Vector | None:
+    """Return a late move that may lead to an inflection. Probes can miss one, or blur it."""
+    if survey.is_spanned or survey.is_near_zero or survey.trail.is_short:
+        return None
+    slight = _slight_curvature(site)
+    moves = (
+        (survey.probes.masked(chord), max(gain, survey.tolerance))
+        for chord, gain in survey.trail.chords(survey.point, slight * SHELF_LEAD**2)
+    )
+    return _flattest(survey, moves, slight, 0.0)
+
+
 def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
     """Look a little onward where the curvature is slight, and doubt it if it has not held."""
     probes, space, point, way = survey.probes, survey.space, survey.point, survey.softest
@@ -126,9 +146,8 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
         way = probes.flattest / (reach * math.sqrt(probes.softness))
     if way is None:
         return
-    # Toward an inflection, the curvature falls only as the cube root of the gain left.
-    reach, height = space.largest(way / survey.spans), site.height
-    is_slight = SHELF * math.cbrt(survey.tolerance) * (math.cbrt(height) * reach) ** 2 > 1
+    reach = space.largest(way / survey.spans)
+    is_slight = _slight_curvature(site) * reach**2 > 1
     # The errors of differenced gradients pass for curvature between close iterates.
     if not (is_slight or (survey.is_spanned and not survey.problem.exact_gradient)):
         return

@@ -128,6 +128,9 @@ def has_tail(valley: Continuation, high: float, low: float, line: Line | None = 
         if any(tolerance < valley.rise(t) - base <= slight for t in met):
             return True
     risen, level, first_rise = CLOSEST_EDGE, 1.0, height  # Shares of the way from `high`.
+    if not line:  # No edge lies beyond a level floor. A high one there would have lost the valley.
+        known = (t for t in valley.floors if valley.rise(t) - base <= tolerance)
+        level = min(share for t in known if (share := (t - high) / (low - high)) > 0)
     for _ in range(MOST_BISECTIONS):
         if level <= (1 + EDGE_WIDTH) * risen:
             break
