@@ -249,7 +249,9 @@ class Profile(Continuation):
         behind = self.behind(side)
         is_settled = behind in self.floors and self.floors[behind].is_settled
         has_edge = is_settled and self.rise(behind) > LOPSIDED * self.site.fall
-        return None if has_edge else self._look_straight(level_place, side)
+        # Beside an idle variable, that edge may be only where the others cease to make up for it.
+        is_sure = has_edge and not self.doubt.is_idle
+        return None if is_sure else self._look_straight(level_place, side)
 
     def _look_behind(self, side: float, back: float) -> Finding | None:
         """Look for a tail along the floors."""

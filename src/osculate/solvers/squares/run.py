@@ -47,7 +47,9 @@ MOST_SHARPENINGS = 4  # Each measures the noise anew, which costs several Jacobi
 # noise did not grow by this factor.
 SAME_COLUMNS, SAME_NOISE = 0.5, 2
 INVERSE_ITERATIONS = 2  # Each costs a solve, and shrinks the stiff part by the condition number.
-ASYMMETRY = 1e-6  # Of the travel. Those solves magnify it by far more, if J lacks a direction.
+# Of the travel. Those solves magnify it by far more, if J lacks a direction. An iterative one sees
+# only what is well above its tolerance, and gets the second.
+ASYMMETRY, ITERATIVE_ASYMMETRY = 1e-6, 1e-2
 
 
 def runs_compiled(problem: SquaresProblem, options: Options) -> bool:
@@ -267,7 +269,8 @@ def _flattest_part(descent: PairedDescent) -> tuple[Array, float] | None:
         return None
     travel = v[X] - v[START]
     peak, random = NUMPY.largest(travel * v[NORMS]), NUMPY.random(len(travel), 9)
-    v[WORK] = travel + (ASYMMETRY * peak or 1.0) * random / np.where(v[NORMS] > 0, v[NORMS], np.inf)
+    share = ITERATIVE_ASYMMETRY if solver.matrix_free else ASYMMETRY
+    v[WORK] = travel + (share * peak or 1.0) * random / np.where(v[NORMS] > 0, v[NORMS], np.inf)
     for _ in range(INVERSE_ITERATIONS):
         if not 0 < (peak := abs(v[WORK] * v[NORMS]).max()) < math.inf:
             return None
