@@ -2,7 +2,7 @@
 
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Reason
-from osculate.verdict.doubts import joint_travel
+from osculate.verdict.doubts import joint_escape, joint_travel
 from osculate.verdict.profile import Profile
 from osculate.verdict.site import MARGIN, Finding, Site
 from osculate.verdict.tails import OVERFLOWED, ROUNDED, Approach
@@ -26,6 +26,7 @@ def certify(site: Site) -> Finding:
         is_doubted, is_weak = True, is_weak or doubt.is_weak
         if not (doubt.is_redundant or doubt.is_idle):
             joint = joint_travel(site, doubt.held, profile.level_places()) or joint
+            joint = joint or joint_escape(site, profile.low_places())
     # With too many variables held, its walls are arbitrary, and prove no noise.
     if joint and (finding := Profile(site, joint).judge()) and finding.reason != Reason.STALLED:
         return finding

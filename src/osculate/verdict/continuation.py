@@ -104,6 +104,11 @@ class Continuation:
             if abs(t) >= NEAR and 0 < t / (self.start or math.inf) <= 1
         ]
 
+    def low_places(self) -> list[Point]:
+        """Return the floors so far that have not risen clearly."""
+        most = CLEAR_RISE * self.tolerance
+        return [floor.point for t, floor in self.floors.items() if self.rise(t) <= most]
+
     def follow(self, near: float, goal: float, stride: float = math.inf) -> float:
         """Go from level ground at `near` to `goal`, or to the first place that is not level.
 

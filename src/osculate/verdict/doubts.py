@@ -1,6 +1,7 @@
 """Pick out the directions in which a point's curvature proves nothing."""
 
 import math
+import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -86,6 +87,18 @@ def joint_travel(site: Site, held: Vector, level_places: list[Point]) -> Doubt |
     if space.largest(here * held) > RUN_OFF and (most := space.largest(growths)) > RUN_OFF:
         return Doubt(travel * held, held | (growths == most))
     return Doubt(travel * site.grown, site.grown) if space.count_nonzero(site.grown) > 1 else None
+
+
+def joint_escape(site: Site, low_places: list[Point]) -> Doubt | None:
+    """Return a doubt that takes further out all the variables of a valley that have run off.
+
+    With one of them held, the floors may have traded it against another, and so got no further.
+    """
+    x = site.point.x
+    is_out = abs(x) - abs(site.start) > RUN_OFF * site.lengths
+    moves = (abs(one.x - x) > LEADING * NEAR * abs(x) for one in low_places)
+    held = is_out & reduce(operator.or_, moves, False)
+    return Doubt(x * held, held) if site.space.count_nonzero(held) > 1 else None
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:
