@@ -19,11 +19,11 @@ from osculate.verdict.profile import Profile
 from osculate.verdict.site import MARGIN, NEAR, Doubt, Finding, Floor, Site
 from osculate.verdict.stopping import Stopping
 from osculate.verdict.survey import Survey
+from osculate.verdict.tails import NO_EFFECT, count_on_tails
 from osculate.verdict.trail import Trail
 from osculate.verdict.valleys import find_floor
 
 FLOOR_SHARE, FLOOR_GRADIENTS = 0.25, 25  # A floor gets this share of the run's calls, or these.
-FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
 CLEAR_VALUE = 1e4  # In noises: a value that is not zero.
 ZERO_SHARE = 1e-6  # Of the rise over a stride along the valley: a value that is as good as zero.
 NEW_FALL = 100.0  # Of the value: the fall that stands in for that from a high start.
@@ -143,8 +143,7 @@ class ProbedSite(Site):
         if is_flat and not self.fall > 0 and not self._rises_around():
             return Finding(Reason.PLATEAU, point, "The function is flat around the start.")
         if count := self._count_on_tails():
-            message = f"The run ended on a plateau, where {count} of the variables have no effect."
-            return Finding(Reason.PLATEAU, point, message)
+            return Finding(Reason.PLATEAU, point, NO_EFFECT.format(count))
         message = f"Found a local minimum: the decrease left is about {survey.decrease:.1e}."
         return Finding(Reason.CONVERGED, point, message)
 
@@ -187,20 +186,13 @@ class ProbedSite(Site):
         return self.visit(self.point.x + step * (NEAR / reach)).value < value
 
     def _count_on_tails(self) -> int:
-        """Count the idle variables whose slope is too faint to follow, and fades on one side.
-
-        An unused variable has no slope at all, and one in a shallow bowl keeps its slope.
-        """
-        survey, gradient = self.survey, self.point.gradient
+        survey = self.survey
         if survey.idle is None or survey.is_near_zero or not self.problem.exact_gradient:
             return 0
-        step = NEAR * self.spans * self.space.xp.sign(gradient) * survey.idle
-        for x in (self.point.x + step, self.point.x - step) if step.any() else ():
-            if survey.is_usable(there := self.visit(x)):
-                faded = abs(there.gradient) < FADED_SLOPE * abs(gradient)
-                if count := int((faded & survey.idle).sum()):
-                    return count
-        return 0
+        return count_on_tails(self, survey.idle, self.point.gradient, self._slopes_at)
+
+    def _slopes_at(self, x: Vector) -> Vector | None:
+        return there.gradient if self.survey.is_usable(there := self.visit(x)) else None
 
     def _rises_around(self) -> bool:
         sides = (self.visit(self.point.x + side * self._random_stride).value for side in (1, -1))

@@ -5,6 +5,7 @@ exactly level, or are all noise. But the way there ends in stairs, one rounding 
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 from osculate.arrays.space import Vector
@@ -13,12 +14,15 @@ from osculate.verdict.continuation import CLEAR_RISE, Continuation, Line
 from osculate.verdict.site import MARGIN, NEAR, Site
 from osculate.verdict.zeros import NEARLY_UNDERFLOWED
 
+Slopes = Callable[[Vector], Vector | None]  # The gradient at x, if it has one.
+
 EDGE_WIDTH = 0.03  # Of the way to an edge: how closely it is located.
 EDGE_RISE = 0.3  # Of the height. More within that width is a jump: the valley was lost.
 CLOSEST_EDGE = 1e-30  # The share of the way at which the search for an edge begins.
 MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually do.
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
 FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
+FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 SHORTER_LOOKS = (0.1, 0.02, 0.003)  # Of the way, where the function ends within `NEAR` of it.
 # An exponential is sampled at these shares of the longest part of the way where it is not yet zero.
@@ -26,6 +30,7 @@ DECAY_PLACES, DECAY_PARTS = (0.3, 0.55, 0.8), (1.0, 0.5, 0.25)
 # Each stride leaves less than the first share, and cuts less than so many times the last's digits.
 DECAY, STEADY = 0.01, 1.3
 
+NO_EFFECT = "The run ended on a plateau, where {} of the variables have no effect."
 OVERFLOWED = "The run ended on a plateau, where the value fades until the function overflows."
 ROUNDED = "The run ended on a plateau, where only rounding keeps the value from falling further."
 
@@ -85,6 +90,20 @@ class Approach:
                     return False
                 return math.log(middle / last) < STEADY * math.log(along(first) / middle)
         return False
+
+
+def count_on_tails(site: Site, idle: Vector, slopes: Vector, slopes_at: Slopes) -> int:
+    """Count the idle variables whose slope is too faint to follow, and fades on one side.
+
+    An unused variable has no slope at all, and one in a shallow bowl keeps its slope.
+    """
+    step = NEAR * site.spans * site.space.xp.sign(slopes) * idle
+    for x in (site.point.x + step, site.point.x - step) if step.any() else ():
+        if (there := slopes_at(x)) is not None:
+            faded = abs(there) < FADED_SLOPE * abs(slopes)
+            if count := site.space.count_nonzero(faded & idle):
+                return count
+    return 0
 
 
 def ends_in_stairs(along: Line, highest: float) -> bool:

@@ -18,6 +18,7 @@ from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
 from osculate.verdict.doubts import along, escape, outward_way
 from osculate.verdict.site import (
+    NEAR,
     SHELF_LEAD,
     Doubt,
     Finding,
@@ -25,6 +26,7 @@ from osculate.verdict.site import (
     Site,
     weak_curvature,
 )
+from osculate.verdict.tails import NO_EFFECT, count_on_tails
 
 MOST_FLOOR_STEPS, MOST_PROJECTIONS = 30, 8  # Newton's method needs few, if it converges at all.
 CLEAR = 0.1  # A floor is known well enough once the rest of its fall is this share of its height.
@@ -33,8 +35,12 @@ ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so smal
 # variables. A profile then follows it down only to the second share of itself.
 FADED, FADING_TOLERANCE = 1e-10, 1e-3
 LINEAR_RATE, PARALLEL = 0.3, 0.9  # Of the last step, and a cosine. x³ gives 1/2 and 1.
+FAINT_SLOPE = 1e-3  # In roundings of the value, over a span.
 SLOW_APPROACH = 15  # Short steps. Toward a regular minimum, fewer do.
 LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
+# A slope that keeps this share of its first value is looked along, as far as it promises so many
+# tolerances. Of such variables, only the steepest few are.
+KEPT_SLOPE, CLEAR_PROMISE, MOST_NEGLECTED = 0.1, 100.0, 3
 TANGENT = 0.1  # Of a constraint's scale. A move that changes it by more is held by it.
 
 
@@ -42,6 +48,7 @@ class ConstrainedSite(Site):
     """Every point that it visits is first brought onto the constraints."""
 
     space = NUMPY
+    has_weak_direction = False
 
     def __init__(self, run: Sqp, is_settled: bool) -> None:
         """A run that has not settled only asks whether it drifts along a plateau."""
@@ -102,13 +109,29 @@ class ConstrainedSite(Site):
         if self.is_settled and travel.any() and not run.progress.is_negligible(run.step):
             yield along(self, travel)  # The model has failed, so it cannot name the doubts.
         if self.is_settled:
+            yield from self._neglected()
             yield from self._inflections()
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
             is_weak = curvature > -self.tangents.weak or not run.program.has_hessian
+            self.has_weak_direction |= is_weak
             yield along(self, direction, dips=dips, is_weak=is_weak)
         if self.is_settled:
             yield from self._escapes()
+
+    def _neglected(self) -> Iterator[Doubt]:
+        """A length that is far too short hides a slope from a learnt Hessian, but it never falls."""
+        progress = self.run.progress
+        if self.run.program.has_hessian:
+            return
+        slopes, first = progress.lagrangian_gradient, abs(progress.start.gradient)
+        promises = abs(slopes) * self.spans * (abs(slopes) > KEPT_SLOPE * first) * (first > 0)
+        clear = CLEAR_PROMISE * max(self.tolerance, progress.slope_error * NEAR)
+        for j in np.argsort(-promises)[:MOST_NEGLECTED]:
+            if promises[j] > clear:
+                held = np.arange(len(slopes)) == j
+                lead = min(clear / promises[j], NEAR)
+                yield Doubt(-slopes * held, held, is_weak=False, lead=lead)
 
     def _escapes(self) -> Iterator[Doubt]:
         """Only a way that the binding constraints leave open is worth a call."""
@@ -123,8 +146,8 @@ class ConstrainedSite(Site):
         The slowest such direction fills the step, and the next is what the last step lacks of it.
         """
         run, crept = self.run, self.point.x - self.run.progress.arrival
-        # The last steps on differences follow their errors, so the whole approach must tell.
-        if not self.has_exact_slopes and run.progress.short_steps > SLOW_APPROACH and crept.any():
+        # The last steps of a learnt Hessian follow its errors, so the whole approach must tell.
+        if not run.program.has_hessian and run.progress.short_steps > SLOW_APPROACH and crept.any():
             yield along(self, crept, is_weak=False, lead=SHELF_LEAD)
         if run.previous is None or not run.was_whole:
             return
@@ -192,9 +215,27 @@ class ConstrainedSite(Site):
     def conclude(self) -> Finding:
         if not self.is_settled:
             return Finding(None, self.point)
+        if count := self._count_on_tails():
+            return Finding(Reason.PLATEAU, self.point, NO_EFFECT.format(count))
         return Finding(
             Reason.CONVERGED, self.point, "Found a local minimum within the constraints."
         )
+
+    def _count_on_tails(self) -> int:
+        """Where the ground is level, a slope far below rounding is no edge of a hinge."""
+        if not (self.has_weak_direction and self.has_exact_slopes):
+            return 0
+        slopes = self.run.point.gradient
+        is_faint = abs(slopes) * self.spans < FAINT_SLOPE * self.run.program.precision * abs(self.point.value)
+        return count_on_tails(self, is_faint, slopes, self._slopes_at)
+
+    def _slopes_at(self, x: Array) -> Array | None:
+        try:
+            there = self.run.program.visit(np.clip(x, *self.run.bounds))
+        except Exception as error:
+            self._excuse(error)
+            return None
+        return None if there is None else there.gradient
 
 
 def _point(iterate: Iterate, multipliers: Array) -> Point:
