@@ -23,6 +23,7 @@ MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually d
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
 FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
 FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
+PAST_EDGE = 1e-6  # Of that stride. So faint a slope of a hinge lies far closer to its edge.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 SHORTER_LOOKS = (0.1, 0.02, 0.003)  # Of the way, where the function ends within `NEAR` of it.
 # An exponential is sampled at these shares of the longest part of the way where it is not yet zero.
@@ -95,14 +96,18 @@ class Approach:
 def count_on_tails(site: Site, idle: Vector, slopes: Vector, slopes_at: Slopes) -> int:
     """Count the idle variables whose slope is too faint to follow, and fades on one side.
 
-    An unused variable has no slope at all, and one in a shallow bowl keeps its slope.
+    An unused variable has no slope at all, one in a shallow bowl keeps its slope, and one at the
+    edge of a hinge loses it at once.
     """
-    step = NEAR * site.spans * site.space.xp.sign(slopes) * idle
-    for x in (site.point.x + step, site.point.x - step) if step.any() else ():
-        if (there := slopes_at(x)) is not None:
-            faded = abs(there) < FADED_SLOPE * abs(slopes)
-            if count := site.space.count_nonzero(faded & idle):
-                return count
+    x, signs = site.point.x, site.space.xp.sign(slopes)
+    stride = NEAR * site.spans * signs * idle
+    for step in (stride, -stride) if stride.any() else ():
+        if (far := slopes_at(x + step)) is None:
+            continue
+        faded = idle & (abs(far) < FADED_SLOPE * abs(slopes))
+        close = slopes_at(x + PAST_EDGE * step) if faded.any() else None
+        if close is not None and (count := site.space.count_nonzero(faded & (close * signs > 0))):
+            return count
     return 0
 
 

@@ -25,6 +25,9 @@ SMALL_STEP = 1e-5  # Of each variable's size.
 STATIONARY = 1e-5  # The share of its terms that may be left of the Lagrangian's gradient.
 CONTRACTED = 0.7  # A step that keeps more of itself shrinks more slowly than toward x⁴ = 0.
 NEARBY = 0.05  # In lengths. Over shorter steps the Lagrangian's values are comparable.
+MOST_RISE = 1e4  # Of the first value. After a higher excursion, any value would look like zero.
+LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
+SLIGHT_CURVATURE = 1e-3  # Of the value and of its range, over a length.
 RUNAWAY = 1e20  # In lengths.
 
 
@@ -65,6 +68,7 @@ class Progress:
     move = math.inf  # The step, relative to the variables' sizes.
     # The Lagrangian's gradient as a share of its terms, and the share that noise can hide.
     residual = residual_noise = math.inf
+    drift: Array | None = None  # The last long step that met only slight curvature.
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
@@ -112,7 +116,12 @@ class Progress:
 
     def record(self, point: Iterate, size: float) -> None:
         """Take note of a step of this size, in lengths."""
-        self.highest, self.lowest = max(self.highest, point.value), min(self.lowest, point.value)
+        most = MOST_RISE * abs(self.start.value) or math.inf
+        self.highest = max(min(self.highest, most), point.value)
+        self.lowest = min(self.lowest, point.value)
+        if LONG_MOVE < size < math.inf:
+            slight = SLIGHT_CURVATURE * min(abs(point.value), self.fall) * size * size
+            self.drift = point.x - self.point.x if self.gain < slight else self.drift
         has_gained = self.gain > max(self.tolerance, NEAR_ZERO * self.fall)
         is_idle = not has_gained and size > CONTRACTED * self.last_size
         self.idle_steps = self.idle_steps + 1 if is_idle else 0

@@ -12,11 +12,11 @@ from osculate.problems.problem import NEAR_ZERO, Point
 from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.checks import lagrangian_noise
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.progress import SMALL_STEP
+from osculate.solvers.constrained.progress import LONG_MOVE, SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
-from osculate.verdict.doubts import along, escape, outward_way
+from osculate.verdict.doubts import LEADING, along, escape, outward_way
 from osculate.verdict.site import (
     NEAR,
     SHELF_LEAD,
@@ -35,9 +35,7 @@ ON_CONSTRAINTS = 1e-8  # In lengths. The multipliers correct a value for so smal
 # variables. A profile then follows it down only to the second share of itself.
 FADED, FADING_TOLERANCE = 1e-10, 1e-3
 LINEAR_RATE, PARALLEL = 0.3, 0.9  # Of the last step, and a cosine. x³ gives 1/2 and 1.
-FAINT_SLOPE = 1e-3  # In roundings of the value, over a span.
 SLOW_APPROACH = 15  # Short steps. Toward a regular minimum, fewer do.
-LONG_MOVE = 1e-3  # Of a variable's size. A step this long that gains nothing is itself a doubt.
 # A slope that keeps this share of its first value is looked along, as far as it promises so many
 # tolerances. Of such variables, only the steepest few are.
 KEPT_SLOPE, CLEAR_PROMISE, MOST_NEGLECTED = 0.1, 100.0, 3
@@ -139,6 +137,13 @@ class ConstrainedSite(Site):
             is_held = abs(self.run.point.jacobian.dot(way)) > TANGENT * self.run.scales.rows
             if not is_held[self.tangents.binding].any():
                 yield from escape(self, way)
+            drift = self.run.progress.drift  # It follows a valley that bends.
+            if drift is not None and self._leads_out(drift, way):
+                yield along(self, drift, is_weak=False, lead=SHELF_LEAD)
+
+    def _leads_out(self, move: Array, way: Array) -> bool:
+        shares = move / self.spans
+        return bool((shares * np.sign(way)).max() > LEADING * NUMPY.largest(shares))
 
     def _inflections(self) -> Iterator[Doubt]:
         """Where the curvature is about to vanish, Newton's steps shrink only linearly.
@@ -154,7 +159,8 @@ class ConstrainedSite(Site):
         last, step = (run.point.x - run.previous.x) / self.spans, run.step.direction / self.spans
         rate = dot(step, last) / (dot(last, last) or 1.0)
         if rate > LINEAR_RATE and rate * dot(step, last) > PARALLEL**2 * dot(step, step):
-            yield along(self, run.step.direction, is_weak=False, dips=(1,))
+            lead = SHELF_LEAD * self.has_run_off
+            yield along(self, run.step.direction, is_weak=False, dips=(1,), lead=lead)
             faster = rate * last - step  # With a learnt Hessian, it is mostly that one's error.
             if run.program.has_hessian and NUMPY.largest(faster) > run.program.precision:
                 yield along(self, faster * self.spans, is_weak=False, dips=(1,))
@@ -222,11 +228,11 @@ class ConstrainedSite(Site):
         )
 
     def _count_on_tails(self) -> int:
-        """Where the ground is level, a slope far below rounding is no edge of a hinge."""
-        if not (self.has_weak_direction and self.has_exact_slopes):
+        is_zero = abs(self.point.value) <= NEAR_ZERO * self.fall
+        if is_zero or not (self.has_weak_direction and self.has_exact_slopes):
             return 0
         slopes = self.run.point.gradient
-        is_faint = abs(slopes) * self.spans < FAINT_SLOPE * self.run.program.precision * abs(self.point.value)
+        is_faint = abs(slopes) * self.spans <= self.tolerance
         return count_on_tails(self, is_faint, slopes, self._slopes_at)
 
     def _slopes_at(self, x: Array) -> Array | None:
