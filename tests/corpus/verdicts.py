@@ -42,6 +42,21 @@ def by_minimize_on_a_bound(problem):
     return result.success, result.x[:-1]
 
 
+def by_minimize_on_a_constraint(problem, gradient=False):
+    """Add a variable that a curved constraint holds at zero, where it adds nothing to the cost."""
+    weight, unlimited = abs(problem.cost(problem.start)), np.full(len(problem.start), np.inf)
+    lower, upper = problem.bounds or (-unlimited, unlimited)
+    slopes = lambda p: np.append(problem.gradient(p[:-1]), 2 * weight * p[-1])
+    result = minimize(
+        lambda p: problem.cost(p[:-1]) + weight * p[-1] ** 2,
+        np.append(problem.start, 0.1),
+        jac=slopes if gradient else None,
+        bounds=Bounds(np.append(lower, -np.inf), np.append(upper, np.inf)),
+        constraints={"type": "eq", "fun": lambda p: p[-1] + p[-1] ** 3},
+    )
+    return result.success, result.x[:-1]
+
+
 def by_least_squares(problem, **options):
     result = least_squares(problem.residuals, problem.start, bounds=problem.bounds, **options)
     return result.success, result.x
@@ -74,6 +89,10 @@ SCALAR_DOORS = {
     "newton": partial(by_minimize, method="newton"),
     "newton, gradient": partial(by_minimize, method="newton", gradient=True),
     "hessian-free, gradient": partial(by_minimize, method="hessian-free", gradient=True),
+    "trust-region": partial(by_minimize, method="trust-region"),
+    "cg, gradient": partial(by_minimize, method="cg", gradient=True),
+    "constraint": by_minimize_on_a_constraint,
+    "constraint, gradient": partial(by_minimize_on_a_constraint, gradient=True),
     "minimize, black box": partial(by_minimize, jac="2-point"),
     "lbfgs, black box": partial(by_minimize, method="lbfgs", jac="2-point"),
     "newton, black box": partial(by_minimize, method="newton", jac="2-point"),
@@ -83,6 +102,7 @@ DOORS = SCALAR_DOORS | {
     "least_squares, black box": partial(by_least_squares, jac="2-point"),
     "curve_fit": by_curve_fit,
     "fit_many": by_fit_many,
+    "least_squares, matrix-free": partial(by_least_squares, method="hessian-free"),
     "least_squares, sparse": by_sparse_least_squares,
 }
 

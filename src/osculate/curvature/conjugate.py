@@ -16,6 +16,7 @@ class Conjugate(Steepest):
     """Restarts every `period` steps, and when successive gradients are far from orthogonal."""
 
     wolfe_c2 = 0.1  # Conjugacy needs a nearly exact search (Nocedal and Wright, 3.1).
+    patience = 12  # Conjugate steps explore new directions, and so show a poor scale sooner.
     # How far from orthogonal gradients may be (Powell 1977). Hager and Zhang's formula bears more.
     restart_threshold, hager_zhang_threshold = 0.2, 4.0
     SAVED = Steepest.SAVED | {

@@ -3,7 +3,7 @@
 import math
 
 from osculate.arrays.space import Vector
-from osculate.curvature.rescaling import WINDOW, Rescaling
+from osculate.curvature.rescaling import Rescaling
 from osculate.problems.problem import Point, Problem
 from osculate.steps.model import Model, masked_gradient
 
@@ -11,11 +11,12 @@ from osculate.steps.model import Model, masked_gradient
 class Steepest(Model):
     """The inverse Hessian is the diagonal scale, times sᵀy / yᵀDy from the last step."""
 
+    patience = 16  # Steps after which a better scale may save more than it costs.
     SAVED = Model.SAVED | {"factor": "factor"}
 
     def __init__(self, problem: Problem, rescale: bool) -> None:
         super().__init__(problem)
-        patience = WINDOW if rescale else math.inf
+        patience = self.patience if rescale else math.inf
         self.rescaling = Rescaling(self.space, problem.differenced_product, patience)
 
     def reset(self, scale: Vector) -> None:

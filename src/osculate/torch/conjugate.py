@@ -41,14 +41,12 @@ class KroneckerConjugate(Conjugate):
         step, slope = super().direction(point, gradient, free)
         return self.space.masked(step, free), slope
 
-    def revise_scale(self, end: Point, free: Vector | None, step: Vector, change: Vector) -> bool:
+    def revise_scale(self, end: Point, free: Vector | None) -> bool:
         """The factors change so little at a time that the directions need no restart."""
         return False
 
-    def measure(self, step: Vector, change: Vector) -> float:
-        curvature = self.space.dot(step, change)
+    def fit_factor(self, change: Vector, curvature: float) -> None:
         if curvature > 0 and self.is_preconditioned:
             self.kronecker.learn(change, curvature)
         if curvature > 0 and (squared := self.space.dot(change, self.scale * change)) > 0:
             self.factor, self.informed = curvature / squared, True
-        return curvature

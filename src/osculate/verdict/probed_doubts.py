@@ -124,12 +124,12 @@ def _slight_curvature(site: Site) -> float:
 
 def _slight_chord(site: Site, survey: Survey) -> Vector | None:
     """Return a late move that may lead to an inflection. Probes can miss one, or blur it."""
-    if survey.is_spanned or survey.is_near_zero or survey.trail.is_short:
+    if survey.is_near_zero or survey.trail.is_short:
         return None
     slight = _slight_curvature(site)
     moves = (
         (survey.probes.masked(chord), max(gain, survey.tolerance))
-        for chord, gain in survey.trail.chords(survey.point, slight * SHELF_LEAD**2)
+        for chord, gain in survey.trail.chords(survey.point, slight, SHELF_LEAD)
     )
     return _flattest(survey, moves, slight, 0.0)
 

@@ -67,13 +67,26 @@ class Trail:
     def mark(self, point: Point) -> None:
         self.milestones.append(Point(point.x, point.value, None))
 
-    def chords(self, point: Point, most: float) -> Iterator[tuple[Vector, float]]:
-        """Yield the moves from earlier iterates that gained at most this much, and their gains."""
+    def chords(
+        self, point: Point, curvature: float, longest: float = 1.0
+    ) -> Iterator[tuple[Vector, float]]:
+        """Yield moves from earlier iterates that may have met less curvature, and their gains.
+
+        None gained more than that curvature would over `longest` spans.
+        """
+        reach, lengths, most = (
+            self.problem.space.reach,
+            self.problem.lengths,
+            curvature * longest**2,
+        )
         for iterates in (self.points, self.milestones, [self.start]):
             for old in reversed(iterates):
                 if (gain := old.value - point.value) > most:
                     break
-                yield point.x - old.x, gain
+                move = point.x - old.x
+                # A move is at most twice its reach in spans, and gains ½·curvature·spans².
+                if gain <= 2 * curvature * min(reach(move, point.x, lengths), 1.0) ** 2:
+                    yield move, gain
 
     def secants(self, point: Point, free: Vector | None) -> Curvature | None:
         """Return the curvature, if the last steps span every free direction and agree on it."""

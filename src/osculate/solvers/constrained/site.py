@@ -118,7 +118,7 @@ class ConstrainedSite(Site):
             yield from self._escapes()
 
     def _neglected(self) -> Iterator[Doubt]:
-        """A length that is far too short hides a slope from a learnt Hessian, but it never falls."""
+        """A length far too short hides a slope from a learnt Hessian. But that slope stays."""
         progress = self.run.progress
         if self.run.program.has_hessian:
             return
