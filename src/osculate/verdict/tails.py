@@ -23,7 +23,8 @@ MOST_BISECTIONS = 40  # Each halves the logarithm of a range, so a few usually d
 ROUNDED_RISE = 1e-5  # Of the height: more than a few roundings of float32.
 FADED = 0.1  # Of a value: the most that a stride along an exponential tail leaves.
 FADED_SLOPE = 1e-2  # A slope that falls to this share within a stride belongs to a tail.
-PAST_EDGE = 1e-6  # Of that stride. So faint a slope of a hinge lies far closer to its edge.
+PAST_EDGE = 1e-6  # In strides. So faint a slope of a hinge lies far closer to its edge.
+PAST_BOTTOM = 3.0  # In strides. One may end at the bottom of a bowl by chance, but not two.
 STAIR_WIDTH = 1e-4  # Of the way. Over it a tail changes by under 1%, and a hinge by many roundings.
 SHORTER_LOOKS = (0.1, 0.02, 0.003)  # Of the way, where the function ends within `NEAR` of it.
 # An exponential is sampled at these shares of the longest part of the way where it is not yet zero.
@@ -105,6 +106,8 @@ def count_on_tails(site: Site, idle: Vector, slopes: Vector, slopes_at: Slopes) 
         if (far := slopes_at(x + step)) is None:
             continue
         faded = idle & (abs(far) < FADED_SLOPE * abs(slopes))
+        if faded.any() and (further := slopes_at(x + PAST_BOTTOM * step)) is not None:
+            faded &= abs(further) < FADED_SLOPE * abs(slopes)
         close = slopes_at(x + PAST_EDGE * step) if faded.any() else None
         if close is not None and (count := site.space.count_nonzero(faded & (close * signs > 0))):
             return count
