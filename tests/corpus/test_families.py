@@ -78,6 +78,7 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("meandering_raised_valley", "newton", 2, 28),  # A long probe climbs the valley's side.
         ("meandering_raised_valley", "newton", 2, 34),  # A floor does not settle at first.
         ("peak_beyond_the_data", "least_squares, sparse", 1, 3),  # Both columns are faint.
+        ("peak_beyond_the_data", "least_squares, sparse", 202, 5),  # It fits only the last point.
         ("drift_since_an_epoch", "minimize", 1, 4),  # The noise is far greater close by.
         ("meandering_raised_valley", "least_squares", 2, 19),  # The held variable turns back.
         ("meandering_raised_valley", "least_squares", 14, 21),

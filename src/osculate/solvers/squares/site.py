@@ -157,6 +157,11 @@ class FactoredSite(Site):
     def has_exact_slopes(self) -> bool:
         return False  # A step leaves out the directions that the factor cannot resolve.
 
+    @property
+    def _is_futile(self) -> bool:
+        """Whether the run has gained next to nothing, as from a start on level ground."""
+        return self.fall < IDLE_SHARE * self.first
+
     @cached_property
     def _effects(self) -> Array:
         """The curvature of each variable alone, over its span."""
@@ -173,8 +178,7 @@ class FactoredSite(Site):
     def test_newton_step(self) -> Finding | None:
         outcome = self.outcome
         has_run_off = (abs(outcome.x) > RUNAWAY * self.lengths).any()
-        is_futile = self.fall < IDLE_SHARE * self.first
-        if has_run_off and (is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
+        if has_run_off and (self._is_futile or is_swamped(outcome.noise, outcome.cost, self.first)):
             return Finding(Reason.PLATEAU, self.point)
         if outcome.reason == Reason.STALLED and not self._is_stationary():
             is_small = outcome.is_dense and len(outcome.x) <= FEW_VARIABLES
@@ -250,7 +254,8 @@ class FactoredSite(Site):
             projected = abs(NUMPY.dot(direction * self.outcome.column_norms**2, moves)) * reach
             travel = max(projected, NUMPY.largest(moves * doubt.held / self.spans))
             if len(moves) <= FEW_VARIABLES:
-                is_weak = travel > LEAST_TRAVEL or singular <= least_singular(self.outcome)
+                is_singular = singular <= least_singular(self.outcome)
+                is_weak = travel > LEAST_TRAVEL or is_singular or self._is_futile
             else:  # A profile costs as much as the run, so it needs more of a reason.
                 is_weak = travel > LEAST_TRAVEL and not self._is_gauge(direction * (travel / reach))
             yield doubt._replace(is_weak=is_weak)
