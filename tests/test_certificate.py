@@ -338,3 +338,16 @@ def test_a_profile_that_gets_nowhere_still_knows_which_side_is_behind(side):
     valley = object.__new__(Continuation)
     valley.start = -2 * side
     assert valley.behind(side * 0.0) == valley.start
+
+
+def test_an_ill_conditioned_bowl_is_not_profiled_as_a_shelf(monkeypatch):
+    """Its last moves meet as slight a curvature, but two values show that it holds."""
+    floors = []
+    floor = ProbedSite.floor
+    monkeypatch.setattr(ProbedSite, "floor", lambda *given: floors.append(1) or floor(*given))
+    random = np.random.default_rng(0)
+    axes, centre = np.linalg.qr(random.normal(size=(20, 20)))[0], random.normal(size=20)
+    hessian = axes * np.geomspace(1e-4, 10, 20) @ axes.T
+    both = lambda x: (1 + (x - centre) @ hessian @ (x - centre) / 2, hessian @ (x - centre))
+    assert minimize(both, np.zeros(20), jac=True).success
+    assert not floors

@@ -13,11 +13,12 @@ from osculate.verdict.doubts import (
     joint_growth,
     outward_way,
 )
-from osculate.verdict.site import CANCELLED_NOISE, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
+from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
 SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
+HELD_BY_CHORD = 3.0  # The same beside a past move, which did not end exactly at the minimum.
 LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
 ONWARD = 1e-4  # Of the way so far. A step adds a hundred times less near a minimum, more on a tail.
 DRIFT_REACH = 0.1  # In spans. A variable that grows by less is only settling.
@@ -123,15 +124,26 @@ def _slight_curvature(site: Site) -> float:
 
 
 def _slight_chord(site: Site, survey: Survey) -> Vector | None:
-    """Return a late move that may lead to an inflection. Probes can miss one, or blur it."""
+    """Return a late move of slight curvature, if that does not hold on both sides.
+
+    Probes can miss an inflection, or blur it.
+    """
     if survey.is_near_zero or survey.trail.is_short:
         return None
-    slight = _slight_curvature(site)
-    moves = (
-        (survey.probes.masked(chord), max(gain, survey.tolerance))
-        for chord, gain in survey.trail.chords(survey.point, slight, SHELF_LEAD)
-    )
-    return _flattest(survey, moves, slight, 0.0)
+    slight, least, point = _slight_curvature(site), MARGIN * survey.tolerance, survey.point
+    moves = [
+        (survey.probes.masked(chord), gain)
+        for chord, gain in survey.trail.chords(point, slight, SHELF_LEAD)
+        if gain > least
+    ]
+    if (chord := _flattest(survey, moves, slight, 0.0)) is None:
+        return None
+    gain = next(gain for move, gain in moves if move is chord)
+    multiple = SHELF_LEAD / survey.space.largest(chord / survey.spans)
+    expected = gain * multiple**2
+    rises = (site.visit(point.x + t * chord).value - point.value for t in (multiple, -multiple))
+    holds = all(expected / HELD_BY_CHORD < rise < expected * HELD_BY_CHORD for rise in rises)
+    return None if holds else chord
 
 
 def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
