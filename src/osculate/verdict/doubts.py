@@ -13,6 +13,7 @@ from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
 LEADING = 0.3  # Of the largest move of any variable.
 TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
 MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
+MOST_ESCAPING = 10  # Variables. More that move together are a gauge freedom's, as of a whole map.
 CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
 FAINT_RISE = 1e-3  # Of the height. A stride from a regular minimum rises by more.
@@ -98,7 +99,7 @@ def joint_escape(site: Site, low_places: list[Point]) -> Doubt | None:
     is_out = abs(x) - abs(site.start) > RUN_OFF * site.lengths
     moves = (abs(one.x - x) > LEADING * NEAR * abs(x) for one in low_places)
     held = is_out & reduce(operator.or_, moves, False)
-    return Doubt(x * held, held) if site.space.count_nonzero(held) > 1 else None
+    return Doubt(x * held, held) if 1 < site.space.count_nonzero(held) <= MOST_ESCAPING else None
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:
