@@ -24,6 +24,7 @@ class Library(ABC):
     precision: float  # The rounding of x, or of the function's results if they are coarser.
     space: Space = NUMPY  # Where the solver's vectors live.
     algebra: Any = np  # The library whose threads should work on large matrices.
+    cost_gradient: Any = None  # A method that gives Jᵀr in one pass, if it needs no compiling.
 
     def prefer_device(self) -> None:
         """Keep the solver's vectors beside x, if that is not on the host."""

@@ -47,15 +47,15 @@ class Tensors(Library):
         flat = torch.as_tensor(vector, dtype=self.wide, device=self.layout.device)
         return self.layout.split(flat)
 
-    def _gathered(self, parts: Sequence[Any]) -> Vector:
-        """Return a private vector from a derivative for each tensor, or None for zeros."""
+    def _gathered(self, parts: Sequence[Any], private: bool = True) -> Vector:
+        """Return a vector from a derivative for each tensor, or None for zeros."""
         if (
             self.is_plain
             and self.space is NUMPY
             and parts[0] is not None
             and not parts[0].is_sparse
         ):
-            return parts[0].numpy(force=True).astype(float, order="C").reshape(-1)
+            return parts[0].numpy(force=True).astype(float, order="C", copy=private).reshape(-1)
         return self._vector(self.layout.join(parts, self.wide))
 
     def flatten(self, form: Any) -> Vector:
@@ -125,7 +125,8 @@ class Tensors(Library):
 
     def hessian_product(self, x: Vector, vector: Vector) -> Vector:
         gradient, variables = self._gradient_graph(x)
-        return self._gathered(pull_back(gradient, variables.tensors, self._parts(vector)))
+        image = pull_back(gradient, variables.tensors, self._parts(vector))
+        return self._gathered(image, private=False)  # It is used up before the next pass.
 
     def hessian(self, x: Vector) -> Array:
         return self.to_host(dense_hessian(*self._gradient_graph(x)))
@@ -164,12 +165,19 @@ class Tensors(Library):
         self.graph, self.graph_at = self._residuals(x), x
         return self.to_host(self.graph[0])
 
-    def jacobian(self, x: Vector) -> Array:
+    def _residual_graph(self, x: Vector) -> tuple[Tensor, Layout]:
         known = self.graph_at is not None and np.array_equal(x, self.graph_at)
         residuals, variables = self.graph if known else self._residuals(x)
         if not residuals.requires_grad:
             raise _detached()
-        return self.to_host(dense_jacobian(residuals, variables))
+        return residuals, variables
+
+    def jacobian(self, x: Vector) -> Array:
+        return self.to_host(dense_jacobian(*self._residual_graph(x)))
+
+    def cost_gradient(self, x: Vector) -> Array:
+        residuals, variables = self._residual_graph(x)
+        return self._gathered(pull_back([residuals], variables.tensors, [residuals.detach()]))
 
     def weighted_hessian(self, x: Vector, weights: Array) -> Array:
         with torch.enable_grad():

@@ -203,9 +203,18 @@ class DenseQR(LinearSolver):
         self.ill_conditioned = not reciprocal > LEAST_RECIPROCAL_CONDITION
         if upper is not None and not self.ill_conditioned:
             self.fresh[:, :-1] = upper * norms
-            slopes = np.asarray(shared @ view(residuals)) / norms
-            self.fresh[:, -1] = scipy.linalg.blas.dtrsv(upper.T, slopes, lower=True)
+            self._project(np.asarray(shared @ view(residuals)))
         return not self.ill_conditioned
+
+    def take_gradient(self, gradient: Array, cost: float) -> float:
+        """Like `take_up`, but keep the factor, which must not be `ill_conditioned`."""
+        self.fresh[:] = self.r_factor
+        self._project(gradient)
+        return self.adopt(cost)
+
+    def _project(self, gradient: Array) -> None:
+        """Qᵀr = R⁻ᵀ(Jᵀr)."""
+        self.fresh[:, -1] = scipy.linalg.blas.dtrsv(self.fresh[:, :-1].T, gradient, lower=True)
 
     def adopt(self, cost: float) -> float:
         finite = cost < np.inf and _adopt(self.vectors, self.r_factor, self.fresh)

@@ -14,7 +14,8 @@ from osculate.problems.parameters import Parameters
 from osculate.problems.reasons import Halt, Reason
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.called import CalledSource, DifferencedSource
-from osculate.solvers.squares.dense import DenseQR
+from osculate.solvers.squares.chord import ChordDescent, ChordSource
+from osculate.solvers.squares.dense import BLOCKED_SIZE, DenseQR
 from osculate.solvers.squares.descent import BUDGET, CONVERGED, NOT_FINITE, RUNNING, STALLED
 from osculate.solvers.squares.differenced import DifferencedDescent
 from osculate.solvers.squares.fits import NO_OWN_DATA, is_compilable, run_fits
@@ -156,7 +157,8 @@ def _source_for(
     if problem.tape is not None:
         given = problem.taped_jacobian
     if given is not None:
-        return CalledSource(problem, lambda x, _: function.whiten(given(x)), x, residuals)
+        kind = ChordSource if len(x) >= BLOCKED_SIZE and problem.loss.is_linear else CalledSource
+        return kind(problem, lambda x, _: function.whiten(given(x)), x, residuals)
     plan = problem.mapper, x.copy(), parameters.bounds, problem.scheme, problem.relative_step
     differences = (
         DifferencedJacobian(function, *plan)
@@ -175,7 +177,8 @@ def _descent_for(source: CalledSource, problem: SquaresProblem, options: Options
         solver = DenseQR(source.vectors, problem.algebra)
         if isinstance(source, DifferencedSource):
             return DifferencedDescent(source, solver, settings_for(options, "forward", size))
-        return PairedDescent(source, solver, settings_for(options, "exact", size))
+        kind = ChordDescent if isinstance(source, ChordSource) else PairedDescent
+        return kind(source, solver, settings_for(options, "exact", size))
     if options.dense_only and not is_array:
         raise ValueError("tr_solver='exact' needs a dense Jacobian: leave `tr_solver` out.")
     # These import SciPy's sparse solvers, which a dense fit should not wait for.
