@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from osculate.arrays.space import NUMPY
+from osculate.linalg.fused import FusedSolver
 from osculate.linalg.krylov import ConjugateSolver, Exit, distance_to_sphere, truncated_cg
 
 GRADIENT, DIAGONAL = np.ones(6), np.arange(1.0, 7.0)
@@ -56,3 +57,17 @@ def test_stops_when_progress_stalls():
     assert why is Exit.TRUNCATED
     assert steps < truncated_cg(full, 2000, 1e-20)[1]
     assert stalled.decrease == pytest.approx(full.decrease, rel=0.05)
+
+
+@pytest.mark.parametrize("guess", [None, np.arange(6.0), np.zeros(6)])
+@pytest.mark.parametrize("limit", [1, 3, 100])
+def test_the_fused_solver_takes_the_same_steps_and_changes_no_input(guess, limit):
+    matrix, shift = np.diag(DIAGONAL) + 0.3, DIAGONAL[::-1] / 9
+    gradient, given = GRADIENT.copy(), None if guess is None else guess.copy()
+    product = lambda v: matrix @ v + shift * v
+    plain = ConjugateSolver(NUMPY, GRADIENT, product, lambda v: DIAGONAL * v, guess)
+    fused = FusedSolver(gradient, matrix.dot, shift, DIAGONAL, given)
+    assert truncated_cg(fused, limit, 1e-12) == truncated_cg(plain, limit, 1e-12)
+    np.testing.assert_allclose(fused.step, plain.step)
+    assert fused.decrease == pytest.approx(plain.decrease)
+    np.testing.assert_equal((gradient, given), (GRADIENT, guess))

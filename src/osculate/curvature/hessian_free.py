@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from osculate.arrays.space import TINY, Vector
+from osculate.arrays.space import NUMPY, TINY, Vector
 from osculate.curvature.rescaling import Rescaling
-from osculate.linalg.krylov import ConjugateSolver, Exit, Operator, distance_to_sphere, truncated_cg
+from osculate.linalg.fused import FusedSolver
+from osculate.linalg.krylov import ConjugateSolver, Exit, distance_to_sphere, truncated_cg
 from osculate.problems.problem import Point, Problem
 from osculate.steps.damping import LEAST_SHIFT, offset_curvature
 from osculate.steps.model import masked_gradient
@@ -108,8 +109,7 @@ class HessianFree(QuadraticModel):
     def damped(self, gradient: Vector, damping: float) -> tuple[Vector, float]:
         guess = None if self.previous is None else self.space.masked(self.previous, self.free)
         for _ in range(MAX_SOLVES):
-            product = self._damped_product(damping)
-            solver = ConjugateSolver(self.space, gradient, product, self.precondition, guess)
+            solver = self._damped_solver(gradient, damping / self.scale, guess)
             why = self._solve(solver, gradient, math.inf)
             if not (why is Exit.CURVATURE and -math.inf < solver.curvature <= 0):
                 break
@@ -150,6 +150,11 @@ class HessianFree(QuadraticModel):
         self.rescaling.add(solver.direction, solver.image, solver.curvature)
         return steps + 1 >= SLOW and self.rescaling.is_due
 
-    def _damped_product(self, damping: float) -> Operator:
-        weights = damping / self.scale
-        return lambda vector: self.space.add_weighted(self.multiply(vector), weights, vector)
+    def _damped_solver(self, gradient: Vector, shift: Vector, guess: Vector) -> ConjugateSolver:
+        if self.space is NUMPY and self.preconditioner is None:
+            return FusedSolver(gradient, self.multiply, shift, self.diagonal, guess)
+
+        def product(vector: Vector) -> Vector:
+            return self.space.add_weighted(self.multiply(vector), shift, vector)
+
+        return ConjugateSolver(self.space, gradient, product, self.precondition, guess)
