@@ -28,7 +28,8 @@ def hold_across_forks(lock: Any) -> None:
         )
 
 
-hold_across_forks(global_compiler_lock)
+# The wrapper's methods would keep all of Numba alive for one more collection at exit.
+hold_across_forks(global_compiler_lock._lock)
 
 
 class _BeforeEachPass(event.Listener):
