@@ -40,10 +40,11 @@ def exact_step(
 
     `factor(λ)` factors the matrix plus λ times the metric, and says whether that is definite.
     """
-    dot = NUMPY.dot
+    dot, ratios = NUMPY.dot, matrix.diagonal() / metric
     # With A = 0, this shift would put the step on the boundary.
     gradient_shift = math.sqrt(NUMPY.squared_length(gradient, metric)) / radius
-    low, high = max(0.0, -float((matrix.diagonal() / metric).min())), math.inf
+    least = ratios.item(ratios.argmin())  # On short vectors, `min` takes five times as long.
+    low, high = -least if least < 0 else 0.0, math.inf
     shift = 2 * low + gradient_shift if low else 0.0
     best = np.zeros(len(gradient))
     for _ in range(MAX_FACTORS):

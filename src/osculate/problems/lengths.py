@@ -50,11 +50,14 @@ def typical_lengths(space: Space, x: Vector, gradient: Vector) -> Vector:
     accident has an ordinary slope. So lengths differ only as far as both signs agree.
     """
     xp, size = space.xp, abs(x)
+    steepness = abs(gradient)
+    if not space.count_nonzero(x):  # The usual start. Only the slopes have a say.
+        by_slope = xp.where(steepness > 0, geometric_mean(space, steepness)[0] / steepness, 1.0)
+        return _beyond_chance(space, by_slope.clip(1 / MAX_SLOPE_RATIO, MAX_SLOPE_RATIO))
     common, all_sized = geometric_mean(space, size)
     by_size = size / common
     if all_sized and space.largest(xp.log(by_size)) <= math.log(CHANCE_RATIO):
         return space.zeros(len(x)) + common  # The rest would find the same, more slowly.
-    steepness = abs(gradient)
     # A zero says nothing, and leaves the word to the other sign.
     by_slope = geometric_mean(space, steepness)[0] / steepness
     by_slope = xp.where(steepness > 0, by_slope, xp.where(size > 0, by_size, 1.0))

@@ -110,7 +110,8 @@ class Objective(Problem):
         matrix, size = self.hess(point.x.copy()), len(point.x)
         if isinstance(matrix, np.ndarray) or not (issparse(matrix) or hasattr(matrix, "matvec")):
             entries = matrix = np.array(matrix, float, order="C", ndmin=2)
-            matrix = matrix.reshape(size, size) if matrix.shape == 2 * self.shape else matrix
+            if matrix.ndim > 2 and matrix.shape == 2 * self.shape:
+                matrix = matrix.reshape(size, size)
         elif issparse(matrix):
             rows = matrix.format == "csr" and matrix.shape == (size, size)  # They are its columns.
             matrix = csc_array(matrix.T if rows else matrix, dtype=float, copy=True)

@@ -33,9 +33,10 @@ def certify(site: Site) -> Finding:
     # Slopes that are not zero usually lead on down a tail, but not where some terms have cancelled.
     has_faded = is_zero and is_doubted and site.has_gone_outward
     may_be_tail = (is_zero or is_weak) if site.may_be_rounded else has_faded
-    approach = Approach(site, site.start, site.point)
-    if may_be_tail and approach.is_rounded_tail():
-        return Finding(Reason.PLATEAU, site.point, ROUNDED)
-    if (is_weak or has_faded) and approach.fades_into_overflow():
-        return Finding(Reason.PLATEAU, site.point, OVERFLOWED)
+    if may_be_tail or is_weak or has_faded:
+        approach = Approach(site, site.start, site.point)
+        if may_be_tail and approach.is_rounded_tail():
+            return Finding(Reason.PLATEAU, site.point, ROUNDED)
+        if (is_weak or has_faded) and approach.fades_into_overflow():
+            return Finding(Reason.PLATEAU, site.point, OVERFLOWED)
     return failure or site.conclude()

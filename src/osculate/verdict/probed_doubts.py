@@ -136,9 +136,9 @@ def _slight_chord(site: Site, survey: Survey) -> Vector | None:
         for chord, gain in survey.trail.chords(point, slight, SHELF_LEAD)
         if gain > least
     ]
-    if (chord := _flattest(survey, moves, slight, 0.0)) is None:
+    chord, gain = _flattest(survey, moves, slight, 0.0)
+    if chord is None:
         return None
-    gain = next(gain for move, gain in moves if move is chord)
     multiple = SHELF_LEAD / survey.space.largest(chord / survey.spans)
     expected = gain * multiple**2
     rises = (site.visit(point.x + t * chord).value - point.value for t in (multiple, -multiple))
@@ -186,7 +186,7 @@ def _flattest_chord(survey: Survey, weak: float) -> Vector | None:
         if not survey.trail.is_short
         or ((abs(x) - abs(x - chord)) / survey.spans).max() > DRIFT_REACH
     )
-    return _flattest(survey, moves, weak, accuracy)
+    return _flattest(survey, moves, weak, accuracy)[0]
 
 
 def _flattest_probe(survey: Survey, weak: float) -> Vector | None:
@@ -194,18 +194,19 @@ def _flattest_probe(survey: Survey, weak: float) -> Vector | None:
     if probes.flattest is None or survey.trail.is_short:
         return None
     whole = probes.flattest / survey.space.largest(probes.flattest / probes.sizes)
-    return _flattest(survey, [(whole, 0.5 * probes.softness)], weak, survey.accuracy(PROBE_POWERS))
+    moves = [(whole, 0.5 * probes.softness)]
+    return _flattest(survey, moves, weak, survey.accuracy(PROBE_POWERS))[0]
 
 
 def _flattest(
     survey: Survey, moves: Iterable[tuple[Vector, float]], weak: float, accuracy: float
-) -> Vector | None:
-    """Of some moves, each with the rise that it causes, return the flattest if it is doubtful.
+) -> tuple[Vector | None, float]:
+    """Of some moves, each with the rise that it causes, return the flattest pair if it is doubtful.
 
     That is so if its curvature over a span is `weak`. It is also so if the variables' own
     curvatures cancel along it to within the `accuracy` of the derivatives.
     """
-    space, found, least = survey.space, None, 1.0
+    space, found, least = survey.space, (None, 0.0), 1.0
     most_cancelled = 0.0 if survey.effects is None else accuracy * space.total(survey.effects)
     for move, rise in moves:
         shares = move / survey.spans
@@ -214,5 +215,5 @@ def _flattest(
         if 2 * rise < most_cancelled * squared:
             limit = max(limit, accuracy * space.dot(survey.effects, shares.clip(-1, 1) ** 2))
         if 2 * rise < least * limit:
-            found, least = move, 2 * rise / limit
+            found, least = (move, rise), 2 * rise / limit
     return found

@@ -31,6 +31,7 @@ class Survey:
     uncontracted: Vector = None  # A Newton step that does not contract.
     obstructed: Vector = None  # One that gains little of its promise.
     softest: Vector = None  # A move of curvature 1 along the flattest of those.
+    _noise_inputs: tuple[float, ...] = ()
 
     def __init__(
         self, model: Model, stopping: Stopping, trail: Trail, point: Point, free: Vector | None
@@ -50,9 +51,13 @@ class Survey:
 
     @property
     def noise(self) -> float:
-        problem, value = self.problem, self.point.value
-        rounding = cancellation(problem.precision, value, self.probes.stiffness)
-        return max(problem.noise(value), rounding, self._rise_for(2 * problem.precision))
+        """Nearly every test asks for it, so it is kept while its inputs stay the same."""
+        problem, value, stiffness = self.problem, self.point.value, self.probes.stiffness
+        if (inputs := (least := problem.noise(value), value, stiffness)) != self._noise_inputs:
+            rounding = cancellation(problem.precision, value, stiffness)
+            self._noise = max(least, rounding, self._rise_for(2 * problem.precision))
+            self._noise_inputs = inputs
+        return self._noise
 
     @property
     def tolerance(self) -> float:

@@ -100,6 +100,8 @@ def count_on_tails(site: Site, idle: Vector, slopes: Vector, slopes_at: Slopes) 
     An unused variable has no slope at all, one in a shallow bowl keeps its slope, and one at the
     edge of a hinge loses it at once.
     """
+    if not site.space.count_nonzero(idle):
+        return 0
     x, signs = site.point.x, site.space.xp.sign(slopes)
     stride = NEAR * site.spans * signs * idle
     for step in (stride, -stride) if stride.any() else ():
