@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from families import TRAPS
+from families import SOUND, TRAPS
 from verdicts import DOORS, FAMILIES, doors_of, draw, wrong_verdicts
 
 SEED, DRAWS = 0, 3
@@ -42,6 +42,23 @@ def test_the_other_doors_notice_nearly_every_trap(door):
     assert sum(len(one.get("false success", [])) for one in wrong) <= 2
 
 
+@pytest.mark.parametrize("door", WEAKER_DOORS)
+def test_the_other_doors_solve_nearly_every_sound_problem(door):
+    wrong = [wrong_verdicts(family, door, SEED, DRAWS) for family in SOUND]
+    assert not any("false success" in one for one in wrong)
+    assert sum(len(one.get("false failure", [])) for one in wrong) <= 2
+
+
+@pytest.mark.parametrize("door", ["constraint", "constraint, gradient"])
+@pytest.mark.parametrize(
+    "family", ["float32_model", "float32_exponent", "model_that_prints_its_output"]
+)
+def test_a_rounded_model_is_solved_under_constraints(family, door):
+    wrong = wrong_verdicts(family, door, SEED, 15)
+    assert "false success" not in wrong
+    assert len(wrong.get("false failure", [])) <= 2
+
+
 def test_an_excursion_far_uphill_makes_no_value_look_like_zero():
     """A step in the vertex's place raises the cost to 10¹⁹ in a third of these runs."""
     wrong = wrong_verdicts("vertex_on_a_carrier", "constraint, gradient", 2, 20)
@@ -56,6 +73,7 @@ def test_an_excursion_far_uphill_makes_no_value_look_like_zero():
         ("straight_shelf", "hessian-free, gradient", 40),  # Probes miss the level direction.
         ("curved_shelf", "hessian-free, gradient", 40),
         ("rank_one_completion_of_a_zero_corner", "least_squares, matrix-free", 15),
+        ("curved_shelf", "constraint", 20),
         ("peak_beyond_the_data", "constraint", 20),
         ("peak_beyond_the_data", "constraint, gradient", 20),
         ("logistic_curve_through_a_step", "minimize, gradient", 60),
@@ -92,6 +110,11 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("softmax_weight_of_an_absent_component", "trust-region", 1, 2),  # The others make up.
         ("phase_of_no_amplitude", "constraint, gradient", 1, 7),  # A length is far too short.
         ("log_linear_group_below_zero", "constraint, gradient", 2, 4),  # Only its drift shows it.
+        ("straight_shelf", "constraint, gradient", 303, 2),  # A stray floor is far lower.
+        ("rank_one_completion_of_a_zero_corner", "constraint, gradient", 304, 23),  # After a march.
+        ("float32_saturation_of_convex_data", "constraint", 302, 8),  # Its differences are zero.
+        ("negative_binomial_of_narrow_counts", "constraint", 301, 21),  # It lands deep in noise.
+        ("negative_binomial_of_narrow_counts", "constraint", 301, 26),  # A restart forgets that.
         ("noisy_model", "least_squares, sparse", 42, 35),  # The last step surprises.
         ("logistic_curve_through_a_step", "least_squares, sparse", 51, 2),  # It has just resumed.
         ("float32_exponent", "least_squares", 1, 12),  # It crawls on a Jacobian made of stairs.

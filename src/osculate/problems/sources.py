@@ -57,6 +57,10 @@ class Source(ABC):
         """The relative error of the Jacobian."""
         return self.precision
 
+    def slope_noise(self, weights: Array, lengths: Array) -> float:
+        """Return the most that noise in the values adds to weightsᵀJ, over a length."""
+        return 0.0
+
     def sharpen(self) -> bool:
         """Make the Jacobian more accurate from now on, and say whether that was possible."""
         return False
@@ -186,6 +190,13 @@ class Differenced(Called):
     @property
     def error(self) -> float:
         return self.differences.error if self.differences else math.sqrt(self.precision)
+
+    def slope_noise(self, weights: Array, lengths: Array) -> float:
+        if not self.differences or (noises := self.differences.row_noises) is None:
+            return 0.0
+        noise = abs(weights) @ np.where(noises < math.inf, noises, 0.0)
+        steps = self.differences.differences.steps
+        return float(noise * (lengths / (2 * steps)).max(initial=0.0, where=self.differences.free))
 
     def forget(self) -> None:
         self.reach = -1.0

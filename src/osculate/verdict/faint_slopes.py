@@ -26,6 +26,7 @@ def far_places(valley: Continuation) -> Iterator[float]:
     is_sloped = any(valley.rise(t) > 0 for t in valley.floors)
     if -valley.rise(lowest) > valley.rounding(lowest) / (OVERSTATED if is_sloped else 1.0):
         yield from _growing_falls(valley, lowest)
+        yield lowest  # A look for something else may have met it.
     pair = [t for t in (NEAR, -NEAR) if t in valley.floors and valley.is_level(t)]
     if valley.doubt.is_unseen:
         for t in pair:

@@ -13,11 +13,10 @@ from osculate.solvers.constrained.start import beside
 from osculate.verdict.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
 
-def lagrangian_noise(run: Sqp, x: Array, thorough: bool = False) -> float:
+def lagrangian_noise(run: Sqp, x: Array) -> float:
     """Measure the change in f + yᵀc that chance could explain."""
-    return _noise(
-        run, x, lambda near: near.value + dot(run.step.multipliers, near.constraints), thorough
-    )
+    multipliers = run.step.multipliers
+    return _noise(run, x, lambda near: near.value + dot(multipliers, near.constraints), True)
 
 
 def is_violation_noise(run: Sqp, marked: Array) -> bool:

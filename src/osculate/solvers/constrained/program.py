@@ -176,6 +176,14 @@ class Program:
             weights[: self.head] = local if roots is None else local * roots
         return weights
 
+    def slope_noise(self, point: Iterate, multipliers: Array, lengths: Array) -> float:
+        """Return what noise adds to the Lagrangian's differenced slopes, over a length."""
+        weights, parts = (
+            self.weights(point, multipliers),
+            zip(self.sources, self.parts, strict=True),
+        )
+        return sum(source.slope_noise(weights[part], lengths) for source, part in parts)
+
     def known_hessian(self, point: Iterate, weights: Array) -> tuple[Triplets, Array]:
         """Return the Lagrangian's Hessian, but for the sources that have none, as M + BᵀB."""
         size, blocks = len(point.x), []

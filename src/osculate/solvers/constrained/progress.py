@@ -14,6 +14,7 @@ from osculate.problems.reasons import Halt, Reason
 from osculate.solvers.constrained.feasibility import Feasibility
 from osculate.solvers.constrained.program import Iterate, Program
 from osculate.solvers.constrained.subproblem import Step, Subproblem
+from osculate.verdict.site import CANCELLED_NOISE
 from osculate.verdict.zeros import NEARLY_UNDERFLOWED
 
 LEFT_TO_GAIN = 1e-11  # Of the value, and of its range so far.
@@ -69,6 +70,7 @@ class Progress:
     # The Lagrangian's gradient as a share of its terms, and the share that noise can hide.
     residual = residual_noise = math.inf
     drift: Array | None = None  # The last long step that met only slight curvature.
+    drifting_steps = 0  # The number of such steps.
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
@@ -89,6 +91,13 @@ class Progress:
         """The range of the values so far. From an infeasible start they may also rise."""
         return self.highest - self.lowest
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether a measure has shown far more than rounding."""
+        return self.measured.size > max(
+            CANCELLED_NOISE * abs(self.point.value), NEAR_ZERO * self.fall
+        )
+
     def measure(self, point: Iterate, step: Step, subproblem: Subproblem) -> None:
         self.point, (lengths, self.rows, _) = point, subproblem.scales
         self.feasibility.measure(point, step, self.rows)
@@ -105,6 +114,9 @@ class Progress:
         change = dot(point.gradient, step.direction) - dot(multipliers, point.constraints)
         self.gain = slack + abs(change)
         self.slope_error = self.program.error * max(largest_terms, size)
+        if self.is_noisy:
+            noise = self.program.slope_noise(point, multipliers, lengths)
+            self.slope_error = max(self.slope_error, noise)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
         # Vast multipliers of dependent constraints cancel. They excuse only the error of their sum.
         counted = max(
@@ -121,7 +133,8 @@ class Progress:
         self.lowest = min(self.lowest, point.value)
         if LONG_MOVE < size < math.inf:
             slight = SLIGHT_CURVATURE * min(abs(point.value), self.fall) * size * size
-            self.drift = point.x - self.point.x if self.gain < slight else self.drift
+            if self.gain < slight:
+                self.drift, self.drifting_steps = point.x - self.point.x, self.drifting_steps + 1
         has_gained = self.gain > max(self.tolerance, NEAR_ZERO * self.fall)
         is_idle = not has_gained and size > CONTRACTED * self.last_size
         self.idle_steps = self.idle_steps + 1 if is_idle else 0

@@ -16,7 +16,7 @@ from osculate.solvers.constrained.progress import LONG_MOVE, SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
-from osculate.verdict.doubts import LEADING, along, escape, outward_way
+from osculate.verdict.doubts import LEADING, along, escape, joint_growth, outward_way
 from osculate.verdict.site import (
     NEAR,
     SHELF_LEAD,
@@ -26,6 +26,7 @@ from osculate.verdict.site import (
     Site,
     weak_curvature,
 )
+from osculate.verdict.survey import PLACE_POWERS
 from osculate.verdict.tails import NO_EFFECT, count_on_tails
 
 MOST_FLOOR_STEPS, MOST_PROJECTIONS = 30, 8  # Newton's method needs few, if it converges at all.
@@ -54,6 +55,7 @@ class ConstrainedSite(Site):
         self.box, self.point = NumpyBox(NUMPY, *run.bounds), _point(run.point, run.step.multipliers)
         self.start, self.fall = progress.start.x, progress.fall
         self.lengths = np.maximum(progress.lengths, abs(self.start))
+        self.measured_noise = progress.measured.size
         weak = weak_curvature(self.noise, self.fall)
         if not run.program.has_hessian:  # The error of a slope, over the shortest step that counts.
             weak = max(weak, progress.slope_error / shortest_secant(run))
@@ -78,13 +80,15 @@ class ConstrainedSite(Site):
         # Beside a zero that the steps have converged to, only a fall below zero matters.
         is_converged = self.run.progress.move <= SMALL_STEP
         if self.is_settled and is_converged and size <= NEAR_ZERO * self.fall:
-            return max(self.run.progress.tolerance, size)
+            misplaced = self.fall * self.run.program.precision ** (2 * PLACE_POWERS[0])
+            return max(self.run.progress.tolerance, size, misplaced)
         is_fading = not self.is_settled and size <= FADED * self.fall
         return max(self.run.progress.tolerance, FADING_TOLERANCE * size * is_fading)
 
     @property
     def has_exact_slopes(self) -> bool:
-        return self.run.program.error <= self.run.program.precision
+        program = self.run.program
+        return program.error <= program.precision and not self.run.progress.is_noisy
 
     def test_newton_step(self) -> Finding | None:
         """A learnt Hessian may have made the step look short. Probe what no step has explored."""
@@ -111,7 +115,8 @@ class ConstrainedSite(Site):
             yield from self._inflections()
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
-            is_weak = curvature > -self.tangents.weak or not run.program.has_hessian
+            is_exact = run.program.has_hessian and not run.progress.is_noisy
+            is_weak = curvature > -self.tangents.weak or not is_exact
             self.has_weak_direction |= is_weak
             yield along(self, direction, dips=dips, is_weak=is_weak)
         if self.is_settled:
@@ -140,6 +145,10 @@ class ConstrainedSite(Site):
             drift = self.run.progress.drift  # It follows a valley that bends.
             if drift is not None and self._leads_out(drift, way):
                 yield along(self, drift, is_weak=False, lead=SHELF_LEAD)
+        if not self.has_exact_slopes:
+            yield from joint_growth(self)
+        if self.run.progress.is_noisy and (drift := self.run.progress.drift) is not None:
+            yield along(self, drift)  # The curvature since then may be only rounding.
 
     def _leads_out(self, move: Array, way: Array) -> bool:
         shares = move / self.spans
@@ -151,15 +160,16 @@ class ConstrainedSite(Site):
         The slowest such direction fills the step, and the next is what the last step lacks of it.
         """
         run, crept = self.run, self.point.x - self.run.progress.arrival
+        is_slow = run.progress.short_steps > SLOW_APPROACH
         # The last steps of a learnt Hessian follow its errors, so the whole approach must tell.
-        if not run.program.has_hessian and run.progress.short_steps > SLOW_APPROACH and crept.any():
+        if not run.program.has_hessian and is_slow and crept.any():
             yield along(self, crept, is_weak=False, lead=SHELF_LEAD)
         if run.previous is None or not run.was_whole:
             return
         last, step = (run.point.x - run.previous.x) / self.spans, run.step.direction / self.spans
         rate = dot(step, last) / (dot(last, last) or 1.0)
         if rate > LINEAR_RATE and rate * dot(step, last) > PARALLEL**2 * dot(step, step):
-            lead = SHELF_LEAD * self.has_run_off
+            lead = SHELF_LEAD * (self.has_run_off or is_slow)
             yield along(self, run.step.direction, is_weak=False, dips=(1,), lead=lead)
             faster = rate * last - step  # With a learnt Hessian, it is mostly that one's error.
             if run.program.has_hessian and NUMPY.largest(faster) > run.program.precision:
@@ -216,7 +226,7 @@ class ConstrainedSite(Site):
         excuse(error, lambda: self._branch(self.point.x, self.run.bounds))
 
     def noise_near(self, point: Point) -> float:
-        return lagrangian_noise(self.run, point.x, thorough=True)
+        return lagrangian_noise(self.run, point.x)
 
     def conclude(self) -> Finding:
         if not self.is_settled:
