@@ -42,7 +42,7 @@ def by_minimize_on_a_bound(problem):
     return result.success, result.x[:-1]
 
 
-def by_minimize_on_a_constraint(problem, gradient=False):
+def by_minimize_on_a_constraint(problem, gradient=False, jac=None):
     """Add a variable that a curved constraint holds at zero, where it adds nothing to the cost."""
     weight, unlimited = abs(problem.cost(problem.start)), np.full(len(problem.start), np.inf)
     lower, upper = problem.bounds or (-unlimited, unlimited)
@@ -50,7 +50,7 @@ def by_minimize_on_a_constraint(problem, gradient=False):
     result = minimize(
         lambda p: problem.cost(p[:-1]) + weight * p[-1] ** 2,
         np.append(problem.start, 0.1),
-        jac=slopes if gradient else None,
+        jac=slopes if gradient else jac,
         bounds=Bounds(np.append(lower, -np.inf), np.append(upper, np.inf)),
         constraints={"type": "eq", "fun": lambda p: p[-1] + p[-1] ** 3},
     )
@@ -93,6 +93,7 @@ SCALAR_DOORS = {
     "cg, gradient": partial(by_minimize, method="cg", gradient=True),
     "constraint": by_minimize_on_a_constraint,
     "constraint, gradient": partial(by_minimize_on_a_constraint, gradient=True),
+    "constraint, black box": partial(by_minimize_on_a_constraint, jac="2-point"),
     "minimize, black box": partial(by_minimize, jac="2-point"),
     "lbfgs, black box": partial(by_minimize, method="lbfgs", jac="2-point"),
     "newton, black box": partial(by_minimize, method="newton", jac="2-point"),

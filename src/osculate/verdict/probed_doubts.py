@@ -16,7 +16,6 @@ from osculate.verdict.doubts import (
 from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
 
-SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 HELD_CURVATURE = 2.0  # The factor by which the rise there may differ from a parabola's.
 HELD_BY_CHORD = 3.0  # The same beside a past move, which did not end exactly at the minimum.
 LONG_STEP = 3e-3  # In spans. On an exponential tail Newton's step is 0.03, and a model's less.
@@ -118,11 +117,6 @@ def _is_one_of(variables: Vector, shares: Vector) -> bool:
     return int(leading.sum()) == 1 and bool((leading & variables).any())
 
 
-def _slight_curvature(site: Site) -> float:
-    """Toward an inflection, the curvature falls only as the cube root of the gain left."""
-    return SHELF * math.cbrt(site.tolerance) * math.cbrt(site.height) ** 2
-
-
 def _slight_chord(site: Site, survey: Survey) -> Vector | None:
     """Return a late move of slight curvature, if that does not hold on both sides.
 
@@ -130,7 +124,7 @@ def _slight_chord(site: Site, survey: Survey) -> Vector | None:
     """
     if survey.is_near_zero or survey.trail.is_short:
         return None
-    slight, least, point = _slight_curvature(site), MARGIN * survey.tolerance, survey.point
+    slight, least, point = site.slight_curvature, MARGIN * survey.tolerance, survey.point
     moves = [
         (survey.probes.masked(chord), gain)
         for chord, gain in survey.trail.chords(point, slight, SHELF_LEAD)
@@ -159,7 +153,7 @@ def _inflections(site: Site, survey: Survey) -> Iterator[Doubt]:
     if way is None:
         return
     reach = space.largest(way / survey.spans)
-    is_slight = _slight_curvature(site) * reach**2 > 1
+    is_slight = site.slight_curvature * reach**2 > 1
     # The errors of differenced gradients pass for curvature between close iterates.
     if not (is_slight or (survey.is_spanned and not survey.problem.exact_gradient)):
         return

@@ -1,5 +1,6 @@
 """What the certificate sees of a point, whichever solver found it, and what it answers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,6 +24,7 @@ COARSE, COARSE_FALL = 1e-5, 1e-7
 CANCELLED_NOISE = 1e-10  # Of the value. More noise than this may come of terms that cancel.
 MARGIN = 3.0  # In noises or tolerances: a change that counts.
 NEAR = 0.3  # In spans: a move that is finite, yet keeps the sign of every variable.
+SHELF = 100.0  # The margin on the curvature that is expected near an inflection.
 SHELF_LEAD = 0.03  # In spans: how far beyond an inflection to look.
 # In lengths: a variable that has left the region of its start, and one that is far beyond it.
 RUN_OFF, GROWN = 3.0, 100.0
@@ -116,6 +118,11 @@ class Site(ABC):
     def height(self) -> float:
         """A scale of the values that neither an offset nor a high start inflates."""
         return min(self.fall, abs(self.point.value))
+
+    @property
+    def slight_curvature(self) -> float:
+        """Toward an inflection, the curvature falls only as the cube root of the gain left."""
+        return SHELF * math.cbrt(self.tolerance) * math.cbrt(self.height) ** 2
 
     @property
     def has_gone_outward(self) -> bool:

@@ -40,6 +40,7 @@ SLOW_APPROACH = 15  # Short steps. Toward a regular minimum, fewer do.
 # A slope that keeps this share of its first value is looked along, as far as it promises so many
 # tolerances. Of such variables, only the steepest few are.
 KEPT_SLOPE, CLEAR_PROMISE, MOST_NEGLECTED = 0.1, 100.0, 3
+PROBED_SHARE = 0.4  # Of the steps so far: the most probes that are in proportion to the run.
 TANGENT = 0.1  # Of a constraint's scale. A move that changes it by more is held by it.
 
 
@@ -48,6 +49,7 @@ class ConstrainedSite(Site):
 
     space = NUMPY
     has_weak_direction = False
+    is_probed = False  # Whether probes have measured a learnt Hessian anew, in every tangent.
 
     def __init__(self, run: Sqp, is_settled: bool) -> None:
         """A run that has not settled only asks whether it drifts along a plateau."""
@@ -96,13 +98,23 @@ class ConstrainedSite(Site):
         if not self.is_settled or run.program.has_hessian:
             return None
         was_negligible = run.progress.is_negligible(run.step)
-        if self.tangents.explore():
+        self.is_probed = self._needs_probes()
+        if self.tangents.explore(afresh=self.is_probed):
             run.plan()
             if was_negligible and not run.progress.is_negligible(run.step):
                 return Finding(None, self.point)
         self.tangents = Tangents(run, self.tangents.weak)
         run.load(run.step.multipliers, allow_indefinite=True)
         return None
+
+    def _needs_probes(self) -> bool:
+        """Secants from a curvature that was fading contradict each other, and slow the approach."""
+        progress = self.run.progress
+        if len(self.start) > PROBED_SHARE * self.run.iterations:
+            return False
+        if progress.short_steps > SLOW_APPROACH or progress.drifting_steps:
+            return True
+        return next(self.tangents.weak_directions(), None) is not None
 
     def doubts(self) -> Iterator[Doubt]:
         run, travel = self.run, self.point.x - self.start
@@ -162,7 +174,11 @@ class ConstrainedSite(Site):
         run, crept = self.run, self.point.x - self.run.progress.arrival
         is_slow = run.progress.short_steps > SLOW_APPROACH
         # The last steps of a learnt Hessian follow its errors, so the whole approach must tell.
-        if not run.program.has_hessian and is_slow and crept.any():
+        if self.is_probed:
+            for direction, _ in Tangents(run, self.slight_curvature).weak_directions():
+                for lead in (SHELF_LEAD, -SHELF_LEAD):
+                    yield along(self, direction, is_weak=False, lead=lead)
+        elif not run.program.has_hessian and is_slow and crept.any():
             yield along(self, crept, is_weak=False, lead=SHELF_LEAD)
         if run.previous is None or not run.was_whole:
             return

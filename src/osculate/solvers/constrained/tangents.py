@@ -110,8 +110,8 @@ class Tangents:
             vector /= size
         return vector * self.scales.lengths
 
-    def explore(self) -> bool:
-        """Probe the tangents that no recent step has taken, and say whether there were any."""
+    def explore(self, afresh: bool = False) -> bool:
+        """Probe the tangents that no recent step has taken, or all; say whether there were any."""
         run, lengths = self.run, self.scales.lengths
         saddle = self._saddle(True, 1.0, self.free)
         if not saddle.is_convex():
@@ -125,14 +125,15 @@ class Tangents:
             length = np.linalg.norm(tangent)
             return tangent / length if length > least else None
 
-        for pair in reversed(run.curvature.pairs):
+        for pair in () if afresh else reversed(run.curvature.pairs):
             if NUMPY.largest((pair.start - run.point.x) / lengths) > NEARBY:
                 break
             is_long = NUMPY.largest(pair.step / lengths) >= shortest_secant(run)
             if is_long and (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
                 explored = np.vstack([explored, unit])
         vector, probes = NUMPY.random(self.size, 1), 0
-        while probes < MOST_PROBES and (unit := new_part(vector, NEW_SHARE)) is not None:
+        most = self.size if afresh else MOST_PROBES
+        while probes < most and (unit := new_part(vector, NEW_SHARE)) is not None:
             explored, image = np.vstack([explored, unit]), self._probe(unit * lengths)
             if image is None:
                 break
