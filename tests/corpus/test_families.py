@@ -7,11 +7,13 @@ import pytest
 from families import SOUND, TRAPS
 from verdicts import DOORS, FAMILIES, doors_of, draw, wrong_verdicts
 
+from osculate import minimize
+
 SEED, DRAWS = 0, 3
 # Rounding still fools the certificate in under one run of a hundred, as docs/stopping.md says.
 RARELY_WRONG = ("negative_binomial_of_narrow_counts",)
 # So does a run that happens to land on an inflection, through these doors.
-WEAKER_DOORS = ("cg, gradient", "constraint", "constraint, gradient")
+WEAKER_DOORS = ("cg, gradient", "constraint", "constraint, gradient", "constraint, black box")
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,34 @@ def test_a_rounded_model_is_solved_under_constraints(family, door):
     wrong = wrong_verdicts(family, door, SEED, 15)
     assert "false success" not in wrong
     assert len(wrong.get("false failure", [])) <= 2
+
+
+@pytest.mark.parametrize("family", ["peak_beyond_the_data", "drift_in_milliseconds_from_zero"])
+def test_differences_hide_no_way_down_under_constraints(family):
+    wrong = wrong_verdicts(family, "constraint, black box", SEED, 20)
+    assert len(wrong.get("false success", [])) <= 1
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs"])
+def test_a_peak_that_changes_no_digit_is_sought_nearer_zero(method):
+    for number in range(15):
+        problem = draw("peak_beyond_the_data", SEED, number)
+        cost = lambda p, problem=problem: problem.cost(p[:-1]) + 30 * p[-1] ** 2
+        result = minimize(cost, [*problem.start, 0.1], jac="2-point", method=method)
+        assert problem.is_minimum(result.x[:-1]) or not result.success
+
+
+@pytest.mark.parametrize(
+    "blur", [lambda f: round(f, 4), lambda f: float(np.float32(f + 1e3)) - 1e3]
+)
+def test_wide_stairs_are_measured_under_constraints(blur):
+    cost = lambda x: 1 + 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2 + (x[2] - 1) ** 2
+    ball = {"type": "ineq", "fun": lambda x: 100 - x @ x}
+    results = [
+        minimize(lambda x: blur(cost(x)), start, jac="2-point", constraints=ball)
+        for start in np.random.default_rng(SEED).normal(size=(20, 3))
+    ]
+    assert sum(one.success and cost(one.x) < 1.05 for one in results) >= 17
 
 
 def test_an_excursion_far_uphill_makes_no_value_look_like_zero():

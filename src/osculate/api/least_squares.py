@@ -145,7 +145,7 @@ def least_squares(
     if foreign:
         problem.precision, problem.automatic = foreign.precision(), foreign.given is None
         problem.algebra = foreign.library.algebra
-        problem.gradient = foreign.library.cost_gradient if problem.automatic else None
+        problem.cost_gradient = foreign.library.cost_gradient if problem.automatic else None
     options = apply_options(
         problem,
         None,

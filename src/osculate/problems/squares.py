@@ -61,7 +61,7 @@ class SquaresProblem:
     loss: Loss = PLAIN
     tape: TracedFunction | None = None  # Of the model. It goes if a real call contradicts it.
     jacobian: Callable[[Array], Any] | None = None  # The caller's, of the model.
-    gradient: Callable[[Array], Array] | None = None  # Jᵀr, where it costs far less than J.
+    cost_gradient: Callable[[Array], Array] | None = None  # Jᵀr, where it costs far less than J.
     automatic: bool = False  # Whether that Jacobian is an array library's, and so beyond doubt.
     precision: float = EPSILON  # The rounding of the residuals and of that Jacobian.
     algebra: Any = np  # The library whose threads should work on large matrices.

@@ -8,7 +8,7 @@ from typing import Any
 
 from osculate.arrays.space import Vector
 from osculate.problems.problem import Point
-from osculate.verdict.site import NEAR, RUN_OFF, Doubt, Site
+from osculate.verdict.site import MARGIN, NEAR, RUN_OFF, Doubt, Site
 
 LEADING = 0.3  # Of the largest move of any variable.
 TIE_BREAK = 1e-3  # Among variables that have not grown, the one that moves most is held.
@@ -16,6 +16,7 @@ MOST_SINGLED_OUT = 3  # Idle variables that are profiled one at a time.
 MOST_ESCAPING = 10  # Variables. More that move together are a gauge freedom's, as of a whole map.
 CANCELLED = 1e-2  # Of the rise that one variable causes: what is left if the others grow too.
 SAME_WAY = 0.9  # The squared cosine of two directions that need only one profile.
+SHRINKINGS = (0.3, 3e-2, 1e-3, 1e-6)  # The shares of itself at which a variable may act again.
 FAINT_RISE = 1e-3  # Of the height. A stride from a regular minimum rises by more.
 
 
@@ -100,6 +101,21 @@ def joint_escape(site: Site, low_places: list[Point]) -> Doubt | None:
     moves = (abs(one.x - x) > LEADING * NEAR * abs(x) for one in low_places)
     held = is_out & reduce(operator.or_, moves, False)
     return Doubt(x * held, held) if 1 < site.space.count_nonzero(held) <= MOST_ESCAPING else None
+
+
+def switched_off(site: Site, unseen: Vector) -> Iterator[Doubt]:
+    """Yield a way down for variables that have no slope at all only because they are too large,
+    as is the centre of a peak beyond the data, or a rate at which a term underflows.
+    """
+    point = site.point
+    if not site.space.count_nonzero(large := point.x * unseen):
+        return
+    for share in SHRINKINGS:
+        move = (share - 1) * large
+        if site.visit(point.x + move).value < point.value - MARGIN * site.tolerance:
+            lead = site.space.largest(move / site.spans)
+            yield Doubt(move, large != 0, is_weak=False, lead=lead)
+            return
 
 
 def idle_variables(site: Site, effects: Vector, idle: Vector) -> Iterator[Doubt]:

@@ -12,6 +12,7 @@ from osculate.verdict.doubts import (
     idle_variables,
     joint_growth,
     outward_way,
+    switched_off,
 )
 from osculate.verdict.site import CANCELLED_NOISE, MARGIN, NEAR, RUN_OFF, SHELF_LEAD, Doubt, Site
 from osculate.verdict.survey import Survey
@@ -101,6 +102,8 @@ def _idle(site: Site, survey: Survey, weak: float) -> Iterator[Doubt]:
     problem, value = survey.problem, survey.point.value
     may_be_unseen = not (problem.exact_gradient or is_noisy(problem.noise(value), value))
     is_unmoved = survey.point.x == site.start  # One that has moved has shown its scale.
+    if not survey.is_near_zero and site.space.count_nonzero(survey.idle):
+        yield from switched_off(site, survey.idle & (survey.point.gradient == 0))
     for doubt in idle_variables(site, effects, survey.idle):
         yield doubt._replace(is_unseen=may_be_unseen and bool((doubt.held & is_unmoved).any()))
 

@@ -6,17 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from osculate.arrays.space import NUMPY, dot
-from osculate.derivatives.noise import Noise
 from osculate.problems.problem import NEAR_ZERO
 from osculate.problems.reasons import Halt, Reason
-from osculate.solvers.constrained.checks import (
-    is_violation_noise,
-    lagrangian_noise,
-    wrong_derivative,
-)
+from osculate.solvers.constrained.checks import is_violation_noise, wrong_derivative
 from osculate.solvers.constrained.feasibility import LEAST_SHARE
+from osculate.solvers.constrained.noise_watch import NoiseWatch
 from osculate.solvers.constrained.program import Iterate
-from osculate.solvers.constrained.progress import NEARBY, SLOPE_ERRORS
 from osculate.solvers.constrained.site import ON_CONSTRAINTS, ConstrainedSite
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.start import beside
@@ -30,8 +25,6 @@ IDLE_STEPS = 4  # After so many that gain nothing and do not shrink, look for a 
 WANDERING_STEPS = 4
 LOST_IN_NOISE = 100.0  # A gain of this many tolerances may be out of the line search's reach,
 NEARLY_STATIONARY = 1e-3  # if no more than this share of the gradient's terms is left.
-FALTERING_STEPS = 2  # One may be cut that short by chance, or by a poor Hessian.
-SLIDING_STEPS = 4  # Fewer long steps that gain little may only have restored the constraints.
 MOST_STOPS = 11  # At one point. Fewer remedies than this leave the run where it is.
 MOST_CORRECTIONS = 20  # Steps to remove a slight violation. One or two usually do.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
@@ -55,7 +48,8 @@ class Ending:
         self.run, self.program, self.names = run, run.program, names
         self.escapes = restart_moves(len(run.point.x))
         self.idle_limit, self.has_restarted = IDLE_STEPS, False
-        self.has_drifted = self.has_checked_violation = self.was_noisy = False
+        self.has_drifted = self.has_checked_violation = False
+        self.noise = NoiseWatch(run)
         self.corrections = 0
         self.least_violated: tuple[Iterate, Step] | None = None
         self.best: tuple[Iterate, Step] | None = None  # The lowest feasible point so far.
@@ -80,7 +74,7 @@ class Ending:
                 continue
             is_idle = run.progress.idle_steps >= self.idle_limit
             if not is_idle and (status := run.advance()) is Status.MOVED:
-                self._watch_noise()
+                self.noise.after_step()
                 continue
             stops[run.iterations] += 1
             if stops[run.iterations] > MOST_STOPS:
@@ -117,24 +111,10 @@ class Ending:
         is_lost = progress.gain <= LOST_IN_NOISE * tolerance
         is_lost &= progress.residual <= max(NEARLY_STATIONARY, progress.residual_noise)
         is_clear = progress.gain > LOST_IN_NOISE * progress.tolerance
-        if (is_clear or not is_lost) and not progress.measured.size:
-            self._measure_noise()
+        if (is_clear or not is_lost) and not self.noise.is_measured:
+            self.noise.measure()
             return None
         return self._judge(True) if is_lost else self._restart()
-
-    def _watch_noise(self) -> None:
-        """Measure it before a crawl over its stairs spoils the secants. A measure is only local."""
-        run, progress = self.run, self.run.progress
-        if (place := progress.measured.x) is not None:
-            if NUMPY.largest((run.point.x - place) / run.scales.lengths) > NEARBY:
-                progress.measured, run.faltering_steps = Noise(), 0
-        elif run.faltering_steps >= FALTERING_STEPS:
-            self._measure_noise()
-
-    def _measure_noise(self) -> None:
-        point, progress = self.run.point, self.run.progress
-        noise = max(lagrangian_noise(self.run, point.x), progress.noise)
-        progress.measured = Noise(noise, abs(point.value), point.x)
 
     def _when_idle(self) -> Halt | None:
         progress = self.run.progress
@@ -150,9 +130,7 @@ class Ending:
         run, progress = self.run, self.run.progress
         if is_settled and self._tighten():
             return None
-        if not progress.measured.size and self._may_be_noisy():
-            self._measure_noise()
-            run.plan()
+        self.noise.before_verdict()
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
         is_too_noisy = progress.fall > 0 and progress.noise > TOO_NOISY * size
@@ -171,14 +149,6 @@ class Ending:
         for source in self.program.sources:
             source.forget()
         return self._follow(finding)
-
-    def _may_be_noisy(self) -> bool:
-        """Far along level ground, terms may cancel until their rounding fakes a minimum."""
-        run, progress = self.run, self.run.progress
-        if self.was_noisy or progress.drifting_steps >= SLIDING_STEPS:
-            return True
-        noise = self.program.slope_noise(run.point, run.step.multipliers, run.scales.lengths)
-        return noise > SLOPE_ERRORS * progress.slope_error
 
     def _follow(self, finding: Finding) -> Halt | None:
         """Move to the certificate's point. Without a verdict, the run goes on from there."""
@@ -230,8 +200,7 @@ class Ending:
         run = self.run
         if not self.has_restarted:
             self.has_restarted, run.curvature.pairs = True, []
-            # The noise that was measured is the Lagrangian's, with multipliers that may be vast.
-            self.was_noisy, run.progress.measured = run.progress.is_noisy, Noise()
+            self.noise.forget()
             run.jump_to(run.point, forget=True)
             return None
         if run.search.met_nan:

@@ -99,6 +99,13 @@ class Program:
     def has_hessian(self) -> bool:
         return all(source.has_hessian for source in self.sources)
 
+    @property
+    def secant_error(self) -> float:
+        """The relative error of a learnt curvature. Early steps had only forward differences."""
+        if self.error > self.precision:
+            return max(self.error ** (2 / 3), self.precision ** (1 / 4))
+        return self.error ** (2 / 3)  # That of a probe.
+
     def _note_errors(self) -> None:
         """A source learns its precision from the values that it meets."""
         self.precision = max([source.precision for source in self.sources])

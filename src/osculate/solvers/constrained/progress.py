@@ -6,7 +6,7 @@ import numpy as np
 
 from osculate.arrays.space import NUMPY, TINY, Array, dot
 from osculate.compiled.kernels import kernel
-from osculate.derivatives.noise import Noise
+from osculate.derivatives.noise import UNMEASURED
 from osculate.problems.bounds import is_free
 from osculate.problems.metric import LEAST_SIZE
 from osculate.problems.problem import NEAR_ZERO
@@ -70,13 +70,14 @@ class Progress:
     # The Lagrangian's gradient as a share of its terms, and the share that noise can hide.
     residual = residual_noise = math.inf
     drift: Array | None = None  # The last long step that met only slight curvature.
-    drifting_steps = 0  # The number of such steps.
+    drifting_steps = 0  # The number of such steps in the whole run.
+    faltering_steps = 0  # Those that the line search cut to a small step.
     slope_error, is_level = 0.0, False  # The error is that of a slope times a length.
 
     def __init__(self, program: Program, start: Iterate, lengths: Array) -> None:
         self.program, self.lengths, self.start = program, lengths, start
         self.highest = self.lowest = start.value
-        self.measured, self.last_size = Noise(), math.inf
+        self.measured, self.last_size = UNMEASURED, math.inf
         self.feasibility = Feasibility(program, start, lengths)
         self.idle_steps = 0  # The last few that gained next to nothing, yet did not shrink.
         self.lowest_lagrangian, self.steps_since_lowest = math.inf, 0  # Among short steps.
@@ -92,7 +93,7 @@ class Progress:
         return self.highest - self.lowest
 
     @property
-    def is_noisy(self) -> bool:
+    def has_noise(self) -> bool:
         """Whether a measure has shown far more than rounding."""
         return self.measured.size > max(
             CANCELLED_NOISE * abs(self.point.value), NEAR_ZERO * self.fall
@@ -114,7 +115,7 @@ class Progress:
         change = dot(point.gradient, step.direction) - dot(multipliers, point.constraints)
         self.gain = slack + abs(change)
         self.slope_error = self.program.error * max(largest_terms, size)
-        if self.is_noisy:
+        if self.has_noise:
             noise = self.program.slope_noise(point, multipliers, lengths)
             self.slope_error = max(self.slope_error, noise)
         self.is_level = max(slope, slack) <= SLOPE_ERRORS * self.slope_error
@@ -131,6 +132,10 @@ class Progress:
         most = MOST_RISE * abs(self.start.value) or math.inf
         self.highest = max(min(self.highest, most), point.value)
         self.lowest = min(self.lowest, point.value)
+        if self.measured.x is not None:  # A measure of the noise holds only nearby.
+            spans = np.maximum(abs(point.x), self.lengths)
+            if NUMPY.largest((point.x - self.measured.x) / spans) > NEARBY:
+                self.measured, self.faltering_steps = UNMEASURED, 0
         if LONG_MOVE < size < math.inf:
             slight = SLIGHT_CURVATURE * min(abs(point.value), self.fall) * size * size
             if self.gain < slight:

@@ -16,7 +16,7 @@ from osculate.solvers.constrained.progress import LONG_MOVE, SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
 from osculate.solvers.constrained.subproblem import AIM_ROUNDINGS
 from osculate.solvers.constrained.tangents import Tangents, shortest_secant
-from osculate.verdict.doubts import LEADING, along, escape, joint_growth, outward_way
+from osculate.verdict.doubts import LEADING, along, escape, joint_growth, outward_way, switched_off
 from osculate.verdict.site import (
     NEAR,
     SHELF_LEAD,
@@ -64,7 +64,7 @@ class ConstrainedSite(Site):
             stiffest = NUMPY.largest(
                 run.subproblem.hessian.matrix.row_peaks(self.spans) * self.spans
             )
-            weak = max(weak, run.program.error ** (2 / 3) * stiffest)  # That of a probe.
+            weak = max(weak, run.program.secant_error * stiffest)
         self.tangents = Tangents(run, weak)
         self.on_constraints = max(ON_CONSTRAINTS, AIM_ROUNDINGS * run.program.precision)
 
@@ -82,7 +82,8 @@ class ConstrainedSite(Site):
         # Beside a zero that the steps have converged to, only a fall below zero matters.
         is_converged = self.run.progress.move <= SMALL_STEP
         if self.is_settled and is_converged and size <= NEAR_ZERO * self.fall:
-            misplaced = self.fall * self.run.program.precision ** (2 * PLACE_POWERS[0])
+            error = self.run.program.precision ** PLACE_POWERS[not self.has_exact_slopes]
+            misplaced = self.fall * min(error**2, NEAR_ZERO)  # What that error in x adds.
             return max(self.run.progress.tolerance, size, misplaced)
         is_fading = not self.is_settled and size <= FADED * self.fall
         return max(self.run.progress.tolerance, FADING_TOLERANCE * size * is_fading)
@@ -90,7 +91,7 @@ class ConstrainedSite(Site):
     @property
     def has_exact_slopes(self) -> bool:
         program = self.run.program
-        return program.error <= program.precision and not self.run.progress.is_noisy
+        return program.error <= program.precision and not self.run.progress.has_noise
 
     def test_newton_step(self) -> Finding | None:
         """A learnt Hessian may have made the step look short. Probe what no step has explored."""
@@ -127,10 +128,13 @@ class ConstrainedSite(Site):
             yield from self._inflections()
         for direction, curvature in self.tangents.weak_directions():
             dips = (1, -1) if curvature < -self.tolerance else ()
-            is_exact = run.program.has_hessian and not run.progress.is_noisy
+            is_exact = run.program.has_hessian and not run.progress.has_noise
             is_weak = curvature > -self.tangents.weak or not is_exact
             self.has_weak_direction |= is_weak
             yield along(self, direction, dips=dips, is_weak=is_weak)
+        if self.is_settled and self.has_weak_direction:
+            is_unconstrained = run.point.jacobian.transposed().row_peaks(1 / run.scales.rows) == 0
+            yield from switched_off(self, (run.point.gradient == 0) & is_unconstrained)
         if self.is_settled:
             yield from self._escapes()
 
@@ -159,7 +163,7 @@ class ConstrainedSite(Site):
                 yield along(self, drift, is_weak=False, lead=SHELF_LEAD)
         if not self.has_exact_slopes:
             yield from joint_growth(self)
-        if self.run.progress.is_noisy and (drift := self.run.progress.drift) is not None:
+        if self.run.progress.has_noise and (drift := self.run.progress.drift) is not None:
             yield along(self, drift)  # The curvature since then may be only rounding.
 
     def _leads_out(self, move: Array, way: Array) -> bool:

@@ -43,7 +43,6 @@ class Sqp:
         self.long_step: tuple[Iterate, Iterate] | None = None  # The last that is above rounding.
         self.iterations, self.tiny_steps, self.has_polished = 0, 0, False
         self.cut_steps = 0  # Those that the line search shortened.
-        self.faltering_steps = 0  # Those of them that came out small.
         self.was_whole = False  # Whether the last step was neither cut nor held by the radius.
 
     def branch(self, start: Iterate, bounds: Array) -> "Sqp":
@@ -51,7 +50,7 @@ class Sqp:
         other = Sqp(self.program, start, bounds, self.curvature.copy())
         other.multipliers, other.subproblem.states = self.step.multipliers, self.subproblem.states
         other.progress.highest = max(self.progress.highest, start.value)
-        other.progress.measured = self.progress.measured
+        other.progress.measured = self.progress.measured._replace(x=None)  # It serves anywhere.
         return other
 
     def is_settled(self) -> bool:
@@ -117,7 +116,7 @@ class Sqp:
         point, length = found
         self.was_whole = length == 1 and step.size < self.steering.radius
         self.cut_steps += length < 1
-        self.faltering_steps += length < 1 and length * step.size < SMALL_STEP
+        self.progress.faltering_steps += length < 1 and length * step.size < SMALL_STEP
         self.steering.resize(step.size, length)
         self.multipliers = step.multipliers
         self.curvature.learn(self.point, point)

@@ -12,7 +12,7 @@ from osculate.arrays.space import TINY, Array, dot
 from osculate.problems.squares import SquaresProblem
 from osculate.solvers.squares.called import CalledSource, transposed_product
 from osculate.solvers.squares.dense import DenseQR
-from osculate.solvers.squares.descent import RUNNING
+from osculate.solvers.squares.descent import CONVERGED, NOT_FINITE, RUNNING
 from osculate.solvers.squares.paired import PairedDescent
 from osculate.solvers.squares.vectors import TRIAL, X
 
@@ -36,12 +36,12 @@ class ChordSource(CalledSource):
         residuals: Array,
     ) -> None:
         super().__init__(problem, differentiate, x, residuals)
-        self.gradient = problem.gradient
+        self.cost_gradient = problem.cost_gradient
 
     def unexplained_share(self) -> float:
         """Return ‖Δr - Js‖ / ‖Δr‖ for the step s to TRIAL."""
-        change = self.measured - self.residuals
-        miss = change - transposed_product(self.jacobian.T, self.vectors[TRIAL] - self.vectors[X])
+        change, step = self.measured - self.residuals, self.vectors[TRIAL] - self.vectors[X]
+        miss = change - transposed_product(self.jacobian.T, step)  # Js, without BLAS's threads.
         return math.sqrt(dot(miss, miss) / max(dot(change, change), TINY))
 
     def linearize(self, solver: Any) -> float:
@@ -53,8 +53,8 @@ class ChordSource(CalledSource):
 
     def _take_gradient(self, solver: DenseQR) -> float:
         x, jacobian = self.vectors[TRIAL].copy(), self.jacobian
-        if self.gradient is not None:
-            gradient = self.gradient(x)
+        if self.cost_gradient is not None:
+            gradient = self.cost_gradient(x)
         else:
             jacobian = self.differentiate(x, self.measured)
             gradient = transposed_product(jacobian, self.measured)
@@ -64,9 +64,7 @@ class ChordSource(CalledSource):
 
     def renew_factor(self, descent: PairedDescent) -> None:
         if self.is_stale:
-            descent.relinearize(self.jacobian if self.gradient is None else None)
-
-    prepare_errors = renew_factor  # The loss is linear.
+            descent.relinearize(self.jacobian if self.cost_gradient is None else None)
 
 
 class ChordDescent(PairedDescent):
@@ -75,10 +73,19 @@ class ChordDescent(PairedDescent):
     source: ChordSource
     solver: DenseQR
     drift = 0.0  # The sum of the unexplained shares, since the factor was made.
+    is_ending = False  # Whether an old factor has called for an end. None is kept from then on.
+
+    def advance_to_tolerances(self) -> int:
+        verdict = super().advance_to_tolerances()
+        if verdict == RUNNING or not self.source.is_stale:
+            return verdict
+        self.is_ending, self.passed, self.idle_steps = True, 0, 0
+        self.source.renew_factor(self)
+        return NOT_FINITE if self.source.is_stale else RUNNING
 
     def move(self, cost: float, linearize: bool) -> bool:
-        source = self.source
-        if linearize and cost > LEAST_LEFT * self.cost and not self.solver.ill_conditioned:
+        source, is_slow = self.source, cost > LEAST_LEFT * self.cost
+        if linearize and is_slow and not (self.is_ending or self.solver.ill_conditioned):
             self.drift = (self.drift if source.is_stale else 0.0) + source.unexplained_share()
             source.keeps_factor = self.drift < MOST_DRIFT
         return super().move(cost, linearize)
@@ -89,7 +96,5 @@ class ChordDescent(PairedDescent):
         return has_moved
 
     def conclude(self, predicted: float, noise: float) -> int:
-        if not self.source.is_stale:
-            return super().conclude(predicted, noise)
-        self.source.renew_factor(self)
-        return RUNNING
+        """The last step is left to the new factor."""
+        return CONVERGED if self.source.is_stale else super().conclude(predicted, noise)

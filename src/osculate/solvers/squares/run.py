@@ -244,6 +244,8 @@ def _outcome(descent: PairedDescent, verdict: int, message: str) -> Outcome:
     try:
         if verdict in (CONVERGED, STALLED, BUDGET) and not (is_dense or descent.passed or message):
             flattest = _flattest_part(descent)
+        if isinstance(descent.source, ChordSource):  # A callback or Ctrl-C may have ended the run.
+            descent.source.renew_factor(descent)
         if descent.cost < math.inf and verdict != Reason.INTERRUPTED:
             descent.source.prepare_errors(descent)
     except KeyboardInterrupt:
