@@ -114,9 +114,8 @@ def measure_noise(along: Callable[[float], Any], centre: Any, thorough: bool = F
     # A jump after shorter spacings changed nothing is a stair of single precision, in one term.
     if SPACINGS[0] < spacing < SINGLE and size > 0 and is_noisy(noise, float(size)):
         return max(noise, over(SINGLE))
-    if thorough and np.linalg.norm(second - centre) > STEEP * size:
-        # The rounding of x itself looks like noise. But a table within one stair shows nothing.
-        return min(noise, over(STEEP * spacing) or noise)
+    if thorough and spacing == SPACINGS[0] and np.linalg.norm(second - centre) > STEEP * size:
+        return min(noise, over(STEEP * spacing))  # The rounding of x itself looks like noise.
     if spacing > WIDE and 0 < (narrow := over(spacing / ZOOM)) < noise / ZOOM**2:
         return narrow  # It was curvature.
     # Where the function has doubled, its noise is no longer that of the centre.

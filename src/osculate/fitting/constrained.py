@@ -162,7 +162,7 @@ def within_constraints(
     if not results:
         return free, Active([])
     best = _best_of(results[0], results[-1], given)
-    outcome = linearized(problem, given.starting_at(best.x), options)
+    outcome = linearized(problem.measuring_noise(), given.starting_at(best.x), options)
     outcome.x, outcome.cost, outcome.residuals = best.x, best.cost, problem.residuals(best.x.copy())
     outcome.reason, outcome.passed = best.reason, 0
     outcome.message = constraints.with_labels(best.message)

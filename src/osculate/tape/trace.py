@@ -63,14 +63,6 @@ class Tape(NamedTuple):
             if operation >= op.CALL:
                 next(code)
 
-    def uses(self, variable: int) -> bool:
-        """Say whether the output or a guard is computed from this variable's node."""
-        reached = {FIRST_VARIABLE + variable * self.scalars}
-        for row, operation, *operands in self.rows():
-            if operation > op.DATA and not reached.isdisjoint(operands):
-                reached.add(row)
-        return not reached.isdisjoint(self.code[-1, :2].tolist())
-
     def pieces(self) -> list[tuple[slice, "Tape"]]:
         """Return a tape for each of a few arrays that the output joins end to end, or else none."""
         pieces: list[tuple[slice, Tape]] = []

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from osculate.arrays.space import NUMPY, Array, dot
-from osculate.derivatives.noise import DEVIATIONS, noise_around
+from osculate.derivatives.noise import DEVIATIONS, ROUNDINGS, noise_around
 from osculate.problems.sources import Given
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.sqp import Sqp
@@ -13,32 +13,57 @@ from osculate.solvers.constrained.start import beside
 from osculate.verdict.zeros import TEST_STEPS, crosses_zero, mispredicted, moves_around
 
 
-def lagrangian_noise(run: Sqp, x: Array) -> float:
-    """Measure the change in f + yᵀc that chance could explain."""
-    multipliers = run.step.multipliers
-    return _noise(run, x, lambda near: near.value + dot(multipliers, near.constraints), True)
+class Samples:
+    """Calls around a point, which the measures of several quantities share."""
+
+    def __init__(self, run: Sqp, x: Array) -> None:
+        self.run, self.x = run, x
+        self.known: dict[bytes, Iterate] = {}
+
+    def _at(self, x: Array) -> Iterate:
+        if (key := x.tobytes()) not in self.known:
+            self.known[key] = self.run.program.evaluate(x)
+        return self.known[key]
+
+    def noise(self, quantity: Callable[[Iterate], float | Array], thorough: bool = True) -> float:
+        run = self.run
+        sizes, clip = np.maximum(abs(self.x), run.progress.lengths), lambda x: x.clip(*run.bounds)
+        return DEVIATIONS * noise_around(
+            lambda x: quantity(self._at(x)), self.x, sizes, clip, thorough=thorough
+        )
+
+    def lagrangian_noise(self) -> float:
+        """Return the change in f + yᵀc that chance could explain.
+
+        Each part is measured by itself, since a smooth one would hide the other's wide stairs.
+        """
+        noise, multipliers = self.noise(lambda near: near.value), self.run.step.multipliers
+        if not multipliers.any():
+            return noise
+        size = abs(self._at(self.x).value)  # Zero would leave the measure without a scale.
+        return noise + self.noise(lambda near: size + dot(multipliers, near.constraints))
+
+    def constraint_precision(self) -> float:
+        """Return the noise of the constraints that bind or fail, relative to their terms."""
+        point, limits = self.run.point, self.run.program.limits
+        terms = point.jacobian.magnitudes().dot(abs(point.x)) + abs(limits.targets)
+        marked = (limits.binding(self.run.step.multipliers) | (point.violations > 0)) & (terms > 0)
+        if not marked.any():
+            return 0.0
+        return self.noise(lambda near: 1 + near.constraints[marked] / terms[marked]) / ROUNDINGS
 
 
 def is_violation_noise(run: Sqp, marked: Array) -> bool:
     """Say whether chance could explain the violation of the marked constraints."""
     point, (lengths, rows, _), program = run.point, run.scales, run.program
     values, rows = point.constraints[marked], rows[marked]
-    noise = _noise(run, point.x, lambda near: near.constraints[marked] / rows)
+    noise = Samples(run, point.x).noise(lambda near: near.constraints[marked] / rows, False)
     around = (
         program.evaluate(np.clip(point.x + move, *run.bounds)).constraints[marked]
         for move in moves_around(lengths, program.precision, is_wide=True)
     )
     is_small = NUMPY.largest(values / rows) <= noise
     return is_small and crosses_zero(values, abs(values), around, program.precision)
-
-
-def _noise(
-    run: Sqp, x: Array, quantity: Callable[[Iterate], float | Array], thorough: bool = False
-) -> float:
-    sizes, clip = np.maximum(abs(x), run.progress.lengths), lambda x: np.clip(x, *run.bounds)
-    return DEVIATIONS * noise_around(
-        lambda x: quantity(run.program.evaluate(x)), x, sizes, clip, thorough=thorough
-    )
 
 
 def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:

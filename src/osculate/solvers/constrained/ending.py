@@ -104,6 +104,8 @@ class Ending:
         if status is Status.SETTLED:
             return self._judge(True)
         if not run.feasibility.holds(True):
+            if self.noise.may_explain_violation():
+                return None
             return self._restart() if run.feasibility.may_improve else self._escape()
         if self._tighten():
             return None

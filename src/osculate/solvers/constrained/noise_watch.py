@@ -1,11 +1,14 @@
 """When a constrained run measures its noise. That takes a dozen calls, so it needs a suspicion."""
 
-from osculate.derivatives.noise import UNMEASURED, Noise
-from osculate.solvers.constrained.checks import lagrangian_noise
+from osculate.derivatives.noise import ROUNDINGS, UNMEASURED, Noise
+from osculate.solvers.constrained.checks import Samples
 from osculate.solvers.constrained.progress import SLOPE_ERRORS
 from osculate.solvers.constrained.sqp import Sqp
 
 FALTERING_STEPS = 2  # One may be cut that short by chance, or by a poor Hessian.
+VAIN_STEPS = 12  # Short ones in a row that do not lower the Lagrangian.
+CLEARLY_COARSER = 1e3  # A long computation in float64 adds fewer roundings.
+COARSEST = 1e-4  # The most noise, relative to its terms, that excuses a constraint.
 DRIFTING_STEPS = 4  # Fewer long steps that gain little may only have restored the constraints.
 
 
@@ -21,13 +24,24 @@ class NoiseWatch:
         return self.progress.measured is not UNMEASURED
 
     def measure(self) -> None:
-        point, progress = self.run.point, self.progress
-        noise = max(lagrangian_noise(self.run, point.x), progress.noise)
+        point, progress, program = self.run.point, self.progress, self.run.program
+        samples = Samples(self.run, point.x)
+        noise = max(samples.lagrangian_noise(), progress.noise)
         progress.measured = Noise(noise, abs(point.value), point.x)
+        if CLEARLY_COARSER * program.precision < (found := samples.constraint_precision()):
+            program.coarsen(min(found, COARSEST))
+
+    def may_explain_violation(self) -> bool:
+        """Measure, where a run is stuck just off its constraints; say whether that was due."""
+        if is_due := not self.is_measured and self.run.feasibility.worst < ROUNDINGS * COARSEST:
+            self.measure()
+        return is_due
 
     def after_step(self) -> None:
         """Measure once steps are cut very short, before they corrupt the quasi-Newton pairs."""
-        if self.progress.faltering_steps >= FALTERING_STEPS and not self.is_measured:
+        progress = self.progress
+        is_faltering = progress.faltering_steps >= FALTERING_STEPS
+        if (is_faltering or progress.steps_since_lowest >= VAIN_STEPS) and not self.is_measured:
             self.measure()
 
     def before_verdict(self) -> None:

@@ -93,6 +93,7 @@ class Program:
         self.keeps = bool(limits.is_kept.any())
         self.split_from: Triplets | None = None
         self.jacobians = self.hessians = 0
+        self.measured_precision = 0.0  # A function may be coarser than the type of its values.
         self._note_errors()
 
     @property
@@ -108,8 +109,12 @@ class Program:
 
     def _note_errors(self) -> None:
         """A source learns its precision from the values that it meets."""
-        self.precision = max([source.precision for source in self.sources])
+        self.precision = max([self.measured_precision, *(one.precision for one in self.sources)])
         self.error = max([source.error for source in self.sources])
+
+    def coarsen(self, precision: float) -> None:
+        self.measured_precision = precision
+        self._note_errors()
 
     def sharpen(self) -> bool:
         has_sharpened = sum(source.sharpen() for source in self.sources) > 0

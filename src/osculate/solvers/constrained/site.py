@@ -10,7 +10,7 @@ from osculate.problems.bounds import NumpyBox
 from osculate.problems.domain import excuse
 from osculate.problems.problem import NEAR_ZERO, Point
 from osculate.problems.reasons import Halt, Reason
-from osculate.solvers.constrained.checks import lagrangian_noise
+from osculate.solvers.constrained.checks import Samples
 from osculate.solvers.constrained.program import Iterate
 from osculate.solvers.constrained.progress import LONG_MOVE, SMALL_STEP
 from osculate.solvers.constrained.sqp import Sqp, Status
@@ -134,7 +134,9 @@ class ConstrainedSite(Site):
             yield along(self, direction, dips=dips, is_weak=is_weak)
         if self.is_settled and self.has_weak_direction:
             is_unconstrained = run.point.jacobian.transposed().row_peaks(1 / run.scales.rows) == 0
-            yield from switched_off(self, (run.point.gradient == 0) & is_unconstrained)
+            has_stayed = abs(travel) < LONG_MOVE * self.spans
+            is_unseen = (run.point.gradient == 0) | has_stayed
+            yield from switched_off(self, is_unseen & is_unconstrained)
         if self.is_settled:
             yield from self._escapes()
 
@@ -246,7 +248,7 @@ class ConstrainedSite(Site):
         excuse(error, lambda: self._branch(self.point.x, self.run.bounds))
 
     def noise_near(self, point: Point) -> float:
-        return lagrangian_noise(self.run, point.x)
+        return Samples(self.run, point.x).lagrangian_noise()
 
     def conclude(self) -> Finding:
         if not self.is_settled:

@@ -19,6 +19,7 @@ from osculate.solvers.squares.options import Options
 from osculate.solvers.squares.outcome import Outcome
 from osculate.solvers.squares.rank import covariance_root
 from osculate.solvers.squares.run import linearized, run
+from osculate.tape.dependence import uses
 from osculate.verdict.site import Floor
 
 GAUGE = 1e-7  # A singular value that the normal equations cannot tell from zero.
@@ -98,7 +99,7 @@ class Trials:
         """Say whether the model uses parameter j at all."""
         problem = self.problem
         if problem.tape is not None and problem.tape.scalars:
-            return problem.tape.branch.tape.uses(j)
+            return uses(problem.tape.branch.tape, j)
         points = elsewhere(problem.parameters, EFFECT_LOOKS)
         for x, other in zip(points, np.roll(points, 1, axis=0), strict=True):
             moved = np.where(np.arange(len(x)) == j, other, x)
