@@ -43,6 +43,9 @@ class Samples:
         size = abs(self._at(self.x).value)  # Zero would leave the measure without a scale.
         return noise + self.noise(lambda near: size + dot(multipliers, near.constraints))
 
+    def output_noise(self, k: int) -> float:
+        return self.noise(lambda near: near.outputs[k])
+
     def constraint_precision(self) -> float:
         """Return the noise of the constraints that bind or fail, relative to their terms."""
         point, limits = self.run.point, self.run.program.limits
@@ -77,12 +80,16 @@ def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:
     wrong = program.outputs_of(lambda source: isinstance(source, Given))
     if not (is_suspected or (run.long_step and (wrong & _disagrees(run, *run.long_step)).any())):
         return []
+    misses = 0 * point.outputs
     for share in TEST_STEPS:
         move = share * lengths * NUMPY.random(len(lengths), 4)
         if not (wrong.any() and (near := program.visit(beside(point.x, move, run.bounds)))):
             return []
         wrong &= _disagrees(run, point, near)
-    return np.flatnonzero(wrong).tolist()
+        expected = point.output_jacobian.dot(near.x - point.x)
+        misses = np.maximum(misses, abs(near.outputs - point.outputs - expected))
+    samples = Samples(run, point.x)  # Within one of its stairs, a rounded value does not change.
+    return [k for k in np.flatnonzero(wrong).tolist() if misses[k] > samples.output_noise(k)]
 
 
 def _disagrees(run: Sqp, point: Iterate, other: Iterate) -> Array:

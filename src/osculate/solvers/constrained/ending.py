@@ -28,6 +28,8 @@ NEARLY_STATIONARY = 1e-3  # if no more than this share of the gradient's terms i
 MOST_STOPS = 11  # At one point. Fewer remedies than this leave the run where it is.
 MOST_CORRECTIONS = 20  # Steps to remove a slight violation. One or two usually do.
 NO_PROGRESS = "No step makes progress, though the derivatives say one should."
+HIDDEN = "Noise of {:.1e}, at a value of {:.3g}, hides whether this is a minimum."
+NO_WAY_BACK = "The run left the constraints and found no way back, so x is an earlier point."
 TOO_NOISY = 1e-3  # Noise of this share of the value and of its range leaves nothing to judge.
 # A run that a profile leads this far, in lengths, for this share of the fall, is on a tail.
 # Out there secants are only rounding, so a learnt Hessian can no longer show that.
@@ -136,6 +138,8 @@ class Ending:
         # The multipliers of a penalty, or vast ones that cancel, would excuse any slope.
         size = max(abs(run.point.value), progress.fall)
         is_too_noisy = progress.fall > 0 and progress.noise > TOO_NOISY * size
+        if is_too_noisy and is_settled and self.has_restarted:
+            return Halt(Reason.STALLED, HIDDEN.format(progress.noise, run.point.value))
         if is_too_noisy or (run.step.is_elastic and not self.has_restarted):
             return self._restart()
         for source in self.program.sources:
@@ -235,7 +239,7 @@ class Ending:
                 run.jump_to(point, forget=True)
                 return None
         if self.best is not None:
-            return Halt(Reason.STALLED, "The run left the constraints, and found no way back.")
+            return Halt(Reason.STALLED, NO_WAY_BACK)
         run.point, run.step = known
         return Halt(Reason.INFEASIBLE, self._conflict())
 
