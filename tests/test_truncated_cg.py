@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from osculate import minimize
 from osculate.arrays.space import NUMPY
 from osculate.linalg.fused import FusedSolver
 from osculate.linalg.krylov import ConjugateSolver, Exit, distance_to_sphere, truncated_cg
@@ -71,3 +72,20 @@ def test_the_fused_solver_takes_the_same_steps_and_changes_no_input(guess, limit
     np.testing.assert_allclose(fused.step, plain.step)
     assert fused.decrease == pytest.approx(plain.decrease)
     np.testing.assert_equal((gradient, given), (GRADIENT, guess))
+
+
+def test_hessian_free_keeps_its_krylov_space_where_no_scale_would_help():
+    """With a fresh start every 32 products, this takes 40,000 of them."""
+    random = np.random.default_rng(0)
+    axes = np.linalg.qr(random.normal(size=(400, 400)))[0]
+    hessian, answer = axes * np.geomspace(1, 1e-6, 400) @ axes.T, random.normal(size=400)
+    result = minimize(
+        lambda x: (1 + 0.5 * (x - answer) @ hessian @ (x - answer), hessian @ (x - answer)),
+        np.ones(400),
+        jac=True,
+        hessp=lambda x, v: hessian @ v,
+        method="hessian-free",
+    )
+    assert result.success
+    assert result.fun < 1 + 1e-7
+    assert result.nhev < 8000

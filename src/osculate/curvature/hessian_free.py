@@ -22,6 +22,7 @@ MIN_FORCING, MAX_FORCING = 1e-6, 1e-2
 UNSOLVED_SHARE, LOOSEST_FORCING = 0.1, 0.5
 MAX_LOOSE_STEPS = 100  # Steps after which loose solves are suspected of missing a narrow valley.
 SLOW = 10  # Products after which a better scale may save more than it costs.
+BREAK_GROWTH = 2  # Each break for that loses the Krylov space, so they come ever more rarely.
 LONG_SOLVE = 15  # Products. The step of a shorter solve is not worth one more, as a first guess.
 MAX_SOLVES = 30  # For one step. Each at least doubles the damping, so they span a factor of 10⁹.
 
@@ -39,6 +40,7 @@ class HessianFree(QuadraticModel):
         super().__init__(problem)
         self.limit, self.preconditioner, self.metric = limit, preconditioner, metric
         self.steps = self.products = 0  # The second counts those of the last solve.
+        self.next_break = 0  # The products after which a solve may again end for a better scale.
         automatic = preconditioner is None and metric is None
         patience = SLOW if automatic else math.inf
         self.rescaling = Rescaling(self.space, problem.hessian_product, patience)
@@ -148,7 +150,10 @@ class HessianFree(QuadraticModel):
     def _learn_scale(self, solver: ConjugateSolver, steps: int) -> bool:
         """Take in a direction of CG, and say whether the solve should end for a better scale."""
         self.rescaling.add(solver.direction, solver.image, solver.curvature)
-        return steps + 1 >= SLOW and self.rescaling.is_due
+        seen = self.rescaling.seen
+        if is_last := steps + 1 >= SLOW and self.rescaling.is_due and seen >= self.next_break:
+            self.next_break = BREAK_GROWTH * seen
+        return is_last
 
     def _damped_solver(self, gradient: Vector, shift: Vector, guess: Vector) -> ConjugateSolver:
         if self.space is NUMPY and self.preconditioner is None:
