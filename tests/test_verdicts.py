@@ -94,7 +94,14 @@ def test_nan_at_the_start_is_named():
 
 @pytest.mark.parametrize("start", [[30.0, 30.0], [1e3, -1e3]])
 def test_a_flat_start_is_a_plateau(start):
-    assert minimize(lambda x: 1 - np.exp(-(x @ x)), start).reason == Reason.PLATEAU
+    assert minimize(lambda x: 1 - np.exp(-((x + 99) @ (x + 99))), start).reason == Reason.PLATEAU
+
+
+@pytest.mark.parametrize("start", [[30.0, 30.0], [1e3, -1e3]])
+def test_a_start_that_is_flat_for_its_size_is_left_toward_zero(start):
+    result = minimize(lambda x: 1 - np.exp(-((x - 0.5) @ (x - 0.5))), start)
+    assert result.success
+    assert result.x == pytest.approx([0.5, 0.5], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,6 @@ def _of_arrays(
     if operation == op.GATHER and index is not None:
         return a[index.astype(int) + r]
     if operation == op.MATMUL and not (left is None and right is None):
-        a, b = (a, right != 0) if left is None else (left != 0, b)
+        a, b = a if left is None else left != 0, b if right is None else right != 0
         return np.matmul(*stacked_factors(a.reshape(size // (p * q), -1), b, p, q, r)).ravel()
     return np.array(True)

@@ -17,7 +17,7 @@ class Samples:
     """Calls around a point, which the measures of several quantities share."""
 
     def __init__(self, run: Sqp, x: Array) -> None:
-        self.run, self.x = run, x
+        self.run, self.x, self.sizes = run, x, np.maximum(abs(x), run.progress.lengths)
         self.known: dict[bytes, Iterate] = {}
 
     def _at(self, x: Array) -> Iterate:
@@ -26,11 +26,8 @@ class Samples:
         return self.known[key]
 
     def noise(self, quantity: Callable[[Iterate], float | Array], thorough: bool = True) -> float:
-        run = self.run
-        sizes, clip = np.maximum(abs(self.x), run.progress.lengths), lambda x: x.clip(*run.bounds)
-        return DEVIATIONS * noise_around(
-            lambda x: quantity(self._at(x)), self.x, sizes, clip, thorough=thorough
-        )
+        place = self.x, self.sizes, lambda x: x.clip(*self.run.bounds)
+        return DEVIATIONS * noise_around(lambda x: quantity(self._at(x)), *place, thorough=thorough)
 
     def lagrangian_noise(self) -> float:
         """Return the change in f + yᵀc that chance could explain.
@@ -49,7 +46,7 @@ class Samples:
     def constraint_precision(self) -> float:
         """Return the noise of the constraints that bind or fail, relative to their terms."""
         point, limits = self.run.point, self.run.program.limits
-        terms = point.jacobian.magnitudes().dot(abs(point.x)) + abs(limits.targets)
+        terms = point.jacobian.magnitudes().dot(self.sizes) + abs(limits.targets)
         marked = (limits.binding(self.run.step.multipliers) | (point.violations > 0)) & (terms > 0)
         if not marked.any():
             return 0.0
@@ -58,15 +55,20 @@ class Samples:
 
 def is_violation_noise(run: Sqp, marked: Array) -> bool:
     """Say whether chance could explain the violation of the marked constraints."""
-    point, (lengths, rows, _), program = run.point, run.scales, run.program
-    values, rows = point.constraints[marked], rows[marked]
+    point, rows = run.point, run.scales.rows[marked]
     noise = Samples(run, point.x).noise(lambda near: near.constraints[marked] / rows, False)
+    is_small = NUMPY.largest(point.constraints[marked] / rows) <= noise
+    return is_small and holds_nearby(run, marked, run.program.precision)
+
+
+def holds_nearby(run: Sqp, marked: Array, precision: float) -> bool:
+    """Say whether each marked constraint changes sign close by, as one that never holds cannot."""
+    point, values = run.point, run.point.constraints[marked]
     around = (
-        program.evaluate(np.clip(point.x + move, *run.bounds)).constraints[marked]
-        for move in moves_around(lengths, program.precision, is_wide=True)
+        run.program.evaluate(np.clip(point.x + move, *run.bounds)).constraints[marked]
+        for move in moves_around(run.scales.lengths, precision, is_wide=True)
     )
-    is_small = NUMPY.largest(values / rows) <= noise
-    return is_small and crosses_zero(values, abs(values), around, program.precision)
+    return crosses_zero(values, abs(values), around, run.program.precision)
 
 
 def wrong_derivative(run: Sqp, is_suspected: bool) -> list[int]:

@@ -1,7 +1,7 @@
 """When a constrained run measures its noise. That takes a dozen calls, so it needs a suspicion."""
 
 from osculate.derivatives.noise import ROUNDINGS, UNMEASURED, Noise
-from osculate.solvers.constrained.checks import Samples
+from osculate.solvers.constrained.checks import Samples, holds_nearby
 from osculate.solvers.constrained.progress import SLOPE_ERRORS
 from osculate.solvers.constrained.sqp import Sqp
 
@@ -28,8 +28,14 @@ class NoiseWatch:
         samples = Samples(self.run, point.x)
         noise = max(samples.lagrangian_noise(), progress.noise)
         progress.measured = Noise(noise, abs(point.value), point.x)
-        if CLEARLY_COARSER * program.precision < (found := samples.constraint_precision()):
-            program.coarsen(min(found, COARSEST))
+        if (
+            CLEARLY_COARSER * program.precision
+            < (found := samples.constraint_precision())
+            < COARSEST
+        ):
+            violated = point.violations > 0
+            if not violated.any() or holds_nearby(self.run, violated, found):
+                program.coarsen(found)
 
     def may_explain_violation(self) -> bool:
         """Measure, where a run is stuck just off its constraints; say whether that was due."""
