@@ -12,7 +12,7 @@ from osculate import minimize
 SEED, DRAWS = 0, 3
 # Rounding still fools the certificate in under one run of a hundred, as docs/stopping.md says.
 RARELY_WRONG = ("negative_binomial_of_narrow_counts",)
-# So does a run that happens to land on an inflection, through these doors.
+# So does an inflection, a winding valley or a huge offset, through these doors.
 WEAKER_DOORS = ("cg, gradient", "constraint", "constraint, gradient", "constraint, black box")
 
 
@@ -145,6 +145,7 @@ def test_a_trap_that_few_runs_meet_is_noticed_too(family, door, draws):
         ("float32_saturation_of_convex_data", "constraint", 302, 8),  # Its differences are zero.
         ("negative_binomial_of_narrow_counts", "constraint", 301, 21),  # It lands deep in noise.
         ("negative_binomial_of_narrow_counts", "constraint", 301, 26),  # A restart forgets that.
+        ("rank_one_factors_from_zero", "constraint, black box", 0, 21),  # Four probes miss it.
         ("noisy_model", "least_squares, sparse", 42, 35),  # The last step surprises.
         ("logistic_curve_through_a_step", "least_squares, sparse", 51, 2),  # It has just resumed.
         ("float32_exponent", "least_squares", 1, 12),  # It crawls on a Jacobian made of stairs.

@@ -132,7 +132,9 @@ class Tangents:
             if is_long and (unit := new_part(pair.step / lengths, UNEXPLORED)) is not None:
                 explored = np.vstack([explored, unit])
         vector, probes = NUMPY.random(self.size, 1), 0
-        most = self.size if afresh else MOST_PROBES
+        # No step has explored the variables that symmetry holds at their start.
+        balanced = np.count_nonzero((run.point.x == run.progress.start.x) & self.free[: self.size])
+        most = min(self.size if afresh else max(MOST_PROBES, balanced), run.curvature.capacity)
         while probes < most and (unit := new_part(vector, NEW_SHARE)) is not None:
             explored, image = np.vstack([explored, unit]), self._probe(unit * lengths)
             if image is None:
