@@ -133,7 +133,9 @@ class Tangents:
                 explored = np.vstack([explored, unit])
         vector, probes = NUMPY.random(self.size, 1), 0
         # No step has explored the variables that symmetry holds at their start.
-        balanced = np.count_nonzero((run.point.x == run.progress.start.x) & self.free[: self.size])
+        balanced = NUMPY.count_nonzero(
+            (run.point.x == run.progress.start.x) & self.free[: self.size]
+        )
         most = min(self.size if afresh else max(MOST_PROBES, balanced), run.curvature.capacity)
         while probes < most and (unit := new_part(vector, NEW_SHARE)) is not None:
             explored, image = np.vstack([explored, unit]), self._probe(unit * lengths)
