@@ -1,17 +1,19 @@
 """The `osculate` command as a process, also run by `python -m osculate`."""
 
+import atexit
 import gc
-import sys
+import os
 
 
 def run() -> None:
-    # Searching the libraries for garbage, as they load and at exit, takes a fifth of a run.
+    # The libraries make many objects as they load, and no garbage.
     gc.set_threshold(100_000)
     from osculate.cli.main import main
 
     status = main()
-    gc.freeze()
-    sys.exit(status)
+    # Every file is closed and all output flushed. Taking the libraries apart would only cost time.
+    atexit._run_exitfuncs()
+    os._exit(status)
 
 
 if __name__ == "__main__":

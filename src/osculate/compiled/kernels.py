@@ -7,13 +7,15 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba import types
 from numba.core.ccallback import CFunc
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, register_jitable
+from numba.np import numpy_support
 
 from osculate.compiled import cache
 from osculate.compiled.interrupts import interruptible_compiler
-from osculate.compiled.pipeline import InnerCompiler, KernelCompiler
+from osculate.compiled.pipeline import InnerCompiler, KernelCompiler, before_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +31,23 @@ FUSE = {"contract"}  # A product and a sum may round once, but nothing is reorde
 _in_kernel = ContextVar("in_kernel", default=False)
 
 
+def numba_type(value: Any) -> Any:
+    """Like `numba.typeof`, which would import `numpy.ma` at the first array."""
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([numba_type(one) for one in value], type(value))
+    if type(value) is not np.ndarray:
+        return numba.typeof(value)
+    entry, layout = numpy_support.from_dtype(value.dtype), numpy_support.map_layout(value)
+    return types.Array(entry, value.ndim, layout, readonly=not value.flags.writeable)
+
+
+class _Typed:
+    """Stands for a value whose type is known."""
+
+    def __init__(self, kind: Any) -> None:
+        self._numba_type_ = kind
+
+
 class _Kernel(CPUDispatcher):
     """Python calls its machine code. Another kernel takes it in, as if it were `jitable`."""
 
@@ -36,6 +55,10 @@ class _Kernel(CPUDispatcher):
 
     def _compilation_chain_init_hook(self) -> None:
         """Numba would search every installed package for extensions, which kernels do not use."""
+
+    def typeof_pyval(self, value: Any) -> Any:
+        is_ours = type(value) is np.ndarray or isinstance(value, tuple)
+        return super().typeof_pyval(_Typed(numba_type(value)) if is_ours else value)
 
     @cached_property
     def _numba_type_(self) -> Any:
@@ -85,19 +108,20 @@ def vector_kernel(function: Function) -> Function:
     return kernel(function, fastmath=REORDER)
 
 
-def jitable(function: Function) -> Function:
+def jitable(function: Function, **options: Any) -> Function:
     """Leave `function` as plain Python, and let kernels call it too."""
-    return register_jitable(**INNER_OPTIONS)(function)
+    before_compiling(lambda: register_jitable(**INNER_OPTIONS | options)(function))
+    return function
 
 
 def fused_jitable(function: Function) -> Function:
     """Like `jitable`, with fused multiply-adds."""
-    return register_jitable(**INNER_OPTIONS, fastmath=FUSE)(function)
+    return jitable(function, fastmath=FUSE)
 
 
 def vector_jitable(function: Function) -> Function:
     """Like `jitable`, for loops whose sums should vectorize."""
-    return register_jitable(**INNER_OPTIONS, fastmath=REORDER)(function)
+    return jitable(function, fastmath=REORDER)
 
 
 def switch(cases: Sequence[Callable[[Any], Any]], default: Any) -> Callable[[int, Any], Any]:
@@ -115,7 +139,7 @@ def switch(cases: Sequence[Callable[[Any], Any]], default: Any) -> Callable[[int
 
 def allocating(function: Function) -> Function:
     """Like `jitable`, for a function that makes arrays. Its kernel needs `_nrt=True` too."""
-    return register_jitable(**INNER_OPTIONS | {"_nrt": True})(function)
+    return jitable(function, _nrt=True)
 
 
 def primitive(typing: Callable[..., Any], in_python: Callable[..., Any]) -> Any:
@@ -140,4 +164,4 @@ def c_function(function: Callable[..., Any], signature: Any, **options: Any) -> 
 
 def compile_for(function: Any, *examples: Any) -> None:
     """Compile or load a kernel for arguments like these, and do not call it."""
-    function.compile(tuple(map(numba.typeof, examples)))
+    function.compile(tuple(map(numba_type, examples)))

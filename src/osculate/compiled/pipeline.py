@@ -112,10 +112,20 @@ def _callees(library: Any, seen: set[Any]) -> Iterator[Any]:
                 yield from _callees(callee, seen)
 
 
+_declarations: list[Callable[[], object]] = []
+
+
+def before_compiling(declare: Callable[[], object]) -> None:
+    """Put off telling Numba of a function. A process that only loads kernels never needs to."""
+    _declarations.append(declare)
+
+
 class KernelCompiler(Compiler):
     library_class: type[_Library] = _KernelLibrary
 
     def __init__(self, typing: Any, target: Any, library: Any, *rest: Any, **named: Any) -> None:
+        while _declarations:
+            _declarations.pop(0)()
         library = self.library_class(target.codegen(), "osculate")
         library.enable_object_caching()
         super().__init__(typing, target, library, *rest, **named)

@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
@@ -16,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from osculate.compiled.intrinsics import Pointer
-from osculate.compiled.kernels import JIT_DISABLED, c_function
+from osculate.compiled.kernels import JIT_DISABLED, c_function, numba_type
 
 
 def type_of(hint: Any, examples: dict[Any, Any]) -> Any:
@@ -24,7 +23,7 @@ def type_of(hint: Any, examples: dict[Any, Any]) -> Any:
     if hint is Pointer:
         return types.CPointer(types.float64)
     example = examples[hint] if hint in examples else hint and hint()
-    return example if isinstance(example, types.Type) else numba.typeof(example)
+    return example if isinstance(example, types.Type) else numba_type(example)
 
 
 def signature_of(function: Any, examples: dict[Any, Any], *leading: Any) -> Any:

@@ -7,7 +7,7 @@ own every array that the kernel puts in a field.
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from numba.extending import (
 )
 
 from osculate.compiled.kernels import INNER_OPTIONS
+from osculate.compiled.pipeline import before_compiling
 from osculate.compiled.separate import Separate, signature_of, type_of
 
 WORD_BYTES = 8  # The state is an array of int64.
@@ -97,7 +98,7 @@ class CompiledClass:
                 self.separate.append(Separate(f"{struct}_{name}", method, signature))
                 _METHODS[struct, name] = _bound(struct, name, self.separate[-1])
             else:
-                _overload(kind, name, method)
+                before_compiling(partial(_overload, kind, name, method))
 
         def attach(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             words = context.make_array(signature.args[0])(context, builder, args[0]).data
